@@ -1,0 +1,9 @@
+"""Export, quantize, compile, profile and invoke ML models on edge devices from Apache Airflow."""
+
+# Provider discovery imports this module before Airflow is configured, so it must not import Airflow.
+import os
+
+__version__ = "0.1.0"
+
+# Official ONNX Runtime builds send telemetry unless this is set before they are imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

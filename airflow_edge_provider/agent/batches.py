@@ -1,0 +1,54 @@
+"""Arrays on disk: plain ``.npz``, written and read one array at a time, and never pickled."""
+
+from __future__ import annotations
+
+import zipfile
+from pathlib import Path
+from typing import Any, Dict, Iterable, Iterator, Sequence
+
+import numpy as np
+
+Feed = Dict[str, np.ndarray]
+
+
+def write_npz(path: Path, arrays: Iterable[tuple[str, Any]]) -> None:
+    """Unlike ``numpy.savez``, this takes any name, streams, and gives equal bytes for equal arrays."""
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, value in arrays:
+            array = np.asarray(value)
+            if array.dtype == object:
+                array = array.astype(str)
+            with archive.open(zipfile.ZipInfo(name + ".npy"), "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, np.require(array, requirements="C"), allow_pickle=False)
+
+
+def write_batches(path: Path, batches: Iterable[Feed]) -> None:
+    """One member per batch and tensor, named ``<batch number>/<tensor name>``."""
+    write_npz(path, ((f"{i}/{name}", array) for i, feed in enumerate(batches) for name, array in feed.items()))
+
+
+class Batches(Sequence[Feed]):
+    """The batches in a file from ``write_batches``, read when asked for."""
+
+    def __init__(self, path: Path) -> None:
+        self._archive = zipfile.ZipFile(path)
+        self._members: dict[int, dict[str, str]] = {}
+        for member in self._archive.namelist():
+            number, name = member[: -len(".npy")].split("/", 1)
+            self._members.setdefault(int(number), {})[name] = member
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    def __iter__(self) -> Iterator[Feed]:
+        return (self[index] for index in range(len(self)))
+
+    def __getitem__(self, index: Any) -> Any:
+        chosen = range(len(self))[index]
+        if isinstance(chosen, range):
+            return [self[each] for each in chosen]
+        return {name: self._read(member) for name, member in self._members[chosen].items()}
+
+    def _read(self, member: str) -> np.ndarray:
+        with self._archive.open(member) as stream:
+            return np.lib.format.read_array(stream, allow_pickle=False)

@@ -1,0 +1,136 @@
+"""The ``measure`` runner: time one model, or two side by side, in several fresh processes.
+
+Arguments: ``subjects`` (one, or baseline then candidate), ``runs``, ``processes``, ``layers``,
+``threshold``, ``budget_s`` and ``settle_s``. The value is::
+
+    {"subjects": [{"processes": [Process, ...], "layers": raw or None}, ...],
+     "interleaved": bool, "state": {"before": {}, "after": {}}, "telemetry": {}, "warnings": []}
+
+    Process = {"blocks": [[ms, ...], ...], "load_ms", "first_ms", "peak_memory_mb", ...}
+
+Process ``i`` of one subject was measured beside process ``i`` of the other, and so was block ``j``.
+Figures that a driver cannot measure are ``None``; it may add keys of its own.
+
+A driver whose runtime is a separate program has ``time_process(task, subject, pace) -> Process``,
+where ``pace`` holds ``runs`` (exactly so many timed runs) or else ``seconds``. Such processes take
+turns. Any other driver is timed by ``timing.py``, in short blocks.
+"""
+
+from __future__ import annotations
+
+import random
+import signal
+import time
+from contextlib import ExitStack, nullcontext
+from typing import Any
+
+from . import pairing, state
+from .task import Task, Worker, WorkError, driver
+
+PROCESSES = 3
+# A process times for about this many runs, within these bounds in seconds.
+TARGET_RUNS = 340
+MIN_S, MAX_S = 0.3, 2.0
+MIN_RUNS = 10
+PAIRED_PROCESS_S = 0.6
+BLOCK_S = 0.01
+EXTERNAL_PROCESS_S = 1.0
+
+
+def run(task: Task, args: dict[str, Any]) -> dict[str, Any]:
+    subjects = [task.resolve(subject) for subject in args["subjects"]]
+    drivers = [driver(subject["runtime"]) for subject in subjects]
+    before, warnings = state.settle(args["settle_s"], task.say)
+    watch = getattr(drivers[-1], "watch", None)
+    with watch(task) if watch else nullcontext({}) as telemetry:
+        rounds, interleaved = _time(task, subjects, args)
+    after = state.read()
+    layers = []
+    for subject, module in zip(subjects, drivers):
+        if args["layers"]:
+            task.say("timing the layers")
+        layers.append(module.layers(task, subject) if args["layers"] else None)
+    return {
+        "subjects": [
+            {"processes": [each[index] for each in rounds], "layers": layers[index]}
+            for index in range(len(subjects))
+        ],
+        "interleaved": interleaved,
+        "state": {"before": before, "after": after},
+        "telemetry": telemetry,
+        "warnings": warnings + state.troubles_after(after),
+    }
+
+
+def _time(task: Task, subjects: list[dict[str, Any]], args: dict[str, Any]) -> tuple[list[Any], bool]:
+    paired = len(subjects) == 2
+    interleave = paired and not any(hasattr(driver(s["runtime"]), "time_process") for s in subjects)
+    started = time.monotonic()
+    rounds: list[list[dict[str, Any]]] = []
+    order = list(range(len(subjects)))
+    random.shuffle(order)
+    while True:
+        order.reverse()  # neither model is always the first to load
+        ordered = [subjects[index] for index in order]
+        measured = _interleave(task, ordered, args["runs"]) if interleave else None
+        if measured is None:
+            if interleave:
+                task.say("both models do not fit in memory at once: their processes take turns")
+                interleave, rounds = False, []
+            measured = [_alone(task, subject, args["runs"]) for subject in ordered]
+        rounds.append([measured[order.index(index)] for index in range(len(subjects))])
+        medians = " and ".join(f"{pairing.process_median(each):.4g}" for each in rounds[-1])
+        task.say(f"process {len(rounds)}: median {medians} ms")
+        if args["processes"] or not paired:
+            if len(rounds) >= (args["processes"] or PROCESSES):
+                return rounds, interleave
+        elif pairing.enough(rounds, args["threshold"], time.monotonic() - started > args["budget_s"]):
+            return rounds, interleave
+
+
+def _alone(task: Task, subject: dict[str, Any], runs: int | None) -> dict[str, Any]:
+    module = driver(subject["runtime"])
+    if hasattr(module, "time_process"):
+        return module.time_process(task, subject, {"runs": runs} if runs else {"seconds": EXTERNAL_PROCESS_S})
+    with task.worker() as worker:
+        facts = worker.call("timing:load", subject)
+        run_s = worker.call("timing:warm_up")
+        if not runs:
+            seconds = min(max(TARGET_RUNS * run_s, MIN_S), MAX_S)
+            runs = max(MIN_RUNS, round(seconds / run_s))
+            runs = min(runs, 20_000)
+        return {**facts, "blocks": [worker.call("timing:block", runs)], **worker.call("timing:finish")}
+
+
+def _interleave(task: Task, subjects: list[dict[str, Any]], runs: int | None) -> list[dict[str, Any]] | None:
+    """One process per model, both loaded, running shuffled short blocks. None if they do not both fit."""
+    with ExitStack() as stack:
+        workers = [stack.enter_context(task.worker()) for _ in subjects]
+        results: list[dict[str, Any]] = []
+        run_s = 0.0
+        try:
+            for worker, subject in zip(workers, subjects):
+                if results and not state.has_room(workers[0].process.pid):
+                    return None
+                results.append({**worker.call("timing:load", subject), "blocks": []})
+                run_s = max(run_s, worker.call("timing:warm_up"))
+                worker.process.send_signal(signal.SIGSTOP)
+            size = max(1, min(round(BLOCK_S / run_s), 500))
+            left = runs or max(MIN_RUNS, min(round(PAIRED_PROCESS_S / run_s), 20_000))
+            while left > 0:
+                for index in random.sample(range(len(workers)), len(workers)):
+                    results[index]["blocks"].append(_awake(workers[index], "timing:block", min(size, left)))
+                left -= size
+            return [{**each, **_awake(worker, "timing:finish")} for each, worker in zip(results, workers)]
+        except WorkError:
+            if results and any(worker.process.poll() == -signal.SIGKILL for worker in workers):
+                return None
+            raise
+
+
+def _awake(worker: Worker, function: str, *arguments: Any) -> Any:
+    # An idle model's thread pool spins, which would slow the other model; so it is stopped.
+    worker.process.send_signal(signal.SIGCONT)
+    value = worker.call(function, *arguments)
+    worker.process.send_signal(signal.SIGSTOP)
+    return value

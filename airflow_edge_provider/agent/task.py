@@ -1,0 +1,188 @@
+"""What a runner gets to work with, and how it fails.
+
+A runner is ``function(task, args) -> dict``. It runs in the job's supervisor, which must stay small
+and must survive a crash, so anything that imports a runtime goes through ``call`` or ``Worker``.
+
+A driver is the module named after a runtime (``onnxruntime_driver``). It has:
+
+``fingerprint(settings) -> str``
+    Cheap, and changes when the install does. ``probe``'s answer is kept until then.
+``probe(settings) -> dict``
+    The fields of a ``RuntimeInfo``. Runs in a process of its own.
+``invoke(task, subject) -> dict``
+    A runner: run every batch of ``subject["inputs"]`` and write the outputs under ``task.out``.
+``layers(task, subject) -> Any``
+    Raw per-layer figures from a separate, profiled pass.
+``prepare`` and ``open_session``, or ``time_process``
+    See ``timing.py`` and ``measure.py``.
+``watch(task) -> ContextManager[dict]`` (optional)
+    Fills its dict with raw telemetry while the timed runs go on.
+
+A subject is ``Setup.args`` plus ``runtime`` and the files ``model`` and ``inputs``.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import importlib
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import IO, Any, Callable, Sequence
+
+_PR_SET_PDEATHSIG = 1
+_LOG_TAIL_BYTES = 2000
+
+
+class WorkError(Exception):
+    """A failure with a remedy. ``kind`` is input, failed, crashed, timeout or disk."""
+
+    def __init__(self, cause: str, remedy: str = "", kind: str = "failed") -> None:
+        super().__init__(cause)
+        self.problem = {"kind": kind, "cause": cause, "remedy": remedy}
+
+
+def problem_of(error: BaseException) -> dict[str, str]:
+    if isinstance(error, WorkError):
+        return error.problem
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return {
+            "kind": "disk",
+            "cause": f"the device's disk is full ({error.strerror})",
+            "remedy": "free space there, lower the connection's cache_gb, or move its work_dir",
+        }
+    if isinstance(error, MemoryError):
+        return {"kind": "crashed", "cause": "the device ran out of memory", "remedy": _MEMORY_REMEDY}
+    return {"kind": "failed", "cause": f"{type(error).__name__}: {error}", "remedy": "see the job's log"}
+
+
+_MEMORY_REMEDY = "use a smaller model or batch, or free memory on the device"
+
+
+def lookup(name: str) -> Callable[..., Any]:
+    """The function that ``module:function`` names in this package."""
+    module, function = name.split(":")
+    return getattr(importlib.import_module(f".{module}", __package__), function)
+
+
+def driver(runtime: str) -> ModuleType:
+    return importlib.import_module(f".{runtime}_driver", __package__)
+
+
+def agent_command(*arguments: str) -> list[str]:
+    """Start this package again. As a script, so the user's PYTHONPATH reaches the runtime unchanged."""
+    return [sys.executable, str(Path(__file__).with_name("__main__.py")), *arguments]
+
+
+def _die_with_parent() -> None:
+    # The lock dies with the supervisor, so nothing that it started may outlive it.
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def tail(path: Path) -> str:
+    with suppress(OSError), open(path, "rb") as stream:
+        stream.seek(max(0, os.fstat(stream.fileno()).st_size - _LOG_TAIL_BYTES))
+        return stream.read().decode(errors="replace").strip()
+    return ""
+
+
+def crash(what: str, code: int, log: Path | None) -> WorkError:
+    """The error for a process that ended without an answer."""
+    ending = f"exited with code {code}"
+    remedy = "check that the runtime works on the device: edgebench doctor"
+    if code < 0:
+        ending = f"was killed by {signal.Signals(-code).name}"
+    if code == -signal.SIGKILL:
+        ending += ", most often for lack of memory"
+        remedy = _MEMORY_REMEDY
+    end = tail(log) if log else ""
+    return WorkError(f"{what} {ending}" + (f". The log ends:\n{end}" if end else ""), remedy, "crashed")
+
+
+class Worker:
+    """A fresh process that runs this package's functions on request, and keeps its state between them."""
+
+    def __init__(self, cwd: Path, log: Path | None = None) -> None:
+        self._log = log
+        self.process = subprocess.Popen(
+            agent_command("worker"),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            cwd=cwd,
+            preexec_fn=_die_with_parent,
+        )
+
+    def call(self, function: str, *arguments: Any) -> Any:
+        assert self.process.stdin and self.process.stdout
+        with suppress(BrokenPipeError):
+            self.process.stdin.write(json.dumps([function, arguments]).encode() + b"\n")
+            self.process.stdin.flush()
+        line = self.process.stdout.readline()
+        if not line.endswith(b"\n"):
+            raise crash("the runtime's process", self.process.wait(), self._log)
+        reply = json.loads(line)
+        if "problem" in reply:
+            raise WorkError(**reply["problem"])
+        return reply["value"]
+
+    def __enter__(self) -> Worker:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.process.kill()
+        with suppress(BrokenPipeError):
+            self.process.communicate()
+
+
+@dataclass
+class Task:
+    """One item of a running job."""
+
+    work_dir: Path  # the device's; keep lasting caches under work_dir / "files" / <a name of your own>
+    scratch: Path  # the working folder, removed with the job
+    out: Path  # what is written here is fetched
+    log: Path
+    settings: dict[str, Any]  # the connection's extras: trtexec_path, benchmark_model_path
+    kept: list[str] = field(default_factory=list)
+
+    def file(self, ref: str) -> Path:
+        """Where one of the job's files lies, from its ``Blob.ref``."""
+        return self.work_dir / "files" / ref
+
+    def resolve(self, subject: dict[str, Any]) -> dict[str, Any]:
+        """The subject, with paths for its files."""
+        return {**subject, **{key: str(self.file(subject[key])) for key in ("model", "inputs")}}
+
+    def keep(self, name: str) -> None:
+        """Leave ``out / name`` in the device's cache once it is fetched, so it is never sent back."""
+        self.kept.append(name)
+
+    def say(self, message: str) -> None:
+        print(message, flush=True)
+
+    def worker(self) -> Worker:
+        return Worker(self.scratch, self.log)
+
+    def call(self, function: str, *arguments: Any) -> Any:
+        """Run ``module:function`` in a fresh process. Arguments and result are JSON."""
+        with self.worker() as worker:
+            return worker.call(function, *arguments)
+
+    def spawn(self, command: Sequence[str], output: IO[bytes] | int | None, **options: Any) -> subprocess.Popen:
+        """Start a program, with no shell. Both its streams go to ``output``, or else to the job's log."""
+        return subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            preexec_fn=_die_with_parent,
+            **{"cwd": self.scratch, **options},
+        )

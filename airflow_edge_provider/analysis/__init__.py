@@ -1,0 +1,1 @@
+"""Judging: pure functions over samples and outputs."""

@@ -1,0 +1,49 @@
+"""The interface of a device. It is asynchronous so that one triggerer can watch many."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from airflow_edge_provider.jobs import Job, JobResult, JobStatus
+from airflow_edge_provider.records import DeviceInfo
+
+# Gives the local path of "<blob hash>/<part name>". It may download, so call it in a thread.
+FileSource = Callable[[str], Path]
+
+
+class Device(ABC):
+    """Constructors do no I/O. Every method may be repeated safely, by any process with the job's id."""
+
+    name: str
+    remote: bool = True  # whether a triggerer can reach it, and so whether a task may defer
+    poll_interval_s: float = 1.0  # for a triggerer
+
+    @abstractmethod
+    async def describe(self, runtimes: Sequence[str]) -> DeviceInfo:
+        """Hardware, OS, and the state of these runtimes."""
+
+    @abstractmethod
+    async def start(self, job: Job, files: FileSource) -> None:
+        """Start the job, unless one with its id exists."""
+
+    @abstractmethod
+    async def poll(self, job_id: str, log_offset: int = 0, wait_s: float = 0) -> JobStatus:
+        """The job's state. With ``wait_s``, wait up to that long for news."""
+
+    async def send(self, job_id: str, needs: Sequence[str], files: FileSource) -> None:
+        """Deliver what a job in the state ``needs_files`` asked for."""
+        raise NotImplementedError
+
+    @abstractmethod
+    async def fetch(self, job_id: str, folder: Path) -> JobResult:
+        """Download the outcomes, files and log of a job that is done."""
+
+    @abstractmethod
+    async def discard(self, job_id: str) -> None:
+        """Stop the job if it still runs, and remove what it left."""
+
+    @abstractmethod
+    async def close(self) -> None:
+        """Release the connection. Jobs go on."""

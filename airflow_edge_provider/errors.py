@@ -1,0 +1,80 @@
+"""Expected failures. Each has a cause and a remedy, and says how the fronts should end."""
+
+from __future__ import annotations
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+from typing import ClassVar, Literal
+
+FailureStatus = Literal["rejected", "failed", "offline"]
+
+
+class EdgebenchError(Exception):
+    """A failure that is shown as its cause and remedy, never as a traceback."""
+
+    status: ClassVar[FailureStatus] = "failed"
+    exit_code: ClassVar[int] = 1
+    retry: ClassVar[bool] = True
+
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        super().__init__(cause, remedy)
+        self.cause = cause
+        self.remedy = remedy
+
+    def __str__(self) -> str:
+        return f"{self.cause}\nRemedy: {self.remedy}" if self.remedy else self.cause
+
+
+class InputError(EdgebenchError):
+    """Something the user gave is wrong; trying again cannot help."""
+
+    exit_code = 2
+    retry = False
+
+
+class DeviceOfflineError(EdgebenchError):
+    """The device cannot be reached, or lost the job."""
+
+    status = "offline"
+
+
+class JobError(EdgebenchError):
+    """The work started and failed."""
+
+
+class RejectedError(EdgebenchError):
+    """The work finished, and its result failed an accuracy check."""
+
+    status = "rejected"
+    retry = False
+
+
+class GateError(EdgebenchError):
+    """A night or a comparison did not pass."""
+
+    retry = False
+
+
+class StoreError(EdgebenchError):
+    """The store cannot be read or written."""
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """A remedy for a misspelt name: the closest valid one, or else all of them."""
+    names = sorted(choices)
+    close = difflib.get_close_matches(word, names, n=1, cutoff=0.5)
+    return f"did you mean {close[0]!r}?" if close else f"use one of: {', '.join(names)}"
+
+
+def install_command(extra: str) -> str:
+    return f'pip install "airflow-edge-provider[{extra}]"'
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import a module that comes with one of our extras, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(f"{module} cannot be imported: {error}", install_command(extra)) from error

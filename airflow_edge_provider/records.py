@@ -1,0 +1,330 @@
+"""The typed vocabulary: what steps return, XCom carries and the store keeps.
+
+Stored records must open in every later release. A new field therefore needs a default, and no
+field is ever renamed or given another meaning.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+import secrets
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from airflow_edge_provider.errors import FailureStatus, InputError
+
+SCHEMA_VERSION = 1
+
+Format = Literal["onnx", "tensorrt", "tflite"]
+Verdict = Literal["slower", "faster", "same", "inconclusive"]
+CellStatus = Literal["ok", "rejected", "failed", "offline", "missing"]
+Severity = Literal["error", "warning", "info"]
+Shapes = dict[str, list[int]]
+
+ID_PATTERN = re.compile(r"(?P<kind>[a-z]+)-(?P<day>\d{8})-(?P<time>\d{12})-[0-9a-f]{6}")
+
+
+def new_id(kind: str, at: datetime | None = None) -> str:
+    """An id that names its kind and sorts by time, to the microsecond."""
+    return f"{kind}-{(at or datetime.now(UTC)).astimezone(UTC):%Y%m%d-%H%M%S%f}-{secrets.token_hex(3)}"
+
+
+class Value(BaseModel):
+    """An immutable part of a record."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True, ser_json_inf_nan="null")
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON, which is all that XCom takes: no NaN, no infinity, no dates."""
+        return json.loads(self.model_dump_json())
+
+
+class FilePart(Value):
+    name: str
+    sha256: str
+    size_bytes: int
+
+
+class Blob(Value):
+    """A file, or a file and its companions (external weights), known by content.
+
+    The first part is the main file. With one part, ``sha256`` is that file's own hash.
+    """
+
+    sha256: str
+    parts: list[FilePart]
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(part.size_bytes for part in self.parts)
+
+    @property
+    def ref(self) -> str:
+        """How a job's arguments name the main file; the agent's ``Task.file`` resolves it."""
+        return f"{self.sha256}/{self.parts[0].name}"
+
+
+class TensorSpec(Value):
+    """A model input or output. A dimension that is a name or ``None`` is dynamic."""
+
+    name: str
+    dtype: str  # numpy's name, "string", or for outputs that are not tensors "sequence" or "map"
+    shape: list[int | str | None] | None  # None where even the rank is unknown
+
+
+class Accuracy(Value):
+    """Outputs against a reference. The top-level figures are those of the worst output."""
+
+    max_diff: float | None
+    mean_diff: float | None
+    cosine: float | None
+    relative_error: float | None = None
+    top1_agreement: float | None = None
+    reference_score: float | None = None  # real accuracy, from labels or the user's metric
+    score: float | None = None
+    passed: bool
+    verified: bool  # false on random data
+    samples: int = 0
+    reasons: list[str] = []  # why it did not pass
+    outputs: dict[str, dict[str, float | None]] = {}
+
+
+class RuntimeInfo(Value):
+    """One runtime on a device. Without a version, ``problem`` says why it cannot be used."""
+
+    version: str | None = None
+    problem: str | None = None
+    details: dict[str, Any] = {}
+
+
+class DeviceInfo(Value):
+    name: str
+    hardware: dict[str, Any] = {}  # machine, cpu, cores, memory_mb, board
+    os: str = ""
+    python: str | None = None
+    runtimes: dict[str, RuntimeInfo] = {}
+
+
+class Record(Value):
+    schema_version: int = SCHEMA_VERSION
+    kind: str
+    id: str
+    project: str
+    name: str | None = None
+    tags: dict[str, str] = {}
+    created_at: datetime
+    parents: list[str] = []
+    warnings: list[str] = []
+    dag_id: str | None = None
+    run_id: str | None = None
+    task_id: str | None = None
+    device: DeviceInfo | None = None
+    files: dict[str, Blob] = {}  # by role; every stored file that the record needs is named here
+
+
+class Artifact(Record):
+    """A model file. ``files["model"]`` holds it."""
+
+    kind: Literal["artifact"] = "artifact"
+    model: str
+    format: Format
+    precision: str
+    uri: str
+    sha256: str
+    size_bytes: int
+    input_specs: list[TensorSpec]
+    output_specs: list[TensorSpec]
+    cached: bool = False
+    accuracy: Accuracy | None = None
+    build: dict[str, Any] = {}  # "step" and the options that made it from parents[0]
+    details: dict[str, Any] = {}  # what is special to its format, or to the step that made it
+
+    @property
+    def verified(self) -> bool:
+        """False for a lossy build whose accuracy was never checked on real data."""
+        if self.precision == "int8" and self.build:
+            return self.accuracy is not None and self.accuracy.verified
+        return True
+
+
+class Latency(Value):
+    median: float
+    mean: float
+    min: float
+    p90: float | None  # needs 100 runs
+    p99: float | None  # needs 1,000 runs
+    ci95: tuple[float, float] | None  # of the median, across processes; needs two
+
+
+class Layer(Value):
+    name: str
+    op_type: str | None
+    compute_unit: str | None
+    ms: float | None
+
+
+class LayerChange(Value):
+    """A layer, or an operator type where names do not match, and what it adds to the latency."""
+
+    name: str
+    op_type: str | None
+    baseline_ms: float | None  # None for a new layer
+    candidate_ms: float | None  # None for a removed one
+    change_ms: float
+
+
+class Contrast(Value):
+    """A candidate against a baseline, measured side by side."""
+
+    ratio: float
+    ci95: tuple[float, float] | None
+    verdict: Verdict
+    threshold: float
+    processes: int
+    p_slower: float | None = None  # one-sided, against "no slower"
+    interleaved: bool = True  # false where whole processes took turns
+    baseline_id: str
+    baseline_profile_id: str
+    baseline_ms: float
+    candidate_ms: float
+    layer_changes: list[LayerChange] = []
+
+
+class Measured(Record):
+    """A record of running an artifact, which is ``parents[0]``."""
+
+    model: str
+    format: Format
+    precision: str
+    sha256: str
+    verified: bool = True
+    settings: dict[str, Any] = {}  # target, provider, threads, shapes: all that shaped the run
+
+
+class Profile(Measured):
+    """``files`` holds the raw ``samples``, the full ``layers`` table and the job's ``log``."""
+
+    kind: Literal["profile"] = "profile"
+    latency_ms: Latency
+    fps: float | None
+    load_ms: float | None
+    first_inference_ms: float | None = None
+    peak_memory_mb: float | None
+    slowest_layers: list[Layer] | None
+    layers_by_compute_unit: dict[str, int] | None
+    cpu_fallback_layers: list[str] = []
+    runs: int = 0
+    processes: int = 0
+    device_state: dict[str, Any] = {}
+    comparison: Contrast | None = None
+    details: dict[str, Any] = {}  # what only its runtime or device measures
+
+
+class Invocation(Measured):
+    kind: Literal["invocation"] = "invocation"
+    uri: str
+    output_specs: list[TensorSpec]
+    accuracy: Accuracy | None = None
+
+
+class Comparison(Measured, Contrast):
+    kind: Literal["comparison"] = "comparison"
+    candidate_profile_id: str
+
+
+class Failure(Record):
+    kind: Literal["failure"] = "failure"
+    status: FailureStatus
+    cause: str
+    remedy: str
+    model: str | None = None
+
+
+class CellKey(Value):
+    model: str
+    device: str
+    variant: str
+
+    @property
+    def key(self) -> tuple[str, str, str]:
+        return self.model, self.device, self.variant
+
+    @property
+    def label(self) -> str:
+        return f"{self.model} {self.variant} on {self.device}"
+
+
+class Finding(Value):
+    kind: str
+    severity: Severity
+    detail: str
+
+
+class Cell(CellKey):
+    status: CellStatus
+    median_ms: float | None = None
+    verdict: Verdict | None = None
+    findings: list[Finding] = []
+    median_ci95: tuple[float, float] | None = None
+    ratio: float | None = None
+    ratio_ci95: tuple[float, float] | None = None
+    baseline_ms: float | None = None
+    peak_memory_mb: float | None = None
+    size_bytes: int | None = None
+    top1_agreement: float | None = None
+    cosine: float | None = None
+    score: float | None = None
+    verified: bool = True
+    best: bool = False  # the fastest variant of this model on this device that passed
+    sha256: str | None = None
+    baseline_sha256: str | None = None
+    artifact_id: str | None = None
+    baseline_id: str | None = None
+    profile_id: str | None = None
+    baseline_profile_id: str | None = None
+    invocation_id: str | None = None
+    failure_id: str | None = None
+
+
+class Night(Record):
+    """``files["report"]`` holds the HTML page."""
+
+    kind: Literal["night"] = "night"
+    status: Literal["passed", "failed"]
+    report_uri: str
+    cells: list[Cell]
+    summary: str = ""  # plain text, for a notifier
+
+
+KINDS: dict[str, type[Record]] = {
+    "artifact": Artifact,
+    "profile": Profile,
+    "invocation": Invocation,
+    "comparison": Comparison,
+    "failure": Failure,
+    "night": Night,
+}
+
+
+def parse_record(data: Mapping[str, Any]) -> Record:
+    """The typed form of a record from XCom or the store."""
+    version = data.get("schema_version")
+    if isinstance(version, int) and version > SCHEMA_VERSION:
+        raise InputError(
+            f"record {data.get('id')} has schema version {version}; this release reads {SCHEMA_VERSION}",
+            "upgrade airflow-edge-provider",
+        )
+    remedy = "pass the whole output of an edgebench task, a record id or a path"
+    kind = KINDS.get(str(data.get("kind")))
+    if kind is None:
+        raise InputError(f"a dict with the keys {', '.join(map(str, data))} is not a record", remedy)
+    try:
+        return kind.model_validate(data)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"]))
+        raise InputError(f"record {data.get('id')} is damaged: {where}: {first['msg']}", remedy) from error

@@ -1,0 +1,136 @@
+"""The interface of a runtime, on the controller. Its twin on the device is a driver in ``agent/``."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt
+
+from airflow_edge_provider.errors import EdgebenchError, InputError
+from airflow_edge_provider.jobs import Outcome
+from airflow_edge_provider.records import (
+    Artifact,
+    DeviceInfo,
+    Format,
+    Layer,
+    RuntimeInfo,
+    Shapes,
+    TensorSpec,
+    Value,
+)
+
+if TYPE_CHECKING:
+    from airflow_edge_provider.agent.batches import Feed
+
+
+class RunOptions(BaseModel):
+    """How to run a model. A runtime refuses the options that it cannot honour."""
+
+    model_config = ConfigDict(extra="forbid", defer_build=True)
+
+    target: str | None = Field(
+        None, description="cpu, gpu, igpu or npu; or an execution provider or delegate by name."
+    )
+    target_options: dict[str, Any] = Field({}, description="Options of that provider or delegate.")
+    threads: PositiveInt | None = Field(None, description="CPU threads. Default: one per physical core.")
+    shapes: Shapes = Field({}, description="Sizes for inputs with dynamic dimensions.")
+    streams: PositiveInt | None = Field(None, description="TensorRT: also measure throughput on N streams.")
+    tensorrt_version: str | None = Field(None, description="TensorRT: which install to use, such as 10.3.")
+
+
+class ModelFacts(Value):
+    """What a model file says about itself."""
+
+    precision: str
+    input_specs: list[TensorSpec]
+    output_specs: list[TensorSpec]
+    companions: list[str] = []  # files that it needs beside it, as relative paths
+    details: dict[str, Any] = {}
+
+
+class Setup(Value):
+    """One artifact made ready for one device."""
+
+    args: dict[str, Any]  # for the agent's driver
+    settings: dict[str, Any]  # for the record: what was really chosen
+    warnings: list[str] = []
+    max_batch: int | None = None  # the most samples that one run takes, where the specs do not say
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a runtime makes of its driver's raw measurements, beyond the timed runs."""
+
+    layers: list[Layer] | None = None
+    layers_by_compute_unit: dict[str, int] | None = None  # by default, counted from the layers
+    cpu_fallback_layers: list[str] = field(default_factory=list)
+    load_ms: float | None = None  # where the driver leaves these two to a parser
+    peak_memory_mb: float | None = None
+    device_state: dict[str, Any] = field(default_factory=dict)
+    details: dict[str, Any] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+
+class Runtime(ABC):
+    """Builds arguments and reads results. It never talks to a device or the store."""
+
+    name: ClassVar[str]  # in the fleet file and in DeviceInfo.runtimes; also its driver module's name
+    title: ClassVar[str]
+    format: ClassVar[Format]
+    file_name: ClassVar[str]  # of its model file in the store
+    install_remedy: ClassVar[str]
+
+    @abstractmethod
+    def read_model(self, path: Path) -> ModelFacts:
+        """Check a model file and describe it, or raise ``InputError``."""
+
+    @abstractmethod
+    def set_up(self, artifact: Artifact, options: RunOptions, device: DeviceInfo, shapes: Shapes) -> Setup:
+        """Choose how to run the artifact on inputs of these shapes, or raise ``InputError``."""
+
+    @abstractmethod
+    def read_measurement(
+        self, artifact: Artifact, setup: Setup, subject: dict[str, Any], outcome: Outcome
+    ) -> Reading:
+        """Read one subject of the agent's ``measure`` item."""
+
+    def write_inputs(self, artifact: Artifact, setup: Setup, batches: Iterable[Feed], path: Path) -> None:
+        """Write the file that the driver reads its inputs from."""
+        from airflow_edge_provider.agent.batches import write_batches
+
+        write_batches(path, batches)
+
+    def read_outputs(self, artifact: Artifact, setup: Setup, outcome: Outcome) -> Iterator[Feed]:
+        """The outputs of the driver's ``invoke``, a batch at a time."""
+        from airflow_edge_provider.agent.batches import Batches
+
+        return iter(Batches(outcome.folder / "outputs.npz"))
+
+    def explain(self, artifact: Artifact, device: DeviceInfo, outcome: Outcome) -> EdgebenchError | None:
+        """A better error than the agent's own for a failed item, where the runtime knows one."""
+        return None
+
+    def fits(self, artifact: Artifact, device: DeviceInfo) -> bool:
+        """False where the artifact is tied to other software or hardware, and needs a rebuild."""
+        return True
+
+    def summarize(self, info: RuntimeInfo) -> str:
+        """One line for ``edgebench doctor`` about a usable install."""
+        return str(info.version)
+
+    def installed(self, device: DeviceInfo) -> RuntimeInfo:
+        info = device.runtimes.get(self.name, RuntimeInfo())
+        if info.version is None:
+            why = f": {info.problem}" if info.problem else ""
+            raise InputError(f"{device.name} has no usable {self.title}{why}", self.install_remedy)
+        return info
+
+    def refuse(self, options: RunOptions, *names: str) -> None:
+        """Fail where one of these options is set, since ignoring it would measure something else."""
+        for name in names:
+            if getattr(options, name):
+                raise InputError(f"{name} does not apply to {self.title}", f"leave {name} out")

@@ -1,0 +1,115 @@
+"""From what a user gives as ``model`` to an artifact record, and the build cache."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from airflow_edge_provider.agent.blobs import file_hash
+from airflow_edge_provider.errors import InputError
+from airflow_edge_provider.records import ID_PATTERN, Artifact, Blob, parse_record
+from airflow_edge_provider.runtimes import FORMATS, format_of, runtime_for
+from airflow_edge_provider.runtimes.base import ModelFacts
+from airflow_edge_provider.steps.workspace import Workspace, cache_key
+from airflow_edge_provider.store.sources import download_beside
+
+
+def resolve(work: Workspace, model: str | dict[str, Any], formats: Sequence[str] = FORMATS) -> Artifact:
+    """The artifact behind a record, a record id, ``latest``, a path or a URL."""
+    if isinstance(model, dict):
+        artifact = parse_record(model)
+        if not isinstance(artifact, Artifact):
+            raise InputError(
+                f"{artifact.id} is a record of the kind {artifact.kind!r}, not a model",
+                "pass the output of an export, optimize, quantize or compile task",
+            )
+    elif ID_PATTERN.fullmatch(model):
+        artifact = work.get(model, Artifact)
+    elif model == "latest":
+        artifact = work.store.latest_artifact(formats)
+    else:
+        artifact = _import_file(work, model)
+    if artifact.format not in formats:
+        raise InputError(
+            f"{artifact.model} is a {artifact.format} model; this step takes {' or '.join(formats)}",
+            "pass the model that it was built from",
+        )
+    return artifact
+
+
+def take_file(work: Workspace, source: str, model_format: str | None = None) -> tuple[Blob, ModelFacts]:
+    """Check a model file, by path or URL, and add it to the workspace with its external weights."""
+    path = work.localize(source)
+    if path.is_dir() or path.stat().st_size == 0:
+        state = "a folder" if path.is_dir() else "empty"
+        raise InputError(f"{source} is {state}", "give the model file itself; export or copy it again")
+    runtime = runtime_for(model_format or format_of(path.name))
+    # Parsing a large model costs more than hashing it, so the facts are remembered by content.
+    key = cache_key("facts", 1, runtime.format, file_hash(path))
+    if known := work.recall(key):
+        facts = ModelFacts.model_validate(known)
+    else:
+        facts = runtime.read_model(path)
+        work.remember(key, facts.to_dict())
+    for name in facts.companions:
+        download_beside(source, path, name, work.store.options_for(source))
+    name = runtime.file_name if runtime.file_name not in facts.companions else f"_{runtime.file_name}"
+    return work.add_file(path, name, facts.companions), facts
+
+
+def add_artifact(
+    work: Workspace, blob: Blob, facts: ModelFacts, *, model: str, format: str, **fields: Any
+) -> Artifact:
+    """Record a model file. ``fields`` override its facts; ``details`` and ``files`` add to its own."""
+    values = {
+        "model": model,
+        "format": format,
+        "uri": work.uri(blob),
+        "sha256": blob.sha256,
+        "size_bytes": blob.size_bytes,
+        "precision": facts.precision,
+        "input_specs": facts.input_specs,
+        "output_specs": facts.output_specs,
+        **fields,
+        "files": {"model": blob, **fields.get("files", {})},
+        "details": facts.details | fields.get("details", {}),
+    }
+    return work.add(Artifact, **values)
+
+
+def model_name(source: str | Path) -> str:
+    """A model's name from its file's. ``minilm/onnx/model.onnx`` is ``minilm``."""
+    path = PurePosixPath(str(source).split("?")[0])
+    names = [path.stem, *(parent.name for parent in path.parents)]
+    return next((name for name in names if name not in ("model", "onnx", "", "..")), path.stem)
+
+
+def cached_artifact(work: Workspace, key: str, source: Artifact | None = None, **fields: Any) -> Artifact | None:
+    """A new record of what ``remember_artifact`` kept under this key, if its files are still there."""
+    if (earlier := _recall(work, key)) is None:
+        return None
+    lineage = {"model": source.model, "parents": [source.id]} if source else {}
+    update = {"cached": True, "uri": work.uri(earlier.files["model"]), **lineage, **fields}
+    return work.keep(earlier.model_copy(update=work.stamp("artifact") | update))
+
+
+def remember_artifact(work: Workspace, key: str, artifact: Artifact) -> Artifact:
+    work.remember(key, {"artifact": artifact.id})
+    return artifact
+
+
+def _recall(work: Workspace, key: str) -> Artifact | None:
+    entry = work.recall(key)
+    artifact = work.find(entry["artifact"]) if entry else None
+    return artifact if isinstance(artifact, Artifact) and work.has(artifact.files["model"]) else None
+
+
+def _import_file(work: Workspace, source: str) -> Artifact:
+    blob, facts = take_file(work, source)
+    name = model_name(source)
+    # One record serves every later use of the file, but never across DAGs: they have different readers.
+    key = cache_key("import", blob.sha256, name, work.labels.dag_id)
+    return _recall(work, key) or remember_artifact(
+        work, key, add_artifact(work, blob, facts, model=name, format=format_of(source), name=None, tags={})
+    )

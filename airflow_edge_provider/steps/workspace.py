@@ -1,0 +1,137 @@
+"""One step's view of the store.
+
+Files, records and cache entries wait here until ``commit``, which the runner calls when a job
+starts and when the step ends. So a step that refuses its input leaves the store as it was.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import tempfile
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, TypeVar
+
+from airflow_edge_provider.agent.blobs import blob_hash, file_hash
+from airflow_edge_provider.records import Blob, FilePart, Record, Value, new_id
+from airflow_edge_provider.store import Store
+from airflow_edge_provider.store.sources import download
+
+R = TypeVar("R", bound=Record)
+
+
+class Labels(Value):
+    """What every record of one step is stamped with."""
+
+    name: str | None = None
+    tags: dict[str, str] = {}
+    dag_id: str | None = None
+    run_id: str | None = None
+    task_id: str | None = None
+
+
+def cache_key(*parts: Any) -> str:
+    """A key for ``Workspace.recall``. The parts must be JSON, and cover all that shapes the result."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+class Workspace:
+    def __init__(self, store: Store, scratch: Path, labels: Labels | None = None) -> None:
+        self.store = store
+        self.labels = labels or Labels()
+        self._scratch = scratch
+        self._paths: dict[str, Path] = {}  # "<blob hash>/<part name>" -> a copy on this machine
+        self._blobs: dict[str, Blob] = {}
+        self._records: dict[str, Record] = {}
+        self._cache: dict[str, Any] = {}
+
+    def folder(self) -> Path:
+        """A new empty folder that lasts as long as the step."""
+        return Path(tempfile.mkdtemp(dir=self._scratch))
+
+    def localize(self, source: str) -> Path:
+        """A local path for the user's file or folder, downloading a URL. ``InputError`` if it is missing."""
+        return download(source, self.folder(), self.store.options_for(source))
+
+    def add_file(self, path: Path, name: str, companions: Sequence[str] = ()) -> Blob:
+        """Take a file, under ``name``, with the files beside it that belong to it. None is changed."""
+        paths = {name: path} | {each: path.parent / each for each in sorted(companions)}
+        parts = [
+            FilePart(name=each, sha256=file_hash(source), size_bytes=source.stat().st_size)
+            for each, source in paths.items()
+        ]
+        blob = Blob(sha256=blob_hash([(each.name, each.sha256) for each in parts]), parts=parts)
+        self._paths.update({f"{blob.sha256}/{each}": source for each, source in paths.items()})
+        self._blobs[blob.ref] = blob
+        return blob
+
+    def add_text(self, text: str, name: str) -> Blob:
+        path = self.folder() / name
+        path.write_text(text, encoding="utf-8")
+        return self.add_file(path, name)
+
+    def path(self, blob: Blob) -> Path:
+        """The blob's main file on this machine, with its companions beside it. Do not write to it."""
+        if blob.ref not in self._paths:
+            main = self.store.files.localize(blob, self.folder())
+            self._paths.update({f"{blob.sha256}/{each.name}": main.parent / each.name for each in blob.parts})
+        return self._paths[blob.ref]
+
+    def part_path(self, blobs: Sequence[Blob], ref: str) -> Path:
+        """The local path of one part of one of these blobs."""
+        for blob in blobs:
+            if any(ref == f"{blob.sha256}/{each.name}" for each in blob.parts):
+                self.path(blob)
+                return self._paths[ref]
+        raise KeyError(ref)
+
+    def uri(self, blob: Blob) -> str:
+        return self.store.files.uri(blob)
+
+    def stamp(self, kind: str) -> dict[str, Any]:
+        now = datetime.now(UTC)
+        stamp = {"id": new_id(kind, now), "created_at": now, "project": self.store.project}
+        return stamp | self.labels.model_dump()
+
+    def add(self, kind: type[R], **fields: Any) -> R:
+        """Make a record, with a new id and this step's labels."""
+        return self.keep(kind(**{**self.stamp(kind.model_fields["kind"].default), **fields}))
+
+    def keep(self, record: R) -> R:
+        self._records[record.id] = record
+        return record
+
+    def get(self, record_id: str, kind: type[R]) -> R:
+        record = self._records.get(record_id)
+        return record if isinstance(record, kind) else self.store.get(record_id, kind)
+
+    def find(self, record_id: str) -> Record | None:
+        return self._records.get(record_id) or self.store.find(record_id)
+
+    def has(self, blob: Blob) -> bool:
+        return self.store.files.has(blob)
+
+    def recall(self, key: str) -> Any:
+        """What ``remember`` kept under this key, or ``None``."""
+        return self._cache[key] if key in self._cache else self.store.recall(key)
+
+    def remember(self, key: str, value: Mapping[str, Any]) -> None:
+        self._cache[key] = dict(value)
+
+    def commit(self, files: Sequence[Blob] = ()) -> None:
+        """Write the records, the files that they name, and these further files.
+
+        Files go first and cache entries last, so nothing in the store ever points at a gap.
+        """
+        named = [blob for record in self._records.values() for blob in record.files.values()]
+        for blob in [*named, *files]:
+            if blob.ref in self._blobs:
+                self.store.files.put(blob, [self._paths[f"{blob.sha256}/{p.name}"] for p in blob.parts])
+                del self._blobs[blob.ref]
+        for record in list(self._records.values()):
+            self.store.put(record)
+            del self._records[record.id]
+        while self._cache:
+            self.store.remember(*self._cache.popitem())
