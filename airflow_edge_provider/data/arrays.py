@@ -1,0 +1,159 @@
+"""Arrays in ``.npy`` and ``.npz`` files, read a slice at a time. Nothing is ever unpickled."""
+
+from __future__ import annotations
+
+import math
+import shutil
+import struct
+import tempfile
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import IO, Protocol
+
+import numpy as np
+
+from airflow_edge_provider.errors import InputError
+
+MAX_DATA_BYTES = 8 * 2**30  # of one data set, on disk and unpacked
+_SAVE = "save plain arrays with numpy.savez(path, input_name=array)"
+_DAMAGE = (
+    zipfile.BadZipFile, zlib.error, tokenize.TokenError, struct.error,
+    EOFError, ValueError, TypeError, SyntaxError, RuntimeError,
+)  # fmt: skip
+
+
+class Array(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
+    def read(self, start: int, count: int) -> np.ndarray:
+        """``count`` values from ``start``, flat and in C order."""
+
+
+@dataclass(frozen=True)
+class StoredArray:
+    """Plain reads, not a memory map: mapped pages would count towards the process's memory."""
+
+    path: Path
+    member: zipfile.ZipInfo | None
+    header_bytes: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    fortran_order: bool
+    scratch: Path
+    label: str
+
+    def read(self, start: int, count: int) -> np.ndarray:
+        path, offset = self._place
+        return np.fromfile(path, self.dtype, count, offset=offset + start * self.dtype.itemsize)
+
+    @cached_property
+    def _place(self) -> tuple[Path, int]:
+        """Found on first use, so that data with a wrong name or shape is refused before it is unpacked."""
+        with _reading(self.label):
+            path, offset = self._unpack(self.member) if self.member else (self.path, 0)
+            offset += self.header_bytes
+            if not self.fortran_order:
+                return path, offset
+            with tempfile.NamedTemporaryFile(dir=self.scratch, delete=False) as copy:
+                np.memmap(path, self.dtype, "r", offset, self.shape, order="F").tofile(copy.file)
+            return Path(copy.name), 0
+
+    def _unpack(self, member: zipfile.ZipInfo) -> tuple[Path, int]:
+        with zipfile.ZipFile(self.path) as archive, archive.open(member) as stream:
+            if member.compress_type != zipfile.ZIP_STORED:
+                with tempfile.NamedTemporaryFile(dir=self.scratch, delete=False) as copy:
+                    shutil.copyfileobj(stream, copy)
+                if Path(copy.name).stat().st_size != member.file_size:
+                    raise EOFError("an array ends early")
+                return Path(copy.name), 0
+            while stream.read(1 << 20):  # zipfile checks the CRC at the end
+                pass
+        with self.path.open("rb") as file:
+            file.seek(member.header_offset + 26)
+            return self.path, member.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
+
+
+def check_size(size_bytes: int, label: str) -> None:
+    if size_bytes > MAX_DATA_BYTES:
+        raise InputError(
+            f"{label} holds {size_bytes / 2**30:.1f} GiB of data; the limit is {MAX_DATA_BYTES / 2**30:g} GiB",
+            "use fewer samples; a few hundred are enough to calibrate or validate",
+        )
+
+
+def size_of(array: Array) -> int:
+    return math.prod(array.shape) * array.dtype.itemsize
+
+
+def open_arrays(path: Path, scratch: Path, label: str) -> dict[str, Array]:
+    """A file's arrays by name, from their headers alone. A ``.npy`` file's is called ``arr_0``."""
+
+    def described(stream: IO[bytes], size: int, member: zipfile.ZipInfo | None, what: str) -> StoredArray:
+        version = np.lib.format.read_magic(stream)
+        read = (
+            np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
+        )
+        shape, fortran_order, dtype = read(stream)
+        if dtype.hasobject:
+            raise InputError(
+                f"{what} holds pickled Python objects, which are never loaded",
+                "save numbers or fixed-width strings (array.astype(str)); "
+                "put samples of different shapes in a folder, one file each",
+            )
+        if dtype.kind not in "biufcSU" or not dtype.itemsize:
+            raise InputError(f"{what} has the type {dtype}, which no model takes", _SAVE)
+        array = StoredArray(path, member, stream.tell(), shape, dtype, fortran_order, scratch, label)
+        check_size(size_of(array), what)
+        if min(shape, default=0) < 0 or array.header_bytes + size_of(array) > size:
+            raise EOFError("an array ends early")
+        return array
+
+    with _reading(label), path.open("rb") as file:
+        size = path.stat().st_size
+        check_size(size, label)
+        start = file.read(6)
+        file.seek(0)
+        if start == np.lib.format.MAGIC_PREFIX:
+            return {"arr_0": described(file, size, None, label)}
+        if start.startswith(b"\x80"):
+            raise InputError(f"{label} is a pickle, and pickles are never loaded", _SAVE)
+        if not start.startswith(b"PK"):
+            raise InputError(f"{label} is {'not a .npz or .npy file' if start else 'empty'}", _SAVE)
+        arrays: dict[str, Array] = {}
+        with zipfile.ZipFile(file) as archive:
+            if any(name.endswith(".pkl") for name in archive.namelist()):
+                raise InputError(
+                    f"{label} holds a pickle, as from torch.save; pickles are never loaded", _SAVE
+                )
+            check_size(sum(member.file_size for member in archive.infolist()), f"{label}, unpacked,")
+            for member in archive.infolist():
+                if member.filename.endswith(".npy"):
+                    name = member.filename.removesuffix(".npy")
+                    with archive.open(member) as stream:
+                        arrays[name] = described(stream, member.file_size, member, f"{name!r} in {label}")
+        if not arrays:
+            raise InputError(f"{label} holds no arrays", _SAVE)
+        return arrays
+
+
+@contextmanager
+def _reading(label: str) -> Iterator[None]:
+    try:
+        yield
+    except _DAMAGE as error:
+        raise InputError(f"{label} is truncated or damaged: {error}", "copy or save it again") from error
+    except OSError as error:
+        raise InputError(
+            f"{label} cannot be read: {error.strerror or error}",
+            "check the path, its permissions and the free space in the temporary folder",
+        ) from error

@@ -1,0 +1,44 @@
+"""The user's code, named as ``package.module:function``."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import re
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from airflow_edge_provider.errors import InputError, nearest
+
+_DOTTED = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
+_FUNCTION = re.compile(f"{_DOTTED}:{_DOTTED}")
+
+
+def is_function(text: str) -> bool:
+    """Whether the text names code. A file of the same name, such as ``run:final.npz``, comes first."""
+    return _FUNCTION.fullmatch(text) is not None and not os.path.exists(text)
+
+
+def load_function(text: str) -> Callable[..., Any]:
+    if not _FUNCTION.fullmatch(text):
+        raise InputError(f"{text!r} does not name a function", "write it as package.module:function")
+    module, path = text.split(":")
+    # A console script, unlike python -m, does not look in the working folder.
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        found: Any = importlib.import_module(module)
+    except Exception as error:
+        raise InputError(
+            f"{text} cannot be imported: {type(error).__name__}: {error}",
+            f"make {module} importable where this runs: install it, or add its folder to PYTHONPATH",
+        ) from error
+    for name in path.split("."):
+        if not hasattr(found, name):
+            public = [each for each in dir(found) if not each.startswith("_")]
+            raise InputError(f"{module} has no {path!r}", nearest(name, public))
+        found = getattr(found, name)
+    if not callable(found):
+        raise InputError(f"{text} is a {type(found).__name__}, not a function", "name a function")
+    return found

@@ -1,0 +1,81 @@
+"""A model's input shapes: which axis is the batch, and what size the dynamic dimensions have."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from airflow_edge_provider.errors import InputError, nearest
+from airflow_edge_provider.records import Shapes, TensorSpec
+
+Dimension = int | str | None
+
+
+def show(shape: Sequence[Dimension] | None) -> str:
+    if shape is None:
+        return "any shape"
+    return "[" + ", ".join("?" if each is None else str(each) for each in shape) + "]"
+
+
+def fits(shape: Sequence[int], wanted: Sequence[Dimension]) -> bool:
+    return len(shape) == len(wanted) and all(
+        size == want for size, want in zip(shape, wanted, strict=True) if isinstance(want, int)
+    )
+
+
+def is_batch(spec: TensorSpec, axis: int) -> bool:
+    """The first axis is the batch, unless another one is named so, as in [sequence, batch, features]."""
+    named = [index for index, each in enumerate(spec.shape or ()) if "batch" in str(each).lower()]
+    return axis in named if named else axis == 0
+
+
+def check_shapes(specs: Sequence[TensorSpec], shapes: Shapes) -> None:
+    by_name = {spec.name: spec for spec in specs}
+    for name, shape in shapes.items():
+        if name not in by_name:
+            raise InputError(
+                f"shapes names {name!r}, which is not an input of the model", nearest(name, by_name)
+            )
+        wanted = by_name[name].shape
+        if min(shape, default=0) < 0 or (wanted is not None and not fits(shape, wanted)):
+            raise InputError(
+                f"shapes gives {show(shape)} for input {name!r}; the model takes {show(wanted)}",
+                "give every dimension a size, and change only the dynamic ones",
+            )
+
+
+def resolve_shapes(specs: Sequence[TensorSpec], shapes: Shapes) -> Shapes:
+    """A full shape for every input. A named dimension has one size everywhere; an unstated batch is 1."""
+    check_shapes(specs, shapes)
+    sizes: dict[Dimension, int] = {}
+    batch = 1
+    for spec in specs:
+        for axis, (dimension, size) in enumerate(
+            zip(spec.shape or (), shapes.get(spec.name, ()), strict=False)
+        ):
+            if isinstance(dimension, str):
+                sizes.setdefault(dimension, size)
+            if not isinstance(dimension, int) and is_batch(spec, axis):
+                batch = size
+    for spec in specs:
+        for axis, dimension in enumerate(spec.shape or ()):
+            if isinstance(dimension, str) and is_batch(spec, axis):
+                sizes.setdefault(dimension, batch)
+
+    def resolved(spec: TensorSpec) -> list[int]:
+        if spec.name in shapes:
+            return list(shapes[spec.name])
+        remedy = f"give its size in shapes, keyed by {spec.name!r}, or real data as inputs"
+        if spec.shape is None:
+            raise InputError(f"the model does not state the shape of input {spec.name!r}", remedy)
+        shape = []
+        for axis, dimension in enumerate(spec.shape):
+            size = dimension if isinstance(dimension, int) else sizes.get(dimension)
+            if size is None and not is_batch(spec, axis):
+                raise InputError(
+                    f"input {spec.name!r} is {show(spec.shape)}, and its dimension {dimension or axis!r} has no size",
+                    remedy,
+                )
+            shape.append(batch if size is None else size)
+        return shape
+
+    return {spec.name: resolved(spec) for spec in specs}

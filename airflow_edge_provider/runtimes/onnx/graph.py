@@ -1,0 +1,199 @@
+"""Reading an ONNX file: what it takes, gives and holds. External weights stay on disk."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path, PurePosixPath
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
+
+from airflow_edge_provider.errors import InputError
+from airflow_edge_provider.records import TensorSpec
+from airflow_edge_provider.runtimes.base import ModelFacts
+
+MAX_FILE_BYTES = 2**31 - 1  # protobuf's own limit
+DEFAULT_DOMAINS = ("", "ai.onnx")
+
+_INTEGER_OPS = ("QLinear", "QGemm", "QAttention", "DynamicQuantize", "MatMulInteger", "ConvInteger")
+_QDQ_OPS = {"QuantizeLinear", "DequantizeLinear"}
+_EXPORT_FIRST = "export it to ONNX first: edgebench export, or ExportOnnxOperator"
+_LOOKALIKES = {
+    b"version https://git-lfs": ("a Git LFS pointer", "fetch the real file: git lfs pull"),
+    b"PK\x03\x04": ("a zip archive, as PyTorch and Keras write", _EXPORT_FIRST),
+    b"\x89HDF": ("an HDF5 file, as Keras writes", _EXPORT_FIRST),
+    b"\x80": ("a pickle", "name a function that builds the model, as package.module:function, and export it"),
+    b"<": ("a web page", "download the file itself, not the page about it"),
+}
+
+
+def read_facts(path: Path) -> ModelFacts:
+    """Check an ONNX file and describe it. Its external weights need not have arrived yet."""
+    model = load_graph(path)
+    operators = operator_counts(model)
+    weights = {each.name for each in model.graph.initializer}
+    weights |= {each.values.name for each in model.graph.sparse_initializer}
+    return ModelFacts(
+        precision=_precision(model, operators),
+        # Before IR 4 every weight is listed as an input too.
+        input_specs=[_spec(each) for each in model.graph.input if each.name not in weights],
+        output_specs=[_spec(each) for each in model.graph.output],
+        companions=_companions(model, path),
+        details={
+            "opset": opset_of(model),
+            "ir_version": model.ir_version,
+            "nodes": operators.total(),
+            "qdq": "DequantizeLinear" in operators,
+        },
+    )
+
+
+def load_graph(path: Path) -> ModelProto:
+    """The model without its external weights, or ``InputError``."""
+    try:
+        size = path.stat().st_size
+        if size > MAX_FILE_BYTES:
+            raise InputError(
+                f"{path.name} is {size / 2**30:.1f} GiB; an ONNX file holds at most 2 GiB",
+                "save the model with its weights as external data",
+            )
+        content = path.read_bytes()
+    except OSError as error:
+        raise InputError(
+            f"{path} cannot be read: {error.strerror}", "check the path and its permissions"
+        ) from error
+    model = ModelProto()
+    try:
+        model.ParseFromString(content)
+    except DecodeError as error:
+        raise _not_onnx(path, content) from error
+    # A file that is cut between two fields still parses.
+    if not (model.ir_version > 0 and model.graph.output and model.opset_import):
+        raise _not_onnx(path, content)
+    return model
+
+
+def opset_of(model: ModelProto) -> int | None:
+    """The version of the standard operator set; ``None`` for a model of other domains alone."""
+    return next((each.version for each in model.opset_import if each.domain in DEFAULT_DOMAINS), None)
+
+
+def all_graphs(model: ModelProto) -> Iterator[GraphProto]:
+    """The main graph, and the bodies of its control flow."""
+    yield model.graph
+    yield from _subgraphs(model.graph.node)
+    for function in model.functions:
+        yield from _subgraphs(function.node)
+
+
+def all_nodes(model: ModelProto) -> Iterator[NodeProto]:
+    for graph in all_graphs(model):
+        yield from graph.node
+    for function in model.functions:
+        yield from function.node
+
+
+def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
+    """Every stored tensor: weights, and constants in attributes."""
+    for graph in all_graphs(model):
+        yield from graph.initializer
+        for sparse in graph.sparse_initializer:
+            yield from (sparse.values, sparse.indices)
+    for node in all_nodes(model):
+        for attribute in node.attribute:
+            if attribute.HasField("t"):
+                yield attribute.t
+            if attribute.HasField("sparse_tensor"):
+                yield from (attribute.sparse_tensor.values, attribute.sparse_tensor.indices)
+            yield from attribute.tensors
+
+
+def operator_counts(model: ModelProto) -> Counter[str]:
+    return Counter(node.op_type for node in all_nodes(model))
+
+
+def parameter_count(model: ModelProto) -> int:
+    """Stored numbers, without the int64 tensors that hold shapes and axes."""
+    return sum(math.prod(each.dims) for each in all_tensors(model) if each.data_type != TensorProto.INT64)
+
+
+def _subgraphs(nodes: Iterable[NodeProto]) -> Iterator[GraphProto]:
+    for node in nodes:
+        for attribute in node.attribute:
+            for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+                yield graph
+                yield from _subgraphs(graph.node)
+
+
+def _not_onnx(path: Path, content: bytes) -> InputError:
+    for start, (kind, remedy) in _LOOKALIKES.items():
+        if content.startswith(start):
+            return InputError(f"{path.name} is not an ONNX model: it looks like {kind}", remedy)
+    state = "truncated, or not an ONNX model" if content else "empty"
+    return InputError(f"{path.name} is {state}", "copy or export the model again")
+
+
+def _spec(value: ValueInfoProto) -> TensorSpec:
+    kind = value.type.optional_type.elem_type if value.type.HasField("optional_type") else value.type
+    if kind.HasField("sequence_type") or kind.HasField("map_type"):
+        return TensorSpec(
+            name=value.name, dtype="map" if kind.HasField("map_type") else "sequence", shape=None
+        )
+    tensor = kind.tensor_type
+    shape = [_dimension(each) for each in tensor.shape.dim] if tensor.HasField("shape") else None
+    return TensorSpec(name=value.name, dtype=_dtype(tensor.elem_type), shape=shape)
+
+
+def _dimension(dimension: onnx.TensorShapeProto.Dimension) -> int | str | None:
+    # Some exporters write -1 or "?" for a dynamic dimension.
+    if dimension.HasField("dim_value") and dimension.dim_value >= 0:
+        return dimension.dim_value
+    return None if dimension.dim_param in ("", "?", "-1") else dimension.dim_param
+
+
+def _dtype(element_type: int) -> str:
+    if element_type == TensorProto.STRING:
+        return "string"
+    try:
+        return onnx.helper.tensor_dtype_to_np_dtype(element_type).name
+    except KeyError:
+        return "unknown"
+
+
+def _precision(model: ModelProto, operators: Counter[str]) -> str:
+    if any(name in _QDQ_OPS or name.startswith(_INTEGER_OPS) for name in operators):
+        return "int8"
+    sizes: Counter[int] = Counter()
+    for tensor in all_tensors(model):
+        sizes[tensor.data_type] += math.prod(tensor.dims)
+    sizes.update(each.type.tensor_type.elem_type for each in model.graph.input)
+    return "fp16" if sizes[TensorProto.FLOAT16] > sizes[TensorProto.FLOAT] else "fp32"
+
+
+def _companions(model: ModelProto, path: Path) -> list[str]:
+    ends: dict[str, int] = {}
+    for tensor in all_tensors(model):
+        if tensor.data_location != TensorProto.EXTERNAL:
+            continue
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location = str(entries.get("location", ""))
+        name = PurePosixPath(location)
+        numbers = [str(entries.get(key, "0")) for key in ("offset", "length")]
+        remedy = "save the model again with its weights in its own folder"
+        if not name.parts or name.is_absolute() or ".." in name.parts or set(location) & {"\\", "\0"}:
+            raise InputError(f"{path.name} keeps weights outside its own folder, at {location!r}", remedy)
+        if not all(each.isdecimal() for each in numbers):
+            raise InputError(f"{path.name} gives no valid place for the weight {tensor.name!r}", remedy)
+        ends[str(name)] = max(ends.get(str(name), 0), sum(map(int, numbers)))
+    for each, end in ends.items():
+        file = path.parent / each
+        if file.is_file() and file.stat().st_size < end:
+            raise InputError(
+                f"{each}, the external weights of {path.name}, is truncated: "
+                f"it has {file.stat().st_size} of {end} bytes",
+                "copy or export the model again, with its weights",
+            )
+    return sorted(ends)
