@@ -141,9 +141,8 @@ class _Tally:
         figures, found = self.figures(), []
         agreement, cosine, error = figures["top1_agreement"], figures["cosine"], figures["relative_error"]
         if agreement is not None and not agreement >= gate.min_agreement - _ROUNDING:
-            found.append(
-                f"top-1 agreement {self.agreed}/{self.decisions} is below min_agreement {gate.min_agreement:g}"
-            )
+            share = f"{self.agreed}/{self.decisions}"
+            found.append(f"top-1 agreement {share} is below min_agreement {gate.min_agreement:g}")
         if cosine is not None and not cosine >= gate.min_cosine - _ROUNDING:
             found.append(f"cosine {cosine:.6g} is below min_cosine {gate.min_cosine:g}")
         if error is not None and not error <= gate.relative_error_limit + _ROUNDING:
