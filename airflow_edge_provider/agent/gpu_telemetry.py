@@ -1,0 +1,70 @@
+"""Record what NVIDIA's tools say while a measurement runs. None of it needs root."""
+
+from __future__ import annotations
+
+import glob
+import os
+import shutil
+import subprocess
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Iterator
+
+from .task import Task
+
+INTERVAL_MS = 200
+# Drivers from 535 on call the reasons "event", and still accept the old name.
+_QUERY = (
+    "uuid,driver_version,pstate,utilization.gpu,temperature.gpu,power.draw,clocks.sm,clocks.max.sm,"
+    "clocks_throttle_reasons.active"
+)
+_SAMPLERS = {
+    "tegrastats": ["--interval", str(INTERVAL_MS)],
+    "nvidia-smi": [f"--query-gpu={_QUERY}", "--format=csv", f"--loop-ms={INTERVAL_MS}"],
+}
+_JETSON_GPUS = ("gpu", "gp10b", "gv11b", "ga10b")
+_ANSWER_S = 5
+
+
+@contextmanager
+def watch(task: Task) -> Iterator[dict[str, Any]]:
+    """Fill a dict with raw text by tool name. A Jetson's nvidia-smi knows little, so tegrastats wins."""
+    raw: dict[str, Any] = {"nvpmodel": _power_mode(), "gpu_clock_range_hz": _clock_range()}
+    name, program = next(((name, path) for name in _SAMPLERS if (path := _find(name))), ("", ""))
+    if not program:
+        yield raw
+        return
+    samples = task.scratch / f"{name}.txt"
+    with open(samples, "wb") as stream:
+        sampler = task.spawn([program, *_SAMPLERS[name]], stream)
+        try:
+            yield raw
+        finally:
+            sampler.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                sampler.wait(_ANSWER_S)
+            sampler.kill()
+    raw[name] = samples.read_text(errors="replace")
+
+
+def _find(name: str) -> str | None:
+    # A command run over SSH often has no sbin on its PATH.
+    return shutil.which(name, path=os.pathsep.join([*os.get_exec_path(), "/usr/sbin"]))
+
+
+def _power_mode() -> str | None:
+    if program := _find("nvpmodel"):
+        with suppress(OSError, subprocess.TimeoutExpired):
+            done = subprocess.run(
+                [program, "-q"], stdin=subprocess.DEVNULL, capture_output=True, timeout=_ANSWER_S
+            )
+            return done.stdout.decode(errors="replace")
+    return None
+
+
+def _clock_range() -> list[int] | None:
+    for name in _JETSON_GPUS:
+        for folder in glob.glob(f"/sys/class/devfreq/*.{name}"):
+            with suppress(OSError, ValueError):
+                return [int(Path(folder, end).read_text()) for end in ("min_freq", "max_freq")]
+    return None

@@ -1,0 +1,120 @@
+"""Read trtexec's console output and its times file. Pure functions, used on both sides."""
+
+from __future__ import annotations
+
+import json
+import re
+from typing import Any
+
+NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
+NO_GPU = re.compile(r"Cuda failure.*|Cannot find any available devices.*|CUDA initialization failure.*")
+
+_METRICS = {
+    "Latency": "latency",
+    "GPU Compute Time": "compute",
+    "H2D Latency": "h2d",
+    "D2H Latency": "d2h",
+    "Enqueue Time": "enqueue",
+}
+
+
+def version(log: str) -> str | None:
+    """The version in the banner: v8502 is 8.5.2, and v101601 is 10.16.1."""
+    found = re.search(r"^&&&& \w+ TensorRT\.trtexec \[TensorRT v(\d{4,6})\]", log, re.MULTILINE)
+    if not found:
+        return None
+    major, rest = divmod(int(found[1]), 1000 if len(found[1]) == 4 else 10000)
+    return f"{major}.{rest // 100}.{rest % 100}"
+
+
+def status(log: str) -> str | None:
+    """PASSED or FAILED; None where trtexec died before its closing line."""
+    found = re.findall(r"&&&& (PASSED|FAILED) TensorRT\.trtexec", log)
+    return found[-1] if found else None
+
+
+def gpu(log: str) -> dict[str, str]:
+    labels = {
+        "name": "Selected Device",
+        "compute_capability": "Compute Capability",
+        "uuid": "Selected Device UUID",
+    }
+    found = {key: re.search(rf"\[I\] {label}: (.+)", log) for key, label in labels.items()}
+    return {key: match[1].strip() for key, match in found.items() if match}
+
+
+def figures(log: str) -> dict[str, float]:
+    """The single figures that this log holds."""
+    patterns = {
+        "build_s": rf"Engine built in ({NUMBER}) sec",
+        "engine_mb": rf"Created engine with size: ({NUMBER}) MiB",
+        "build_gpu_memory_mb": rf"memory allocators: CPU {NUMBER} MiB, GPU ({NUMBER}) MiB",
+        "gpu_memory_mb": rf"in IExecutionContext creation: .* now: CPU {NUMBER}, GPU ({NUMBER}) \(MiB\)",
+        "queries": r"Timing trace has (\d+) queries",
+        "qps": rf"\[I\] Throughput: ({NUMBER}) qps",
+        # From 8.4 on, "loaded" is only the reading of the file, and is followed by "deserialized".
+        "load_s": rf"Engine (?:loaded|deserialized) in ({NUMBER}) sec",
+    }
+    found = {key: re.findall(pattern, log) for key, pattern in patterns.items()}
+    return {key: float(values[-1]) for key, values in found.items() if values}
+
+
+def summary(log: str) -> dict[str, dict[str, float]]:
+    """trtexec's own statistics in ms, such as ``["latency"]["p99"]``. Empty where it printed none."""
+    result = {}
+    for title, rest in re.findall(r"\[I\] ([\w ]+): (min = .*)", log):
+        if title in _METRICS:
+            pairs = re.findall(rf"(?:percentile\(([\d.]+)%\)|(\w+)) = ({NUMBER}) ms", rest)
+            result[_METRICS[title]] = {name or f"p{rank}": float(value) for rank, name, value in pairs}
+    return result
+
+
+def timed_runs(times: str, warm_up_ms: float) -> list[dict[str, float]]:
+    """The rows of an ``--exportTimes`` file. Through 8.4 it holds the warm-up too, which is dropped."""
+    return [row for row in json.loads(times) if row["startComputeMs"] >= warm_up_ms]
+
+
+def guessed_shapes(log: str) -> dict[str, str]:
+    """Inputs whose dynamic dimensions trtexec set to 1 by itself, which it only warns about."""
+    pattern = (
+        r"(?:required for input|input with dynamic shape): (.+?)(?:, but no shapes were provided\.)? ?"
+        r"Automatically (?:overriding|setting) shape to: (\S+)"
+    )
+    return dict(re.findall(pattern, log))
+
+
+def loaded_inputs(log: str) -> list[str]:
+    return re.findall(r"Using values loaded from \S+ for input (.+)", log)
+
+
+def random_inputs(log: str) -> list[str]:
+    return re.findall(r"Using random values for input (.+)", log)
+
+
+def raw_files(log: str) -> list[dict[str, Any]]:
+    """What ``--dumpRawBindingsToFile`` wrote. File names are mangled, so only these lines map them."""
+    pattern = (
+        r"Writing file for (input|output) binding (.+) "
+        r"\(with datatype (\w+) and dimensions ([-\d.]*)\) to (\S+)"
+    )
+    return [
+        {
+            "role": role,
+            "name": name,
+            "type": kind,
+            "shape": [int(size) for size in dimensions.split(".") if size],
+            "file": file,
+        }
+        for role, name, kind, dimensions, file in re.findall(pattern, log)
+    ]
+
+
+def printed_outputs(log: str) -> dict[str, tuple[list[int], list[float]]]:
+    """Shapes and values from ``--dumpOutput``, by name."""
+    return {
+        name: (
+            [int(size) for size in dimensions.split("x") if size],
+            [float(each) for each in values.split()],
+        )
+        for name, dimensions, values in re.findall(r"\[I\] (.+): \(([\dx]*)\)\n.*?\[I\] (.*)", log)
+    }

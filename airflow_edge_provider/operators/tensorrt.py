@@ -1,0 +1,86 @@
+"""Build a TensorRT engine on a device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from airflow_edge_provider.operators.base import DeviceOperator
+
+
+class TrtexecCompileOperator(DeviceOperator):
+    """Build an engine with trtexec, on the device that will run it. Returns an ``artifact`` record.
+
+    :param model: The ONNX model: an upstream task's output, a path or URL, or a record id.
+    :param precision: ``fp16``, ``fp32`` or ``int8``.
+    :param calibration: Samples that INT8 takes its scales from.
+    :param calibration_cache: A TensorRT calibration cache with the INT8 scales. Not for TensorRT 11.
+    :param validation: Samples on which the engine is checked against the ONNX model.
+    :param shapes: For each dynamic input, one shape or ``{"min": ..., "opt": ..., "max": ...}``.
+    :param workspace_mb: Most scratch memory for one layer, in MiB.
+    :param dla_core: Build for this DLA core of a Jetson.
+    :param gpu_fallback: Run layers that the DLA lacks on the GPU.
+    :param plugins: Plugin libraries, built for the device, as paths on the worker or URLs.
+    :param tensorrt_version: Which install to use, such as ``"10.3"``.
+    :param trtexec_args: Further flags for the build, such as ``["--builderOptimizationLevel=4"]``.
+    :param min_agreement: Lowest share of samples whose top class equals the ONNX model's.
+    :param min_cosine: Lowest mean cosine similarity of an output.
+    :param max_relative_error: Highest relative error of an output. Default: follows ``min_cosine``.
+    :param max_accuracy_drop: Largest fall in real accuracy, where there are labels or a metric.
+    :param metric: ``function(outputs, labels)``, or its name as ``package.module:function``.
+    """
+
+    template_fields: Sequence[str] = (
+        *DeviceOperator.template_fields,
+        "model",
+        "precision",
+        "calibration",
+        "calibration_cache",
+        "validation",
+        "shapes",
+        "plugins",
+        "tensorrt_version",
+        "trtexec_args",
+    )
+    step_class = "compile_tensorrt:TensorrtStep"
+
+    def __init__(
+        self,
+        *,
+        model: Any,
+        precision: str = "fp16",
+        calibration: Any = None,
+        calibration_cache: Any = None,
+        validation: Any = None,
+        shapes: Mapping[str, Any] | None = None,
+        workspace_mb: int | None = None,
+        dla_core: int | None = None,
+        gpu_fallback: bool = True,
+        plugins: Sequence[Any] | None = None,
+        tensorrt_version: str | None = None,
+        trtexec_args: Sequence[str] | None = None,
+        min_agreement: float = 0.9,
+        min_cosine: float = 0.99,
+        max_relative_error: float | None = None,
+        max_accuracy_drop: float = 0.02,
+        metric: str | Callable[..., float] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.model = model
+        self.precision = precision
+        self.calibration = calibration
+        self.calibration_cache = calibration_cache
+        self.validation = validation
+        self.shapes = shapes
+        self.workspace_mb = workspace_mb
+        self.dla_core = dla_core
+        self.gpu_fallback = gpu_fallback
+        self.plugins = plugins
+        self.tensorrt_version = tensorrt_version
+        self.trtexec_args = trtexec_args
+        self.min_agreement = min_agreement
+        self.min_cosine = min_cosine
+        self.max_relative_error = max_relative_error
+        self.max_accuracy_drop = max_accuracy_drop
+        self.metric = metric

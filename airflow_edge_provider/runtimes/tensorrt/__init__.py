@@ -1,0 +1,1 @@
+"""TensorRT, through trtexec: command builders, checks and parsers."""

@@ -1,0 +1,111 @@
+"""GPU clocks, temperature and power, from the raw output of tegrastats, nvidia-smi and nvpmodel."""
+
+from __future__ import annotations
+
+import re
+import statistics
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+# The rail that feeds the whole module, or else the rails that add up to it (AGX Orin, AGX Xavier).
+_TOTAL_RAILS = (
+    ("VDD_IN",),
+    ("POM_5V_IN",),
+    ("VDD_GPU_SOC", "VDD_CPU_CV", "VIN_SYS_5V0"),
+    ("GPU", "CPU", "SOC", "CV", "VDDRQ", "SYS5V"),
+)
+# Bits of nvidia-smi's clock reasons. The others mean idle, or a clock that the user set.
+_THROTTLES = {0x4: "power cap", 0x8: "hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "power brake"}
+
+
+class Sample(NamedTuple):
+    load_percent: float | None
+    clock_mhz: float | None
+    temperature_c: float | None
+    power_w: float | None
+    ram_mb: tuple[int, int] | None = None  # used and total
+    swap_mb: tuple[int, int] | None = None
+
+
+def parse_tegrastats(text: str) -> list[Sample]:
+    """Every token is optional, as each board and release prints another set."""
+    return [_tegrastats_line(line) for line in text.splitlines() if re.search(r"\bRAM \d+/\d+MB", line)]
+
+
+def parse_nvidia_smi(text: str) -> list[dict[str, str]]:
+    """The rows of ``--format=csv`` by column, without units in the keys or values that are ``[N/A]``."""
+    lines = [[cell.strip() for cell in line.split(",")] for line in text.splitlines() if "," in line]
+    if not lines:
+        return []
+    keys = [re.sub(r" \[.*\]", "", key).replace("_throttle_", "_event_") for key in lines[0]]
+    return [
+        {key: cell for key, cell in zip(keys, cells, strict=True) if not cell.startswith(("[", "N/A"))}
+        for cells in lines[1:]
+        if len(cells) == len(keys) and cells != lines[0]
+    ]
+
+
+def device_state(raw: Mapping[str, Any], gpu_uuid: str | None = None) -> tuple[dict[str, Any], list[str]]:
+    """What the agent's ``watch`` saw, as keys for a profile's ``device_state``, and warnings."""
+    state: dict[str, Any] = {}
+    warnings = []
+    if mode := re.search(r"NV Power Mode: *(.+)", raw.get("nvpmodel") or ""):
+        state["power_mode"] = mode[1].strip()
+    if span := raw.get("gpu_clock_range_hz"):
+        state["gpu_clock_pinned"] = span[0] == span[1]
+        if span[0] != span[1]:
+            warnings.append("the GPU clock follows the load; sudo jetson_clocks gives steadier timings")
+    samples = parse_tegrastats(raw.get("tegrastats", ""))
+    if rows := _rows_of_gpu(parse_nvidia_smi(raw.get("nvidia-smi", "")), gpu_uuid):
+        samples = [_nvidia_smi_row(row) for row in rows]
+        state["gpu_driver"] = rows[-1].get("driver_version")
+        state["gpu_max_clock_mhz"] = _number(r"^(\d+)", rows[-1].get("clocks.max.sm", ""))
+        masks = [row.get("clocks_event_reasons.active", "") for row in rows]
+        bits = [int(mask, 16) for mask in masks if re.fullmatch(r"0x[0-9A-Fa-f]+", mask)]
+        if reasons := sorted({why for bit, why in _THROTTLES.items() if any(bit & each for each in bits)}):
+            warnings.append(f"the GPU was throttled during the measurement: {', '.join(reasons)}")
+    # Between processes the GPU idles, which says nothing about the model.
+    busy = [sample for sample in samples if sample.load_percent] or samples
+    for key, values, summarize in (
+        ("gpu_load_percent", [each.load_percent for each in busy], statistics.median),
+        ("gpu_clock_mhz", [each.clock_mhz for each in busy], statistics.median),
+        ("gpu_temperature_c", [each.temperature_c for each in samples], max),
+        ("power_w", [each.power_w for each in busy], statistics.median),
+        ("peak_power_w", [each.power_w for each in samples], max),
+    ):
+        if known := [value for value in values if value is not None]:
+            state[key] = round(summarize(known), 3)
+    return {key: value for key, value in state.items() if value is not None}, warnings
+
+
+def _rows_of_gpu(rows: list[dict[str, str]], uuid: str | None) -> list[dict[str, str]]:
+    """With several GPUs and no way to tell ours, nothing: another card's figures would mislead."""
+    if len({row.get("uuid") for row in rows}) == 1:
+        return rows
+    return [row for row in rows if uuid and row.get("uuid") == uuid]
+
+
+def _nvidia_smi_row(row: Mapping[str, str]) -> Sample:
+    columns = ("utilization.gpu", "clocks.current.sm", "temperature.gpu", "power.draw")
+    load, clock, temperature, power = (_number(r"^(\d+\.?\d*)", row.get(key, "")) for key in columns)
+    return Sample(load, clock, temperature, power)
+
+
+def _tegrastats_line(line: str) -> Sample:
+    rails = {name: int(now) for name, now in re.findall(r"\b(\w+) (\d+)(?:mW)?/\d+(?:mW)?(?= |$)", line)}
+    total = next((names for names in _TOTAL_RAILS if set(names) <= set(rails)), None)
+    ram, swap = (re.search(rf"\b{name} (\d+)/(\d+)MB", line) for name in ("RAM", "SWAP"))
+    return Sample(
+        load_percent=_number(r"GR3D_FREQ (\d+)%", line),
+        clock_mhz=_number(r"GR3D_FREQ \d+%@\[?(\d+)[\], ]", line),
+        # A sensor that is powered down reads -256C, and does not match.
+        temperature_c=_number(r"\b(?:GPU|gpu)@(\d+(?:\.\d+)?)C", line),
+        power_w=sum(rails[name] for name in total) / 1000 if total else None,
+        ram_mb=(int(ram[1]), int(ram[2])) if ram else None,
+        swap_mb=(int(swap[1]), int(swap[2])) if swap else None,
+    )
+
+
+def _number(pattern: str, text: str) -> float | None:
+    found = re.search(pattern, text)
+    return float(found[1]) if found else None

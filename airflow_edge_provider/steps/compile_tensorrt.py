@@ -1,0 +1,301 @@
+"""Build a TensorRT engine on a device, and check it against its ONNX model where there is data."""
+
+from __future__ import annotations
+
+import shlex
+import shutil
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
+
+from airflow_edge_provider.agent.tensorrt_driver import ENGINE, LAYER_INFO, LOG
+from airflow_edge_provider.analysis.gate import AccuracyOptions
+from airflow_edge_provider.errors import InputError
+from airflow_edge_provider.jobs import Item, JobResult, Outcome
+from airflow_edge_provider.records import (
+    Accuracy,
+    Artifact,
+    Blob,
+    DeviceInfo,
+    Invocation,
+    Shapes,
+    TensorSpec,
+    Value,
+)
+from airflow_edge_provider.runtimes.base import ModelFacts
+from airflow_edge_provider.runtimes.tensorrt import commands, layers
+from airflow_edge_provider.runtimes.tensorrt.installs import Install, Version, choose
+from airflow_edge_provider.runtimes.tensorrt.runtime import PLUGIN_FOLDER, RUNTIME
+from airflow_edge_provider.runtimes.tensorrt.shapes import (
+    Ranges,
+    build_ranges,
+    by_input,
+    check_in_range,
+    engine_specs,
+    largest_batch,
+)
+from airflow_edge_provider.steps.artifacts import add_artifact, cached_artifact, remember_artifact, resolve
+from airflow_edge_provider.steps.base import DeviceView, ModelRef, Plan, Source, Step
+from airflow_edge_provider.steps.datasets import load_dataset
+from airflow_edge_provider.steps.invoke import InvokeStep
+from airflow_edge_provider.steps.tensorrt_precision import Prepared, check_precision, graph_file, prepare
+from airflow_edge_provider.steps.workspace import Workspace, cache_key
+
+_TYPES = ("float32", "float16", "int64", "int32", "int8", "uint8", "bool")
+_UNVERIFIED = "the INT8 scales are unverified: give the FP32 model and validation data to check them"
+
+
+def _as_arguments(value: Any) -> Any:
+    return shlex.split(value) if isinstance(value, str) else value
+
+
+class _Build(Value):
+    """What ``read`` needs to know of a planned build."""
+
+    key: str
+    checked_key: str | None  # of the engine with its accuracy
+    source: Artifact
+    reference: Artifact
+    accuracy: Accuracy | None  # as far as it is known before the engine runs
+    check_shapes: Shapes  # of the first batch that the check runs
+    facts: ModelFacts
+    plugins: list[Blob]
+    fields: dict[str, Any]  # of the engine's record
+
+
+class TensorrtStep(Step, AccuracyOptions):
+    """Build a TensorRT engine from an ONNX model, on the device that will run it."""
+
+    model: ModelRef = Field(description="The ONNX model: a path, a URL, a record id or a task's output.")
+    precision: Literal["fp32", "fp16", "int8"] = Field("fp16", description="fp32, fp16 or int8.")
+    calibration: Source | None = Field(None, description="Samples that INT8 takes its scales from.")
+    calibration_cache: Source | None = Field(
+        None, description="A TensorRT calibration cache with the INT8 scales. Not for TensorRT 11."
+    )
+    validation: Source | None = Field(
+        None, description="Samples on which the engine is checked against the ONNX model."
+    )
+    shapes: Annotated[Ranges, BeforeValidator(by_input)] = Field(
+        {}, description="For each dynamic input: one shape, or its min, opt and max."
+    )
+    workspace_mb: PositiveInt | None = Field(None, description="Most scratch memory for one layer, in MiB.")
+    dla_core: NonNegativeInt | None = Field(None, description="Build for this DLA core of a Jetson.")
+    gpu_fallback: bool = Field(True, description="Run layers that the DLA lacks on the GPU.")
+    plugins: list[Source] = Field([], description="Plugin libraries, built for the device, to send there.")
+    tensorrt_version: str | None = Field(None, description="Which TensorRT install to use, such as 10.3.")
+    trtexec_args: Annotated[list[str], BeforeValidator(_as_arguments)] = Field(
+        [], description="Further trtexec flags for the build, such as --builderOptimizationLevel=4."
+    )
+
+    @property
+    def gate(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in AccuracyOptions.model_fields}
+
+    def plan(self, work: Workspace, device: DeviceView) -> Plan | Value:
+        source = resolve(work, self.model, ["onnx"])
+        check_precision(self, source)
+        commands.check_extra(self.trtexec_args)
+        ranges = build_ranges(source.input_specs, self.shapes)
+        inputs, outputs = engine_specs(source.input_specs, source.output_specs, ranges)
+        info = device.describe(RUNTIME.name)
+        RUNTIME.installed(info)
+        install = choose(info, self.tensorrt_version)
+        _check_tensors(inputs, outputs, install.version)
+        flags = commands.build_flags(
+            install.version,
+            precision=self.precision,
+            ranges=ranges,
+            workspace_mb=self.workspace_mb,
+            dla_core=self.dla_core,
+            gpu_fallback=self.gpu_fallback,
+            extra=self.trtexec_args,
+        )
+        plugins = [_take_plugin(work, each) for each in self.plugins]
+        validation, check_shapes = self._read_validation(work, inputs, ranges)
+        prepared = prepare(work, self, source, install.version)
+        given = [*([prepared.cache] if prepared.cache else []), *plugins]
+        key = cache_key(
+            "tensorrt",
+            1,
+            [prepared.model.sha256, prepared.converter, self.precision, *(each.sha256 for each in given)],
+            flags,
+            install.target.to_dict(),
+        )
+        # A metric is code, which no key covers.
+        repeatable = validation and not self.metric
+        reference = _unquantized(work, source)
+        build = _Build(
+            key=key,
+            checked_key=cache_key(key, reference.sha256, validation, self.gate) if repeatable else None,
+            source=source,
+            check_shapes=check_shapes,
+            reference=reference,
+            accuracy=self._inherited(prepared.model),
+            facts=ModelFacts(precision=self.precision, input_specs=inputs, output_specs=outputs),
+            plugins=plugins,
+            fields=self._fields(work, prepared, plugins, ranges, install, info, flags),
+        )
+        lineage: dict[str, Any] = {"model": source.model, "parents": [prepared.model.id], "device": info}
+        if build.checked_key and (checked := cached_artifact(work, build.checked_key, **lineage)):
+            return checked
+        if engine := cached_artifact(work, key, **lineage):
+            return self._check(work, device, build, engine)
+        files = [("--onnx", graph_file(work, prepared))]
+        files += [("--calib", prepared.cache)] if prepared.cache else []
+        files += [(commands.plugin_flag(install.version), each) for each in plugins]
+        args = {
+            "trtexec": install.path,
+            "version": install.target.version,
+            "flags": flags,
+            "files": [[flag, blob.ref] for flag, blob in files],
+            "timing_cache": f"tensorrt-timing-{cache_key(install.target.to_dict())[:16]}",
+        }
+        return Plan(
+            items=[Item(name="build", runner="tensorrt_driver:build", args=args)],
+            files=[blob for _, blob in files],
+            notes={"build": build.to_dict()},
+        )
+
+    def read(
+        self, work: Workspace, device: DeviceView, notes: dict[str, Any], result: JobResult
+    ) -> Plan | Value:
+        build = _Build.model_validate(notes["build"])
+        if "engine" not in notes:
+            engine = self._read_engine(work, build, result.require("build"))
+            return self._check(work, device, build, remember_artifact(work, build.key, engine))
+        engine = work.get(notes["engine"], Artifact)
+        invocation = self._invoke(build, engine).read(work, device, notes["check"], result)
+        assert isinstance(invocation, Invocation) and invocation.accuracy
+        update = {
+            "warnings": [*engine.warnings, *invocation.warnings],
+            "details": {**engine.details, "checked_by": invocation.id},
+        }
+        checked = engine.model_copy(update=work.stamp("artifact") | update)
+        checked = work.keep(_with_accuracy(checked, invocation.accuracy))
+        return remember_artifact(work, build.checked_key, checked) if build.checked_key else checked
+
+    def _read_validation(
+        self, work: Workspace, inputs: list[TensorSpec], ranges: Ranges
+    ) -> tuple[str | None, Shapes]:
+        """The data's hash and first shapes. Unusable data is refused now, not after an hour's build."""
+        if not self.validation:
+            return None, {}
+        samples = load_dataset(work, self.validation, inputs)
+        # Each batch costs a trtexec process, so they are as large as the engine allows.
+        batches = samples.batches(largest_batch(ranges) or 1)
+        shapes = [{name: list(feed[name].shape) for name in ranges} for feed in batches]
+        for each in shapes:
+            check_in_range(ranges, each)
+        return samples.sha256, shapes[0]
+
+    def _inherited(self, model: Artifact) -> Accuracy | None:
+        """A Q/DQ model's scales were checked when it was made. That stands unless the engine is checked."""
+        return model.accuracy if model.precision == "int8" and not self.validation else None
+
+    def _fields(
+        self,
+        work: Workspace,
+        prepared: Prepared,
+        plugins: list[Blob],
+        ranges: Ranges,
+        install: Install,
+        info: DeviceInfo,
+        flags: list[str],
+    ) -> dict[str, Any]:
+        shapes = {name: span.model_dump() for name, span in ranges.items()}
+        # For a rebuild the store's copies are named, since the user's files may have changed by then.
+        # The version is left out: a rebuild is wanted when that very version is gone.
+        options = {
+            **self.model_dump(
+                include={"precision", "workspace_mb", "dla_core", "gpu_fallback", "trtexec_args"}
+            ),
+            "shapes": shapes,
+            "calibration_cache": work.uri(prepared.cache) if prepared.cache else None,
+            "plugins": [work.uri(each) for each in plugins],
+        }
+        files = {f"plugin_{index}": each for index, each in enumerate(plugins)}
+        return {
+            "parents": [prepared.model.id],
+            "device": info,
+            "warnings": prepared.warnings,
+            "build": {"step": "tensorrt", "options": options},
+            "files": files | ({"calibration_cache": prepared.cache} if prepared.cache else {}),
+            "details": {
+                "built_for": install.target.to_dict(),
+                "shapes": shapes,
+                "flags": flags,
+                "fp16_converter": prepared.converter,
+            },
+        }
+
+    def _read_engine(self, work: Workspace, build: _Build, outcome: Outcome) -> Artifact:
+        folder, fields = outcome.folder, build.fields
+        # The engine does not load without its plugins, so they travel with it.
+        companions = [
+            f"{PLUGIN_FOLDER}/{index}-{each.parts[0].name}" for index, each in enumerate(build.plugins)
+        ]
+        for name, blob in zip(companions, build.plugins, strict=True):
+            (folder / PLUGIN_FOLDER).mkdir(exist_ok=True)
+            shutil.copyfile(work.path(blob), folder / name)
+        text = (folder / LAYER_INFO).read_text(errors="replace") if (folder / LAYER_INFO).exists() else ""
+        units = layers.count_units(layers.placed_layers(layers.parse_layer_info(text), None))
+        warnings = list(fields["warnings"])
+        if self.dla_core is not None and units and "dla" not in units:
+            warnings.append("no layer runs on the DLA: all of them fell back to the GPU")
+        fields = fields | {
+            "warnings": warnings,
+            "files": fields["files"] | {"log": work.add_file(folder / LOG, LOG)},
+            "details": fields["details"] | outcome.value | {"layers_by_compute_unit": units or None},
+        }
+        blob = work.add_file(folder / ENGINE, ENGINE, companions)
+        return add_artifact(work, blob, build.facts, model=build.source.model, format="tensorrt", **fields)
+
+    def _check(self, work: Workspace, device: DeviceView, build: _Build, engine: Artifact) -> Plan | Value:
+        engine = work.keep(_with_accuracy(engine, build.accuracy))
+        if not self.validation:
+            return engine
+        plan = self._invoke(build, engine).plan(work, device)
+        assert isinstance(plan, Plan)
+        notes = {"build": build.to_dict(), "engine": engine.id, "check": plan.notes}
+        return plan.model_copy(update={"notes": notes})
+
+    def _invoke(self, build: _Build, engine: Artifact) -> InvokeStep:
+        return InvokeStep.of(
+            model=engine,
+            reference=build.reference,
+            inputs=self.validation,
+            shapes=build.check_shapes,
+            **self.gate,
+        )
+
+
+def _with_accuracy(engine: Artifact, accuracy: Accuracy | None) -> Artifact:
+    engine = engine.model_copy(update={"accuracy": accuracy})
+    warnings = [each for each in engine.warnings if each != _UNVERIFIED]
+    return engine.model_copy(update={"warnings": warnings if engine.verified else [*warnings, _UNVERIFIED]})
+
+
+def _unquantized(work: Workspace, model: Artifact) -> Artifact:
+    """Agreeing with its own Q/DQ model would say nothing about an engine's scales."""
+    parent = work.find(model.parents[0]) if model.build.get("step") == "quantize" else None
+    return parent if isinstance(parent, Artifact) else model
+
+
+def _take_plugin(work: Workspace, location: str) -> Blob:
+    path = work.localize(location)
+    if path.is_dir():
+        raise InputError(f"the plugin {path.name} is a folder", "give the shared library itself")
+    return work.add_file(path, path.name)
+
+
+def _check_tensors(inputs: list[TensorSpec], outputs: list[TensorSpec], version: Version) -> None:
+    types = [each for each in _TYPES if each != "uint8" or version >= (8, 5)]
+    for role, specs in (("input", inputs), ("output", outputs)):
+        for spec in specs:
+            if spec.dtype not in types:
+                raise InputError(
+                    f"the {role} {spec.name!r} is of type {spec.dtype}, which this TensorRT does not take",
+                    f"export the model with one of: {', '.join(types)}",
+                )
+    for spec in inputs:
+        commands.check_name(spec.name)

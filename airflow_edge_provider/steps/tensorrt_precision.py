@@ -1,0 +1,139 @@
+"""From a model and a precision to what trtexec needs for it: a graph, and for INT8 its scales."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from airflow_edge_provider.errors import InputError
+from airflow_edge_provider.records import Artifact, Blob
+from airflow_edge_provider.runtimes.tensorrt import calibration
+from airflow_edge_provider.runtimes.tensorrt.commands import strongly_typed
+from airflow_edge_provider.runtimes.tensorrt.installs import Version
+from airflow_edge_provider.steps.datasets import load_dataset
+from airflow_edge_provider.steps.locks import worker_lock
+from airflow_edge_provider.steps.workspace import Workspace, cache_key
+
+if TYPE_CHECKING:
+    from airflow_edge_provider.steps.compile_tensorrt import TensorrtStep
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    model: Artifact  # the source, or its Q/DQ form
+    cache: Blob | None = None
+    converter: str | None = None  # what turns the graph into FP16, where a flag cannot
+    warnings: list[str] = field(default_factory=list)
+
+
+def check_precision(step: TensorrtStep, source: Artifact) -> None:
+    """The refusals that need no device."""
+    quantized = source.precision == "int8"
+    if step.precision != "int8":
+        if step.calibration_cache:
+            raise InputError(
+                f"calibration_cache is given, but precision is {step.precision}", "set precision to int8"
+            )
+        if quantized or (source.precision, step.precision) == ("fp16", "fp32"):
+            raise InputError(
+                f"{source.model} is an {source.precision.upper()} model, but precision is {step.precision}",
+                f"set precision to {source.precision}, or give the FP32 model",
+            )
+    elif not (quantized or step.calibration or step.calibration_cache):
+        raise InputError(
+            "INT8 needs scales, and without them trtexec builds an engine whose outputs mean nothing",
+            "give calibration data, a calibration_cache, or a Q/DQ model",
+        )
+    elif quantized and step.calibration_cache:
+        raise InputError(
+            f"{source.model} has its own Q/DQ scales, so TensorRT would ignore calibration_cache",
+            "leave calibration_cache out, or give the FP32 model",
+        )
+
+
+def prepare(work: Workspace, step: TensorrtStep, source: Artifact, version: Version) -> Prepared:
+    if step.precision != "int8":
+        if step.calibration:
+            log.info("calibration is not used: the precision is %s", step.precision)
+        if step.precision == "fp16" and source.precision == "fp32" and strongly_typed(version):
+            import onnxruntime
+
+            return Prepared(source, converter=f"onnxruntime {onnxruntime.__version__}")
+        return Prepared(source)
+    # Before 11 the DLA takes no Q/DQ layer: all of them would fall back to the GPU.
+    needs_cache = step.dla_core is not None and not strongly_typed(version)
+    if source.precision == "int8":
+        from airflow_edge_provider.runtimes.tensorrt.graphs import check_quantized
+
+        if needs_cache:
+            raise InputError(
+                "the DLA does not run Q/DQ models",
+                "give the FP32 model with calibration data or a calibration_cache",
+            )
+        check_quantized(work.path(source.files["model"]), source.model)
+        if step.calibration:
+            log.info("calibration is not used: %s has its own scales", source.model)
+        return Prepared(source)
+    if step.calibration_cache:
+        if step.calibration:
+            log.info("calibration is not used: calibration_cache holds the scales")
+        return _from_cache(work, step.calibration_cache, source, version)
+    assert step.calibration
+    if needs_cache:
+        return _calibrated(work, step.calibration, source, version)
+    from airflow_edge_provider.steps.quantize import QuantizeStep, quantize_on_worker
+
+    quantize = QuantizeStep.of(
+        model=source, recipe="tensorrt", calibration=step.calibration, validation=step.validation, **step.gate
+    )
+    quantized = quantize_on_worker(work, source, quantize)
+    return Prepared(quantized, warnings=quantized.warnings)
+
+
+def graph_file(work: Workspace, prepared: Prepared) -> Blob:
+    """The ONNX file that goes to the device."""
+    blob = prepared.model.files["model"]
+    if not prepared.converter:
+        return blob
+    from airflow_edge_provider.runtimes.tensorrt.graphs import write_half
+
+    log.info("converting the graph to FP16, as TensorRT 11 has no flag for it")
+    path = work.folder() / "model.onnx"
+    return work.add_file(path, path.name, write_half(work.path(blob), path, len(blob.parts) > 1))
+
+
+def _from_cache(work: Workspace, location: str, source: Artifact, version: Version) -> Prepared:
+    from airflow_edge_provider.runtimes.tensorrt.graphs import model_tensors
+
+    if strongly_typed(version):
+        raise InputError(
+            f"TensorRT {version[0]} cannot read a calibration cache; it takes INT8 only from Q/DQ nodes",
+            "give calibration data instead, or a Q/DQ model; or pick an older install with tensorrt_version",
+        )
+    path = work.localize(location)
+    if path.is_dir():
+        raise InputError(f"{path.name} is a folder", "give the calibration cache file itself")
+    cache = calibration.parse_cache(path.read_text(encoding="utf-8-sig", errors="replace"), path.name)
+    warnings = calibration.check_cache(cache, model_tensors(work.path(source.files["model"])), path.name)
+    return Prepared(source, _cache_file(work, cache.scales, version), warnings=warnings)
+
+
+def _calibrated(work: Workspace, data: str, source: Artifact, version: Version) -> Prepared:
+    from airflow_edge_provider.runtimes.tensorrt.graphs import activation_scales
+
+    samples = load_dataset(work, data, source.input_specs)
+    key = cache_key("tensorrt scales", 1, source.sha256, samples.sha256)
+    scales = work.recall(key)
+    if scales is None:
+        log.info("calibrating for the DLA on %d samples", len(samples))
+        with worker_lock():
+            scales = activation_scales(work.path(source.files["model"]), samples.batches(1))
+        work.remember(key, scales)
+    return Prepared(source, _cache_file(work, scales, version))
+
+
+def _cache_file(work: Workspace, scales: dict[str, float], version: Version) -> Blob:
+    return work.add_text(calibration.format_cache(dict(sorted(scales.items())), version), "calibration.cache")
