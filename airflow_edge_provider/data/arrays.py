@@ -86,7 +86,7 @@ class StoredArray:
 def check_size(size_bytes: int, label: str) -> None:
     if size_bytes > MAX_DATA_BYTES:
         raise InputError(
-            f"{label} holds {size_bytes / 2**30:.1f} GiB of data; the limit is {MAX_DATA_BYTES / 2**30:g} GiB",
+            f"{label} holds {size_bytes / 2**30:.1f} GiB; the limit is {MAX_DATA_BYTES / 2**30:g} GiB",
             "use fewer samples; a few hundred are enough to calibrate or validate",
         )
 

@@ -17,7 +17,7 @@ from airflow_edge_provider.data.arrays import Array, size_of
 from airflow_edge_provider.data.casting import numpy_type
 from airflow_edge_provider.data.layout import Block, Column, arrange, fit_group
 from airflow_edge_provider.data.shapes import check_shapes, resolve_shapes, show
-from airflow_edge_provider.data.sources import read_source
+from airflow_edge_provider.data.sources import Contents, read_source
 from airflow_edge_provider.data.synthetic import RandomArray
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.records import Shapes, TensorSpec
@@ -86,8 +86,8 @@ class Dataset:
             for name, array in feed.items():
                 if array.shape[:1] != (batch,):
                     raise InputError(
-                        f"the model takes {batch} samples at a time, and {self.name} leaves {len(indices)} over; "
-                        f"output {name!r} has no batch axis, so padding would change it",
+                        f"the model takes {batch} samples at a time, and {self.name} leaves {len(indices)} "
+                        f"over; output {name!r} has no batch axis, so padding would change it",
                         f"give a multiple of {batch} samples",
                     )
             yield {name: array[: len(indices)] for name, array in feed.items()}
@@ -128,8 +128,8 @@ class Dataset:
         cuts, start = [], 0
         owners = (self._blocks[number] for number in self._locate(self._indices))
         for _, alike in groupby(owners, key=lambda block: block.batch_key):
-            block = next(alike)
-            end = start + 1 + sum(1 for _ in alike)
+            block, *others = alike
+            end = start + 1 + len(others)
             most = size or max(1, BATCH_BYTES // max(1, _run_bytes(block, 1)))
             step = (block.fixed_batch or most) if block.batchable else 1
             cuts += [self._indices[at : min(at + step, end)] for at in range(start, end, step)]
@@ -187,7 +187,12 @@ def open_dataset(
     """Check a file, a folder or (a string) ``package.module:function`` against a model's inputs."""
     name = name or (source if isinstance(source, str) else source.name)
     check_shapes(specs, shapes or {})
-    contents = read_source(source, scratch, name, [spec.name for spec in specs])
+    return fit_dataset(read_source(source, scratch, name, [spec.name for spec in specs]), specs, name, shapes)
+
+
+def fit_dataset(
+    contents: Contents, specs: Sequence[TensorSpec], name: str, shapes: Shapes | None = None
+) -> Dataset:
     blocks = [fit_group(group, specs) for group in contents.groups]
     for block in blocks:
         _check_run(block, block.fixed_batch or 1, name)
@@ -245,7 +250,8 @@ def _run_bytes(block: Block, batch: int) -> int:
 def _check_run(block: Block, batch: int, name: str) -> None:
     if (size := _run_bytes(block, batch)) > MAX_RUN_BYTES:
         raise InputError(
-            f"one run on {name} would take {size / 2**30:.1f} GiB of input; the limit is {MAX_RUN_BYTES / 2**30:g} GiB",
+            f"one run on {name} would take {size / 2**30:.1f} GiB of input; "
+            f"the limit is {MAX_RUN_BYTES / 2**30:g} GiB",
             "use smaller shapes",
         )
 

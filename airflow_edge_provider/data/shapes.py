@@ -72,7 +72,7 @@ def resolve_shapes(specs: Sequence[TensorSpec], shapes: Shapes) -> Shapes:
             size = dimension if isinstance(dimension, int) else sizes.get(dimension)
             if size is None and not is_batch(spec, axis):
                 raise InputError(
-                    f"input {spec.name!r} is {show(spec.shape)}, and its dimension {dimension or axis!r} has no size",
+                    f"input {spec.name!r} is {show(spec.shape)}; dimension {dimension or axis!r} has no size",
                     remedy,
                 )
             shape.append(batch if size is None else size)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from airflow_edge_provider.data.functions import is_function
 from airflow_edge_provider.records import Shapes, TensorSpec
+from airflow_edge_provider.store.backend import is_url, without_secrets
 
 if TYPE_CHECKING:
     from airflow_edge_provider.data.dataset import Dataset
@@ -19,12 +20,15 @@ def locate(work: Workspace, source: str) -> Path | str:
     return source if is_function(source) else work.localize(source)
 
 
+def data_name(source: str) -> str:
+    """What messages call it. A URL can hold a password or a signature."""
+    return without_secrets(source) if is_url(source) else source
+
+
 def load_dataset(
     work: Workspace, source: str, specs: Sequence[TensorSpec], *, shapes: Shapes | None = None
 ) -> Dataset:
     """The samples at a path, a URL or ``package.module:function``, checked against a model's inputs."""
     from airflow_edge_provider.data.dataset import open_dataset
 
-    # A URL's query can hold a signature, which must not reach errors and records.
-    name = source.split("?")[0] if "://" in source else source
-    return open_dataset(locate(work, source), specs, work.folder(), shapes=shapes, name=name)
+    return open_dataset(locate(work, source), specs, work.folder(), shapes=shapes, name=data_name(source))

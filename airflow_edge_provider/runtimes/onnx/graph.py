@@ -115,6 +115,11 @@ def operator_counts(model: ModelProto) -> Counter[str]:
     return Counter(node.op_type for node in all_nodes(model))
 
 
+def domains(model: ModelProto) -> set[str]:
+    """The operator sets that its nodes really use."""
+    return {node.domain or "ai.onnx" for node in all_nodes(model)}
+
+
 def parameter_count(model: ModelProto) -> int:
     """Stored numbers, without the int64 tensors that hold shapes and axes."""
     return sum(math.prod(each.dims) for each in all_tensors(model) if each.data_type != TensorProto.INT64)

@@ -1,0 +1,64 @@
+"""Export a model to ONNX."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from airflow_edge_provider.operators.base import StepOperator
+from airflow_edge_provider.runtimes.onnx.default_opset import DEFAULT_OPSET
+
+
+class ExportOnnxOperator(StepOperator):
+    """Export a model to ONNX and check every output against the source. Returns an ``artifact`` record.
+
+    :param model: ``package.module:function``; or the path or URL of a ``.pt2``, ``.keras``, ``.h5`` or
+        ``.onnx`` file, or of a SavedModel.
+    :param model_factory: In place of ``model``: a function that returns a PyTorch or Keras model, or
+        ``(model, example inputs)``. It is called in the task.
+    :param inputs: Samples to export and check with: an ``.npz`` or ``.npy`` file, a folder, a URL or
+        ``package.module:function``.
+    :param shapes: Input shapes, such as ``{"pixels": [1, 3, 224, 224]}``.
+    :param opset: The opset of the result. Left out, it is 17, and an ONNX file is taken byte for byte.
+    :param tolerance: Allowed difference, absolute plus relative. Default: 0.001, or 0.02 for float16.
+    :param python: The interpreter that has PyTorch or TensorFlow. It does not need this package.
+    :param dynamic_axes: Such as ``{"ids": {0: "batch", 1: "tokens"}}``; ``{}`` for none. Default: the batch.
+    :param input_names: Names for the inputs, in order.
+    :param output_names: Names for the outputs, in order.
+    :param external_weights: Keep the weights in a file beside the graph.
+    :param compare_speed: Also time the source framework against ONNX Runtime.
+    """
+
+    template_fields: Sequence[str] = (*StepOperator.template_fields, "model", "inputs", "shapes", "python")
+    step_class = "export:ExportStep"
+
+    def __init__(
+        self,
+        *,
+        model: Any = None,
+        model_factory: Callable[[], Any] | None = None,
+        inputs: Any = None,
+        shapes: Mapping[str, Sequence[int]] | None = None,
+        opset: int = DEFAULT_OPSET,
+        tolerance: float | None = None,
+        python: str | None = None,
+        dynamic_axes: Mapping[str, Mapping[int, str] | Sequence[int]] | None = None,
+        input_names: Sequence[str] | None = None,
+        output_names: Sequence[str] | None = None,
+        external_weights: bool = False,
+        compare_speed: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.model = model
+        self.model_factory = model_factory
+        self.inputs = inputs
+        self.shapes = shapes
+        self.opset = opset
+        self.tolerance = tolerance
+        self.python = python
+        self.dynamic_axes = dynamic_axes
+        self.input_names = input_names
+        self.output_names = output_names
+        self.external_weights = external_weights
+        self.compare_speed = compare_speed

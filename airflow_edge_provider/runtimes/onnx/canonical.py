@@ -1,0 +1,115 @@
+"""Removing what varies between two exports of one model, so that it keeps its hash."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from onnx import GraphProto, ModelProto, NodeProto
+
+from airflow_edge_provider.records import TensorSpec
+from airflow_edge_provider.runtimes.onnx.graph import (
+    all_graphs,
+)
+
+
+def strip_traces(model: ModelProto) -> None:
+    """Exporters note stack traces and paths on every node, so equal models would get different hashes."""
+    for graph in all_graphs(model):
+        for item in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
+            item.ClearField("doc_string")
+            item.ClearField("metadata_props")
+    for node in model.graph.node:
+        # Layers keep the user's own module path, without that of the exporter's wrapper.
+        node.name = re.sub(r"^/model[/.]", "/", node.name)
+
+
+def name_axes(model: ModelProto, layout: Sequence[TensorSpec]) -> None:
+    """Give dynamic axes the names asked for; exporters number them, or leave them blank."""
+    shapes = {spec.name: spec.shape or [] for spec in layout}
+    names: dict[str, str] = {}
+    for value in (*model.graph.input, *model.graph.output, *model.graph.value_info):
+        wanted = shapes.pop(value.name, [])
+        for axis, dimension in enumerate(value.type.tensor_type.shape.dim):
+            if axis < len(wanted) and isinstance(name := wanted[axis], str):
+                if not dimension.HasField("dim_value"):
+                    names.setdefault(dimension.dim_param, name)
+                    dimension.dim_param = name
+            elif dimension.dim_param and dimension.dim_param in names:
+                dimension.dim_param = names[dimension.dim_param]
+
+
+def renumber(model: ModelProto, names: Mapping[str, str]) -> None:
+    """Give inputs and outputs these names, and all else names and an order that follow the graph alone.
+
+    tf2onnx numbers and orders its nodes differently on every run.
+    """
+    values = {"": "", **names}
+    counts: Counter[str] = Counter()
+    taken = set(names.values())
+
+    def renamed(name: str) -> str:
+        while name not in values:
+            counts[""] += 1
+            if (fresh := f"value_{counts['']}") not in taken:
+                values[name] = fresh
+        return values[name]
+
+    def visit(graph: GraphProto) -> None:
+        nodes = _in_dependency_order(graph)
+        graph.name = "graph"
+        for value in graph.input:
+            value.name = renamed(value.name)
+        for node in nodes:
+            stem = re.sub(r"__\d+", "", node.name) or node.op_type
+            counts[stem] += 1
+            node.name = stem if counts[stem] == 1 else f"{stem}__{counts[stem]}"
+            node.input[:] = [renamed(each) for each in node.input]
+            node.attribute.sort(key=lambda each: each.name)
+            for attribute in node.attribute:
+                if attribute.HasField("g"):
+                    visit(attribute.g)
+                elif attribute.HasField("t"):
+                    attribute.t.ClearField("name")
+            node.output[:] = [renamed(each) for each in node.output]
+        del graph.node[:]
+        graph.node.extend(nodes)
+        graph.ClearField("value_info")
+        for value in graph.output:
+            value.name = renamed(value.name)
+        for index in reversed(range(len(graph.initializer))):
+            if graph.initializer[index].name in values:
+                graph.initializer[index].name = values[graph.initializer[index].name]
+            else:
+                del graph.initializer[index]
+        graph.initializer.sort(key=lambda each: each.name)
+        for value in (*graph.input, *graph.output):
+            for dimension in value.type.tensor_type.shape.dim:
+                if dimension.dim_param.startswith("unk__"):
+                    dimension.ClearField("dim_param")
+
+    visit(model.graph)
+
+
+def _in_dependency_order(graph: GraphProto) -> list[NodeProto]:
+    nodes = list(graph.node)
+    makers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
+    ordered, seen = [], set()
+    stack = [(makers[each.name], False) for each in reversed(graph.output) if each.name in makers]
+    while stack:
+        index, ready = stack.pop()
+        if ready:
+            ordered.append(nodes[index])
+        elif index not in seen:
+            seen.add(index)
+            stack.append((index, True))
+            stack += [(makers[name], False) for name in reversed(_reads(nodes[index])) if name in makers]
+    return ordered
+
+
+def _reads(node: NodeProto) -> list[str]:
+    """A node's inputs, and the outer values that its bodies use."""
+    bodies = [each.g for each in node.attribute if each.HasField("g")]
+    inner = [name for body in bodies for each in _in_dependency_order(body) for name in _reads(each)]
+    return [*node.input, *inner, *(each.name for body in bodies for each in body.output)]

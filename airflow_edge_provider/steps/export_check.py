@@ -1,0 +1,139 @@
+"""The check of an exported model: the inputs that it is tried on, and the verdict."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from airflow_edge_provider.agent.batches import Feed
+from airflow_edge_provider.analysis.equivalence import check_equivalence, describe_equivalence
+from airflow_edge_provider.data.shapes import is_batch, show
+from airflow_edge_provider.errors import EdgebenchError, RejectedError
+from airflow_edge_provider.records import Accuracy, TensorSpec
+from airflow_edge_provider.runtimes.onnx.session import run_batches
+
+MAX_CHECK_RUNS = 16
+
+
+@dataclass(frozen=True)
+class Case:
+    """One input, and what the source makes of it."""
+
+    feed: Feed
+    expected: Feed
+    resized: bool = False
+
+    @property
+    def shapes(self) -> dict[str, list[int]]:
+        return {name: list(array.shape) for name, array in self.feed.items()}
+
+
+class SecondSizeError(RejectedError):
+    """The model is right at the size that it was exported with, and only there."""
+
+
+def resized_cases(
+    feed: Feed, specs: Sequence[TensorSpec], run: Callable[[Feed], Feed | None]
+) -> tuple[list[Case], list[str]]:
+    """Cases at a second batch size, and at a second size of the other dynamic axes; and warnings.
+
+    ``run`` gives ``None`` for a size that the source itself refuses, as a U-Net refuses odd sizes.
+    """
+    dynamic = [
+        (spec, axis)
+        for spec in specs
+        for axis, size in enumerate(spec.shape or ())
+        if not isinstance(size, int)
+    ]
+    cases, warnings = [], []
+    for batch in (True, False):
+        axes = [(spec.name, axis) for spec, axis in dynamic if is_batch(spec, axis) == batch]
+        if not axes:
+            continue
+        for other in _other_sizes(feed, axes):
+            if (expected := run(other)) is not None:
+                cases.append(Case(other, expected, resized=True))
+                break
+        else:
+            listed = ", ".join(f"{name}[{axis}]" for name, axis in axes)
+            warnings.append(
+                f"the source refused every second size tried for {listed}, so only one was checked"
+            )
+    return cases, warnings
+
+
+def with_random_floats(feed: Feed) -> Feed:
+    """Examples are often all zeros, on which a wrong graph can look right."""
+    generator = np.random.default_rng(1)
+    return {
+        name: generator.standard_normal(array.shape).astype(array.dtype)
+        if array.dtype.kind == "f" and array.ndim
+        else array
+        for name, array in feed.items()
+    }
+
+
+def resize(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    """Cut or repeated to this shape, so that token ids and masks stay valid."""
+    for axis, size in enumerate(shape):
+        if size != array.shape[axis]:
+            array = np.take(array, np.arange(size), axis=axis, mode="wrap")
+    return array
+
+
+def check_model(
+    path: Path, input_names: Sequence[str], cases: Sequence[Case], tolerance: float, *, verified: bool
+) -> Accuracy:
+    """The figures over all cases, or ``RejectedError``. The resized cases must come last."""
+    results = run_batches(path, ({name: case.feed[name] for name in input_names} for case in cases))
+    pairs = []
+    for case in cases:
+        where = " at a second size, " + ", ".join(
+            f"{name} {show(each)}" for name, each in case.shapes.items()
+        )
+        fixed = "fix those axes with dynamic_axes, or keep Python numbers out of the model's size arithmetic"
+        try:
+            pairs.append((case.expected, next(results)))
+        except EdgebenchError as error:
+            if case.resized:
+                raise SecondSizeError(f"the ONNX model fails{where}: {error.cause}", fixed) from error
+            raise RejectedError(
+                f"the ONNX model does not run: {error.cause.removeprefix('on the worker: ')}",
+                "use types and operators that ONNX Runtime has on the CPU, or another opset",
+            ) from error
+        one = check_equivalence(pairs[-1:], tolerance, verified=verified)
+        if not one.passed:
+            found = f"{'; '.join(one.reasons)} ({describe_equivalence(one)})"
+            if case.resized:
+                raise SecondSizeError(f"the ONNX model differs from its source{where}: {found}", fixed)
+            raise RejectedError(
+                f"the ONNX model differs from its source: {found}",
+                "look for randomness, state or branches on tensor values; raise tolerance if it is rounding",
+            )
+    return check_equivalence(pairs, tolerance, verified=verified)
+
+
+def _other_sizes(feed: Feed, axes: Sequence[tuple[str, int]]) -> Iterator[Feed]:
+    changes: list[Callable[[int], int]] = [
+        lambda n: n + 1,
+        lambda n: n * 2,
+        lambda n: n // 2,
+        lambda n: n - 1,
+    ]
+    generator = np.random.default_rng(2)
+    for change in changes:
+        other = dict(feed)
+        for name in dict.fromkeys(name for name, _ in axes):
+            array = feed[name]
+            shape = [change(size) if (name, axis) in axes else size for axis, size in enumerate(array.shape)]
+            if not (all(shape) and array.size) or tuple(shape) == array.shape:
+                break
+            other[name] = resize(array, shape)
+            if array.dtype.kind == "f" and "mask" not in name.lower():
+                # Identical rows would hide a graph that mixes up samples.
+                other[name] = (other[name] * generator.uniform(0.5, 1, shape)).astype(array.dtype)
+        else:
+            yield other

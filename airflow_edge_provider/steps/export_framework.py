@@ -1,0 +1,258 @@
+"""Export from PyTorch or TensorFlow: try the framework's exporters until one result passes the check."""
+
+from __future__ import annotations
+
+import logging
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import onnx
+import onnxruntime
+
+from airflow_edge_provider.agent.batches import Feed
+from airflow_edge_provider.analysis.equivalence import default_tolerance, describe_equivalence
+from airflow_edge_provider.data.shapes import show
+from airflow_edge_provider.errors import EdgebenchError, InputError, RejectedError
+from airflow_edge_provider.records import Accuracy, Artifact, TensorSpec
+from airflow_edge_provider.runtimes.base import ModelFacts
+from airflow_edge_provider.runtimes.onnx import canonical, graph, writing
+from airflow_edge_provider.runtimes.onnx.default_opset import DEFAULT_OPSET
+from airflow_edge_provider.runtimes.onnx.opsets import check_opset, with_opset
+from airflow_edge_provider.steps import artifacts, export_process
+from airflow_edge_provider.steps.export import ExportStep
+from airflow_edge_provider.steps.export_check import (
+    Case,
+    check_model,
+    resized_cases,
+    with_random_floats,
+)
+from airflow_edge_provider.steps.export_inputs import Examples, Signature, choose_examples
+from airflow_edge_provider.steps.export_process import ExporterClient, FrameworkError
+from airflow_edge_provider.steps.export_speed import compare_speed
+from airflow_edge_provider.steps.locks import worker_lock
+from airflow_edge_provider.steps.workspace import Workspace, cache_key
+
+if TYPE_CHECKING:
+    from airflow_edge_provider.steps.export_source import ModelSource
+
+log = logging.getLogger(__name__)
+
+
+def export_framework(work: Workspace, step: ExportStep, source: ModelSource) -> Artifact:
+    check_opset(step.opset or DEFAULT_OPSET)
+    here = source.kind == "factory"
+    opened = (
+        export_process.exporter_here()
+        if here
+        else export_process.exporter_process(step.python, work.folder())
+    )
+    with worker_lock(), opened as exporter:
+        log.info("Loading %s", source.label)
+        model = _Model(exporter, step, source)
+        examples = choose_examples(work, step, model.signature)
+        tools = exporter.call("versions") | {
+            "onnxruntime": onnxruntime.__version__,
+            "onnx here": onnx.__version__,
+        }
+        content = None if step.compare_speed else source.content_hash()
+        key = cache_key("export", 1, content, step.build(), examples.sha256, tools)
+        if content and (cached := artifacts.cached_artifact(work, key, model=source.name)):
+            return cached
+        path, facts, fields = _first_that_passes(work, step, model, examples)
+        log.info("Checked: %s", describe_equivalence(fields["accuracy"]))
+        if step.compare_speed:
+            feed = examples.feeds[0]
+            used = {spec.name: feed[spec.name] for spec in facts.input_specs}
+            with model.explaining("failed while it was timed", "leave compare_speed out"):
+                fields["details"]["speed"] = compare_speed(
+                    lambda seconds: model.time(feed, seconds), path, used
+                )
+    blob = work.add_file(path, "model.onnx", facts.companions)
+    artifact = artifacts.add_artifact(
+        work, blob, facts, model=source.name, format="onnx", build=step.build(), **fields
+    )
+    return artifacts.remember_artifact(work, key, artifact) if content else artifact
+
+
+class _Model:
+    """The loaded source, addressed by the input and output names that the ONNX file will have."""
+
+    def __init__(self, exporter: ExporterClient, step: ExportStep, source: ModelSource) -> None:
+        self._exporter, self._step, self.label = exporter, step, source.label
+        with self.explaining("cannot be loaded", "check that it loads under the interpreter that exports"):
+            if source.kind == "factory":
+                loaded = exporter.call("load_factory", factory=step.model_factory)
+            elif source.kind == "function":
+                loaded = exporter.call(
+                    "load_function", name=step.model, search_path=export_process.search_path()
+                )
+            else:
+                loaded = exporter.call("load_file", kind=source.kind, path=str(source.path))
+        self.about = {"framework": loaded["framework"], "version": loaded["version"]}
+        specs = None if loaded["specs"] is None else [TensorSpec(**each) for each in loaded["specs"]]
+        own = Signature(specs, loaded["example"], loaded["parameters"], loaded["frozen"])
+        names = _chosen(own.names, step.input_names, "input") if own.names else []
+        renamed = dict(zip(own.names, names, strict=True))
+        self._own_names = dict(zip(names, own.names, strict=True))
+        self.signature = Signature(
+            specs and [spec.model_copy(update={"name": renamed[spec.name]}) for spec in specs],
+            own.example and {renamed.get(name, name): array for name, array in own.example.items()},
+            own.parameters,
+            own.frozen,
+        )
+
+    @contextmanager
+    def explaining(self, what: str, remedy: str) -> Iterator[None]:
+        try:
+            yield
+        except FrameworkError as error:
+            raise InputError(f"{self.label} {what}: {error}", remedy) from error
+
+    def methods(self, opset: int) -> list[str]:
+        return self._exporter.call("methods", opset=opset)
+
+    def run(self, feed: Feed) -> Feed:
+        outputs = self._exporter.call("run", feed=self._own(feed))
+        if not outputs:
+            raise InputError(f"{self.label} returns no tensor", "return tensors, or a tuple or dict of them")
+        names = _chosen([name for name, _ in outputs], self._step.output_names, "output")
+        result: Feed = {}
+        for name, (_, array) in zip(names, outputs, strict=True):
+            while name in feed or name in result:  # ONNX has one namespace
+                name += "_out"
+            result[name] = array
+        return result
+
+    def try_run(self, feed: Feed) -> Feed | None:
+        with suppress(FrameworkError):
+            return self.run(feed)
+        return None
+
+    def export(
+        self, method: str, path: Path, case: Case, layout: list[TensorSpec], opset: int
+    ) -> dict[str, str]:
+        axes = {
+            spec.name: [each if isinstance(each, str) else None for each in spec.shape or ()]
+            for spec in layout
+        }
+        arguments = {"feed": self._own(case.feed), "axes": axes, "outputs": list(case.expected)}
+        return self._exporter.call("export", method=method, path=str(path), opset=opset, **arguments)
+
+    def time(self, feed: Feed, seconds: float) -> list[float]:
+        return self._exporter.call("time", feed=self._own(feed), seconds=seconds)
+
+    def _own(self, feed: Feed) -> Feed:
+        return {self._own_names.get(name, name): array for name, array in feed.items()}
+
+
+def _chosen(own: list[str], wanted: list[str], side: str) -> list[str]:
+    if wanted and len(wanted) != len(own):
+        raise InputError(
+            f"{side}_names has {len(wanted)} names, but the model has {len(own)} {side}s: {', '.join(own)}",
+            f"name every {side}, in that order",
+        )
+    return wanted or own
+
+
+def _cases(model: _Model, examples: Examples) -> list[Case]:
+    cases = []
+    for feed in examples.feeds:
+        given = ", ".join(f"{name} {array.dtype} {show(array.shape)}" for name, array in feed.items())
+        remedy = "give inputs that the model takes, with samples along the first axis, or state their shapes"
+        with model.explaining(f"fails on its example input ({given})", remedy):
+            cases.append(Case(feed, model.run(feed)))
+    if examples.sha256 is None:
+        feed = with_random_floats(examples.feeds[0])
+        expected = model.try_run(feed)
+        if expected and all(np.isfinite(each).all() for each in expected.values() if each.dtype.kind == "f"):
+            cases.append(Case(feed, expected))
+    return cases
+
+
+def _first_that_passes(
+    work: Workspace, step: ExportStep, model: _Model, examples: Examples
+) -> tuple[Path, ModelFacts, dict[str, Any]]:
+    opset = int(step.opset or DEFAULT_OPSET)
+    cases = _cases(model, examples)
+    methods = model.methods(opset)
+    failures: dict[str, EdgebenchError] = {}
+    for layout in examples.layouts:
+        resized, warnings = resized_cases(cases[0].feed, layout, model.try_run)
+        has_fallback = layout is not examples.layouts[-1]
+        if has_fallback and not any(_changes_batch(case, cases[0], layout) for case in resized):
+            continue  # the source itself takes only one batch size
+        if failures:
+            first = next(iter(failures.values()))
+            warnings.append(f"the batch size is fixed, since with a dynamic one {first.cause}")
+        for method in list(methods):
+            log.info("Exporting with %s at opset %d", method, opset)
+            try:
+                path, facts = _export(work, step, model, method, cases[0], layout, opset)
+                tolerance = default_tolerance(facts.precision) if step.tolerance is None else step.tolerance
+                names = [spec.name for spec in facts.input_specs]
+                accuracy = _check(path, facts, [*cases, *resized], tolerance, verified=bool(examples.sha256))
+            except (InputError, RejectedError) as error:
+                log.info("That did not pass: %s", error.cause)
+                failures[method] = error
+                if type(error) is RejectedError:  # wrong at the example's own size: fixing axes cannot help
+                    methods.remove(method)
+                continue
+            if unused := [name for name in cases[0].feed if name not in names]:
+                warnings.append(
+                    f"no output depends on {', '.join(unused)}, so the ONNX model does not take it"
+                )
+            details = {
+                "source": model.about | {"exporter": method},
+                "tolerance": tolerance,
+                "second_sizes": [case.shapes for case in resized],
+            }
+            return path, facts, {"accuracy": accuracy, "warnings": warnings, "details": details}
+    # A wrong result says more than another exporter's refusal.
+    raise next((each for each in failures.values() if isinstance(each, RejectedError)), _all_of(failures))
+
+
+def _changes_batch(case: Case, example: Case, layout: list[TensorSpec]) -> bool:
+    return any(case.shapes[spec.name][:1] != example.shapes[spec.name][:1] for spec in layout)
+
+
+def _all_of(failures: dict[str, EdgebenchError]) -> InputError:
+    errors = list(failures.values())
+    return InputError("\n".join(dict.fromkeys(each.cause for each in errors)), errors[-1].remedy)
+
+
+def _export(
+    work: Workspace,
+    step: ExportStep,
+    model: _Model,
+    method: str,
+    case: Case,
+    layout: list[TensorSpec],
+    opset: int,
+) -> tuple[Path, ModelFacts]:
+    raw, path = work.folder() / "raw.onnx", work.folder() / "model.onnx"
+    remedy = "try another opset, or replace the operation that is named"
+    with model.explaining(f"cannot be exported at opset {opset} by {method}", remedy):
+        renames = model.export(method, raw, case, layout, opset)
+    proto = with_opset(writing.load_with_weights(raw), opset)
+    shutil.rmtree(raw.parent)
+    if renames:
+        canonical.renumber(proto, renames)
+    canonical.strip_traces(proto)
+    canonical.name_axes(proto, layout)
+    writing.make_portable(proto)
+    writing.save(proto, path, external_weights=step.external_weights)
+    return path, graph.read_facts(path)
+
+
+def _check(path: Path, facts: ModelFacts, cases: list[Case], tolerance: float, *, verified: bool) -> Accuracy:
+    names = [spec.name for spec in facts.input_specs]
+    if strange := [name for name in names if name not in cases[0].feed]:
+        raise InputError(
+            f"the exported graph wants inputs that the source does not have: {', '.join(strange)}",
+            "export a model whose state is all in plain weights",
+        )
+    return check_model(path, names, cases, tolerance, verified=verified)

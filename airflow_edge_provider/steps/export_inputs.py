@@ -1,0 +1,197 @@
+"""The example that a framework's model is exported with, and which of its axes stay dynamic."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from airflow_edge_provider.agent.batches import Feed
+from airflow_edge_provider.data.casting import cast
+from airflow_edge_provider.data.dataset import fit_dataset, random_dataset
+from airflow_edge_provider.data.shapes import Dimension, check_shapes, show
+from airflow_edge_provider.data.sources import LABELS, Contents, read_source
+from airflow_edge_provider.errors import InputError, nearest
+from airflow_edge_provider.records import TensorSpec
+from airflow_edge_provider.steps.datasets import data_name, locate
+from airflow_edge_provider.steps.export_check import MAX_CHECK_RUNS, resize
+
+if TYPE_CHECKING:
+    from airflow_edge_provider.steps.export import ExportStep
+    from airflow_edge_provider.steps.workspace import Workspace
+
+_INTEGER_NAMES = re.compile(r"(^|_)(ids?|idx|tokens?|indices|lengths?)$|attention_mask")
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What a model tells about its inputs. A plain PyTorch module knows only its arguments' names."""
+
+    specs: list[TensorSpec] | None
+    example: Feed | None
+    parameters: list[str]
+    frozen: bool
+
+    @property
+    def names(self) -> list[str]:
+        return [spec.name for spec in self.specs] if self.specs is not None else list(self.example or ())
+
+
+@dataclass(frozen=True)
+class Examples:
+    feeds: list[Feed]  # the first is exported with, and all are checked
+    layouts: list[list[TensorSpec]]  # the inputs' shapes in the file: as wished, then as a fallback
+    sha256: str | None = None  # of the user's own data
+
+
+def choose_examples(work: Workspace, step: ExportStep, signature: Signature) -> Examples:
+    if not step.inputs:
+        feed = _made_up(step, signature)
+        return Examples([feed], _layouts(step, signature, feed, signature.specs))
+    name, place = data_name(step.inputs), locate(work, step.inputs)
+    names = signature.names or step.input_names or list(step.shapes)
+    if not names and isinstance(place, Path):
+        names = [
+            each for each in signature.parameters if each != LABELS and (place / f"{each}.npy").is_file()
+        ]
+    contents = read_source(place, work.folder(), name, names)
+    specs = signature.specs or _guess_specs(contents, step, signature)
+    check_shapes(specs, step.shapes)
+    # A model may depend on its example's batch size.
+    stated = {
+        spec.name: [len(signature.example[spec.name]), *spec.shape[1:]]
+        for spec in specs
+        if signature.specs is None and signature.example and spec.name in signature.example and spec.shape
+        if all(isinstance(size, int) for size in spec.shape[1:])
+    }
+    feed = fit_dataset(contents, specs, name, step.shapes or stated).example()  # type: ignore[arg-type]
+    layouts = _layouts(step, signature, feed, specs)
+    # At the example's batch size, so that the samples also fit an export with a fixed batch.
+    pinned = [
+        spec.model_copy(update={"shape": [*feed[spec.name].shape[:1], *(spec.shape or ())[1:]]})
+        for spec in layouts[0]
+    ]
+    data = fit_dataset(contents, pinned, name)
+    return Examples([feed, *data.batches()[1:MAX_CHECK_RUNS]], layouts, data.sha256)
+
+
+def _made_up(step: ExportStep, signature: Signature) -> Feed:
+    if signature.example is not None:
+        specs = signature.specs or [
+            _spec(name, each.dtype, [None] * each.ndim) for name, each in signature.example.items()
+        ]
+        check_shapes(specs, step.shapes)
+        if set(signature.example) != {spec.name for spec in specs}:
+            raise InputError(
+                f"the example has the inputs {', '.join(signature.example)}; "
+                f"the model takes {', '.join(signature.names)}",
+                "key the example by the model's input names",
+            )
+        return {
+            spec.name: resize(
+                cast(signature.example[spec.name], spec, "the example"),
+                step.shapes.get(spec.name, signature.example[spec.name].shape),
+            )
+            for spec in specs
+        }
+    if signature.specs is not None:
+        return random_dataset(signature.specs, shapes=step.shapes).example()
+    if not step.shapes:
+        raise InputError(
+            "the model cannot be exported without example inputs",
+            "give inputs or shapes, or let the function return (model, example inputs)",
+        )
+    names = step.input_names or list(step.shapes)
+    specs = [
+        _spec(name, np.dtype("int64" if _INTEGER_NAMES.search(name) else "float32"), None) for name in names
+    ]
+    return random_dataset(specs, shapes=step.shapes).example()
+
+
+def _guess_specs(contents: Contents, step: ExportStep, signature: Signature) -> list[TensorSpec]:
+    """The inputs that this data implies, for a model that declares none."""
+    first = contents.groups[0]
+    keys = [key for key in first.arrays if key != LABELS]
+    known = signature.names or step.input_names
+    if first.ordered or keys == ["arr_0"]:
+        names = known or list(step.shapes) or signature.parameters or ["input"]
+        keyed = dict(zip(names, keys, strict=False))
+    elif known and set(known) <= set(keys):
+        keyed = {name: name for name in known}
+    else:
+        keyed = {name: name for name in keys}
+    if not keyed:
+        raise InputError(f"{first.label} holds no inputs", "key each array by its input's name")
+
+    specs, counts = [], []
+    for place, (name, key) in enumerate(keyed.items()):
+        example = (signature.example or {}).get(name)
+        if example is None and signature.example and len(signature.example) == len(keyed):
+            example = list(signature.example.values())[place]
+        hint = step.shapes.get(name, None if example is None else example.shape)
+        shapes = [group.arrays[key].shape for group in contents.groups if key in group.arrays]
+        if hint is not None:  # the rank is known, so a missing or an extra first axis shows
+            shapes = [((1,) * len(hint) + each)[len(each) :] for each in shapes]
+        shape: list[Dimension] = [
+            sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=False)
+        ]
+        if shape:
+            counts.append(shapes[0][0])
+            shape[0] = "batch" if counts[-1] == counts[0] else shape[0]
+        dtype = first.arrays[key].dtype if example is None else example.dtype
+        specs.append(
+            _spec(name, np.dtype("float32") if example is None and dtype == np.float64 else dtype, shape)
+        )
+    return specs
+
+
+def _layouts(
+    step: ExportStep, signature: Signature, feed: Feed, declared: Sequence[TensorSpec] | None
+) -> list[list[TensorSpec]]:
+    shapes: dict[str, list[Dimension]] = {name: list(array.shape) for name, array in feed.items()}
+
+    def layout() -> list[TensorSpec]:
+        return [_spec(name, feed[name].dtype, list(shape)) for name, shape in shapes.items()]
+
+    if step.dynamic_axes is not None:
+        if signature.frozen:
+            raise InputError(
+                "an exported program's dynamic axes were settled when it was made",
+                "leave dynamic_axes out; give dynamic_shapes to torch.export.export",
+            )
+        for name, axes in step.dynamic_axes.items():
+            if name not in shapes:
+                raise InputError(f"dynamic_axes names {name!r}, which is not an input", nearest(name, shapes))
+            for axis in axes:
+                if not 0 <= axis < len(shapes[name]):
+                    raise InputError(
+                        f"dynamic_axes names axis {axis} of {name!r}, which is {show(feed[name].shape)}",
+                        "count axes from 0",
+                    )
+                shapes[name][axis] = axes[axis] if isinstance(axes, dict) else _axis_name(name, axis)
+        return [layout()]
+
+    for spec in declared or ():
+        for axis, size in enumerate(spec.shape or ()):
+            if not isinstance(size, int) and (axis or signature.specs is not None):
+                shapes[spec.name][axis] = size or _axis_name(spec.name, axis)
+    fixed_batch = layout()
+    if signature.specs is not None:
+        return [fixed_batch]
+    batch = next((shape[0] for shape in shapes.values() if shape), None)
+    for shape in shapes.values():
+        if shape and shape[0] == batch:
+            shape[0] = "batch"
+    return [fixed_batch] if batch is None else [layout(), fixed_batch]
+
+
+def _axis_name(name: str, axis: int) -> str:
+    return f"axis_{axis}_of_{re.sub(r'[^A-Za-z0-9_]', '_', name).replace('batch', 'b')}" if axis else "batch"
+
+
+def _spec(name: str, dtype: np.dtype, shape: list[Dimension] | None) -> TensorSpec:
+    return TensorSpec(name=name, dtype="string" if dtype.kind in "SU" else dtype.name, shape=shape)

@@ -1,0 +1,165 @@
+"""Export where the source is ONNX already: taken byte for byte, or converted to the opset asked for."""
+
+from __future__ import annotations
+
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import onnx
+import onnxruntime
+
+from airflow_edge_provider.agent.batches import Feed
+from airflow_edge_provider.analysis.equivalence import default_tolerance, describe_equivalence
+from airflow_edge_provider.data.dataset import Dataset, random_dataset
+from airflow_edge_provider.data.shapes import check_shapes
+from airflow_edge_provider.errors import EdgebenchError, InputError
+from airflow_edge_provider.records import Artifact, Blob
+from airflow_edge_provider.runtimes.base import ModelFacts
+from airflow_edge_provider.runtimes.onnx import graph, writing
+from airflow_edge_provider.runtimes.onnx.opsets import with_opset
+from airflow_edge_provider.runtimes.onnx.session import run_batches
+from airflow_edge_provider.steps import artifacts
+from airflow_edge_provider.steps.datasets import load_dataset
+from airflow_edge_provider.steps.export_check import MAX_CHECK_RUNS, Case, check_model, resized_cases
+from airflow_edge_provider.steps.locks import worker_lock
+from airflow_edge_provider.steps.workspace import Workspace, cache_key
+
+if TYPE_CHECKING:
+    from airflow_edge_provider.steps.export import ExportStep
+    from airflow_edge_provider.steps.export_source import ModelSource
+
+log = logging.getLogger(__name__)
+
+_FRAMEWORK_OPTIONS = ("input_names", "output_names", "compare_speed")
+
+
+def export_onnx(work: Workspace, step: ExportStep, source: ModelSource) -> Artifact:
+    for option in (*_FRAMEWORK_OPTIONS, "dynamic_axes"):
+        if getattr(step, option) != type(step).model_fields[option].default:
+            raise InputError(
+                f"{option} does not apply to a model that is ONNX already", f"leave {option} out"
+            )
+    assert step.model is not None
+    parent = None
+    if source.stored:
+        parent = artifacts.resolve(work, step.model, ["onnx"])
+        blob = parent.files["model"]
+        facts = graph.read_facts(work.path(blob))
+    else:
+        blob, facts = artifacts.take_file(work, str(step.model), "onnx")
+    lineage: dict[str, Any] = {
+        "model": source.name or (parent.model if parent else ""),
+        "parents": [parent.id] if parent else [],
+    }
+    data, no_data = _check_data(work, step, facts)
+    versions = [onnx.__version__, onnxruntime.__version__]
+    verified = data is not None and not data.synthetic and (parent is None or parent.verified)
+    key = cache_key("export", 1, blob.sha256, step.build(), data and data.sha256, verified, versions)
+    if cached := artifacts.cached_artifact(work, key, **lineage):
+        return cached
+
+    with worker_lock():
+        path = work.path(blob)
+        rewritten = _rewrite(path, work.folder() / "model.onnx", step, facts)
+        if parent and not rewritten:
+            return parent
+        result, result_facts = (
+            artifacts.take_file(work, str(rewritten), "onnx") if rewritten else (blob, facts)
+        )
+        fields: dict[str, Any] = {}
+        if data is not None:
+            fields = _check(work, step, path, result, facts, data, verified, strict=bool(rewritten))
+        elif rewritten:
+            assert no_data is not None
+            raise InputError(f"the converted model cannot be checked: {no_data.cause}", no_data.remedy)
+    details = {"source": {"framework": "onnx", "sha256": blob.sha256, "opset": facts.details["opset"]}}
+    artifact = artifacts.add_artifact(
+        work,
+        result,
+        result_facts,
+        format="onnx",
+        # INT8 that arrives as a file is not a lossy build of ours, so it is not ours to call unverified.
+        build={} if facts.precision == "int8" and not (parent and parent.build) else step.build(),
+        details=(parent.details if parent else {})
+        | result_facts.details
+        | details
+        | fields.pop("details", {}),
+        **lineage,
+        **fields,
+    )
+    return artifacts.remember_artifact(work, key, artifact)
+
+
+def _check_data(
+    work: Workspace, step: ExportStep, facts: ModelFacts
+) -> tuple[Dataset | None, InputError | None]:
+    if step.inputs:
+        return load_dataset(work, step.inputs, facts.input_specs, shapes=step.shapes), None
+    check_shapes(facts.input_specs, step.shapes)
+    try:
+        return random_dataset(facts.input_specs, shapes=step.shapes), None
+    except InputError as error:
+        return None, error
+
+
+def _rewrite(path: Path, target: Path, step: ExportStep, facts: ModelFacts) -> Path | None:
+    """``None`` where the file is what was asked for already."""
+    split = step.external_weights and not facts.companions
+    if step.opset is None and not split:
+        return None
+    if step.opset == facts.details["opset"] and not split:
+        model = graph.load_graph(path)
+        before = (model.ir_version, len(model.opset_import))
+        writing.make_portable(model)
+        if model.ir_version >= before[0] and len(model.opset_import) == before[1]:
+            return None
+    log.info("Rewriting the model, from opset %s", facts.details["opset"])
+    model = writing.load_with_weights(path)
+    if step.opset is not None:
+        model = with_opset(model, step.opset)
+    writing.make_portable(model)
+    writing.save(model, target, external_weights=step.external_weights or bool(facts.companions))
+    return target
+
+
+def _check(
+    work: Workspace,
+    step: ExportStep,
+    source: Path,
+    result: Blob,
+    facts: ModelFacts,
+    data: Dataset,
+    verified: bool,
+    *,
+    strict: bool,
+) -> dict[str, Any]:
+    """An unchanged file that fails gets only a warning: it may use operators that only a device has."""
+
+    def run(feed: Feed) -> Feed | None:
+        try:
+            return next(run_batches(source, [feed]))
+        except EdgebenchError:
+            return None
+
+    tolerance = default_tolerance(facts.precision) if step.tolerance is None else step.tolerance
+    feeds = [data.example(), *data.batches()[1:MAX_CHECK_RUNS]]
+    try:
+        cases = [Case(*each) for each in zip(feeds, run_batches(source, feeds), strict=True)]
+    except EdgebenchError as error:
+        cause = f"the model does not run on {data.name} {error.cause}"
+        if strict:
+            raise InputError(f"{cause}; so its conversion cannot be checked", error.remedy) from error
+        return {"warnings": [f"not checked: {cause}"]}
+    resized, warnings = resized_cases(feeds[0], facts.input_specs, run)
+    names = [spec.name for spec in facts.input_specs]
+    try:
+        accuracy = check_model(work.path(result), names, [*cases, *resized], tolerance, verified=verified)
+    except EdgebenchError as error:
+        if strict:
+            raise
+        found = error.cause.replace("the ONNX model differs from its source", "two runs on one input differ")
+        return {"warnings": [f"not checked: {found}"]}
+    log.info("Checked: %s", describe_equivalence(accuracy))
+    details = {"tolerance": tolerance, "second_sizes": [case.shapes for case in resized]}
+    return {"accuracy": accuracy, "warnings": warnings, "details": details}

@@ -1,0 +1,129 @@
+"""Reaching an exporter: in a process of its own, under any interpreter, or in this one."""
+
+from __future__ import annotations
+
+import logging
+import os
+import shutil
+import site
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from airflow_edge_provider.agent.task import tail
+from airflow_edge_provider.errors import EdgebenchError, InputError, JobError, install_command
+from airflow_edge_provider.steps.exporters import wire
+from airflow_edge_provider.steps.exporters.exporter import Exporter
+
+log = logging.getLogger(__name__)
+
+_PACKAGES = {"torch": "torch onnx onnxscript", "tensorflow": "tensorflow tf2onnx"}
+
+
+class FrameworkError(Exception):
+    """The user's model, or its framework, raised. The caller knows what was being tried."""
+
+
+class ExporterClient:
+    def __init__(self, exchange: Callable[[str, dict[str, Any]], dict[str, Any]], python: str | None) -> None:
+        self._exchange = exchange
+        self._python = python
+
+    def call(self, request: str, /, **arguments: Any) -> Any:
+        reply = self._exchange(request, arguments)
+        if "problem" not in reply:
+            return reply["value"]
+        kind, cause, remedy = (reply["problem"][key] for key in ("kind", "cause", "remedy"))
+        if kind == "failed":
+            log.debug("%s", reply["traceback"])
+            raise FrameworkError(cause)
+        if kind == "missing" and self._python:
+            remedy = f"{self._python} -m pip install {_PACKAGES[remedy]}"
+        elif kind == "missing":
+            remedy = f"{install_command(remedy)}, or set python to an interpreter that has {remedy}"
+        raise InputError(cause, remedy)
+
+
+@contextmanager
+def exporter_here() -> Iterator[ExporterClient]:
+    """For a model that exists only in this process."""
+    yield ExporterClient(Exporter().call, None)
+
+
+@contextmanager
+def exporter_process(python: str | None, scratch: Path) -> Iterator[ExporterClient]:
+    """A fresh process gives the same graph every time, and takes the framework's memory with it."""
+    program = shutil.which(os.path.expanduser(python)) if python else sys.executable
+    if program is None:
+        raise InputError(f"python: {python} is not a program", "name an interpreter, such as venv/bin/python")
+    log_path = scratch / "exporter.log"
+    (their_requests, requests_fd), (replies_fd, their_replies) = os.pipe(), os.pipe()
+    with open(requests_fd, "wb") as requests, open(replies_fd, "rb") as replies:
+        try:
+            process = _start(program, their_requests, their_replies, log_path)
+        finally:
+            os.close(their_requests)
+            os.close(their_replies)
+        answered = False
+
+        def exchange(request: str, arguments: dict[str, Any]) -> dict[str, Any]:
+            nonlocal answered
+            try:
+                wire.send(requests, [request, arguments])
+                reply = wire.receive(replies)
+            except (EOFError, BrokenPipeError):
+                raise _death(program, process.wait(), tail(log_path), answered) from None
+            answered = True
+            return reply
+
+        try:
+            client = ExporterClient(exchange, python)
+            client.call("versions")  # tells an unfit interpreter from a model that crashes
+            yield client
+        finally:
+            process.kill()
+            process.wait()
+            with suppress(BrokenPipeError):
+                requests.close()
+
+
+def search_path() -> list[str]:
+    """Where the user's own modules may lie, such as the DAG folder; not this environment's packages."""
+    ours = [*site.getsitepackages(), site.getusersitepackages(), os.path.dirname(os.__file__)]
+    paths = [os.path.abspath(each) for each in (*sys.path, "")]
+    return [each for each in paths if not any(Path(each).is_relative_to(root) for root in ours)]
+
+
+def _start(program: str, requests_fd: int, replies_fd: int, log_path: Path) -> subprocess.Popen:
+    script = Path(wire.__file__).with_name("__main__.py")
+    try:
+        with log_path.open("wb") as output:
+            return subprocess.Popen(
+                [program, str(script), str(requests_fd), str(replies_fd)],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                pass_fds=(requests_fd, replies_fd),
+                env={"TF_CPP_MIN_LOG_LEVEL": "2", **os.environ, "PYTHONHASHSEED": "0"},
+            )
+    except OSError as error:
+        raise InputError(
+            f"python: {program} cannot be started: {error.strerror}", "name an interpreter"
+        ) from error
+
+
+def _death(program: str, code: int, output: str, answered: bool) -> EdgebenchError:
+    if not answered:
+        last = output.splitlines()[-1] if output else f"it exited with code {code}"
+        return InputError(
+            f"python: {program} cannot run the exporter: {last}",
+            "name Python 3.10 or later, with numpy and the model's framework installed",
+        )
+    ending = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
+    return JobError(
+        f"the exporter {ending}" + (f". Its log ends:\n{output}" if output else ""),
+        "check that the model runs under this interpreter, and that the worker has the memory for it",
+    )

@@ -1,0 +1,112 @@
+"""What kind of model the user named for export, and what to call it."""
+
+from __future__ import annotations
+
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, Literal
+
+from airflow_edge_provider.agent.blobs import blob_hash, file_hash
+from airflow_edge_provider.data.functions import is_function
+from airflow_edge_provider.errors import InputError
+from airflow_edge_provider.records import ID_PATTERN
+from airflow_edge_provider.steps.artifacts import model_name
+from airflow_edge_provider.steps.datasets import data_name
+
+if TYPE_CHECKING:
+    from airflow_edge_provider.steps.export import ExportStep
+    from airflow_edge_provider.steps.workspace import Workspace
+
+MAX_SOURCE_BYTES = 32 * 2**30  # on disk, and unpacked
+
+Kind = Literal["onnx", "factory", "function", "pt2", "keras", "saved_model"]
+_KINDS: dict[str, Kind] = {".pt2": "pt2", ".keras": "keras", ".h5": "keras", ".hdf5": "keras"}
+_PICKLES = (".pt", ".pth", ".ckpt", ".pkl", ".pickle", ".joblib")
+_VERBS = ("build", "make", "create", "load", "get")
+_PLAIN_NAMES = {*_VERBS, "", "model", "factory", "lambda", "main", "saved_model"}
+_FUNCTION_REMEDY = (
+    "write a function that builds the model and loads these weights; name it as package.module:function"
+)
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    kind: Kind
+    name: str  # the model's
+    label: str  # what messages call it
+    path: Path | None = None
+    stored: bool = False  # a record, not a file
+
+    def content_hash(self) -> str | None:
+        """``None`` for code, which may build anything."""
+        if self.path is None:
+            return None
+        return blob_hash([(str(each.relative_to(self.path)), file_hash(each)) for each in _files(self.path)])
+
+
+def identify(work: Workspace, step: ExportStep) -> ModelSource:
+    model, name = step.model, work.labels.name
+    if model is None:
+        factory = getattr(step.model_factory, "func", step.model_factory)  # through functools.partial
+        own = getattr(factory, "__name__", type(factory).__name__)
+        return ModelSource("factory", name or _code_name(own, "model"), "model_factory")
+    if isinstance(model, dict) or model == "latest" or ID_PATTERN.fullmatch(model):
+        return ModelSource("onnx", name or "", "the model", stored=True)
+    label = data_name(model)
+    suffix = PurePosixPath(label).suffix.lower()
+    if suffix not in (".onnx", *_KINDS, *_PICKLES) and is_function(model):
+        module, function = model.split(":")
+        return ModelSource("function", name or _code_name(function, module.rpartition(".")[2]), label)
+    name = name or model_name(label)
+    if suffix == ".onnx":
+        return ModelSource("onnx", name, label)
+
+    path = work.localize(model)
+    if path.name == "saved_model.pb":
+        path, name = path.parent, work.labels.name or model_name(path.parent)
+    if path.is_dir():
+        if not (path / "saved_model.pb").is_file():
+            raise InputError(
+                f"{label} is a folder without saved_model.pb",
+                "name a SavedModel, a model file, or a function that loads it (package.module:function)",
+            )
+        kind: Kind = "saved_model"
+    elif suffix in _PICKLES:
+        raise InputError(f"{label} is a pickle, and pickles are never loaded", _FUNCTION_REMEDY)
+    elif suffix == ".safetensors" or label.endswith(".weights.h5"):
+        raise InputError(f"{label} holds weights, but no model", _FUNCTION_REMEDY)
+    elif suffix in _KINDS:
+        kind = _KINDS[suffix]
+    else:
+        return ModelSource("onnx", name, label)
+    _check_size(path, label, archive=suffix in (".pt2", ".keras"))
+    return ModelSource(kind, name, label, path)
+
+
+def _code_name(function: str, fallback: str) -> str:
+    """``build_resnet`` is ``resnet``; a plain ``build`` takes its module's name."""
+    name = function.rpartition(".")[2].strip("<>_")
+    verb, _, rest = name.partition("_")
+    name = rest if verb in _VERBS else name
+    return fallback if name in _PLAIN_NAMES else name
+
+
+def _files(path: Path) -> list[Path]:
+    return sorted(each for each in path.rglob("*") if each.is_file()) if path.is_dir() else [path]
+
+
+def _check_size(path: Path, label: str, *, archive: bool) -> None:
+    size = sum(each.stat().st_size for each in _files(path))
+    if archive and size <= MAX_SOURCE_BYTES:
+        try:
+            with zipfile.ZipFile(path) as members:
+                size = sum(each.file_size for each in members.infolist())
+        except (zipfile.BadZipFile, OSError) as error:
+            state = f"truncated, or not a {path.suffix} file" if size else "empty"
+            raise InputError(f"{label} is {state}", "copy or save the model again") from error
+    if size > MAX_SOURCE_BYTES:
+        raise InputError(
+            f"{label} unpacks to {size / 2**30:.0f} GiB; the limit is {MAX_SOURCE_BYTES / 2**30:g} GiB",
+            "export a smaller model",
+        )

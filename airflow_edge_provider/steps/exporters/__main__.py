@@ -1,0 +1,15 @@
+"""Started as a script, with the numbers of two pipes: serves one ``Exporter`` until they close."""
+
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+
+if __name__ == "__main__":
+    folder = Path(__file__).resolve().parent
+    # The folder's own module names must not hide the user's.
+    sys.path[:] = [each for each in sys.path if Path(each).resolve() != folder]
+    spec = importlib.util.spec_from_file_location("edgebench_exporters", folder / "__init__.py")
+    assert spec is not None
+    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    importlib.import_module(f"{spec.name}.exporter").serve(int(sys.argv[1]), int(sys.argv[2]))

@@ -1,0 +1,206 @@
+"""Constant folding, fusion and dead-node removal, checked against the source."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from pydantic import Field
+
+from airflow_edge_provider.agent import ort_optimize
+from airflow_edge_provider.agent.task import WorkError
+from airflow_edge_provider.errors import InputError, RejectedError
+from airflow_edge_provider.jobs import Item, JobResult, Problem
+from airflow_edge_provider.records import Artifact, DeviceInfo, Shapes
+from airflow_edge_provider.runtimes import runtime_for
+from airflow_edge_provider.runtimes.onnx import tied
+from airflow_edge_provider.steps import artifacts
+from airflow_edge_provider.steps.base import DeviceView, ModelRef, Plan, Source, Step
+from airflow_edge_provider.steps.datasets import load_dataset
+from airflow_edge_provider.steps.locks import worker_lock
+from airflow_edge_provider.steps.workspace import Workspace, cache_key
+
+if TYPE_CHECKING:
+    from airflow_edge_provider.agent.batches import Feed
+
+log = logging.getLogger(__name__)
+
+
+class OptimizeStep(Step):
+    """Optimize an ONNX graph, and check every output against the source."""
+
+    model: ModelRef = Field(description="An ONNX model: a path or URL, a record id, or latest.")
+    level: Literal["basic", "extended", "all"] = Field(
+        "basic",
+        description="basic: standard ONNX. extended: ONNX Runtime on any CPU. all: this device alone.",
+    )
+    inputs: Source | None = Field(None, description="Samples for the check. Default: random data.")
+    shapes: Shapes = Field({}, description="Sizes for inputs with dynamic dimensions.")
+    tolerance: float | None = Field(
+        None,
+        ge=0,
+        allow_inf_nan=False,
+        description="Allowed difference, absolute plus relative. Default: 0.001, or 0.02 for float16.",
+    )
+
+    def plan(self, work: Workspace, device: DeviceView) -> Plan | Artifact:
+        from importlib.metadata import version
+
+        import onnxruntime
+
+        from airflow_edge_provider.data.dataset import random_dataset
+
+        source = artifacts.resolve(work, self.model, ["onnx"])
+        if "tied_to" in source.details:
+            raise InputError(
+                f"{source.model} is fully optimized already", "pass the model that it was built from"
+            )
+        if source.precision == "fp16" and self.level != "all":
+            raise InputError(
+                f"{source.model} is float16, which the optimizer would turn into float32 for the CPU",
+                "optimize the float32 model and convert it afterwards, or use level all on the device",
+            )
+        if self.inputs:
+            data = load_dataset(work, self.inputs, source.input_specs, shapes=self.shapes)
+        else:
+            data = random_dataset(source.input_specs, shapes=self.shapes, samples=2)
+        info = device.describe("onnxruntime") if self.level == "all" else None
+        if info:
+            runtime_for("onnx").installed(info)
+        tools = tied.identity(info) if info else [onnxruntime.__version__, version("onnx")]
+        verified = source.verified and not data.synthetic
+        key = cache_key("optimize", 1, source.sha256, self._options(), data.sha256, verified, tools)
+        if cached := artifacts.cached_artifact(work, key, source, device=info):
+            return cached
+
+        from airflow_edge_provider.steps.export_check import MAX_CHECK_RUNS
+
+        feeds = [data.example(), *data.batches()[1:MAX_CHECK_RUNS]]
+        notes = {"source": source.to_dict(), "key": key, "verified": verified}
+        if info:
+            return self._on_device(work, source, feeds, notes | {"device": info.to_dict()})
+        with worker_lock():
+            return self._on_worker(work, source, feeds, notes)
+
+    def read(self, work: Workspace, device: DeviceView, notes: dict[str, Any], result: JobResult) -> Artifact:
+        from airflow_edge_provider.agent.batches import Batches
+
+        folder = result.require("optimize").folder
+        pairs = zip(Batches(folder / "expected.npz"), Batches(folder / "actual.npz"), strict=True)
+        info = DeviceInfo.model_validate(notes["device"])
+        return self._record(work, folder / ort_optimize.MODEL_FILE, pairs, notes, info, [])
+
+    def _options(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude={"model", "inputs"})
+
+    def _on_device(self, work: Workspace, source: Artifact, feeds: list[Feed], notes: dict[str, Any]) -> Plan:
+        from airflow_edge_provider.agent.batches import write_batches
+
+        path = work.folder() / "inputs.npz"
+        write_batches(path, feeds)
+        model, inputs = source.files["model"], work.add_file(path, path.name)
+        args = {
+            **_reference(source, model.ref),
+            "inputs": inputs.ref,
+            "level": self.level,
+            "external_weights": len(model.parts) > 1,
+        }
+        item = Item(name="optimize", runner="ort_optimize:optimize", args=args)
+        return Plan(items=[item], files=[model, inputs], notes=notes)
+
+    def _on_worker(
+        self, work: Workspace, source: Artifact, feeds: list[Feed], notes: dict[str, Any]
+    ) -> Artifact:
+        from airflow_edge_provider.agent.onnxruntime_driver import run_batches
+        from airflow_edge_provider.runtimes.onnx import graph, writing
+        from airflow_edge_provider.steps.export_check import resized_cases
+
+        log.info("Optimizing on the worker: level %s is the same for every device", self.level)
+        path = work.path(source.files["model"])
+        external = len(source.files["model"].parts) > 1
+        raw, result = work.folder() / ort_optimize.MODEL_FILE, work.folder() / ort_optimize.MODEL_FILE
+        reference = _reference(source, str(path))
+
+        def try_source(feed: Feed) -> Feed | None:
+            try:
+                return next(run_batches(reference, [feed]))
+            except WorkError:
+                return None
+
+        try:
+            ort_optimize.save_optimized(str(path), str(raw), self.level, external)
+            model = writing.load_with_weights(raw)
+            if self.level == "basic":
+                _require_standard(source, graph.domains(model) - graph.domains(graph.load_graph(path)))
+            writing.make_portable(model)
+            writing.save(model, result, external_weights=external)
+            resized, warnings = resized_cases(feeds[0], source.input_specs, try_source)
+            feeds = [*feeds, *(case.feed for case in resized)]
+            pairs = zip(
+                run_batches(reference, feeds), run_batches({"model": str(result)}, feeds), strict=True
+            )
+            return self._record(work, result, pairs, notes, None, warnings)
+        except WorkError as error:
+            raise Problem.model_validate(error.problem).error("the worker") from error
+
+    def _record(
+        self,
+        work: Workspace,
+        path: Path,
+        pairs: Iterable[tuple[Feed, Feed]],
+        notes: dict[str, Any],
+        device: DeviceInfo | None,
+        warnings: list[str],
+    ) -> Artifact:
+        from airflow_edge_provider.analysis import equivalence
+        from airflow_edge_provider.runtimes.onnx.graph import read_facts
+
+        source = Artifact.model_validate(notes["source"])
+        tolerance = (
+            equivalence.default_tolerance(source.precision) if self.tolerance is None else self.tolerance
+        )
+        accuracy = equivalence.check_equivalence(pairs, tolerance, verified=notes["verified"])
+        figures = equivalence.describe_equivalence(accuracy)
+        if not accuracy.passed:
+            raise RejectedError(
+                f"the optimized model differs from its source: {'; '.join(accuracy.reasons)} ({figures})",
+                "use a lower level; raise tolerance if it is rounding",
+            )
+        facts = read_facts(path)
+        before, after = source.details["nodes"], facts.details["nodes"]
+        log.info("%d nodes before, %d after; %s", before, after, figures)
+        details = {"level": self.level, "nodes_before": before, "nodes_after": after, "tolerance": tolerance}
+        artifact = artifacts.add_artifact(
+            work,
+            work.add_file(path, ort_optimize.MODEL_FILE, facts.companions),
+            facts,
+            model=source.model,
+            format="onnx",
+            precision=source.precision,
+            parents=[source.id],
+            device=device,
+            accuracy=accuracy,
+            warnings=warnings,
+            build={"step": "optimize", "options": self._options()},
+            details=details | ({"tied_to": tied.identity(device)} if device else {}),
+        )
+        return artifacts.remember_artifact(work, notes["key"], artifact)
+
+
+def _reference(source: Artifact, model: str) -> dict[str, Any]:
+    """The source runs unoptimized, or a faulty fusion would be on both sides of the check.
+
+    INT8 is the exception: unfused, it is simulated in float and rounds differently by design.
+    """
+    return {"model": model, "as_written": source.precision != "int8"}
+
+
+def _require_standard(source: Artifact, added_domains: set[str]) -> None:
+    if added_domains - {"ai.onnx"}:
+        raise InputError(
+            f"at level basic, ONNX Runtime put its own operators ({', '.join(sorted(added_domains))}) "
+            f"into {source.model}, which other runtimes lack",
+            "use level extended if the model is for ONNX Runtime alone",
+        )
