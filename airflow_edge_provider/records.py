@@ -186,6 +186,7 @@ class Contrast(Value):
     threshold: float
     processes: int
     p_slower: float | None = None  # one-sided, against "no slower"
+    identical: bool = False  # the same file, so it was measured once
     interleaved: bool = True  # false where whole processes took turns
     baseline_id: str
     baseline_profile_id: str
@@ -272,7 +273,9 @@ class Cell(CellKey):
     median_ci95: tuple[float, float] | None = None
     ratio: float | None = None
     ratio_ci95: tuple[float, float] | None = None
-    baseline_ms: float | None = None
+    p_slower: float | None = None
+    optional: bool = False
+    baseline_ms: float | None = None  # the baseline's own median tonight
     peak_memory_mb: float | None = None
     size_bytes: int | None = None
     top1_agreement: float | None = None
@@ -281,6 +284,7 @@ class Cell(CellKey):
     verified: bool = True
     best: bool = False  # the fastest variant of this model on this device that passed
     sha256: str | None = None
+    source_sha256: str | None = None  # of the ONNX model that it was built from
     baseline_sha256: str | None = None
     artifact_id: str | None = None
     baseline_id: str | None = None

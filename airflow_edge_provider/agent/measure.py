@@ -1,7 +1,7 @@
 """The ``measure`` runner: time one model, or two side by side, in several fresh processes.
 
 Arguments: ``subjects`` (one, or baseline then candidate), ``runs``, ``processes``, ``layers``,
-``threshold``, ``budget_s`` and ``settle_s``. The value is::
+``threshold``, ``alpha``, ``budget_s`` and ``settle_s``. The value is::
 
     {"subjects": [{"processes": [Process, ...], "layers": raw or None}, ...],
      "interleaved": bool, "state": {"before": {}, "after": {}}, "telemetry": {}, "warnings": []}
@@ -33,6 +33,7 @@ TARGET_RUNS = 340
 MIN_S, MAX_S = 0.3, 2.0
 MIN_RUNS = 10
 PAIRED_PROCESS_S = 0.6
+BUDGET_S, BUDGET_PROCESSES, MAX_BUDGET_S = 12.0, 6, 300.0
 BLOCK_S = 0.01
 EXTERNAL_PROCESS_S = 1.0
 
@@ -47,9 +48,11 @@ def run(task: Task, args: dict[str, Any]) -> dict[str, Any]:
     after = state.read()
     layers = []
     for subject, module in zip(subjects, drivers):
-        if args["layers"]:
+        # Only the layers show whether an accelerator took any of the model.
+        wanted = args["layers"] or subject.get("accelerated")
+        if wanted:
             task.say("timing the layers")
-        layers.append(module.layers(task, subject) if args["layers"] else None)
+        layers.append(module.layers(task, subject) if wanted else None)
     return {
         "subjects": [
             {"processes": [each[index] for each in rounds], "layers": layers[index]}
@@ -84,8 +87,18 @@ def _time(task: Task, subjects: list[dict[str, Any]], args: dict[str, Any]) -> t
         if args["processes"] or not paired:
             if len(rounds) >= (args["processes"] or PROCESSES):
                 return rounds, interleave
-        elif pairing.enough(rounds, args["threshold"], time.monotonic() - started > args["budget_s"]):
+        elif pairing.enough(
+            rounds, args["threshold"], args["alpha"], _spent(args["budget_s"], started, len(rounds))
+        ):
             return rounds, interleave
+
+
+def _spent(budget_s: float | None, started: float, processes: int) -> bool:
+    elapsed = time.monotonic() - started
+    if budget_s is not None:
+        return elapsed > budget_s
+    # A slow model needs as many processes as a fast one.
+    return elapsed > BUDGET_S and (processes >= BUDGET_PROCESSES or elapsed > MAX_BUDGET_S)
 
 
 def _alone(task: Task, subject: dict[str, Any], runs: int | None) -> dict[str, Any]:

@@ -39,6 +39,7 @@ from typing import IO, Any, Callable, Sequence
 
 _PR_SET_PDEATHSIG = 1
 _LOG_TAIL_BYTES = 2000
+_MEMORY_REMEDY = "use a smaller model or batch, or free memory on the device"
 
 
 class WorkError(Exception):
@@ -63,7 +64,9 @@ def problem_of(error: BaseException) -> dict[str, str]:
     return {"kind": "failed", "cause": f"{type(error).__name__}: {error}", "remedy": "see the job's log"}
 
 
-_MEMORY_REMEDY = "use a smaller model or batch, or free memory on the device"
+def run_error(error: Exception) -> WorkError:
+    remedy = "check the inputs' shapes and values; random inputs do not suit every model"
+    return WorkError(f"the model failed to run: {error}", remedy)
 
 
 def lookup(name: str) -> Callable[..., Any]:
@@ -176,7 +179,9 @@ class Task:
         with self.worker() as worker:
             return worker.call(function, *arguments)
 
-    def spawn(self, command: Sequence[str], output: IO[bytes] | int | None, **options: Any) -> subprocess.Popen:
+    def spawn(
+        self, command: Sequence[str], output: IO[bytes] | int | None, **options: Any
+    ) -> subprocess.Popen:
         """Start a program, with no shell. Both its streams go to ``output``, or else to the job's log."""
         return subprocess.Popen(
             command,

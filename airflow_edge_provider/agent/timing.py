@@ -15,7 +15,7 @@ import time
 from typing import Any, Callable
 
 from .state import proc_kilobytes
-from .task import driver
+from .task import driver, run_error
 
 WARM_UP_RUNS = 3
 WARM_UP_S = 0.1
@@ -31,7 +31,10 @@ def load(subject: dict[str, Any]) -> dict[str, float]:
     _run = module.open_session(subject, prepared)
     load_ms = (time.perf_counter() - started) * 1e3
     gc.disable()
-    return {"load_ms": load_ms, "first_ms": block(1)[0]}
+    try:
+        return {"load_ms": load_ms, "first_ms": block(1)[0]}
+    except Exception as error:  # the runtimes' exceptions share no narrower base class
+        raise run_error(error) from error
 
 
 def warm_up() -> float:

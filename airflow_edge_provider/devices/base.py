@@ -18,6 +18,7 @@ class Device(ABC):
 
     name: str
     remote: bool = True  # whether a triggerer can reach it, and so whether a task may defer
+    default_timeout_s: float = 3600
     poll_interval_s: float = 1.0  # for a triggerer
 
     @abstractmethod

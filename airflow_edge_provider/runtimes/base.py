@@ -59,6 +59,7 @@ class Setup(Value):
     settings: dict[str, Any]  # for the record: what was really chosen
     warnings: list[str] = []
     max_batch: int | None = None  # the most samples that one run takes, where the specs do not say
+    max_samples: int | None = None  # the most that one job should invoke, where each costs money
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,10 @@ class Runtime(ABC):
         self, artifact: Artifact, setup: Setup, subject: dict[str, Any], outcome: Outcome
     ) -> Reading:
         """Read one subject of the agent's ``measure`` item."""
+
+    def default_shapes(self, artifact: Artifact) -> Shapes:
+        """Input shapes to use where the user gives neither shapes nor data."""
+        return {}
 
     def write_inputs(self, artifact: Artifact, setup: Setup, batches: Iterable[Feed], path: Path) -> None:
         """Write the file that the driver reads its inputs from."""

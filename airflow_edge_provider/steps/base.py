@@ -106,6 +106,11 @@ class Step(BaseModel):
 
     uses_device: ClassVar[bool] = True  # whether its fronts take ``device``
 
+    @property
+    def works_in_plan(self) -> bool:
+        """Whether ``plan`` does the work itself, on the worker, so that ``timeout_s`` must bound it."""
+        return not self.uses_device
+
     @classmethod
     def of(cls, **options: Any) -> Self:
         return validated(cls, options)
@@ -114,6 +119,8 @@ class Step(BaseModel):
         """Check the input and plan a job; or return the record, where no job is needed."""
         raise NotImplementedError
 
-    def read(self, work: Workspace, device: DeviceView, notes: dict[str, Any], result: JobResult) -> Plan | Value:
+    def read(
+        self, work: Workspace, device: DeviceView, notes: dict[str, Any], result: JobResult
+    ) -> Plan | Value:
         """Turn a job's result into the record; or plan a further job."""
         raise NotImplementedError

@@ -107,6 +107,9 @@ class Workspace:
         record = self._records.get(record_id)
         return record if isinstance(record, kind) else self.store.get(record_id, kind)
 
+    def pending(self) -> list[Record]:
+        return list(self._records.values())
+
     def find(self, record_id: str) -> Record | None:
         return self._records.get(record_id) or self.store.find(record_id)
 

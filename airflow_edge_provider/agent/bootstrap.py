@@ -1,0 +1,67 @@
+"""The first code on a device: unpack the agent from standard input, then serve.
+
+The controller sends this file's text to a bare interpreter, so it imports only the standard library,
+and checks the version before anything that an older Python would not know.
+"""
+
+import importlib
+import json
+import os
+import sys
+import zlib
+
+GREETING = "edgebench-agent "
+PACKAGE = "edgebench_agent"
+
+
+def greet(problem: object = None) -> None:
+    # The leading newline ends whatever a login script left unfinished.
+    sys.stdout.write("\n" + GREETING + json.dumps({"problem": problem}) + "\n")
+    sys.stdout.flush()
+
+
+def unpack(folder: str, sources: dict) -> None:
+    """Write the modules that are missing or damaged, each in one rename."""
+    os.makedirs(folder, mode=0o700, exist_ok=True)
+    for name, text in sources.items():
+        path, content = os.path.join(folder, name), text.encode()
+        if os.path.exists(path):
+            with open(path, "rb") as existing:
+                if existing.read() == content:
+                    continue
+        partial = path + "." + str(os.getpid())
+        with open(partial, "wb") as stream:
+            stream.write(content)
+        os.replace(partial, path)
+
+
+def main() -> None:
+    header = json.loads(sys.stdin.buffer.readline().decode())
+    archive = sys.stdin.buffer.read(header["size"])
+    if sys.version_info[:2] < tuple(header["min_python"]):
+        cause = "its Python is " + sys.version.split()[0] + ", and 3.8 or later is needed"
+        greet(
+            {"kind": "input", "cause": cause, "remedy": "name a newer one in the connection's python extra"}
+        )
+        return
+    settings = header["settings"]
+    settings["work_dir"] = os.path.abspath(os.path.expanduser(settings["work_dir"]))
+    home = os.path.join(settings["work_dir"], "agent", header["version"])
+    try:
+        os.makedirs(settings["work_dir"], mode=0o700, exist_ok=True)
+        unpack(os.path.join(home, PACKAGE), json.loads(zlib.decompress(archive)))
+        os.utime(home)
+    except OSError as error:
+        cause = "cannot write to " + settings["work_dir"] + ": " + str(error.strerror)
+        remedy = "free space there, or name a writable folder in the connection's work_dir extra"
+        greet({"kind": "disk", "cause": cause, "remedy": remedy})
+        return
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    sys.path.insert(0, home)
+    server = importlib.import_module(PACKAGE + ".server")
+    greet()
+    server.serve(settings)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,73 @@
+"""The device's files, by content hash, under a size limit. Only the lock's holder changes them."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from .blobs import file_hash
+from .jobdir import JobDir, modified, touch
+from .task import WorkError
+
+ABANDONED_S = 7 * 86400
+
+
+def parts_of(job: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    return {f"{blob['sha256']}/{part['name']}": part for blob in job["files"] for part in blob["parts"]}
+
+
+def path_of(work_dir: Path, ref: str) -> Path:
+    if ref.startswith("/") or ".." in ref.split("/"):
+        raise WorkError(f"the file name {ref!r} leaves the work folder", "rename it", "input")
+    return work_dir / "files" / ref
+
+
+def drop_damaged(work_dir: Path, parts: dict[str, dict[str, Any]]) -> list[str]:
+    """Remove the cached files that no longer have their hash, and name them."""
+    damaged = []
+    for ref, part in parts.items():
+        path = path_of(work_dir, ref)
+        if path.exists() and file_hash(path) != part["sha256"]:
+            path.unlink()
+            damaged.append(ref)
+    return damaged
+
+
+def adopt(work_dir: Path, path: Path, sha256: str) -> None:
+    """Cache a job's output. Failing to is no loss: it would be sent when needed."""
+    target = work_dir / "files" / sha256 / path.name
+    with suppress(OSError):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        os.link(path, target)
+
+
+def _size(path: Path) -> int:
+    return sum(each.stat().st_size for each in [path, *path.rglob("*")] if each.is_file())
+
+
+def evict(work_dir: Path, limit_bytes: float, job: dict[str, Any], spare: bool) -> None:
+    """Remove the least recently used entries. With ``spare``, make room for the job's files instead."""
+    root = work_dir / "files"
+    root.mkdir(exist_ok=True)
+    needed = {blob["sha256"]: sum(part["size_bytes"] for part in blob["parts"]) for blob in job["files"]}
+    for name in needed:
+        if spare and (root / name).exists():
+            touch(root / name)
+    sizes = {entry: _size(entry) for entry in root.iterdir() if not (spare and entry.name in needed)}
+    total = sum(sizes.values()) + (sum(needed.values()) if spare else 0)
+    for entry in sorted(sizes, key=modified):
+        if total <= limit_bytes:
+            break
+        shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+        total -= sizes[entry]
+
+
+def sweep(work_dir: Path) -> None:
+    """Remove jobs that nobody collected and agents that nobody uses."""
+    for entry in [*work_dir.glob("jobs/*"), *work_dir.glob("agent/*")]:
+        if time.time() - modified(entry) > ABANDONED_S and not JobDir(entry).is_alive():
+            shutil.rmtree(entry, ignore_errors=True)

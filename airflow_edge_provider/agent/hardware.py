@@ -1,0 +1,73 @@
+"""What a device is, and which runtimes it has."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import os
+import platform
+import re
+import sys
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from .jobdir import modified, read_json, write_json
+from .state import proc_kilobytes, read_text
+from .task import Worker, WorkError, driver
+
+
+def describe(settings: dict[str, Any], runtimes: list[str]) -> dict[str, Any]:
+    memory_kb = proc_kilobytes("/proc/meminfo", "MemTotal")
+    cpu = re.search(r"^(?:model name|Hardware|uarch)\s*:\s*(.+)$", read_text("/proc/cpuinfo") or "", re.M)
+    release = re.search(r'^PRETTY_NAME="?([^"\n]+)', read_text("/etc/os-release") or "", re.M)
+    kernel = f"{platform.system()} {platform.release()}"
+    return {
+        "hardware": {
+            "machine": platform.machine(),
+            "cpu": cpu.group(1) if cpu else None,
+            "cores": physical_cores(),
+            "memory_mb": memory_kb // 1024 if memory_kb else None,
+            "board": read_text("/proc/device-tree/model"),
+        },
+        "os": f"{release.group(1)}, {kernel}" if release else kernel,
+        "python": platform.python_version(),
+        "runtimes": {name: _probe(name, settings) for name in runtimes},
+    }
+
+
+def physical_cores() -> int:
+    """The cores that this process may use: hyperthreads count once, and a container's quota holds."""
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    cores = len({read_text(topology.format(cpu)) or cpu for cpu in allowed})
+    with suppress(ValueError):
+        quota, period = (read_text("/sys/fs/cgroup/cpu.max") or "").split()
+        cores = min(cores, math.ceil(int(quota) / int(period)))
+    return cores
+
+
+def module_fingerprint(*names: str) -> str:
+    """Changes when one of these top-level modules is installed, removed or replaced. Imports none."""
+    origins = [getattr(find_spec(name), "origin", None) for name in names]
+    return repr([(origin, origin and modified(Path(origin))) for origin in origins])
+
+
+def _probe(runtime: str, settings: dict[str, Any]) -> dict[str, Any]:
+    # Importing a runtime would disturb a measurement that is under way, so the answer is kept.
+    fingerprint = repr([__file__, sys.executable, driver(runtime).fingerprint(settings)])
+    work_dir = Path(settings["work_dir"])
+    kept = work_dir / "probes" / f"{runtime}-{hashlib.sha256(fingerprint.encode()).hexdigest()[:16]}.json"
+    info = read_json(kept)
+    if info is None:
+        try:
+            with Worker(work_dir) as worker:
+                info = worker.call(f"{runtime}_driver:probe", settings)
+        except WorkError as error:
+            return {"problem": str(error)}
+        if info.get("version") and not info.get("problem"):
+            with suppress(OSError):
+                kept.parent.mkdir(exist_ok=True)
+                write_json(kept, info)
+    return info

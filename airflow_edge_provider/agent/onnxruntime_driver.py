@@ -1,0 +1,182 @@
+"""ONNX Runtime on the device, from 1.16 on. It needs numpy, but not the onnx package.
+
+A subject holds ``provider``, ``provider_options`` and ``threads``.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import re
+import statistics
+import time
+from bisect import bisect_right
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Callable, Iterable, Iterator
+
+from .hardware import module_fingerprint
+from .task import Task, WorkError, run_error
+
+if TYPE_CHECKING:
+    from .batches import Feed
+
+CPU = "CPUExecutionProvider"
+_SKIPPED_RUNS = 2
+_LAYER_RUNS, _MIN_LAYER_RUNS, _LAYER_S = 30, 3, 1.0
+_KERNEL = "_kernel_time"
+
+
+def fingerprint(settings: dict[str, Any]) -> str:
+    return module_fingerprint("onnxruntime", "onnx", "numpy")
+
+
+def probe(settings: dict[str, Any]) -> dict[str, Any]:
+    from importlib import metadata
+
+    try:
+        import numpy
+        import onnxruntime
+    except ImportError as error:
+        return {"problem": str(error) or "its import failed"}
+    try:
+        onnx = metadata.version("onnx")
+    except metadata.PackageNotFoundError:
+        onnx = None
+    details = {"providers": onnxruntime.get_available_providers(), "onnx": onnx, "numpy": numpy.__version__}
+    return {"version": onnxruntime.__version__, "details": details}
+
+
+def new_session(subject: dict[str, Any], profile_prefix: str | None = None) -> Any:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = subject.get("threads") or 0
+    options.log_severity_level = 3
+    if subject.get("as_written"):
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if profile_prefix:
+        options.enable_profiling, options.profile_file_prefix = True, profile_prefix
+    provider = subject.get("provider", CPU)
+    providers = [(provider, subject.get("provider_options") or {})] + ([] if provider == CPU else [(CPU, {})])
+    try:
+        session = onnxruntime.InferenceSession(subject["model"], options, providers=providers)
+    except Exception as error:  # its exceptions share no narrower base class
+        raise load_error(
+            str(error).replace(subject["model"], "the model"), onnxruntime.__version__
+        ) from error
+    session.disable_fallback()
+    if provider not in session.get_providers():
+        raise WorkError(
+            f"{provider} is installed but did not start, and ONNX Runtime would have used the CPU",
+            "check its driver and libraries on the device; the job's log has the reason",
+            "input",
+        )
+    return session
+
+
+def load_error(text: str, version: str) -> WorkError:
+    ir = re.search(r"IR version: (\d+), max supported IR version: (\d+)", text)
+    if ir:
+        return WorkError(
+            f"the model has IR version {ir.group(1)}, and ONNX Runtime {version} reads up to {ir.group(2)}",
+            "upgrade onnxruntime on the device, or lower the IR version: edgebench export MODEL --opset 17",
+            "input",
+        )
+    if "bad_alloc" in text or "Failed to allocate" in text:
+        return WorkError(f"too little memory to load the model: {text}", "free memory on the device")
+    remedy = "use a runtime that has the model's operators and opset, or export it with another opset"
+    return WorkError(f"ONNX Runtime {version} cannot load the model: {text}", remedy, "input")
+
+
+def _bind(feed: Feed) -> Feed:
+    return {name: array.astype(object) if array.dtype.kind == "U" else array for name, array in feed.items()}
+
+
+def _run(session: Any, feed: Feed) -> list[Any]:
+    try:
+        return session.run(None, feed)
+    except Exception as error:
+        raise run_error(error) from error
+
+
+def _arrays(name: str, value: Any) -> Feed:
+    """An output as arrays. Classical ML gives sequences, and maps from class to score."""
+    import numpy as np
+
+    if isinstance(value, dict):
+        value = [value]
+    if not isinstance(value, list):
+        return {name: np.asarray([] if value is None else value)}
+    if value and isinstance(value[0], dict):
+        keys = sorted(value[0])
+        scores = np.array([[row[key] for key in keys] for row in value], dtype=np.float32)
+        return {name: scores, f"{name}.keys": np.array([keys] * len(value))}
+    if len({np.shape(each) for each in value}) > 1:
+        return {f"{name}.{index}": np.asarray(each) for index, each in enumerate(value)}
+    return {name: np.asarray(value)}
+
+
+def run_batches(subject: dict[str, Any], batches: Iterable[Feed]) -> Iterator[Feed]:
+    session = new_session(subject)
+    names = [output.name for output in session.get_outputs()]
+    for feed in batches:
+        values = zip(names, _run(session, _bind(feed)))
+        yield {key: array for name, value in values for key, array in _arrays(name, value).items()}
+
+
+def prepare(subject: dict[str, Any]) -> Feed:
+    import onnxruntime  # noqa: F401 - its import is not the model's load time
+
+    from .batches import Batches
+
+    return _bind(Batches(Path(subject["inputs"]))[0])
+
+
+def open_session(subject: dict[str, Any], feed: Feed) -> Callable[[], object]:
+    return functools.partial(new_session(subject).run, None, feed)
+
+
+def invoke(task: Task, subject: dict[str, Any]) -> dict[str, Any]:
+    task.call("onnxruntime_driver:write_outputs", task.resolve(subject), str(task.out / "outputs.npz"))
+    return {}
+
+
+def write_outputs(subject: dict[str, Any], path: str) -> None:
+    from .batches import Batches, write_batches
+
+    write_batches(Path(path), run_batches(subject, Batches(Path(subject["inputs"]))))
+
+
+def layers(task: Task, subject: dict[str, Any]) -> list[dict[str, Any]]:
+    return task.call("onnxruntime_driver:trace_layers", subject)
+
+
+def trace_layers(subject: dict[str, Any]) -> list[dict[str, Any]]:
+    feed = prepare(subject)
+    session = new_session(subject, profile_prefix="trace")
+    started = time.monotonic()
+    for done in range(_SKIPPED_RUNS + _LAYER_RUNS):
+        if done >= _SKIPPED_RUNS + _MIN_LAYER_RUNS and time.monotonic() - started > _LAYER_S:
+            break
+        _run(session, feed)
+    trace = Path(session.end_profiling())
+    events = json.loads(trace.read_bytes().decode(errors="replace"), strict=False)
+    trace.unlink()
+    return summarize_trace(events)
+
+
+def summarize_trace(events: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Each node's median time per run. A trace is megabytes, so it is reduced before it travels."""
+    starts = sorted(event["ts"] for event in events if event.get("name") == "model_run")
+    skipped = _SKIPPED_RUNS if len(starts) > _SKIPPED_RUNS else 0
+    nodes: dict[tuple[str, str, str], list[float]] = {}
+    for event in events:
+        if event.get("cat") == "Node" and event["name"].endswith(_KERNEL):
+            key = (event["name"][: -len(_KERNEL)], event["args"]["op_name"], event["args"]["provider"])
+            run = bisect_right(starts, event["ts"]) - 1
+            if run >= skipped:
+                nodes.setdefault(key, [0.0] * (len(starts) - skipped))[run - skipped] += event["dur"]
+    return [
+        {"name": name, "op_type": op_type, "provider": provider, "ms": statistics.median(times) / 1e3}
+        for (name, op_type, provider), times in nodes.items()
+    ]

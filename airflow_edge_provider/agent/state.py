@@ -1,0 +1,115 @@
+"""The state of the device around a measurement, as far as it shows it."""
+
+from __future__ import annotations
+
+import os
+import re
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Callable
+
+HOT_C = 80.0
+BUSY_PERCENT = 35.0
+# Waiting cools a device, but rarely ends someone else's work.
+BUSY_WAIT_S = 5.0
+_WINDOW_S = 0.1
+_THROTTLE_BITS = ("under-voltage", "frequency capped", "throttled", "soft temperature limit")
+
+
+def read_text(path: str | Path) -> str | None:
+    try:
+        return Path(path).read_bytes().decode(errors="replace").strip("\0\n ")
+    except (OSError, TypeError):  # some Orin thermal zones answer a read with EAGAIN
+        return None
+
+
+def _number(path: Path) -> int | None:
+    with suppress(ValueError):
+        return int(read_text(path) or "")
+    return None
+
+
+def proc_kilobytes(path: str, key: str) -> int | None:
+    found = re.search(rf"^{key}:\s+(\d+) kB", read_text(path) or "", re.M)
+    return int(found.group(1)) if found else None
+
+
+def has_room(pid: int) -> bool:
+    """Whether a second process like this one would fit in memory, with some to spare."""
+    peak = proc_kilobytes(f"/proc/{pid}/status", "VmHWM")
+    available = proc_kilobytes("/proc/meminfo", "MemAvailable")
+    return peak is None or available is None or available > 1.25 * peak
+
+
+def throttling(text: str) -> list[str] | None:
+    """What a Raspberry Pi's ``vcgencmd get_throttled`` says is happening now."""
+    found = re.search(r"throttled=(0x[0-9a-fA-F]+)", text)
+    if not found:
+        return None
+    return [name for bit, name in enumerate(_THROTTLE_BITS) if int(found.group(1), 16) >> bit & 1]
+
+
+def read(sys_root: Path = Path("/sys")) -> dict[str, Any]:
+    policies = sorted(sys_root.glob("devices/system/cpu/cpufreq/policy*"))
+    governors = sorted({read_text(policy / "scaling_governor") or "" for policy in policies} - {""})
+    kilohertz = [_number(policy / "scaling_cur_freq") for policy in policies]
+    degrees = [
+        _number(zone / "temp")
+        for zone in sys_root.glob("class/thermal/thermal_zone*")
+        if "pmic" not in (read_text(zone / "type") or "").lower()  # a constant on Jetsons
+    ]
+    throttled = None
+    with suppress(OSError, subprocess.SubprocessError):
+        answer = subprocess.run(["vcgencmd", "get_throttled"], capture_output=True, text=True, timeout=5)
+        throttled = throttling(answer.stdout)
+    return {
+        "load": round(os.getloadavg()[0], 2),
+        "governor": ",".join(governors) or None,
+        "frequency_mhz": max((each / 1000 for each in kilohertz if each), default=None),
+        "temperature_c": max((each / 1000 for each in degrees if each), default=None),
+        "throttling": throttled,
+    }
+
+
+def busy_percent() -> float | None:
+    """How much of the whole CPU others use just now. The load average lags, and counts our own last job."""
+
+    def ticks() -> tuple[int, int]:
+        fields = [int(each) for each in (read_text("/proc/stat") or "").split("\n")[0].split()[1:9]]
+        return sum(fields), sum(fields[3:5])
+
+    total, idle = ticks()
+    time.sleep(_WINDOW_S)
+    later_total, later_idle = ticks()
+    return round(100 - 100 * (later_idle - idle) / (later_total - total)) if later_total > total else None
+
+
+def _heat(now: dict[str, Any]) -> list[str]:
+    found = [f"throttling ({', '.join(now['throttling'])})"] if now["throttling"] else []
+    return found + ([f"hot ({now['temperature_c']:.0f} °C)"] if (now["temperature_c"] or 0) >= HOT_C else [])
+
+
+def settle(limit_s: float, say: Callable[[str], None]) -> tuple[dict[str, Any], list[str]]:
+    """Wait, within the limit, for a cool and idle device. Returns its state, and warnings if it is not."""
+    started = time.monotonic()
+    announced = False
+    while True:
+        now = {**read(), "busy_percent": busy_percent()}
+        heat = _heat(now)
+        busy = [f"busy ({now['busy_percent']}% CPU)"] if (now["busy_percent"] or 0) > BUSY_PERCENT else []
+        waited = time.monotonic() - started
+        troubles = " and ".join(heat + busy)
+        if not troubles:
+            return now, []
+        if waited >= (limit_s if heat else min(limit_s, BUSY_WAIT_S)):
+            return now, [f"the device was {troubles} when measuring began, after a wait of {waited:.0f} s"]
+        if not announced:
+            say(f"the device is {troubles}: waiting")
+            announced = True
+        time.sleep(1.0 if heat else _WINDOW_S)
+
+
+def troubles_after(now: dict[str, Any]) -> list[str]:
+    return [f"the device was {trouble} when measuring ended" for trouble in _heat(now)]

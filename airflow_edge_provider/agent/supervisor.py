@@ -1,0 +1,177 @@
+"""One detached job: take the lock, get the files, run the items, write the result, all within deadlines."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import signal
+import time
+import traceback
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any
+
+from . import cache
+from .blobs import file_hash
+from .jobdir import JobDir, modified, read_json, write_json
+from .task import Task, WorkError, lookup, problem_of
+
+# Transfers happen under the job's lock, so that they disturb nobody's measurement. A controller that
+# stays away this long loses it.
+LEASE_S = 60.0
+LARGE_OUTPUT_BYTES = 4 << 20
+_RESERVE_BYTES = 64 << 10
+_TICK_S = 0.01
+
+
+class _DeadlineError(BaseException):
+    """Not an ``Exception``, so that no runner can swallow it."""
+
+
+class Supervisor:
+    def __init__(self, folder: JobDir, lock: IO[bytes]) -> None:
+        self.folder = folder
+        self.lock = lock
+        self.job = read_json(folder.spec)
+        self.outcomes: dict[str, dict[str, Any]] = {}
+        self.kept: list[Path] = []
+        self.expires_at = time.monotonic() + (self.job["expires_s"] or float("inf"))
+        self.limit_bytes = self.job["settings"]["cache_gb"] * 1e9
+        self.overdue = WorkError("")
+
+    def run(self) -> None:
+        reserve = self.folder.path / "reserve"  # so that a full disk can still be reported
+        try:
+            reserve.write_bytes(bytes(_RESERVE_BYTES))
+            self._deadline(
+                self.job["lock_timeout_s"],
+                "the job waited {:g} s for the device's lock and its files",
+                "spread the jobs over more time or devices, or raise lock_timeout_s",
+            )
+            self._acquire()
+            self._deadline(
+                self.job["timeout_s"], "the job ran past its deadline of {:g} s", "raise timeout_s"
+            )
+            write_json(self.folder.state, {"state": "running"})
+            print("running", flush=True)
+            for index, item in enumerate(self.job["items"]):
+                self.outcomes[item["name"]] = self._run_item(index, item)
+            signal.setitimer(signal.ITIMER_REAL, 0)
+        except (_DeadlineError, OSError, WorkError) as error:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            problem = problem_of(self.overdue if isinstance(error, _DeadlineError) else error)
+            for item in self.job["items"]:
+                self.outcomes.setdefault(item["name"], {"problem": problem})
+        self.folder.kill_children()
+        with suppress(OSError):
+            reserve.unlink()
+        self._finish()
+
+    def _deadline(self, seconds: float, cause: str, remedy: str) -> None:
+        left = self.expires_at - time.monotonic()
+        self.overdue = WorkError(cause.format(seconds), remedy, "timeout")
+        if left < seconds:
+            self.overdue = WorkError("the job outlived its task", "raise execution_timeout", "timeout")
+        signal.setitimer(signal.ITIMER_REAL, max(min(seconds, left), 0.001))
+
+    def _try_lock(self) -> bool:
+        try:
+            fcntl.flock(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
+    def _acquire(self) -> None:
+        """Return holding the lock, with every file in place."""
+        work_dir, parts = self.folder.work_dir, cache.parts_of(self.job)
+        while True:
+            if not self._try_lock():
+                print("waiting for the device's lock", flush=True)
+                fcntl.flock(self.lock, fcntl.LOCK_EX)
+            cache.sweep(work_dir)
+            for ref in cache.drop_damaged(work_dir, parts):
+                print(f"the cached {parts[ref]['name']} is damaged and will be sent again", flush=True)
+            cache.evict(work_dir, self.limit_bytes, self.job, spare=True)
+            if self._await_files(list(parts)):
+                return
+            write_json(self.folder.state, {"state": "waiting"})
+            fcntl.flock(self.lock, fcntl.LOCK_UN)
+            seen = modified(self.folder.polled)
+            while modified(self.folder.polled) == seen:
+                time.sleep(0.2)
+
+    def _await_files(self, refs: list[str]) -> bool:
+        asked: list[str] = []
+        lease = _Lease(self.folder)
+        while missing := [ref for ref in refs if not cache.path_of(self.folder.work_dir, ref).exists()]:
+            if missing != asked:
+                write_json(self.folder.state, {"state": "needs_files", "needs": missing})
+                asked = missing
+            if not lease.tick():
+                return False
+        return True
+
+    def _run_item(self, index: int, item: dict[str, Any]) -> dict[str, Any]:
+        task = Task(
+            work_dir=self.folder.work_dir,
+            scratch=self.folder.path / "scratch" / str(index),
+            out=self.folder.out / str(index),
+            log=self.folder.log,
+            settings=self.job["settings"],
+        )
+        try:
+            task.scratch.mkdir(parents=True)
+            task.out.mkdir(parents=True)
+            value = lookup(item["runner"])(task, item["args"])
+        except Exception as error:  # noqa: BLE001 - each item has its own outcome
+            if not isinstance(error, (WorkError, OSError)):
+                traceback.print_exc()
+            return {"problem": problem_of(error)}
+        self.kept += [task.out / name for name in task.kept]
+        return {"value": value}
+
+    def _finish(self) -> None:
+        paths = [path for path in sorted(self.folder.out.rglob("*")) if path.is_file()]
+        hashes = {path: file_hash(path) for path in paths}
+        locked = self._try_lock()
+        if locked:
+            for path in self.kept:
+                cache.adopt(self.folder.work_dir, path, hashes[path])
+            with suppress(OSError):
+                cache.evict(self.folder.work_dir, self.limit_bytes, self.job, spare=False)
+        names = [item["name"] for item in self.job["items"]]
+        files = {str(path.relative_to(self.folder.path)): sha256 for path, sha256 in hashes.items()}
+        large = sum(path.stat().st_size for path in paths) > LARGE_OUTPUT_BYTES
+        write_json(self.folder.result, {"items": names, "outcomes": self.outcomes, "files": files})
+        lease = _Lease(self.folder)
+        while locked and large and self.folder.result.exists() and not self.folder.fetched.exists():
+            if not lease.tick():
+                break
+
+
+class _Lease:
+    """Lasts while a transfer makes progress. It uses the monotonic clock: boards set theirs late."""
+
+    def __init__(self, folder: JobDir) -> None:
+        self._folder = folder
+        self._seen = modified(folder.moving)
+        self._since = time.monotonic()
+
+    def tick(self) -> bool:
+        time.sleep(_TICK_S)
+        if modified(self._folder.moving) != self._seen:
+            self._seen, self._since = modified(self._folder.moving), time.monotonic()
+        return time.monotonic() - self._since < LEASE_S
+
+
+def _on_alarm(*_: object) -> None:
+    raise _DeadlineError
+
+
+def main(path: str) -> None:
+    folder = JobDir(Path(path))
+    signal.signal(signal.SIGALRM, _on_alarm)
+    with open(folder.work_dir / "lock", "ab") as lock:
+        Supervisor(folder, lock).run()
+        # Where there is no /proc, the process group is the only way to reach what is left.
+        os.killpg(0, signal.SIGKILL)

@@ -1,0 +1,81 @@
+"""From timed runs to latency figures and verdicts. The process, not the run, is the unit of sampling."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from airflow_edge_provider.agent import pairing
+from airflow_edge_provider.records import Latency, Verdict
+
+Process = dict[str, Any]  # as agent/measure.py describes it
+
+ALPHA = 0.05  # the chance of a false "slower" that a whole night may have
+# Fewer runs than this say nothing about the tail.
+RUNS_FOR_P90 = 100
+RUNS_FOR_P99 = 1000
+
+
+def samples_of(processes: Sequence[Process]) -> list[float]:
+    return [ms for process in processes for block in process["blocks"] for ms in block]
+
+
+def count_runs(processes: Sequence[Process]) -> int:
+    return len(samples_of(processes)) or sum(process["summary"]["count"] for process in processes)
+
+
+def summarize(processes: Sequence[Process]) -> Latency:
+    medians = [pairing.process_median(process) for process in processes]
+    median = statistics.median(medians)
+    ci95 = None
+    if len(medians) > 1:
+        low, high = pairing.interval([math.log(each) for each in medians])
+        spread = math.sqrt(high / low)
+        ci95 = (median / spread, median * spread)
+    samples = samples_of(processes)
+    if not samples:  # a tool that reports only its own summary
+        summaries = [process["summary"] for process in processes]
+        mean = statistics.fmean([each["mean"] for each in summaries], [each["count"] for each in summaries])
+        fastest = min(each["min"] for each in summaries)
+        return Latency(median=median, mean=mean, min=fastest, p90=None, p99=None, ci95=ci95)
+    centiles = statistics.quantiles(samples, n=100, method="inclusive") if len(samples) > 1 else []
+    return Latency(
+        median=median,
+        mean=statistics.fmean(samples),
+        min=min(samples),
+        p90=centiles[89] if len(samples) >= RUNS_FOR_P90 else None,
+        p99=centiles[98] if len(samples) >= RUNS_FOR_P99 else None,
+        ci95=ci95,
+    )
+
+
+class Judgement(NamedTuple):
+    ratio: float
+    ci95: tuple[float, float] | None
+    verdict: Verdict
+    p_slower: float | None
+
+
+def verdict_of(ratio: float, ci95: tuple[float, float] | None, threshold: float) -> Verdict:
+    """A change must be both clear (the interval excludes 1) and larger than the threshold."""
+    if ci95 is None:
+        return "inconclusive"
+    low, high = ci95
+    if low > 1 and ratio > 1 + threshold:
+        return "slower"
+    if high < 1 and ratio < 1 - threshold:
+        return "faster"
+    return "same" if low >= 1 - threshold and high <= 1 + threshold else "inconclusive"
+
+
+def judge(baseline: Sequence[Process], candidate: Sequence[Process], threshold: float) -> Judgement:
+    logs = [pairing.log_ratio(*pair) for pair in zip(baseline, candidate, strict=True)]
+    centre = statistics.fmean(logs)
+    ci95 = p_slower = None
+    if len(logs) > 1:
+        ci95 = pairing.interval(logs)
+        error = max(statistics.stdev(logs) / math.sqrt(len(logs)), 1e-12)
+        p_slower = 1 - pairing.t_cdf(centre / error, len(logs) - 1)
+    return Judgement(math.exp(centre), ci95, verdict_of(math.exp(centre), ci95, threshold), p_slower)

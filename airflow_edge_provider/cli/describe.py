@@ -1,0 +1,134 @@
+"""A record, for a person."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from airflow_edge_provider.analysis.gate import describe_accuracy
+from airflow_edge_provider.cli.output import print_json, print_line, print_pairs, print_table
+from airflow_edge_provider.records import (
+    Accuracy,
+    Artifact,
+    Comparison,
+    Contrast,
+    Failure,
+    Invocation,
+    Night,
+    Profile,
+    Record,
+)
+from airflow_edge_provider.report import words
+
+
+def _accuracy(accuracy: Accuracy | None) -> str | None:
+    if accuracy is None:
+        return None
+    state = "unverified" if not accuracy.verified else "passed" if accuracy.passed else "FAILED"
+    largest = "" if accuracy.max_diff is None else f"; largest difference {accuracy.max_diff:.2g}"
+    return f"{state}: {describe_accuracy(accuracy)}{largest}"
+
+
+def _contrast(contrast: Contrast | None) -> dict[str, Any]:
+    if contrast is None:
+        return {}
+    figures = "the same file" if contrast.identical else words.change(contrast.ratio, contrast.ci95)
+    return {
+        "verdict": f"{contrast.verdict}: {figures}",
+        "medians": f"baseline {words.ms(contrast.baseline_ms)}, candidate {words.ms(contrast.candidate_ms)}",
+        "because of": ", ".join(map(words.layer_change, contrast.layer_changes)),
+    }
+
+
+def _profile(record: Profile) -> dict[str, Any]:
+    latency = record.latency_ms
+    interval = f" (95%: {words.ms(latency.ci95[0])} to {words.ms(latency.ci95[1])})" if latency.ci95 else ""
+    spread = {"min": latency.min, "mean": latency.mean, "p90": latency.p90, "p99": latency.p99}
+    units = record.layers_by_compute_unit or {}
+    return {
+        "median": f"{words.ms(latency.median)}{interval}",
+        "spread": ", ".join(f"{name} {words.ms(value)}" for name, value in spread.items() if value),
+        "runs": f"{record.runs} in {record.processes} processes",
+        "fps": record.fps and f"{record.fps:.1f}",
+        "load": words.ms(record.load_ms),
+        "peak memory": record.peak_memory_mb and f"{record.peak_memory_mb:.0f} MB",
+        "layers": ", ".join(f"{count} on {unit}" for unit, count in units.items()),
+        "on the CPU": ", ".join(record.cpu_fallback_layers),
+        **_contrast(record.comparison),
+    }
+
+
+def _fields(record: Record) -> dict[str, Any]:
+    match record:
+        case Artifact():
+            return {
+                "file": record.uri,
+                "size": f"{words.megabytes(record.size_bytes)}{', from the cache' if record.cached else ''}",
+                "inputs": words.specs(record.input_specs),
+                "outputs": words.specs(record.output_specs),
+                "accuracy": _accuracy(record.accuracy) or (None if record.verified else "unverified"),
+                **{key.replace("_", " "): value for key, value in record.details.items() if _is_short(value)},
+            }
+        case Profile():
+            return _profile(record)
+        case Invocation():
+            outputs = words.specs(record.output_specs)
+            return {"file": record.uri, "outputs": outputs, "accuracy": _accuracy(record.accuracy)}
+        case Comparison():
+            return _contrast(record)
+        case Failure():
+            return {"status": record.status, "cause": record.cause, "remedy": record.remedy}
+    return {}
+
+
+def _is_short(value: Any) -> bool:
+    return isinstance(value, int | float | str) and not isinstance(value, bool) and len(str(value)) < 60
+
+
+def headline(record: Record) -> str:
+    """The one figure or word that a list shows."""
+    match record:
+        case Artifact():
+            unverified = "" if record.verified else ", unverified"
+            return f"{record.format} {record.precision}, {words.megabytes(record.size_bytes)}{unverified}"
+        case Profile():
+            return f"{record.precision} {words.ms(record.latency_ms.median)}{'' if record.verified else ', unverified'}"
+        case Invocation():
+            return f"{record.precision} {(_accuracy(record.accuracy) or '').partition(':')[0]}".strip()
+        case Comparison():
+            return f"{record.verdict} {words.change(record.ratio)}"
+        case Failure() | Night():
+            return record.status
+    return ""
+
+
+def tags_of(record: Record) -> str:
+    return " ".join(f"{key}={value}" for key, value in record.tags.items())
+
+
+def print_record(record: Record, as_json: bool) -> None:
+    if as_json:
+        print_json(record.to_dict())
+    elif isinstance(record, Night):
+        print_table(words.CELL_HEADER, map(words.cell_row, record.cells))
+        print_line(f"\n{record.summary}")
+        print_line(f"Report: {record.report_uri}")
+    else:
+        model = getattr(record, "model", None)
+        precision = getattr(record, "precision", None)
+        head = {
+            "id": record.id,
+            "name": record.name,
+            "model": f"{model} ({precision})" if precision else model,
+            "device": record.device and record.device.name,
+            "tags": tags_of(record),
+        }
+        print_pairs(head | _fields(record))
+        if isinstance(record, Profile) and record.slowest_layers:
+            print_line("")
+            rows = [
+                (each.name, each.op_type, each.compute_unit, words.ms(each.ms))
+                for each in record.slowest_layers
+            ]
+            print_table(("slowest layers", "operator", "unit", "time"), rows)
+    for warning in record.warnings:
+        print_line(f"Warning: {warning}", "yellow", stderr=True)

@@ -1,0 +1,113 @@
+"""A step's options as flags, and flags' text as values."""
+
+from __future__ import annotations
+
+import inspect
+import json
+import re
+import types
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+import typer
+from pydantic.fields import FieldInfo
+
+from airflow_edge_provider.errors import InputError
+
+_SHAPE = re.compile(r"(?P<name>.+)[=:]\s*\[?(?P<dims>\d+(?:\s*[x,]\s*\d+)*)?\]?")
+
+
+def _kinds(annotation: Any) -> Iterator[Any]:
+    """The plain types, and the literal values, that an annotation allows."""
+    origin = get_origin(annotation)
+    if origin is Annotated:
+        yield from _kinds(get_args(annotation)[0])
+    elif origin in (Union, types.UnionType):
+        for each in get_args(annotation):
+            yield from _kinds(each)
+    elif origin is Literal:
+        yield from get_args(annotation)
+    elif annotation is not type(None):
+        yield origin or annotation
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def option(
+    name: str, kind: Any, text: str, *flags: str, default: Any = None, **details: Any
+) -> inspect.Parameter:
+    info = typer.Option(*(flags or [flag_of(name)]), help=text, show_default=False, **details)
+    return parameter(name, Annotated[kind, info], default)
+
+
+def parameter(name: str, annotation: Any, default: Any = inspect.Parameter.empty) -> inspect.Parameter:
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+def parameter_for(name: str, field: FieldInfo) -> inspect.Parameter | None:
+    """Flags carry text, which the step validates as it does an operator's arguments. None: code only."""
+    kinds = list(_kinds(field.annotation))
+    text = field.description or ""
+    if field.is_required():
+        return parameter(name, Annotated[str, typer.Argument(metavar=name.upper(), help=text)])
+    if field.default not in (None, {}, [], ()):
+        text += f" Default: {str(field.default).lower()}."
+    if kinds == [bool]:
+        return option(name, bool | None, text, f"{flag_of(name)}/--no-{flag_of(name)[2:]}")
+    if choices := [kind for kind in kinds if isinstance(kind, str)]:
+        return option(name, str | None, text, metavar="|".join(choices))
+    if list not in kinds and (scalar := next((kind for kind in (str, float, int) if kind in kinds), None)):
+        return option(name, str | None, text, metavar="TEXT" if scalar is str else "N")
+    if dict in kinds:
+        metavar = "NAME=1x3x224x224" if name == "shapes" else "KEY=VALUE"
+        return option(name, list[str] | None, f"{text} Repeat it, or give JSON.", metavar=metavar)
+    if list in kinds:
+        return option(name, list[str] | None, f"{text} Repeat it for more.", metavar="TEXT")
+    return None
+
+
+def value_for(name: str, field: FieldInfo, given: Any) -> Any:
+    takes_dict = dict in _kinds(field.annotation)
+    if isinstance(given, str) and takes_dict and given.startswith("{"):
+        return _json(name, given)
+    if not (isinstance(given, list) and takes_dict):
+        return given
+    merged: dict[str, Any] = {}
+    for text in given:
+        if text.lstrip().startswith("{"):
+            merged |= _json(name, text)
+        elif name == "dynamic_axes":
+            merged |= parse_shapes(text)
+        else:
+            merged |= parse_shapes(text) if name == "shapes" else parse_pairs([text], flag_of(name))
+    return merged
+
+
+def _json(name: str, text: str) -> dict[str, Any]:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise InputError(f"{flag_of(name)} is not valid JSON: {error}", "check its quotes") from error
+
+
+def parse_shapes(text: str) -> dict[str, list[int]]:
+    """``x=1x3x224x224``; also with a colon or commas, and several in one, as trtexec writes them."""
+    shapes = {}
+    for each in re.split(r",(?=[^,]*[=:])", text):
+        match = _SHAPE.fullmatch(each.strip())
+        if not match:
+            raise InputError(f"--shapes {each!r} is not a shape", "write it as NAME=1x3x224x224")
+        shapes[match["name"]] = [int(dim) for dim in re.findall(r"\d+", match["dims"] or "")]
+    return shapes
+
+
+def parse_pairs(texts: Sequence[str] | None, flag: str = "--tag") -> dict[str, str]:
+    pairs = {}
+    for text in texts or ():
+        key, equals, value = text.partition("=")
+        if not (key and equals):
+            raise InputError(f"{flag} {text!r} is not KEY=VALUE", f"write it as {key or 'KEY'}=VALUE")
+        pairs[key] = value
+    return pairs

@@ -1,0 +1,121 @@
+"""The list of commands, and how they end. A command's module loads only when it is run."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import signal
+import sys
+from typing import Annotated, Any, ClassVar
+
+import typer
+from typer.core import TyperCommand, TyperGroup
+
+from airflow_edge_provider import __version__
+from airflow_edge_provider.errors import EdgebenchError
+
+# Name -> ("module:function" in this package, or "module:Step" under steps/; one line of help).
+_COMMANDS = {
+    "demo": ("nights:demo", "Run two example nights on this machine, through Airflow."),
+    "run": ("nights:run", "Run one night of a fleet file, through Airflow on SQLite."),
+    "init": ("settings:init", "Save the store and project that commands use by default."),
+    "show": ("records:show", "Show the settings in force, or one record."),
+    "doctor": ("devices:doctor", "Say what a device has and lacks."),
+    "list-devices": ("devices:list_devices", "List the known devices, or Device Farm's phones."),
+    "inspect": ("inspect:inspect", "Show an ONNX model's inputs, outputs and operators."),
+    "export": ("export:ExportStep", "Export a model to ONNX, and check the result."),
+    "optimize": ("optimize:OptimizeStep", "Optimize an ONNX graph, and check the result."),
+    "quantize": ("quantize:QuantizeStep", "Quantize an ONNX model to INT8, and check its accuracy."),
+    "profile": ("profile:ProfileStep", "Measure a model on a device or a phone."),
+    "invoke": ("invoke:InvokeStep", "Run a model on a device and fetch its outputs."),
+    "compare": ("profile:CompareStep", "Say whether a candidate is slower than a baseline."),
+    "promote": ("baselines:promote", "Make an artifact the baseline of its cells."),
+    "report": ("report:report", "Write a night as HTML, Markdown, CSV or JSON."),
+    "log": ("records:log", "List records, newest first."),
+    "tag": ("records:tag", "Set or remove a record's tags."),
+    "gc": ("gc:gc", "Prune old records and files from the store."),
+}
+_COMPILERS = {
+    "tensorrt": ("compile_tensorrt:TensorrtStep", "Build a TensorRT engine on a device."),
+    "tflite": ("compile_tflite:TfliteStep", "Convert an ONNX model to TFLite on this machine."),
+}
+
+
+class _LazyGroup(TyperGroup):
+    table: ClassVar[dict[str, tuple[str, str]]] = _COMMANDS
+
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        # Placeholders serve the list in --help and the suggestions for a misspelt name.
+        placeholders = {name: TyperCommand(name, help=text) for name, (_, text) in self.table.items()}
+        self.commands = {**placeholders, **self.commands}
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        if args[0] in self.table:
+            self.commands[args[0]] = _load(args[0], self.table[args[0]][0])
+        return super().resolve_command(ctx, args)
+
+
+class _CompileGroup(_LazyGroup):
+    table: ClassVar[dict[str, tuple[str, str]]] = _COMPILERS
+
+
+def _load(name: str, target: str) -> Any:
+    module, attribute = target.split(":")
+    if attribute.endswith("Step"):
+        from airflow_edge_provider.cli.steps import command_for
+
+        steps = importlib.import_module(f"airflow_edge_provider.steps.{module}")
+        function = command_for(getattr(steps, attribute))
+    else:
+        function = getattr(importlib.import_module(f"{__package__}.{module}"), attribute)
+    single = typer.Typer(add_completion=False, rich_markup_mode=None)
+    single.command(name)(function)
+    return typer.main.get_command(single)
+
+
+app = typer.Typer(
+    cls=_LazyGroup,
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.add_typer(
+    typer.Typer(cls=_CompileGroup, no_args_is_help=True),
+    name="compile",
+    help="Compile for TensorRT or TFLite.",
+)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Export, quantize, compile, profile and invoke ML models on edge devices.
+
+    Exit codes: 0 done, 1 the job or a gate failed, 2 bad input.
+    """
+
+
+def main() -> None:
+    # So that a closed terminal or a `kill` cancels the job too, unless nohup asked otherwise.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, signal.default_int_handler)
+    sys.path.append(os.getcwd())  # for package.module:function
+    try:
+        app(prog_name="edgebench")
+    except EdgebenchError as error:
+        from airflow_edge_provider.cli.output import print_error
+
+        print_error(error)
+        sys.exit(error.exit_code)

@@ -1,0 +1,103 @@
+"""A command for any step. Its flags come from the step's fields, so they match the operator's arguments."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from airflow_edge_provider.cli import flags
+from airflow_edge_provider.cli.describe import print_record
+from airflow_edge_provider.cli.devices import DEVICE_HELP, device_at
+from airflow_edge_provider.cli.output import print_json, working
+from airflow_edge_provider.cli.settings import JsonOption, ProjectOption, StoreOption, open_store
+from airflow_edge_provider.devices.base import Device
+from airflow_edge_provider.devices.device_farm.phone import Phone
+from airflow_edge_provider.errors import EdgebenchError, InputError
+from airflow_edge_provider.records import Record
+from airflow_edge_provider.runtimes.base import RunOptions
+from airflow_edge_provider.steps.base import Step
+from airflow_edge_provider.steps.runner import Limits, open_runner
+from airflow_edge_provider.steps.workspace import Labels
+from airflow_edge_provider.store import Store
+
+
+def _parameters(kind: type[Step]) -> list[inspect.Parameter]:
+    fields = dict(kind.model_fields)
+    if "model" in fields:  # an operator may have model_factory instead; a command may not
+        fields["model"] = type(fields["model"])(annotation=str, description=fields["model"].description)
+    own = [flags.parameter_for(name, field) for name, field in fields.items()]
+    found = [each for each in own if each]
+    if kind.uses_device:
+        found.insert(0, flags.option("device", str | None, DEVICE_HELP))
+        found.append(
+            flags.option("lock_timeout_s", float | None, "How long to wait for the device. Default: 7200.")
+        )
+    if issubclass(kind, RunOptions):
+        for name, field in Phone.model_fields.items():
+            text = f"Device Farm: {field.description}"
+            found.append(flags.option(name, list[str] | None if field.default == [] else str | None, text))
+    return [
+        *found,
+        flags.option("timeout_s", float | None, "The job's deadline, once it has the device."),
+        flags.option("name", str | None, "A name for the record."),
+        flags.option(
+            "tag", list[str] | None, "A tag for the record. Repeat it for more.", metavar="KEY=VALUE"
+        ),
+        flags.parameter("store", StoreOption, None),
+        flags.parameter("project", ProjectOption, None),
+        flags.parameter("as_json", JsonOption, False),
+    ]
+
+
+def _device(given: dict[str, Any]) -> Device:
+    phone = {name: given[name] for name in Phone.model_fields if name in given}
+    if not phone:
+        return device_at(given.get("device", "local"))
+    if "phone" not in phone or "device" in given:
+        cause = f"{flags.flag_of(next(iter(phone)))} is for Device Farm"
+        raise InputError(cause, "give --phone NAME, and no --device")
+    from airflow_edge_provider.cli.phones import open_phone
+
+    return open_phone(**phone)
+
+
+def run_step(step: Step, store: Store, device: Device, labels: Labels, limits: Limits, as_json: bool) -> None:
+    with open_runner(step, store, device, labels, limits) as runner:
+        try:
+            with working():
+                record = runner.run()
+        except EdgebenchError as error:
+            failure = runner.record_failure(error)
+            if as_json and not isinstance(error, InputError):
+                print_json(failure.to_dict())
+            raise type(error)(failure.cause, failure.remedy) from None
+    assert isinstance(record, Record)
+    print_record(record, as_json)
+
+
+def command_for(kind: type[Step]) -> Callable[..., None]:
+    def command(**values: Any) -> None:
+        given = {name: value for name, value in values.items() if value is not None and value != []}
+        fields = kind.model_fields
+        step = kind.of(
+            **{name: flags.value_for(name, fields[name], given[name]) for name in given.keys() & fields}
+        )
+        labels = Labels(name=given.get("name"), tags=flags.parse_pairs(given.get("tag")))
+        limits = Limits(given.get("timeout_s"), given.get("lock_timeout_s"))
+        with working():  # a connection id imports Airflow, which logs to standard output
+            device = _device(given)
+        run_step(
+            step,
+            open_store(given.get("store"), given.get("project")),
+            device,
+            labels,
+            limits,
+            given["as_json"],
+        )
+
+    parameters = _parameters(kind)
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {each.name: each.annotation for each in parameters}
+    command.__doc__ = kind.__doc__
+    return command

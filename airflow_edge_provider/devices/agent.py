@@ -1,0 +1,171 @@
+"""A device that runs our agent: the job protocol over one byte stream, reopened whenever it breaks."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from abc import abstractmethod
+from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, NonNegativeFloat, PositiveFloat
+from rich.filesize import decimal
+from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, wait_random_exponential
+
+from airflow_edge_provider.agent.blobs import file_hash
+from airflow_edge_provider.devices.base import Device, FileSource
+from airflow_edge_provider.devices.channel import Channel, LinkError
+from airflow_edge_provider.errors import DeviceOfflineError, JobError, StoreError
+from airflow_edge_provider.jobs import Job, JobResult, JobStatus, Outcome, Problem
+from airflow_edge_provider.records import DeviceInfo
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+DEFAULT_WORK_DIR = "~/.cache/edgebench"
+_FIRST_CONTACT_TRIES = 2
+_MAX_BREAKS = 50  # in one operation, however well reconnecting goes
+_PROBE_S = 180.0
+
+
+class AgentSettings(BaseModel):
+    """The connection extras that are ours."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    python: str = "python3"
+    work_dir: str = DEFAULT_WORK_DIR
+    cache_gb: PositiveFloat = 10
+    trtexec_path: str | None = None
+    benchmark_model_path: str | None = None
+    reconnect_s: NonNegativeFloat = 60
+
+
+class AgentDevice(Device):
+    def __init__(self, name: str, settings: AgentSettings) -> None:
+        self.name = name
+        self.settings = settings
+        self._channel: Channel | None = None
+        self._turn = asyncio.Lock()
+        self._contacts = 0
+
+    @abstractmethod
+    async def _open(self) -> Channel:
+        """Start the device's Python on ``channel.LOADER``. ``LinkError`` where it is worth another try."""
+
+    async def _drop(self) -> None:
+        channel, self._channel = self._channel, None
+        if channel:
+            await channel.close()
+
+    async def close(self) -> None:
+        await self._drop()
+
+    async def _attempt(self, operation: Callable[[Channel], Awaitable[T]]) -> T:
+        async with self._turn:
+            try:
+                if self._channel is None:
+                    self._channel = await self._open()
+                    await self._channel.greet(self.settings.model_dump())
+                    self._contacts += 1
+                return await operation(self._channel)
+            except BaseException:
+                await self._drop()  # it may be in the middle of a message
+                raise
+
+    async def _call(self, operation: Callable[[Channel], Awaitable[T]], *, patient: bool = True) -> T:
+        """Run an operation, reconnecting for up to ``reconnect_s`` after each break.
+
+        A device that was never reached and has no job of ours gets less patience, so that a dead
+        one costs seconds. One that answers and then hangs up is alive but crowded (MaxStartups).
+        """
+        contacts, since, breaks = -1, 0.0, 0
+
+        def give_up(state: RetryCallState) -> bool:
+            nonlocal contacts, since, breaks
+            error = state.outcome.exception() if state.outcome else None
+            if contacts != self._contacts:
+                contacts, since, breaks = self._contacts, time.monotonic(), breaks + 1
+                if contacts:
+                    log.warning("lost the connection to %s (%s); reconnecting", self.name, error)
+            if not (patient or contacts or getattr(error, "answered", False)):
+                return state.attempt_number >= _FIRST_CONTACT_TRIES
+            return breaks > _MAX_BREAKS or time.monotonic() - since >= self.settings.reconnect_s
+
+        retrying = AsyncRetrying(
+            retry=retry_if_exception_type(LinkError),
+            wait=wait_random_exponential(multiplier=0.25, max=4),
+            stop=give_up,
+            reraise=True,
+        )
+        try:
+            return await retrying(self._attempt, operation)
+        except LinkError as error:
+            raise DeviceOfflineError(
+                f"cannot reach {self.name}: {error}",
+                "check that it is on and on the network, and that its host and port are right",
+            ) from error
+
+    async def describe(self, runtimes: Sequence[str]) -> DeviceInfo:
+        reply = await self._call(
+            lambda c: c.ask("describe", _PROBE_S, runtimes=list(runtimes)), patient=False
+        )
+        return DeviceInfo(name=self.name, **reply)
+
+    async def start(self, job: Job, files: FileSource) -> None:
+        await self._call(lambda c: c.ask("start", job=job.to_dict()), patient=False)
+
+    async def poll(self, job_id: str, log_offset: int = 0, wait_s: float = 0) -> JobStatus:
+        request = {"job_id": job_id, "log_offset": log_offset, "wait_s": wait_s}
+        return JobStatus(**await self._call(lambda c: c.ask("poll", wait_s, **request)))
+
+    async def send(self, job_id: str, needs: Sequence[str], files: FileSource) -> None:
+        for ref in needs:
+            path = await asyncio.to_thread(files, ref)
+            # A resumed file may have begun with damaged bytes; a second try starts from nothing.
+            if not (await self._put(job_id, ref, path) or await self._put(job_id, ref, path)):
+                raise StoreError(
+                    f"{path} does not have the content that was recorded for it",
+                    "if it changed meanwhile, run the step again; if it is in the store, delete it first",
+                )
+
+    async def _put(self, job_id: str, ref: str, path: Path) -> bool:
+        async def put(channel: Channel) -> bool:
+            offset = (await channel.ask("put", _PROBE_S, job_id=job_id, ref=ref))["offset"]
+            if offset is None:
+                return True
+            size = decimal(path.stat().st_size - offset)
+            log.info("sending %s to %s (%s)", PurePosixPath(ref).name, self.name, size)
+            await channel.send_file(path, offset)
+            return (await channel.reply())["whole"]
+
+        return await self._call(put)
+
+    async def fetch(self, job_id: str, folder: Path) -> JobResult:
+        async def download(channel: Channel) -> dict[str, Any]:
+            have = {str(p.relative_to(folder)): p.stat().st_size for p in folder.rglob("*") if p.is_file()}
+            reply = await channel.ask("fetch", job_id=job_id, have=have)
+            for name, size in reply["sizes"].items():
+                if not (folder / name).resolve().is_relative_to(folder.resolve()):
+                    raise JobError(
+                        f"{self.name} offered a file outside the job: {name!r}", "check the device"
+                    )
+                await channel.receive_file(folder / name, size - have.get(name, 0))
+            return reply
+
+        reply = await self._call(download)
+        for name, sha256 in reply["files"].items():
+            if await asyncio.to_thread(file_hash, folder / name) != sha256:
+                raise JobError(f"{name} was damaged on {self.name}", "run the step again; check its storage")
+        outcomes = {}
+        for index, item in enumerate(reply["items"]):
+            outcome = reply["outcomes"][item]
+            problem = Problem(**outcome["problem"]) if "problem" in outcome else None
+            outcomes[item] = Outcome(folder / "out" / str(index), outcome.get("value") or {}, problem)
+        return JobResult(self.name, outcomes, folder / "log")
+
+    async def discard(self, job_id: str) -> None:
+        await self._call(lambda c: c.ask("discard", job_id=job_id))

@@ -1,0 +1,157 @@
+"""The controller's end of a conversation with the agent, over a process's standard streams."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import hashlib
+import json
+import zlib
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from airflow_edge_provider import agent
+from airflow_edge_provider.agent.bootstrap import GREETING
+from airflow_edge_provider.errors import InputError
+from airflow_edge_provider.jobs import Problem
+
+# The only text that the device's shell sees, besides the name of its Python. It reads the same in
+# sh, csh and fish, and needs no SFTP. Everything else arrives on standard input, as data.
+LOADER = "import sys;i=sys.stdin.buffer;exec(i.read(int(i.readline())))"
+
+_STALL_S = 60.0
+_CHUNK_BYTES = 256 << 10
+
+
+class LinkError(Exception):
+    """The stream could not be opened, or broke. ``answered``: something was listening."""
+
+    def __init__(self, reason: str, *, answered: bool = False) -> None:
+        super().__init__(reason)
+        self.answered = answered
+
+
+@functools.cache
+def _agent_archive() -> tuple[bytes, bytes]:
+    modules = sorted(resources.files(agent).iterdir(), key=lambda each: each.name)
+    sources = {each.name: each.read_text("utf-8") for each in modules if each.name.endswith(".py")}
+    return sources["bootstrap.py"].encode(), zlib.compress(json.dumps(sources).encode())
+
+
+class Channel:
+    """``process`` has asyncio's ``stdin``, ``stdout`` and ``stderr``; asyncssh's processes have too."""
+
+    def __init__(
+        self,
+        device: str,
+        process: Any,
+        close: Callable[[], Awaitable[None]],
+        breaks: tuple[type[Exception], ...] = (),
+    ) -> None:
+        self._device = device
+        self._process = process
+        self._breaks = (OSError, *breaks)
+        self._buffer = bytearray()
+        self._errors = b""
+        # Unread error output would fill its pipe and stop the agent.
+        self._draining = asyncio.create_task(self._drain_errors())
+        self._close = close
+
+    async def close(self) -> None:
+        self._draining.cancel()
+        await self._close()
+
+    async def _drain_errors(self) -> None:
+        try:
+            while chunk := await self._process.stderr.read(4096):
+                self._errors = (self._errors + chunk)[-1000:]
+        except self._breaks:
+            pass  # the same break reaches whoever reads the replies
+
+    @asynccontextmanager
+    async def _guard(self, seconds: float = 0) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(_STALL_S + seconds):
+                yield
+        except TimeoutError as error:
+            raise LinkError(f"no answer for {_STALL_S + seconds:.0f} s") from error
+        except self._breaks as error:
+            raise LinkError(str(error) or type(error).__name__, answered=True) from error
+
+    async def _write(self, data: bytes) -> None:
+        async with self._guard():
+            self._process.stdin.write(data)
+            await self._process.stdin.drain()
+
+    async def _fill(self, seconds: float = 0) -> None:
+        async with self._guard(seconds):
+            chunk = await self._process.stdout.read(4 * _CHUNK_BYTES)
+        if not chunk:
+            raise LinkError("the connection closed", answered=True)
+        self._buffer += chunk
+
+    async def _line(self, seconds: float = 0) -> bytes:
+        while (end := self._buffer.find(b"\n")) < 0:
+            await self._fill(seconds)
+        line = bytes(self._buffer[:end])
+        del self._buffer[: end + 1]
+        return line
+
+    def _parse(self, line: bytes) -> dict[str, Any]:
+        try:
+            reply = json.loads(line)
+        except ValueError as error:
+            raise LinkError(f"unexpected output: {line[:80]!r}", answered=True) from error
+        if problem := reply.pop("problem", None):
+            raise Problem(**problem).error(self._device)
+        return reply
+
+    async def greet(self, settings: dict[str, Any]) -> None:
+        """Send the agent along unasked, which saves a round trip, and skip what login scripts print."""
+        bootstrap, archive = _agent_archive()
+        version = hashlib.sha256(archive).hexdigest()[:16]
+        header = {"size": len(archive), "version": version, "min_python": [3, 8], "settings": settings}
+        try:
+            await self._write(
+                b"%d\n%b%b\n%b" % (len(bootstrap), bootstrap, json.dumps(header).encode(), archive)
+            )
+            while not (line := await self._line()).startswith(GREETING.encode()):
+                pass
+        except LinkError as error:
+            await asyncio.wait([self._draining], timeout=2)
+            await asyncio.sleep(0.1)  # the exit status follows the end of the streams
+            if (self._process.returncode or 0) <= 0:
+                raise
+            said = self._errors.decode(errors="replace").strip().splitlines() or ["no message"]
+            raise InputError(
+                f"{settings['python']!r} did not start on {self._device}: {said[-1]}",
+                "install Python 3.8 or later there, or give its path in the connection's python extra",
+            ) from error
+        self._parse(line.removeprefix(GREETING.encode()))
+
+    async def ask(self, op: str, takes_s: float = 0, /, **arguments: Any) -> dict[str, Any]:
+        await self._write(json.dumps({"op": op, **arguments}).encode() + b"\n")
+        return await self.reply(takes_s)
+
+    async def reply(self, takes_s: float = 0) -> dict[str, Any]:
+        return self._parse(await self._line(takes_s))
+
+    async def send_file(self, path: Path, offset: int) -> None:
+        with path.open("rb") as stream:
+            stream.seek(offset)
+            while chunk := stream.read(_CHUNK_BYTES):
+                await self._write(chunk)
+
+    async def receive_file(self, path: Path, size: int) -> None:
+        """Append the next ``size`` bytes of the stream."""
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("ab") as stream:
+            while size > 0:
+                if not self._buffer:
+                    await self._fill()
+                written = stream.write(self._buffer[:size])
+                del self._buffer[:written]
+                size -= written

@@ -1,0 +1,97 @@
+"""How to log in to a device, from an Airflow connection's fields or from an ``ssh://`` URL."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, SecretStr, ValidationError
+
+from airflow_edge_provider.devices.agent import AgentSettings
+from airflow_edge_provider.devices.names import SCHEME, device_name
+from airflow_edge_provider.errors import InputError, nearest
+
+_ALIASES = {"private_key_passphrase": "passphrase", "ignore_hostkey_verification": "no_host_key_check"}
+_FORM = "write it as ssh://user@host:port?key_file=PATH&python=PATH"
+
+
+class SSHSettings(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True, hide_input_in_errors=True)
+
+    name: str  # what records and messages call the device; never holds a secret
+    host: str = Field(min_length=1)
+    port: int | None = Field(None, ge=1, le=65535)
+    username: str | None = None
+    password: SecretStr | None = None
+    key_file: str | None = None
+    private_key: SecretStr | None = None
+    passphrase: SecretStr | None = None
+    look_for_keys: bool = True
+    host_key: str | None = None
+    known_hosts: str | None = None
+    no_host_key_check: bool = False
+    conn_timeout: PositiveFloat = 10
+    proxy_jump: str | None = None  # [user@]host[:port], with this device's keys and known hosts
+    jump: SSHSettings | None = None
+    agent: AgentSettings = AgentSettings()
+
+    @classmethod
+    def of(cls, name: str, extras: Mapping[str, Any], **login: Any) -> SSHSettings:
+        given = {_ALIASES.get(key, key): value for key, value in extras.items() if value not in (None, "")}
+        values = {key: given[key] for key in given.keys() & _SSH_EXTRAS}
+        values |= {key: value for key, value in login.items() if value not in (None, "")}
+        try:
+            return cls.model_validate({**values, "name": name, "agent": given})
+        except ValidationError as error:
+            first = error.errors()[0]
+            cause = f"device {name}: {first['loc'][-1]}: {first['msg']}"
+            raise InputError(cause, "correct it in the connection or URL") from None
+
+    @classmethod
+    def from_url(cls, url: str) -> SSHSettings:
+        try:
+            parts = urlsplit(url)
+            port = parts.port
+        except ValueError:
+            raise InputError("the device's URL has a bad host or port", _FORM) from None
+        # Not parse_qsl: a host key is base64, whose "+" is not a space.
+        pairs = (pair.partition("=") for pair in parts.query.split("&") if pair)
+        extras = {unquote(key): unquote(value) for key, _, value in pairs}
+        known = _SSH_EXTRAS | AgentSettings.model_fields.keys() | _ALIASES.keys()
+        for key in sorted(extras.keys() - known):
+            raise InputError(f"unknown option {key!r} in the device's URL", nearest(key, known))
+        if not parts.hostname:
+            raise InputError("the device's URL names no host", _FORM)
+        return cls.of(
+            device_name(url),
+            extras,
+            host=parts.hostname,
+            port=port,
+            username=unquote(parts.username or ""),
+            password=unquote(parts.password or ""),
+        )
+
+    @property
+    def has_secret(self) -> bool:
+        return bool(self.password or self.private_key or self.passphrase)
+
+    def jump_host(self) -> SSHSettings | None:
+        if self.jump or not self.proxy_jump:
+            return self.jump
+        *earlier, last = self.proxy_jump.split(",")
+        hop = SSHSettings.from_url(SCHEME + last.strip().removeprefix(SCHEME))
+        shared = ("key_file", "private_key", "passphrase", "known_hosts", "conn_timeout")
+        inherited = {key: getattr(self, key) for key in shared if key not in hop.model_fields_set}
+        return hop.model_copy(update={**inherited, "proxy_jump": ",".join(earlier) or None})
+
+
+_SSH_EXTRAS = SSHSettings.model_fields.keys() - {
+    "name",
+    "host",
+    "port",
+    "username",
+    "password",
+    "jump",
+    "agent",
+}

@@ -1,0 +1,93 @@
+"""Measure a model on a device."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from airflow_edge_provider.operators.base import DeviceOperator
+
+
+class RunOperator(DeviceOperator):
+    """The arguments of every operator that runs a model.
+
+    :param inputs: Data: an ``.npz`` or ``.npy`` file, a folder, a URL or ``package.module:function``.
+    :param target: ``cpu``, ``gpu``, ``igpu`` or ``npu``; or an execution provider or delegate by name.
+    :param target_options: Options of that provider or delegate.
+    :param threads: CPU threads. Default: one per physical core.
+    :param shapes: Sizes for inputs with dynamic dimensions, such as ``{"input_ids": [1, 128]}``.
+    :param streams: TensorRT: also measure throughput on this many streams.
+    :param tensorrt_version: TensorRT: which install to use.
+    """
+
+    template_fields: Sequence[str] = (*DeviceOperator.template_fields, "inputs", "target", "shapes")
+
+    def __init__(
+        self,
+        *,
+        inputs: Any = None,
+        target: str | None = None,
+        target_options: Mapping[str, Any] | None = None,
+        threads: int | None = None,
+        shapes: Mapping[str, Sequence[int]] | None = None,
+        streams: int | None = None,
+        tensorrt_version: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.inputs = inputs
+        self.target = target
+        self.target_options = target_options
+        self.threads = threads
+        self.shapes = shapes
+        self.streams = streams
+        self.tensorrt_version = tensorrt_version
+
+
+class MeasureOperator(RunOperator):
+    """The arguments of every operator that times a model.
+
+    :param runs: Timed runs per process. Default: sized to the model.
+    :param processes: Fresh processes. Default: 3; with a baseline, until the verdict is clear.
+    :param layers: Also time each layer, in a separate pass.
+    :param threshold: The smallest change against a baseline that counts, as a fraction.
+    :param compare_budget_s: When an unclear comparison gives up. Default: 12 s, or longer for a slow model.
+    :param settle_s: How long to wait for a hot or busy device.
+    """
+
+    def __init__(
+        self,
+        *,
+        runs: int | None = None,
+        processes: int | None = None,
+        layers: bool = True,
+        threshold: float = 0.02,
+        compare_budget_s: float | None = None,
+        settle_s: float = 30,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.runs = runs
+        self.processes = processes
+        self.layers = layers
+        self.threshold = threshold
+        self.compare_budget_s = compare_budget_s
+        self.settle_s = settle_s
+
+
+class ProfileOperator(MeasureOperator):
+    """Measure latency, load time, peak memory and the slowest layers. Returns a ``profile`` record.
+
+    The runtime follows from the model's format. See the base classes for the other arguments.
+
+    :param model: An upstream task's output, a path or URL, or a record id.
+    :param baseline: A model to measure beside it; the record's ``comparison`` then holds the verdict.
+    """
+
+    template_fields: Sequence[str] = (*MeasureOperator.template_fields, "model", "baseline")
+    step_class = "profile:ProfileStep"
+
+    def __init__(self, *, model: Any, baseline: Any = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.model = model
+        self.baseline = baseline

@@ -1,0 +1,21 @@
+"""Plain ONNX Runtime on the worker's CPU, for reference outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from airflow_edge_provider.agent import onnxruntime_driver
+from airflow_edge_provider.agent.task import WorkError
+from airflow_edge_provider.jobs import Problem
+
+if TYPE_CHECKING:
+    from airflow_edge_provider.agent.batches import Feed
+
+
+def run_batches(model: Path, batches: Iterable[Feed]) -> Iterator[Feed]:
+    try:
+        yield from onnxruntime_driver.run_batches({"model": str(model)}, batches)
+    except WorkError as error:
+        raise Problem.model_validate(error.problem).error("the worker") from error

@@ -1,0 +1,164 @@
+"""Run a model on a device with the user's inputs, and check its outputs against a reference."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from pydantic import Field
+
+from airflow_edge_provider.analysis.gate import AccuracyOptions, describe_accuracy
+from airflow_edge_provider.errors import InputError, RejectedError
+from airflow_edge_provider.jobs import Item, JobResult
+from airflow_edge_provider.records import Accuracy, Artifact, Invocation, TensorSpec
+from airflow_edge_provider.runtimes.base import RunOptions
+from airflow_edge_provider.steps.artifacts import resolve
+from airflow_edge_provider.steps.base import DeviceView, ModelRef, Plan, Source, Step
+from airflow_edge_provider.steps.locks import worker_lock
+from airflow_edge_provider.steps.subjects import Subject, input_data
+from airflow_edge_provider.steps.workspace import Workspace
+
+if TYPE_CHECKING:
+    from airflow_edge_provider.agent.batches import Feed
+    from airflow_edge_provider.data.dataset import Dataset
+
+_ITEM = "invoke"
+_RANDOM_CHECK_SAMPLES = 4
+# A few MB of inputs can need gigabytes of activations, which a small board does not have.
+_BATCH_BYTES = 2 << 20
+
+
+class InvokeStep(RunOptions, AccuracyOptions, Step):
+    """Run a model on a device and fetch its outputs; with a reference, check their accuracy."""
+
+    model: ModelRef = Field(description="A model file or URL, a record id, or latest.")
+    inputs: Source | None = Field(None, description="The data to run, such as an .npz file. Default: random.")
+    reference: ModelRef | None = Field(None, description="An ONNX model whose outputs these must match.")
+
+    def plan(self, work: Workspace, device: DeviceView) -> Plan:
+        artifact = resolve(work, self.model)
+        reference = resolve(work, self.reference, ["onnx"]) if self.reference else None
+        if reference:
+            _check_alike(artifact, reference)
+        data = self._data(work, artifact, None)
+        subject = Subject.prepare(artifact, self, device, data)
+        total, data = len(data), _first(data, subject.setup.max_samples)
+        size = self._batch_size(subject, data)
+        subject = subject.with_inputs(work, data.batches(size))
+        return Plan(
+            items=[
+                Item(name=_ITEM, runner=f"{subject.runtime.name}_driver:invoke", args=subject.arguments())
+            ],
+            files=subject.files,
+            notes={
+                "subject": subject.note(),
+                "reference": reference and reference.id,
+                "size": size,
+                "data": data.sha256,
+                "total": total,
+            },
+        )
+
+    def read(
+        self, work: Workspace, device: DeviceView, notes: dict[str, Any], result: JobResult
+    ) -> Invocation:
+        invocation = self.record(work, notes, result)
+        if rejection := rejection_of(invocation):
+            raise rejection
+        return invocation
+
+    def record(self, work: Workspace, notes: dict[str, Any], result: JobResult) -> Invocation:
+        """The invocation, whether or not it passed its check."""
+        from airflow_edge_provider.agent.batches import write_npz
+
+        subject = Subject.from_note(work, notes["subject"])
+        outcome = subject.outcome(result, _ITEM)
+        data = self._data(work, subject.artifact, subject.setup.max_samples)
+        if data.sha256 != notes["data"]:
+            raise InputError(
+                f"the data in {data.name} changed while the job ran",
+                "run the step again; a function must give the same data each time",
+            )
+
+        def outputs() -> Iterator[Feed]:
+            return data.trim(
+                subject.runtime.read_outputs(subject.artifact, subject.setup, outcome), notes["size"]
+            )
+
+        joined = data.join(outputs())
+        path = work.folder() / "outputs.npz"
+        write_npz(path, joined.items())
+        blob = work.add_file(path, path.name)
+        warnings = list(outcome.value.get("warnings", []))
+        if data.synthetic:
+            warnings.append(
+                "the inputs were random" + (", so the check is unverified" if self.reference else "")
+            )
+        if len(data) < notes["total"]:
+            warnings.append(f"only the first {len(data)} of {notes['total']} samples were run on this device")
+        fields = subject.record_fields(warnings)
+        if notes["reference"]:
+            fields["parents"].append(notes["reference"])
+            reference = work.get(notes["reference"], Artifact)
+            fields["accuracy"] = self._check(work, reference, data, notes["size"], outputs())
+        return work.add(
+            Invocation,
+            **fields,
+            uri=work.uri(blob),
+            output_specs=[_spec(name, array) for name, array in joined.items()],
+            files={"outputs": blob, "inputs": subject.inputs, "log": work.add_file(result.log, "job.log")},
+        )
+
+    def _data(self, work: Workspace, artifact: Artifact, most: int | None) -> Dataset:
+        samples = _RANDOM_CHECK_SAMPLES if self.reference else 1
+        return _first(input_data(work, artifact, self.inputs, self.shapes, samples), most)
+
+    def _batch_size(self, subject: Subject, data: Dataset) -> int:
+        """A check runs the batch that is profiled, since dynamic quantization depends on the batch."""
+        example = data.example()
+        rows = max(1, min((len(array) for array in example.values() if array.ndim), default=1))
+        if self.reference or self.shapes:
+            size = rows
+        else:
+            size = max(1, _BATCH_BYTES * rows // max(1, sum(array.nbytes for array in example.values())))
+        return min(size, subject.setup.max_batch or size)
+
+    def _check(
+        self, work: Workspace, reference: Artifact, data: Dataset, size: int, outputs: Iterator[Feed]
+    ) -> Accuracy:
+        from airflow_edge_provider.analysis.accuracy import compare_outputs
+        from airflow_edge_provider.runtimes.onnx.session import run_batches
+
+        expected = data.trim(run_batches(work.path(reference.files["model"]), data.batches(size)), size)
+        with worker_lock():
+            return compare_outputs(expected, outputs, self, labels=data.labels, verified=not data.synthetic)
+
+
+def rejection_of(invocation: Invocation) -> RejectedError | None:
+    accuracy = invocation.accuracy
+    if accuracy is None or accuracy.passed or not accuracy.verified:
+        return None
+    assert invocation.device
+    return RejectedError(
+        f"{invocation.model} ({invocation.precision}) does not match its reference on "
+        f"{invocation.device.name}: {'; '.join(accuracy.reasons)} ({describe_accuracy(accuracy)})",
+        "use a higher precision on this device, build it there, or lower the limit that it missed",
+    )
+
+
+def _first(data: Dataset, most: int | None) -> Dataset:
+    return data.subset(range(most)) if most and len(data) > most else data
+
+
+def _spec(name: str, array: Any) -> TensorSpec:
+    dtype = "string" if array.dtype.kind in "UO" else array.dtype.name
+    return TensorSpec(name=name, dtype=dtype, shape=list(array.shape))
+
+
+def _check_alike(artifact: Artifact, reference: Artifact) -> None:
+    ours, theirs = (sorted(spec.name for spec in each.input_specs) for each in (artifact, reference))
+    if ours != theirs:
+        raise InputError(
+            f"the reference takes {', '.join(theirs)}, but the model takes {', '.join(ours)}",
+            "give as reference the ONNX model that this one was built from",
+        )

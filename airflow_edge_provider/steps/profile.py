@@ -1,0 +1,181 @@
+"""Measure a model on a device, alone or side by side with a baseline."""
+
+from __future__ import annotations
+
+import json
+import statistics
+from typing import Any
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+
+from airflow_edge_provider.analysis import latency
+from airflow_edge_provider.analysis import layers as layer_analysis
+from airflow_edge_provider.errors import InputError
+from airflow_edge_provider.jobs import Item, JobResult, Outcome
+from airflow_edge_provider.records import Artifact, Comparison, Contrast, Layer, Profile
+from airflow_edge_provider.runtimes.base import RunOptions
+from airflow_edge_provider.steps.artifacts import resolve
+from airflow_edge_provider.steps.base import DeviceView, ModelRef, Plan, Source, Step
+from airflow_edge_provider.steps.subjects import Subject, input_data
+from airflow_edge_provider.steps.workspace import Workspace
+
+_ITEM = "measure"
+_MAX_NAMED_LAYERS = 50  # the record stays small; the full table is a file
+
+
+class MeasureOptions(RunOptions):
+    inputs: Source | None = Field(None, description="Data whose first sample is timed. Default: random.")
+    runs: PositiveInt | None = Field(None, description="Timed runs per process. Default: sized to the model.")
+    processes: PositiveInt | None = Field(
+        None, description="Fresh processes. Default: 3; with a baseline, until the verdict is clear."
+    )
+    layers: bool = Field(True, description="Also time each layer, in a separate pass.")
+    threshold: float = Field(0.02, gt=0, lt=1, description="The smallest change that counts, as a fraction.")
+    compare_budget_s: PositiveFloat | None = Field(
+        None, description="When an unclear comparison gives up. Default: 12 s, or longer for a slow model."
+    )
+    settle_s: NonNegativeFloat = Field(30, description="How long to wait for a hot or busy device.")
+
+
+class _MeasureStep(MeasureOptions, Step):
+    def _plan(
+        self, work: Workspace, device: DeviceView, candidate: Artifact, baseline: Artifact | None
+    ) -> Plan:
+        artifacts = [baseline, candidate] if baseline and baseline.sha256 != candidate.sha256 else [candidate]
+        if len({artifact.format for artifact in artifacts}) > 1:
+            formats = " and ".join(artifact.format for artifact in artifacts)
+            raise InputError(f"the two models have different formats, {formats}", "compare like with like")
+        # A file that does not list its inputs runs on its runtime's own random values.
+        data = [
+            input_data(work, artifact, self.inputs, self.shapes)
+            if artifact.input_specs or self.inputs
+            else None
+            for artifact in artifacts
+        ]
+        subjects = [
+            Subject.prepare(artifact, self, device, each).with_inputs(work, [each.example() if each else {}])
+            for artifact, each in zip(artifacts, data, strict=True)
+        ]
+        args = self.model_dump(include={"runs", "processes", "layers", "threshold", "settle_s"})
+        args |= {"subjects": [subject.arguments() for subject in subjects], "budget_s": self.compare_budget_s}
+        args["alpha"] = latency.ALPHA
+        return Plan(
+            items=[Item(name=_ITEM, runner="measure:run", args=args)],
+            files=[blob for subject in subjects for blob in subject.files],
+            notes={
+                "subjects": [subject.note() for subject in subjects],
+                "baseline": baseline and baseline.id,
+            },
+        )
+
+    def _read(self, work: Workspace, notes: dict[str, Any], result: JobResult) -> Profile:
+        subjects = [Subject.from_note(work, note) for note in notes["subjects"]]
+        outcome = subjects[-1].outcome(result, _ITEM)
+        measured = outcome.value["subjects"]
+        read = [
+            _add_profile(work, subject, each, outcome, result)
+            for subject, each in zip(subjects, measured, strict=True)
+        ]
+        (base, base_layers), (profile, layers) = read[0], read[-1]
+        if notes["baseline"] is None:
+            return profile
+        if base is profile:
+            judged = latency.Judgement(1.0, (1.0, 1.0), "same", None)
+        else:
+            judged = latency.judge(measured[0]["processes"], measured[1]["processes"], self.threshold)
+        changed = judged.verdict in ("slower", "faster")
+        base_ms = base.latency_ms.median
+        contrast = Contrast(
+            **judged._asdict(),
+            threshold=self.threshold,
+            processes=profile.processes,
+            identical=base is profile,
+            interleaved=outcome.value["interleaved"],
+            baseline_id=notes["baseline"],
+            baseline_profile_id=base.id,
+            baseline_ms=base_ms,
+            candidate_ms=profile.latency_ms.median,
+            layer_changes=layer_analysis.attribute(base_layers, layers, base_ms, judged.ratio)
+            if changed
+            else [],
+        )
+        parents = [*profile.parents, notes["baseline"], *([] if base is profile else [base.id])]
+        return work.keep(profile.model_copy(update={"comparison": contrast, "parents": parents}))
+
+
+class ProfileStep(_MeasureStep):
+    """Measure latency, load time, peak memory and the slowest layers on a device."""
+
+    model: ModelRef = Field(description="A model file or URL, a record id, or latest.")
+    baseline: ModelRef | None = Field(None, description="A model to measure beside it, for a verdict.")
+
+    def plan(self, work: Workspace, device: DeviceView) -> Plan:
+        candidate = resolve(work, self.model)
+        return self._plan(work, device, candidate, resolve(work, self.baseline) if self.baseline else None)
+
+    def read(self, work: Workspace, device: DeviceView, notes: dict[str, Any], result: JobResult) -> Profile:
+        return self._read(work, notes, result)
+
+
+class CompareStep(_MeasureStep):
+    """Measure two models interleaved in one job, and say whether the candidate is slower."""
+
+    baseline: ModelRef = Field(description="The model to compare against: a file or URL, or a record id.")
+    candidate: ModelRef = Field(description="The model in question: a file or URL, a record id, or latest.")
+
+    def plan(self, work: Workspace, device: DeviceView) -> Plan:
+        candidate = resolve(work, self.candidate)
+        return self._plan(work, device, candidate, resolve(work, self.baseline))
+
+    def read(
+        self, work: Workspace, device: DeviceView, notes: dict[str, Any], result: JobResult
+    ) -> Comparison:
+        profile = self._read(work, notes, result)
+        assert profile.comparison
+        shared = Comparison.model_fields.keys() & Profile.model_fields.keys() - {"kind", "id", "created_at"}
+        fields = {name: getattr(profile, name) for name in shared} | dict(profile.comparison)
+        fields |= {"parents": [*profile.parents, profile.id], "files": {"log": profile.files["log"]}}
+        return work.add(Comparison, **fields, candidate_profile_id=profile.id)
+
+
+def _across(processes: list[latency.Process], key: str) -> float | None:
+    values = [process[key] for process in processes if process.get(key) is not None]
+    return statistics.median(values) if values else None
+
+
+def _add_profile(
+    work: Workspace, subject: Subject, measured: dict[str, Any], outcome: Outcome, result: JobResult
+) -> tuple[Profile, list[Layer]]:
+    reading = subject.runtime.read_measurement(subject.artifact, subject.setup, measured, outcome)
+    processes, layers = measured["processes"], reading.layers
+    figures = latency.summarize(processes)
+    samples = [
+        {key: each.get(key) for key in ("blocks", "summary", "load_ms", "first_ms")} for each in processes
+    ]
+    files = {
+        "samples": work.add_text(json.dumps({"processes": samples}), "samples.json"),
+        "log": work.add_file(result.log, "job.log"),
+        "inputs": subject.inputs,
+    }
+    if layers is not None:
+        files["layers"] = work.add_text(json.dumps([layer.model_dump() for layer in layers]), "layers.json")
+    state = outcome.value["state"]
+    profile = work.add(
+        Profile,
+        **subject.record_fields([*outcome.value["warnings"], *reading.warnings]),
+        files=files,
+        latency_ms=figures,
+        fps=1000 / figures.median,
+        load_ms=_across(processes, "load_ms") or reading.load_ms,
+        first_inference_ms=_across(processes, "first_ms"),
+        peak_memory_mb=_across(processes, "peak_memory_mb") or reading.peak_memory_mb,
+        slowest_layers=layers and layer_analysis.slowest(layers),
+        layers_by_compute_unit=reading.layers_by_compute_unit
+        or (layer_analysis.count_by_unit(layers) if layers else None),
+        cpu_fallback_layers=reading.cpu_fallback_layers[:_MAX_NAMED_LAYERS],
+        runs=latency.count_runs(processes),
+        processes=len(processes),
+        device_state={**state["before"], "after": state["after"], **reading.device_state},
+        details=reading.details,
+    )
+    return profile, layers or []

@@ -1,0 +1,252 @@
+"""The one path of all work: plan, submit, follow, collect. Reattaching and cancelling live here too."""
+
+from __future__ import annotations
+
+import logging
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from airflow_edge_provider.devices.base import Device
+from airflow_edge_provider.devices.blocking import BlockingDevice
+from airflow_edge_provider.errors import (
+    DeviceOfflineError,
+    EdgebenchError,
+    InputError,
+    RejectedError,
+    StoreError,
+)
+from airflow_edge_provider.jobs import Job, JobResult, JobState
+from airflow_edge_provider.records import Failure, Value
+from airflow_edge_provider.steps.base import Plan, Step
+from airflow_edge_provider.steps.deadline import deadline
+from airflow_edge_provider.steps.failures import add_failure, failure_of
+from airflow_edge_provider.steps.workspace import Labels, Workspace, cache_key
+from airflow_edge_provider.store import Store
+
+log = logging.getLogger(__name__)
+
+CANCEL_S = 8.0
+_POLL_S = 2.0
+
+
+class Saved(Value):
+    """All that another process needs to take a job over."""
+
+    fingerprint: str
+    attempt: int
+    job: Job
+    notes: dict[str, Any]
+
+
+class Waiting(Value):
+    """A job that a triggerer should watch from here on."""
+
+    job_id: str
+    log_offset: int
+
+
+class Journal:
+    """Where the job's id is kept from before its start until it is collected. This one only keeps it in memory."""
+
+    attempt = 1
+    epoch = 0  # changes when earlier work must not be reused
+    durable = False  # whether someone may come back for the job
+    _saved: Saved | None = None
+
+    def load(self) -> Saved | None:
+        return self._saved
+
+    def save(self, saved: Saved | None) -> None:
+        self._saved = saved
+
+
+@dataclass(frozen=True)
+class Limits:
+    timeout_s: float | None = None
+    lock_timeout_s: float | None = None
+    expires_at: float | None = None  # seconds since the epoch
+
+    def __post_init__(self) -> None:
+        for name in ("timeout_s", "lock_timeout_s"):
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, int | float) and 0 < value < 1e8):
+                raise InputError(f"{name} is {value!r}", "give a positive number of seconds")
+
+
+class Runner:
+    def __init__(
+        self, step: Step, work: Workspace, device: BlockingDevice, limits: Limits, journal: Journal
+    ) -> None:
+        self._step = step
+        self._work = work
+        self._device = device
+        self._limits = limits
+        self._journal = journal
+        self._fingerprint = cache_key(
+            type(step).__name__, step.model_dump(mode="json"), device.name, work.store.location, journal.epoch
+        )
+        self._job: Job | None = None  # the one that is not yet collected
+        self._result: JobResult | None = None
+        self._offset = 0
+
+    def run(self, *, defer: bool = False, log_offset: int = 0) -> Value:
+        """The step's record; or, with ``defer``, ``Waiting`` as soon as there is only waiting to do."""
+        self._offset = log_offset
+        try:
+            current: Value = self._reattach() or self._plan()
+            while isinstance(current, Plan | Saved):
+                saved = self._submit(current) if isinstance(current, Plan) else current
+                current = self._advance(saved, defer and self._device.remote)
+            self._work.commit()
+        except (DeviceOfflineError, StoreError):
+            if not self._journal.durable:
+                self.cancel()
+            raise
+        except EdgebenchError as error:
+            if not (error.retry and self._journal.durable):
+                self.cancel()
+            raise
+        except BaseException:  # Ctrl-C, a task's timeout, or a bug
+            self.cancel()
+            raise
+        return current
+
+    def cancel(self) -> None:
+        """Stop the job, if there is one. Safe in a signal handler. A job out of reach ends at its deadline."""
+        job, self._job = self._job, None
+        if job:
+            self._discard(job.id)
+
+    def abandon(self) -> None:
+        """Stop and forget whatever job the journal knows."""
+        if saved := self._journal.load():
+            self._discard(saved.job.id)
+            self._journal.save(None)
+
+    def _discard(self, job_id: str) -> None:
+        try:
+            self._device.call(self._device.device.discard, job_id, limit_s=CANCEL_S)
+        except (EdgebenchError, TimeoutError) as error:
+            log.warning("could not remove job %s from %s: %s", job_id, self._device.name, error)
+
+    def _plan(self) -> Value:
+        with deadline(self._limits.timeout_s if self._step.works_in_plan else None):
+            return self._step.plan(self._work, self._device)
+
+    def _reattach(self) -> Saved | None:
+        saved = self._journal.load()
+        if saved and saved.fingerprint != self._fingerprint:
+            self.abandon()
+            return None
+        if saved:
+            self._job = saved.job
+            if saved.attempt != self._journal.attempt:
+                log.info("reattaching to job %s on %s", saved.job.id, self._device.name)
+        return saved
+
+    def _submit(self, plan: Plan) -> Saved:
+        limits = self._limits
+        job = Job(
+            items=plan.items,
+            files=plan.files,
+            timeout_s=limits.timeout_s or self._device.device.default_timeout_s,
+            lock_timeout_s=limits.lock_timeout_s or Job.model_fields["lock_timeout_s"].default,
+        )
+        self._work.commit(plan.files)  # whichever worker carries on must find them
+        return self._start(job, plan.notes)
+
+    def _start(self, job: Job, notes: dict[str, Any]) -> Saved:
+        expires_at = self._limits.expires_at
+        job = job.model_copy(update={"expires_s": expires_at and max(expires_at - time.time(), 0.001)})
+        saved = Saved(fingerprint=self._fingerprint, attempt=self._journal.attempt, job=job, notes=notes)
+        self._journal.save(saved)
+        self._job, self._offset = job, 0
+        log.info("starting job %s on %s", job.id, self._device.name)
+        self._device.call(self._device.device.start, job, partial(self._work.part_path, job.files))
+        return saved
+
+    def _advance(self, saved: Saved, defer: bool) -> Value:
+        job = saved.job
+        state = self._follow(job, defer)
+        if state == "done":
+            return self._collect(saved)
+        if state not in ("lost", "gone"):
+            return Waiting(job_id=job.id, log_offset=self._offset)
+        inherited = saved.attempt != self._journal.attempt
+        if inherited and state == "gone":
+            # Under the same id: if the earlier start does arrive late, there is still only one job.
+            return self._start(job, saved.notes)
+        self._drop()
+        if inherited:
+            log.info("job %s did not survive; starting afresh", job.id)
+            return self._plan()
+        raise DeviceOfflineError(
+            f"{self._device.name} lost job {job.id}: it rebooted, or the job's process was killed",
+            "run the step again; if this repeats, check the device's power supply and memory",
+        )
+
+    def _follow(self, job: Job, defer: bool) -> JobState:
+        device = self._device.device
+        while True:
+            status = self._device.call(device.poll, job.id, self._offset, _POLL_S)
+            self._offset = status.log_offset
+            relay(log, device.name, status.log)
+            if status.state == "needs_files":
+                self._device.call(device.send, job.id, status.needs, partial(self._work.part_path, job.files))
+            elif defer or status.state not in ("waiting", "running"):
+                return status.state
+
+    def _collect(self, saved: Saved) -> Value:
+        result = self._device.call(self._device.device.fetch, saved.job.id, self._work.folder())
+        # A device that lost the whole run answers for any item, without listing them.
+        result = replace(result, outcomes={item.name: result.outcomes[item.name] for item in saved.job.items})
+        self._result = result
+        try:
+            outcome = self._step.read(self._work, self._device, saved.notes, result)
+            self._work.commit()
+        except EdgebenchError as error:
+            if not isinstance(error, StoreError):  # then a retry can still collect the result
+                self._drop()
+            raise
+        self._drop()
+        return outcome
+
+    def _drop(self) -> None:
+        self._journal.save(None)
+        self.cancel()
+
+    def record_failure(self, error: EdgebenchError) -> Failure:
+        """The error as a record. It is stored, with the job's log, only where work was really done."""
+        if (self._result or isinstance(error, RejectedError)) and not isinstance(error, StoreError):
+            with suppress(StoreError):
+                failure = add_failure(
+                    self._work, error, self._device.name, self._result, self._work.pending()
+                )
+                self._work.commit()
+                return failure
+        return failure_of(error, self._work.stamp("failure"), self._device.name)
+
+
+def relay(logger: Any, device: str, text: str) -> None:
+    for line in text.splitlines():
+        logger.info("%s: %s", device, line)
+
+
+@contextmanager
+def open_runner(
+    step: Step,
+    store: Store,
+    device: Device,
+    labels: Labels | None = None,
+    limits: Limits | None = None,
+    journal: Journal | None = None,
+) -> Iterator[Runner]:
+    with tempfile.TemporaryDirectory(prefix="edgebench-") as scratch, BlockingDevice(device) as blocking:
+        work = Workspace(store, Path(scratch), labels)
+        yield Runner(step, work, blocking, limits or Limits(), journal or Journal())

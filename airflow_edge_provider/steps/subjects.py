@@ -1,0 +1,103 @@
+"""An artifact with its inputs, made ready for one device: what profiling and invoking share."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from airflow_edge_provider.errors import InputError
+from airflow_edge_provider.jobs import JobResult, Outcome
+from airflow_edge_provider.records import Artifact, Blob, DeviceInfo, Shapes, Value
+from airflow_edge_provider.runtimes import runtime_for
+from airflow_edge_provider.runtimes.base import RunOptions, Runtime, Setup
+from airflow_edge_provider.steps.base import DeviceView
+from airflow_edge_provider.steps.datasets import load_dataset
+from airflow_edge_provider.steps.workspace import Workspace
+
+if TYPE_CHECKING:
+    from airflow_edge_provider.data.dataset import Dataset
+
+UNVERIFIED = "unverified: this INT8 model's accuracy was never checked on real data"
+
+
+def input_data(
+    work: Workspace, artifact: Artifact, source: str | None, shapes: Shapes, samples: int = 1
+) -> Dataset:
+    """The user's data, or else seeded random data."""
+    from airflow_edge_provider.data.dataset import random_dataset
+
+    if not artifact.input_specs:
+        raise InputError(
+            f"{artifact.model} does not list any inputs, so it cannot be given data",
+            "pass the record of the step that built it, not its file",
+        )
+    if source is not None:
+        return load_dataset(work, source, artifact.input_specs, shapes=shapes)
+    shapes = runtime_for(artifact.format).default_shapes(artifact) | shapes
+    return random_dataset(artifact.input_specs, shapes=shapes, samples=samples)
+
+
+class Subject(Value):
+    artifact: Artifact
+    device: DeviceInfo
+    setup: Setup
+    shapes: Shapes
+    inputs: Blob | None = None
+
+    @classmethod
+    def prepare(
+        cls, artifact: Artifact, options: RunOptions, device: DeviceView, data: Dataset | None
+    ) -> Subject:
+        runtime = runtime_for(artifact.format)
+        shapes = options.shapes
+        if data:
+            shapes = {name: list(array.shape) for name, array in data.example().items()}
+        info = device.describe(runtime.name)
+        setup = runtime.set_up(artifact, options, info, shapes)
+        return cls(artifact=artifact, device=info, setup=setup, shapes=shapes)
+
+    def with_inputs(self, work: Workspace, batches: Any) -> Subject:
+        path = work.folder() / "inputs.npz"
+        self.runtime.write_inputs(self.artifact, self.setup, batches, path)
+        return self.model_copy(update={"inputs": work.add_file(path, path.name)})
+
+    @property
+    def runtime(self) -> Runtime:
+        return runtime_for(self.artifact.format)
+
+    @property
+    def files(self) -> list[Blob]:
+        assert self.inputs
+        return [self.artifact.files["model"], self.inputs]
+
+    def arguments(self) -> dict[str, Any]:
+        model, inputs = self.files
+        return {**self.setup.args, "runtime": self.runtime.name, "model": model.ref, "inputs": inputs.ref}
+
+    def note(self) -> dict[str, Any]:
+        """The subject for a plan's notes, without the parts of the artifact that may be long."""
+        return self.to_dict() | {"artifact": self.artifact.id}
+
+    @classmethod
+    def from_note(cls, work: Workspace, note: dict[str, Any]) -> Subject:
+        return cls.model_validate(note | {"artifact": work.get(note["artifact"], Artifact)})
+
+    def outcome(self, result: JobResult, item: str) -> Outcome:
+        outcome = result.outcomes[item]
+        if outcome.problem and (error := self.runtime.explain(self.artifact, self.device, outcome)):
+            raise error
+        return result.require(item)
+
+    def record_fields(self, warnings: list[str]) -> dict[str, Any]:
+        """What every record of running this subject holds."""
+        artifact = self.artifact
+        return {
+            "model": artifact.model,
+            "format": artifact.format,
+            "precision": artifact.precision,
+            "sha256": artifact.sha256,
+            "verified": artifact.verified,
+            "parents": [artifact.id],
+            "device": self.device,
+            "settings": self.setup.settings | {"shapes": self.shapes},
+            "warnings": [*([] if artifact.verified else [UNVERIFIED]), *self.setup.warnings, *warnings],
+        }

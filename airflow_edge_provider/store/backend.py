@@ -1,0 +1,221 @@
+"""Whole-file reads and writes under one root. A write is there entirely or not at all."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import secrets
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from airflow_edge_provider.errors import EdgebenchError, InputError, StoreError, install_command
+
+_CHUNK_BYTES = 1 << 20
+
+
+class Entry(NamedTuple):
+    key: str
+    size_bytes: int
+    modified: float
+
+
+def is_url(location: str) -> bool:
+    return "://" in location and not location.startswith("file://")
+
+
+def local_path(location: str) -> Path:
+    return Path(location.removeprefix("file://")).expanduser().absolute()
+
+
+def without_secrets(url: str) -> str:
+    """A URL that is safe to show: no login, and no query, where a presigned URL keeps its signature."""
+    scheme, _, rest = url.partition("://")
+    host, slash, path = rest.split("?")[0].partition("/")
+    return f"{scheme}://{host.rpartition('@')[2]}{slash}{path}" if rest else url
+
+
+def open_filesystem(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
+    import fsspec
+
+    try:
+        # Other workers write too, so a remembered listing would be stale.
+        return fsspec.core.url_to_fs(url, **{"use_listings_cache": False, **options})
+    except ImportError as error:
+        remedy = install_command("aws") if url.startswith("s3") else str(error)
+        raise InputError(f"the library for {url.split(':')[0]}:// URLs is not installed", remedy) from error
+    except ValueError as error:
+        raise InputError(f"{without_secrets(url)}: {error}", "use a path, or a URL such as s3://") from error
+
+
+class Backend:
+    """A folder. Keys are relative POSIX paths."""
+
+    def __init__(self, location: str) -> None:
+        self.location = location
+
+    @contextmanager
+    def _reporting(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except EdgebenchError:
+            raise
+        except Exception as error:  # each object store has exceptions of its own
+            raise StoreError(
+                f"cannot {verb} the store {without_secrets(self.location)}: {error}",
+                "check that it exists, has free space, and that this user may read and write it",
+            ) from error
+
+    def uri(self, key: str) -> str:
+        return f"{self.location}/{key}"
+
+    def read(self, key: str) -> bytes | None:
+        with self._reporting("read"), suppress(FileNotFoundError, NotADirectoryError):
+            return self._read(key)
+        return None
+
+    def write(self, key: str, content: bytes) -> None:
+        with self._reporting("write to"):
+            self._write(key, content)
+
+    def upload(self, key: str, source: Path, sha256: str) -> None:
+        """Copy a file in, unless it no longer has this hash."""
+        with self._reporting("write to"), source.open("rb") as stream, self._writing(key) as target:
+            digest = hashlib.sha256()
+            while chunk := stream.read(_CHUNK_BYTES):
+                digest.update(chunk)
+                target.write(chunk)
+            if digest.hexdigest() != sha256:
+                raise StoreError(f"{source} changed while it was being stored", "run the step again")
+
+    def names(self, key: str) -> list[str]:
+        """What is directly under a key, sorted."""
+        with self._reporting("read"), suppress(FileNotFoundError, NotADirectoryError):
+            return sorted(name for name in self._names(key) if not name.startswith("."))
+        return []
+
+    def size(self, key: str) -> int | None:
+        with self._reporting("read"), suppress(FileNotFoundError, NotADirectoryError):
+            return self._size(key)
+        return None
+
+    def walk(self, key: str) -> list[Entry]:
+        with self._reporting("read"):
+            return list(self._walk(key))
+
+    def delete(self, key: str) -> None:
+        with self._reporting("write to"), suppress(FileNotFoundError):
+            self._delete(key)
+
+    def localize(self, key: str, target: Path) -> Path:
+        """A local file with the key's content: ``target``, where it has to be downloaded."""
+        return Path(self.uri(key))
+
+    def refresh(self, key: str) -> None:
+        """Mark a file as just used, so that a concurrent ``gc`` spares it."""
+        with suppress(OSError):
+            os.utime(self.uri(key))
+
+    def _read(self, key: str) -> bytes:
+        return Path(self.uri(key)).read_bytes()
+
+    def _write(self, key: str, content: bytes) -> None:
+        with self._writing(key) as stream:
+            stream.write(content)
+
+    @contextmanager
+    def _writing(self, key: str) -> Iterator[IO[bytes]]:
+        target = Path(self.uri(key))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        partial = target.with_name(f".{secrets.token_hex(8)}.partial")
+        try:
+            with partial.open("wb") as stream:
+                yield stream
+                stream.flush()
+                os.fsync(stream.fileno())
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def _names(self, key: str) -> list[str]:
+        return os.listdir(self.uri(key))
+
+    def _size(self, key: str) -> int:
+        return os.stat(self.uri(key)).st_size
+
+    def _walk(self, key: str) -> Iterator[Entry]:
+        for path in Path(self.uri(key)).rglob("*"):
+            with suppress(FileNotFoundError):
+                if path.is_file():
+                    stat = path.stat()
+                    yield Entry(path.relative_to(self.location).as_posix(), stat.st_size, stat.st_mtime)
+
+    def _delete(self, key: str) -> None:
+        os.unlink(self.uri(key))
+        if key.startswith("files/"):
+            with suppress(OSError):
+                os.rmdir(os.path.dirname(self.uri(key)))
+
+
+class ObjectBackend(Backend):
+    """Anything that fsspec opens. An object appears only once its upload is complete."""
+
+    def __init__(self, location: str, options: Mapping[str, Any]) -> None:
+        super().__init__(location)
+        self._fs, root = open_filesystem(location, options)
+        self._root = root.rstrip("/")
+
+    def _path(self, key: str) -> str:
+        return f"{self._root}/{key}"
+
+    def localize(self, key: str, target: Path) -> Path:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with self._reporting("read"):
+            self._fs.get_file(self._path(key), str(target))
+        return target
+
+    def refresh(self, key: str) -> None:
+        """An object's time cannot be set; ``gc`` checks for new records before it deletes instead."""
+
+    def _read(self, key: str) -> bytes:
+        return self._fs.cat_file(self._path(key))
+
+    def _write(self, key: str, content: bytes) -> None:
+        self._fs.pipe_file(self._path(key), content)
+
+    @contextmanager
+    def _writing(self, key: str) -> Iterator[IO[bytes]]:
+        stream = self._fs.open(self._path(key), "wb", block_size=16 << 20, autocommit=False)
+        try:
+            with stream:
+                yield stream
+        except BaseException:
+            stream.discard()
+            raise
+        stream.commit()
+
+    def _names(self, key: str) -> list[str]:
+        return [path.rstrip("/").rpartition("/")[2] for path in self._fs.ls(self._path(key), detail=False)]
+
+    def _size(self, key: str) -> int:
+        return self._fs.size(self._path(key))
+
+    def _walk(self, key: str) -> Iterator[Entry]:
+        for path, info in self._fs.find(self._path(key), detail=True).items():
+            when = info.get("LastModified") or self._fs.modified(path)
+            seconds = when.timestamp() if isinstance(when, datetime) else float(when)
+            yield Entry(path.removeprefix(f"{self._root}/"), info["size"], seconds)
+
+    def _delete(self, key: str) -> None:
+        self._fs.rm_file(self._path(key))
+
+
+def open_backend(location: str, options: Mapping[str, Any]) -> Backend:
+    if is_url(location):
+        return ObjectBackend(location.rstrip("/"), options)
+    path = local_path(location)
+    if path.is_file():
+        raise InputError(f"the store {path} is a file", "name a folder, or an object-store URL")
+    return Backend(str(path))

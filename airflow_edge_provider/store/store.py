@@ -1,0 +1,181 @@
+"""One project's records, tags and build cache. ``docs/store.md`` has the layout."""
+
+from __future__ import annotations
+
+import hashlib
+import heapq
+import json
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any, TypeVar
+
+from airflow_edge_provider.errors import InputError, nearest
+from airflow_edge_provider.records import ID_PATTERN, KINDS, Artifact, Record, new_id, parse_record
+from airflow_edge_provider.store.backend import open_backend, without_secrets
+from airflow_edge_provider.store.files import Files
+from airflow_edge_provider.store.rows import summarize
+from airflow_edge_provider.store.shelf import Row, Shelf
+
+R = TypeVar("R", bound=Record)
+
+DEFAULT_PROJECT = "default"
+FORMAT_VERSION = 1
+
+
+def default_location() -> str:
+    return str(Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share") / "edgebench")
+
+
+def folder_name(text: str) -> str:
+    """A safe name for any text, distinct even where the file system ignores case."""
+    safe = re.sub(r"[^a-z0-9_-]+", "-", text.lower()).strip("-")[:60]
+    return safe if safe and safe == text else f"{safe}~{hashlib.sha256(text.encode()).hexdigest()[:12]}"
+
+
+def age_key(record_id: str) -> str:
+    """Sorts ids of any kind by time."""
+    return record_id.partition("-")[2]
+
+
+class Store:
+    def __init__(
+        self, location: str, project: str = DEFAULT_PROJECT, options: Mapping[str, Any] | None = None
+    ) -> None:
+        if not project.strip():
+            raise InputError("the project's name is empty", "give a name, or leave project out")
+        self.project = project
+        self.options = dict(options or {})
+        self.backend = open_backend(location, self.options)
+        self.location = self.backend.location
+        self.files = Files(self.backend, self.prepare)
+        self.key = f"projects/{folder_name(project)}"
+        self._prepared = False
+        self._marked = self._check_format()
+
+    def _check_format(self) -> bool:
+        content = self.backend.read("format.json")
+        with suppress(ValueError, KeyError, TypeError):
+            version = json.loads(content or b"")["version"]
+            if version > FORMAT_VERSION:
+                raise InputError(
+                    f"the store has format {version}, and this release reads {FORMAT_VERSION}",
+                    "upgrade airflow-edge-provider",
+                )
+        return content is not None
+
+    def prepare(self) -> None:
+        """Mark the store and the project as existing, before the first write."""
+        if not self._prepared:
+            if not self._marked:
+                self.backend.write("format.json", json.dumps({"version": FORMAT_VERSION}).encode())
+            if self.backend.size(f"{self.key}/project.json") is None:
+                self.backend.write(f"{self.key}/project.json", json.dumps({"name": self.project}).encode())
+            self._prepared = True
+
+    def projects(self) -> list[str]:
+        found = (
+            self.backend.read(f"projects/{name}/project.json") for name in self.backend.names("projects")
+        )
+        return [json.loads(content)["name"] for content in found if content]
+
+    def for_project(self, project: str) -> Store:
+        return self if project == self.project else Store(self.location, project, self.options)
+
+    def options_for(self, url: str) -> Mapping[str, Any]:
+        """The store's credentials also serve the user's URLs of the same kind."""
+        return self.options if url.partition("://")[0] == self.location.partition("://")[0] else {}
+
+    def shelf(self, kind: str, summary: Callable[[Row], Row] = summarize) -> Shelf:
+        return Shelf(self.backend, self.key, kind, summary)
+
+    def put(self, record: Record) -> None:
+        self.prepare()
+        self.shelf(record.kind).put(record.to_dict())
+
+    def find(self, record_id: str) -> Record | None:
+        match = ID_PATTERN.fullmatch(record_id)
+        data = self.shelf(match["kind"]).get(record_id) if match and match["kind"] in KINDS else None
+        return parse_record(data) if data else None
+
+    def get(self, record_id: str, kind: type[R]) -> R:
+        """A record of this project, or failing that of another. Its tags are those it was made with."""
+        record = self.find(record_id)
+        if record is None:
+            record = next(filter(None, (self.for_project(p).find(record_id) for p in self.projects())), None)
+        if record is None:
+            raise InputError(
+                f"there is no record {record_id!r} in {without_secrets(self.location)}",
+                "list the ids with `edgebench log`, and check the store",
+            )
+        if not isinstance(record, kind):
+            wanted = kind.model_fields["kind"].default
+            raise InputError(
+                f"{record_id} is of the kind {record.kind!r}", f"give a record of the kind {wanted!r}"
+            )
+        return record
+
+    def rows(
+        self,
+        *,
+        kind: str | None = None,
+        tags: Mapping[str, str] | None = None,
+        **equal: str | None,
+    ) -> Iterator[Row]:
+        """Index rows, newest first, with their current tags. ``equal``: model, device, name or dag_id."""
+        if kind is not None and kind not in KINDS:
+            raise InputError(f"unknown kind {kind!r}", nearest(kind, KINDS))
+        wanted = {key: value for key, value in equal.items() if value is not None}
+        changes = self._tag_changes()
+        shelves = [self.shelf(each).rows() for each in ([kind] if kind else KINDS)]
+        for row in heapq.merge(*shelves, key=lambda row: age_key(row["id"]), reverse=True):
+            if all(row.get(key) == value for key, value in wanted.items()):
+                current = _retag(row.get("tags", {}), changes.get(row["id"], {}))
+                if all(current.get(key) == value for key, value in (tags or {}).items()):
+                    yield {**row, "tags": current}
+
+    def open_rows(self, rows: Iterator[Row], limit: int | None) -> list[Record]:
+        found = ((self.find(row["id"]), row["tags"]) for row in rows)
+        return list(islice((each.model_copy(update={"tags": tags}) for each, tags in found if each), limit))
+
+    def latest_artifact(self, formats: Sequence[str]) -> Artifact:
+        rows = (row for row in self.rows(kind="artifact") if row["format"] in formats)
+        for record in self.open_rows(rows, 1):
+            assert isinstance(record, Artifact)
+            return record
+        raise InputError(
+            f"project {self.project!r} has no {' or '.join(formats)} artifact yet",
+            "export a model first, or give its path",
+        )
+
+    def tag(self, record_id: str, changes: Mapping[str, str | None]) -> Record:
+        """Set tags, or with ``None`` remove them. The record itself is never rewritten."""
+        record = self.get(record_id, Record)
+        owner = self.for_project(record.project)
+        owner.shelf("tag", dict).put({"id": new_id("tag"), "record": record_id, "tags": dict(changes)})
+        return owner.with_current_tags(record)
+
+    def with_current_tags(self, record: R) -> R:
+        return record.model_copy(update={"tags": _retag(record.tags, self._tag_changes().get(record.id, {}))})
+
+    def _tag_changes(self) -> dict[str, dict[str, str | None]]:
+        changes: dict[str, dict[str, str | None]] = {}
+        for event in self.shelf("tag", dict).rows():
+            changes[event["record"]] = event["tags"] | changes.get(event["record"], {})
+        return changes
+
+    def recall(self, key: str) -> Any:
+        with suppress(ValueError):
+            return json.loads(self.backend.read(f"{self.key}/cache/{key}.json") or b"")
+        return None
+
+    def remember(self, key: str, value: Mapping[str, Any]) -> None:
+        self.prepare()
+        self.backend.write(f"{self.key}/cache/{key}.json", json.dumps(value).encode())
+
+
+def _retag(tags: Mapping[str, str], changes: Mapping[str, str | None]) -> dict[str, str]:
+    return {key: value for key, value in {**tags, **changes}.items() if value is not None}

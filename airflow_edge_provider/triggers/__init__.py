@@ -1,0 +1,1 @@
+"""The one trigger, which watches a job on any remote device."""

@@ -1,0 +1,85 @@
+"""Watch a job until its task has something to do."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from airflow.triggers.base import BaseTrigger, TriggerEvent
+
+from airflow_edge_provider.devices.base import Device
+from airflow_edge_provider.errors import EdgebenchError
+from airflow_edge_provider.hooks.devices import Address, open_device
+from airflow_edge_provider.steps.runner import relay
+
+# Triggers of one device share a connection, so a long queue costs that device one login and one process.
+_devices: dict[str, Device] = {}
+_users: Counter[str] = Counter()
+# The event loop keeps only weak references to tasks.
+_cancelling: set[asyncio.Task[None]] = set()
+
+
+@asynccontextmanager
+async def _shared(address: Address) -> AsyncIterator[Device]:
+    key = json.dumps(address, sort_keys=True)
+    device = _devices.get(key) or _devices.setdefault(key, await open_device(address))
+    _users[key] += 1
+    try:
+        yield device
+    finally:
+        _users[key] -= 1
+        if not _users[key]:
+            del _users[key]
+            await _devices.pop(key).close()
+
+
+class JobTrigger(BaseTrigger):
+    """Fires when the job ends or needs files, or its device is out of reach.
+
+    :param address: The device: a connection id, never a login.
+    :param job_id: The job.
+    :param log_offset: How much of its log the task has shown.
+    """
+
+    def __init__(self, *, address: Address, job_id: str, log_offset: int = 0) -> None:
+        super().__init__()
+        self.address = address
+        self.job_id = job_id
+        self.log_offset = log_offset
+
+    def serialize(self) -> tuple[str, dict[str, Any]]:
+        arguments = {"address": self.address, "job_id": self.job_id, "log_offset": self.log_offset}
+        return f"{__name__}.{type(self).__name__}", arguments
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        problem = None
+        try:
+            async with _shared(self.address) as device:
+                while True:
+                    status = await device.poll(self.job_id, self.log_offset)
+                    self.log_offset = status.log_offset
+                    relay(self.log, device.name, status.log)
+                    if status.state not in ("waiting", "running"):
+                        break
+                    await asyncio.sleep(device.poll_interval_s)
+        except EdgebenchError as error:
+            problem = {"kind": type(error).__name__, "cause": error.cause, "remedy": error.remedy}
+        yield TriggerEvent({"log_offset": self.log_offset, "problem": problem})
+
+    async def on_kill(self) -> None:
+        # Airflow cancels this method after about a second. A shielded task of its own goes on.
+        task = asyncio.create_task(self._cancel())
+        _cancelling.add(task)
+        task.add_done_callback(_cancelling.discard)
+        await asyncio.shield(task)
+
+    async def _cancel(self) -> None:
+        try:
+            async with _shared(self.address) as device:
+                await device.discard(self.job_id)
+        except EdgebenchError as error:
+            self.log.warning("could not stop job %s, which will end at its deadline: %s", self.job_id, error)

@@ -1,0 +1,136 @@
+"""A real OpenSSH server on loopback, for one test or one session."""
+
+import getpass
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import quote, urlencode
+
+import psutil
+
+SBIN = f"{os.environ['PATH']}:/usr/sbin:/usr/local/sbin"
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_for(condition, what, seconds=60, every=0.05):
+    """The condition's first true value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up after {seconds} s waiting for {what}"
+        time.sleep(every)
+    return value
+
+
+def listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def program(name):
+    found = shutil.which(name, path=SBIN)
+    assert found, f"{name} is not installed; `make test` and `make test-system` install it"
+    return found
+
+
+def make_key(path, passphrase=""):
+    subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", passphrase, "-f", path], check=True)
+    return " ".join(Path(f"{path}.pub").read_text().split()[:2])
+
+
+def kill_tree(pid):
+    with suppress(psutil.NoSuchProcess):
+        parent = psutil.Process(pid)
+        for process in [parent, *parent.children(recursive=True)]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+class Sshd:
+    def __init__(self, folder, config=""):
+        self.folder = Path(folder)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.port = free_port()
+        self.user = getpass.getuser()
+        self.key_file = self.folder / "client_key"
+        self.log = self.folder / "sshd.log"
+        self.host_key = make_key(self.folder / "host_key")
+        (self.folder / "authorized_keys").write_text(make_key(self.key_file) + "\n")
+        # The first value of a keyword wins, so the test's own lines go first.
+        (self.folder / "config").write_text(
+            f"{config}\nListenAddress 127.0.0.1:{self.port}\nHostKey {self.folder}/host_key\n"
+            f"AuthorizedKeysFile {self.folder}/authorized_keys\nPidFile none\nStrictModes no\nUsePAM no\n"
+            "PasswordAuthentication no\nKbdInteractiveAuthentication no\nMaxStartups 200\n"
+            # An empty home keeps the developer's own login scripts, and their time, out of the tests.
+            f"SetEnv HOME={self.folder} ORT_DISABLE_TELEMETRY=1 AWS_EC2_METADATA_DISABLED=true\n"
+        )
+
+    def command(self):
+        if os.geteuid() == 0:
+            os.makedirs("/run/sshd", exist_ok=True)
+        return [program("sshd"), "-D", "-f", self.folder / "config", "-E", self.log]
+
+    def start(self):
+        self.process = subprocess.Popen(self.command(), stdin=subprocess.DEVNULL)
+        wait_for(lambda: listening(self.port), "the SSH server")
+        return self
+
+    def stop(self):
+        kill_tree(self.process.pid)
+        self.process.wait()
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *_):
+        self.stop()
+
+    def logins(self):
+        return self.log.read_text().count("Accepted ")
+
+    def device(self, work_dir, **extras):
+        return Board(self, Path(work_dir), **extras)
+
+
+class Board:
+    """One device on a server: a work folder of its own, as a URL or as an Airflow connection."""
+
+    def __init__(self, server, work_dir, port=None, user=None, password=None, **extras):
+        self.server, self.work_dir = server, work_dir
+        self.port, self.user, self.password = port or server.port, user or server.user, password
+        given = {"key_file": server.key_file, "host_key": server.host_key, "python": sys.executable}
+        given |= {"work_dir": work_dir, **extras}
+        self.extras = {key: str(value) for key, value in given.items() if value is not None}
+
+    @property
+    def url(self):
+        password = f":{quote(self.password, safe='')}" if self.password else ""
+        return f"ssh://{self.user}{password}@127.0.0.1:{self.port}?{urlencode(self.extras, quote_via=quote)}"
+
+    def connection(self, conn_id):
+        """The environment variable that defines it."""
+        fields = {"conn_type": "ssh", "host": "127.0.0.1", "port": self.port, "login": self.user}
+        fields |= {"password": self.password, "extra": self.extras}
+        return {f"AIRFLOW_CONN_{conn_id.upper()}": json.dumps(fields)}
+
+    def jobs(self):
+        return sorted(path.name for path in self.work_dir.glob("jobs/*"))
+
+    def processes(self):
+        """Everything that this device's jobs have running."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if "EDGEBENCH_JOB" in process.environ() and Path(process.cwd()).is_relative_to(self.work_dir):
+                    found.append(process)
+        return found
