@@ -1,0 +1,87 @@
+"""What a reader should see first: the state of each cell, and a night's findings by urgency."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from airflow_edge_provider.records import Cell, Finding, Severity
+
+SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
+
+_KIND_LABELS = {"budget": "over budget", "off_accelerator": "off the accelerator"}
+
+
+class State(NamedTuple):
+    """One word for a cell. ``severity`` is ``None`` where there is nothing to say."""
+
+    kind: str
+    severity: Severity | None
+
+    @property
+    def label(self) -> str:
+        return label_of(self.kind)
+
+
+class Concern(NamedTuple):
+    """One finding, with every cell that has it: an offline device is one concern, not fifty."""
+
+    finding: Finding
+    cells: list[Cell]
+
+
+def label_of(kind: str) -> str:
+    return _KIND_LABELS.get(kind, kind.replace("_", " "))
+
+
+def state_of(cell: Cell) -> State:
+    findings = sorted(
+        (each for each in cell.findings if each.kind != "note" or each.severity != "info"),
+        key=lambda each: SEVERITIES.index(each.severity),
+    )
+    if cell.status != "ok":
+        return State(cell.status, findings[0].severity if findings else "error")
+    if findings:
+        return State(findings[0].kind, findings[0].severity)
+    if not cell.verified:
+        return State("unverified", "info")
+    # A verdict that the gate let go is still never shown as a plain pass.
+    return State(cell.verdict, "info") if cell.verdict not in (None, "same") else State("ok", None)
+
+
+def urgency(cell: Cell) -> tuple[int, bool, float]:
+    """Sorts the worst first: by severity, then what was measured, then the largest slowdown."""
+    severity = state_of(cell).severity
+    return (
+        SEVERITIES.index(severity) if severity else len(SEVERITIES),
+        cell.status != "ok",
+        -(cell.ratio or 1),
+    )
+
+
+def concerns(cells: Sequence[Cell], severity: Severity) -> list[Concern]:
+    grouped: dict[tuple[str, ...], Concern] = {}
+    for cell in sorted(cells, key=urgency):
+        for finding in cell.findings:
+            if finding.severity == severity:
+                # Each task words an unreachable device in its own way.
+                same = cell.device if finding.kind == "offline" else finding.detail
+                grouped.setdefault((finding.kind, same), Concern(finding, [])).cells.append(cell)
+    return list(grouped.values())
+
+
+def tally(cells: Sequence[Cell]) -> list[tuple[State, int]]:
+    """How many cells are in each state, worst first."""
+    return list(Counter(state_of(cell) for cell in sorted(cells, key=urgency)).items())
+
+
+def headline(cells: Sequence[Cell]) -> str:
+    counts = Counter(state_of(cell).severity for cell in cells)
+    total = f"{len(cells)} cell{'' if len(cells) == 1 else 's'}"
+    if counts["error"]:
+        more = f", {counts['warning']} more to check" if counts["warning"] else ""
+        return f"{counts['error']} of {total} failed{more}"
+    return (
+        f"{counts['warning']} of {total} to check" if counts["warning"] else f"{total}, none needs attention"
+    )

@@ -1,0 +1,105 @@
+"""A night as Markdown, CSV or JSON. Text from users and devices stays text in each."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+import re
+from typing import Any, Literal
+
+from airflow_edge_provider.records import Cell, Night
+from airflow_edge_provider.report import attention, words
+
+_NAMED_CELLS = 3
+_CSV_FIELDS = (
+    "model",
+    "device",
+    "variant",
+    "status",
+    "verdict",
+    "median_ms",
+    "median_ci95",
+    "baseline_ms",
+    "ratio",
+    "ratio_ci95",
+    "peak_memory_mb",
+    "size_bytes",
+    "top1_agreement",
+    "cosine",
+    "score",
+    "verified",
+    "best",
+    "artifact_id",
+    "profile_id",
+)
+
+
+def render(night: Night, format: Literal["md", "csv", "json"]) -> str:
+    return {"md": _markdown, "csv": _csv, "json": _json}[format](night)
+
+
+def flat_cell(cell: Cell) -> dict[str, Any]:
+    """A cell as one row of plain values, for a spreadsheet or a data frame."""
+    row: dict[str, Any] = {}
+    for field in _CSV_FIELDS:
+        value = getattr(cell, field)
+        if field.endswith("ci95"):
+            row[f"{field}_low"], row[f"{field}_high"] = value or (None, None)
+        else:
+            row[field] = value
+    return row | {"findings": "; ".join(f"{each.kind}: {each.detail}" for each in cell.findings)}
+
+
+def _json(night: Night) -> str:
+    return json.dumps(night.to_dict(), indent=2) + "\n"
+
+
+def _printable(text: str) -> str:
+    return re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", text).strip()
+
+
+def _csv_value(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    # A spreadsheet runs a field that starts like a formula. In some locales a semicolon starts a field too.
+    return re.sub(r'(^|;)(?=[ "]*[=+\-@])', r"\1'", _printable(value))
+
+
+def _csv(night: Night) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(flat_cell(Cell(model="", device="", variant="", status="ok")))
+    writer.writerows(map(_csv_value, flat_cell(cell).values()) for cell in night.cells)
+    return text.getvalue()
+
+
+def _md(text: str) -> str:
+    """No markup, and no bare URL or @mention for a forge to make live."""
+    escaped = re.sub(
+        r"[\\`*\[\]<>|~&$#]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.", r"\\\g<0>", _printable(text)
+    )
+    return escaped.replace("@", "@&#8203;")
+
+
+def _markdown(night: Night) -> str:
+    lines = [
+        f"# {_md(night.project)}: {night.status}",
+        "",
+        f"{attention.headline(night.cells)}. {night.created_at:%Y-%m-%d %H:%M} UTC, `{night.id}`.",
+    ]
+    for severity, title in zip(attention.SEVERITIES, ("Errors", "Warnings", "Notes"), strict=True):
+        if found := attention.concerns(night.cells, severity):
+            lines += ["", f"## {title}", "", *map(_concern_line, found)]
+    if night.warnings:
+        lines += ["", *(f"- **warning**: {_md(each)}" for each in night.warnings)]
+    rows = [words.CELL_HEADER, ["---"] * len(words.CELL_HEADER), *map(words.cell_row, night.cells)]
+    lines += ["", "## Cells", "", *(f"| {' | '.join(map(_md, row))} |" for row in rows)]
+    return "\n".join(lines) + "\n"
+
+
+def _concern_line(concern: attention.Concern) -> str:
+    finding, cells = concern
+    names = ", ".join(cell.label for cell in cells[:_NAMED_CELLS])
+    more = f" and {len(cells) - _NAMED_CELLS} more" if len(cells) > _NAMED_CELLS else ""
+    return f"- **{_md(attention.label_of(finding.kind))}**, {_md(names)}{more}: {_md(finding.detail)}"
