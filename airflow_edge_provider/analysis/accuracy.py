@@ -263,3 +263,12 @@ def compare_outputs(
         | {"reference_score": before, "score": after, "passed": not reasons, "verified": verified}
         | {"samples": samples, "reasons": reasons, "outputs": outputs}
     )
+
+
+def agreement_interval(share: float, samples: int) -> tuple[float, float]:
+    """Wilson's 95% interval for a share measured on this many independent samples."""
+    z_squared = 1.96**2
+    centre = share + z_squared / (2 * samples)
+    spread = math.sqrt(z_squared * (share * (1 - share) + z_squared / (4 * samples)) / samples)
+    scale = 1 + z_squared / samples
+    return max((centre - spread) / scale, 0.0), min((centre + spread) / scale, 1.0)

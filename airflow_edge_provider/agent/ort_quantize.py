@@ -1,0 +1,79 @@
+"""Quantizing as a job: apply one recipe, then run the float and the INT8 model on this device."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Iterable, Iterator
+
+from . import onnxruntime_driver
+from .ort_quantize_recipe import Recipe
+from .task import Task, WorkError
+
+if TYPE_CHECKING:
+    from .batches import Feed
+
+MODEL, REFERENCE, OUTPUTS = "model.onnx", "reference.npz", "outputs.npz"
+
+
+def quantize(task: Task, args: dict[str, Any]) -> dict[str, Any]:
+    """With ``built``, an earlier result is only run again. Each part has a process, to free its memory."""
+    source, validation = (str(task.file(args[key])) for key in ("model", "validation"))
+    value: dict[str, Any] = {}
+    if args["built"]:
+        model = str(task.file(args["built"]))
+    else:
+        model = str(task.out / MODEL)
+        calibration = args["calibration"] and str(task.file(args["calibration"]))
+        task.say(f"quantizing: {Recipe.from_dict(args['recipe'])}")
+        value = task.call("ort_quantize:build", source, calibration, args["recipe"], model)
+        task.keep(MODEL)
+    task.say("running the float and the INT8 model on the validation data")
+    task.call("ort_quantize:write_outputs", source, None, validation, str(task.out / REFERENCE))
+    task.call(
+        "ort_quantize:write_outputs", model, args["recipe"]["kind"], validation, str(task.out / OUTPUTS)
+    )
+    return value
+
+
+def build(source: str, calibration: str | None, values: dict[str, Any], path: str) -> dict[str, Any]:
+    from .batches import Batches
+    from .ort_quantize_build import Quantizer
+
+    recipe = Recipe.from_dict(values)
+    batches = Batches(Path(calibration)) if calibration else []
+    quantizer = Quantizer(Path(source), batches, Path.cwd(), recipe.calibration_method != "minmax")
+    return {"int8_layers": quantizer.build(recipe, Path(path))}
+
+
+def write_outputs(model: str, kind: str | None, inputs: str, path: str) -> None:
+    from .batches import Batches, write_batches
+
+    write_batches(Path(path), run_model(Path(model), kind, Batches(Path(inputs))))
+
+
+def run_model(model: Path, kind: str | None, batches: Iterable[Feed]) -> Iterator[Feed]:
+    """The outputs of a model that this kind of recipe built, or with ``None`` of the float model."""
+    run = _simulate if kind == "tensorrt" else onnxruntime_driver.run_batches
+    try:
+        yield from run({"model": str(model)}, batches)
+    except WorkError as error:
+        if kind is None:
+            raise
+        raise WorkError(
+            f"the INT8 model does not run: {error}", "keep the node that it names in float with exclude_nodes"
+        ) from error
+
+
+def _simulate(subject: dict[str, Any], batches: Iterable[Feed]) -> Iterator[Feed]:
+    """Round as the Q/DQ nodes say, and compute in float: the CPU's INT8 kernels have flaws a GPU lacks."""
+    import onnxruntime
+
+    from .ort_quantize_graph import open_session
+    from .ort_quantize_ranges import runnable
+
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.disable_quant_qdq", "1")
+    session = open_session(Path(subject["model"]), options)
+    names = [output.name for output in session.get_outputs()]
+    for batch in batches:
+        yield dict(zip(names, session.run(None, runnable(batch))))

@@ -1,0 +1,166 @@
+"""Applies recipes with ONNX Runtime's quantizers. The worker's search and the device share this code."""
+
+from __future__ import annotations
+
+import difflib
+import inspect
+from pathlib import Path
+from typing import Any, Collection, Sequence
+
+import numpy as np
+from onnx import ModelProto, NodeProto
+from onnxruntime.quantization import CalibrationMethod, QuantizationMode, QuantType
+from onnxruntime.quantization.calibrate import TensorsData
+from onnxruntime.quantization.onnx_quantizer import ONNXQuantizer
+from onnxruntime.quantization.qdq_quantizer import QDQQuantizer
+from onnxruntime.quantization.quant_utils import add_infer_metadata
+
+from .batches import Feed
+from .ort_quantize_graph import (
+    LAYER_OPS,
+    biased_layers,
+    float_activations,
+    layers,
+    prepare,
+    tidy_versions,
+    with_glue,
+)
+from .ort_quantize_ranges import Observed, observe
+from .ort_quantize_recipe import Recipe
+from .ort_quantize_repair import protect_float_nodes, repair_layer
+from .task import WorkError
+
+_TENSORRT_OPTIONS = {
+    "ActivationSymmetric": True,
+    "WeightSymmetric": True,
+    "QuantizeBias": False,  # its parser rejects an int32 DequantizeLinear
+    "AddQDQPairToWeight": True,  # older parsers reject int8 weights
+    "DedicatedQDQPair": True,
+    # It picks each layer's output type itself, and fuses more where the output has no pair.
+    "OpTypesToExcludeOutputQuantization": ["Conv", "Gemm", "MatMul"],
+}
+
+
+class Quantizer:
+    """One float model. It is prepared once and calibrated once, however many recipes are applied."""
+
+    def __init__(self, source: Path, calibration: Sequence[Feed], scratch: Path, histograms: bool) -> None:
+        self.model, self._names = prepare(source, scratch)
+        self._calibration = calibration
+        self._histograms = histograms
+        self.observed: dict[str, Observed] = {}
+        self._ranges: dict[tuple[str, str], tuple[float, float]] = {}
+
+    def layers(self, kind: str) -> list[NodeProto]:
+        return layers(self.model, kind)
+
+    def build(self, recipe: Recipe, path: Path) -> int:
+        """Write the INT8 model, and return how many layers it quantized."""
+        chosen = self.chosen(recipe)
+        try:
+            self._write(recipe, chosen, path)
+        except (ValueError, RuntimeError, AssertionError, KeyError, IndexError) as error:
+            raise WorkError(
+                f"ONNX Runtime could not quantize the model ({recipe}): {type(error).__name__}: {error}",
+                "try another recipe, or keep the node that it names in float with exclude_nodes",
+            ) from error
+        return len(chosen)
+
+    def chosen(self, recipe: Recipe) -> set[str]:
+        for name in set(recipe.float_layers) - self._names:
+            close = difflib.get_close_matches(name, self._names, n=1)
+            remedy = f"did you mean {close[0]!r}?" if close else "edgebench inspect --netron shows the names"
+            raise WorkError(f"the model has no node {name!r} to keep in float", remedy, "input")
+        found = {node.name for node in self.layers(recipe.kind)}
+        if not found:
+            raise WorkError(
+                f"the model has no layer that the {recipe.kind} recipe quantizes "
+                f"({', '.join(LAYER_OPS[recipe.kind])} with float32 weights, outside control flow)",
+                "use the recipe static" if self.layers("static") else "run this model in float",
+                "input",
+            )
+        if found <= set(recipe.float_layers):
+            raise WorkError("exclude_nodes leaves no layer to quantize", "exclude fewer nodes", "input")
+        return found - set(recipe.float_layers)
+
+    def _write(self, recipe: Recipe, chosen: Collection[str], path: Path) -> None:
+        model = ModelProto()
+        model.CopyFrom(self.model)
+        add_infer_metadata(model)
+        quantizer = (self._dynamic if recipe.kind == "dynamic" else self._static)(model, recipe, chosen)
+        quantizer.quantize_model()
+        if recipe.kind == "static":
+            protect_float_nodes(quantizer.model.graph(), set(quantizer.nodes_to_quantize))
+        quantizer.model.remove_unused_constant()
+        quantizer.model.topological_sort()
+        tidy_versions(quantizer.model.model)
+        path.write_bytes(quantizer.model.model.SerializeToString())
+
+    def _dynamic(self, model: ModelProto, recipe: Recipe, chosen: Collection[str]) -> ONNXQuantizer:
+        return _construct(
+            ONNXQuantizer,
+            model,
+            recipe,
+            mode=QuantizationMode.IntegerOps,
+            static=False,
+            activation_qType=QuantType.QUInt8,
+            tensors_range=None,
+            # It first splits each Gemm into a MatMul of this name and an Add.
+            nodes_to_quantize=[*chosen, *(f"{name}_MatMul" for name in chosen)],
+            op_types_to_quantize=["MatMul", "LSTM"],
+            extra_options={"MatMulConstBOnly": True},
+        )
+
+    def _static(self, model: ModelProto, recipe: Recipe, chosen: Collection[str]) -> QDQQuantizer:
+        if recipe.kind == "tensorrt":
+            nodes = [node for node in self.model.graph.node if node.name in chosen]
+            activations, options = QuantType.QInt8, _TENSORRT_OPTIONS
+        else:
+            nodes = with_glue(self.model, chosen, recipe.float_layers)
+            # Unsigned activations have the fast kernels. A float output keeps close class scores apart.
+            activations, options = (
+                QuantType.QUInt8,
+                {"OpTypesToExcludeOutputQuantization": ["Gemm", "MatMul"]},
+            )
+        ranges = self.ranges(nodes, recipe.calibration_method)
+        for node in biased_layers(node for node in model.graph.node if node.name in chosen):
+            if (seen := self.observed.get(node.input[0])) and seen.batches:
+                low, high = ranges[node.input[0]]
+                repair_layer(model.graph, node, recipe, (high - low) / 255 or 1.0, seen.means)
+        arrays = {name: tuple(np.array(end, np.float32) for end in ends) for name, ends in ranges.items()}
+        return _construct(
+            QDQQuantizer,
+            model,
+            recipe,
+            mode=QuantizationMode.QLinearOps,
+            static=True,
+            activation_qType=activations,
+            tensors_range=TensorsData(CalibrationMethod.MinMax, arrays),
+            nodes_to_quantize=[node.name for node in nodes],
+            op_types_to_quantize=sorted({node.op_type for node in nodes}),
+            extra_options=dict(options),
+        )
+
+    def ranges(self, nodes: Sequence[NodeProto], method: str) -> dict[str, tuple[float, float]]:
+        """Of the tensors around these nodes. Only those not yet seen cost a pass over the data."""
+        floats = float_activations(self.model)
+        tensors = sorted({name for node in nodes for name in [*node.input, *node.output]} & floats)
+        if missing := [name for name in tensors if name not in self.observed]:
+            self.observed.update(observe(self.model, missing, self._calibration, self._histograms))
+        for name in tensors:
+            if (name, method) not in self._ranges:
+                self._ranges[name, method] = self.observed[name].range(method)
+        return {name: self._ranges[name, method] for name in tensors}
+
+
+def _construct(kind: type, model: ModelProto, recipe: Recipe, **arguments: Any) -> Any:
+    """Releases of ONNX Runtime differ in which of these arguments a quantizer takes."""
+    arguments.update(
+        model=model,
+        per_channel=recipe.per_channel,
+        reduce_range=recipe.reduce_range,
+        weight_qType=QuantType.QInt8,
+        nodes_to_exclude=[],
+    )
+    accepted = inspect.signature(kind).parameters
+    return kind(**{name: value for name, value in arguments.items() if name in accepted})

@@ -1,0 +1,233 @@
+"""Gets a float model ready for quantizing, and says which of its nodes a recipe touches.
+
+ONNX Runtime's ``quant_pre_process`` is not used: it needs sympy, fails on common transformers and
+writes to the working folder.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from pathlib import Path
+from typing import Any, Collection, Iterable, Iterator
+
+import onnx
+import onnxruntime
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
+
+from .onnxruntime_driver import CPU, load_error
+from .task import WorkError
+
+PER_CHANNEL_OPSET = 13  # older DequantizeLinear has no axis
+
+LAYER_OPS = {
+    "static": ("Conv", "Gemm", "MatMul"),
+    "tensorrt": ("Conv", "Gemm", "MatMul"),
+    # ConvInteger is several times slower than float, and old runtimes lack it.
+    "dynamic": ("Gemm", "MatMul", "LSTM"),
+}
+# Operators that can stay in INT8 between two convolutions, which saves converting there and back.
+_GLUE_OPS = frozenset(
+    ("Add", "AveragePool", "Concat", "GlobalAveragePool", "LeakyRelu", "MaxPool", "Mul", "Resize", "Sigmoid")
+)
+_CLAMP_OPS = frozenset(("Relu", "Clip"))
+_SMALL_TENSOR_VALUES = 64
+
+
+def open_session(model: bytes | Path, options: Any = None, **more: Any) -> onnxruntime.InferenceSession:
+    options = options or onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # what matters is raised
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    source = model if isinstance(model, bytes) else str(model)
+    try:
+        return onnxruntime.InferenceSession(source, options, providers=[CPU], **more)
+    except Exception as error:  # its exceptions share no narrower base class
+        raise load_error(str(error), onnxruntime.__version__) from error
+
+
+def prepare(source: Path, scratch: Path) -> tuple[ModelProto, set[str]]:
+    """The same model, with plain weights, named nodes, typed tensors and an opset fit for INT8.
+
+    Also every name that a node had on the way.
+    """
+    model = onnx.load(str(source))
+    _upgrade_opset(model)
+    _freeze_weights(model)
+    tidy_versions(model)
+    _name_nodes(model.graph)
+    names = {node.name for node in model.graph.node}
+    if _needs_folding(model.graph):
+        model = _fold(model, scratch / "folded.onnx")
+        _name_nodes(model.graph)
+    _infer_types(model)
+    return model, names | {node.name for node in model.graph.node}
+
+
+def tidy_versions(model: ModelProto) -> None:
+    """Claim no operator set and no IR version that the model does not need: old runtimes refuse them."""
+    used = {"", "ai.onnx"} | {node.domain for node in _all_nodes(model.graph)}
+    used |= {entry.domain for function in model.functions for entry in function.opset_import}
+    used |= {function.domain for function in model.functions}
+    for entry in [entry for entry in model.opset_import if entry.domain not in used]:
+        model.opset_import.remove(entry)
+    known = [entry for entry in model.opset_import if entry.domain in ("", "ai.onnx", "ai.onnx.ml")]
+    model.ir_version = max(helper.find_min_ir_version_for(known), 8 if model.functions else 7)
+
+
+def layers(model: ModelProto, kind: str) -> list[NodeProto]:
+    """The nodes with float weights that this kind of recipe can quantize, in graph order."""
+    weights = {each.name for each in model.graph.initializer if each.data_type == TensorProto.FLOAT}
+    return [
+        node
+        for node in model.graph.node
+        if node.op_type in LAYER_OPS[kind] and node.domain in ("", "ai.onnx") and node.input[1] in weights
+        if kind == "tensorrt" or node.op_type != "Gemm" or is_plain_gemm(node)
+    ]
+
+
+def with_glue(model: ModelProto, chosen: Collection[str], excluded: Collection[str] = ()) -> list[NodeProto]:
+    """The chosen layers, and the nodes that lie between two chosen convolutions.
+
+    Everything else stays float, so attention masks, normalization and softmax are never rounded.
+    """
+    nodes, floats = list(model.graph.node), float_activations(model)
+    convolutions = {node.name for node in nodes if node.name in chosen and node.op_type == "Conv"}
+    readers = defaultdict(list)
+    for node in nodes:
+        for name in node.input:
+            readers[name].append(node)
+
+    fed, downstream, clamps = set(), set(), set()
+    producers = {node.output[0]: node for node in nodes if node.output}
+    for node in nodes:
+        is_glue = node.op_type in _GLUE_OPS | _CLAMP_OPS and node.output[0] in floats
+        is_glue = is_glue and node.name not in excluded
+        if node.name in convolutions or (is_glue and downstream.intersection(node.input)):
+            downstream.add(node.output[0])
+            fed.add(node.name)
+    between = set(convolutions)
+    for node in reversed(nodes):
+        if node.name in fed and any(reader.name in between for reader in readers[node.output[0]]):
+            between.add(node.name)
+    for node in nodes:
+        # A clamp is folded into the range of the node before it.
+        before = producers.get(node.input[0]) if node.op_type in _CLAMP_OPS else None
+        if before is not None and before.name in between and len(readers[node.input[0]]) == 1:
+            clamps.update({node.name} & fed)
+    return [node for node in nodes if node.name in chosen or node.name in between | clamps]
+
+
+def biased_layers(nodes: Iterable[NodeProto]) -> list[NodeProto]:
+    """Those that take a bias, and whose input has its channels on the second axis."""
+    return [
+        node for node in nodes if node.op_type == "Conv" or (node.op_type == "Gemm" and is_plain_gemm(node))
+    ]
+
+
+def float_activations(model: ModelProto) -> set[str]:
+    graph = model.graph
+    values = [*graph.input, *graph.value_info, *graph.output]
+    floats = {value.name for value in values if value.type.tensor_type.elem_type == TensorProto.FLOAT}
+    return floats - {each.name for each in graph.initializer}
+
+
+def is_plain_gemm(node: NodeProto) -> bool:
+    """Whether it equals a MatMul and an Add. No other Gemm has an INT8 kernel."""
+    values = {each.name: helper.get_attribute_value(each) for each in node.attribute}
+    return values.get("alpha", 1) == 1 and values.get("beta", 1) == 1 and not values.get("transA")
+
+
+def _all_nodes(graph: GraphProto) -> Iterator[NodeProto]:
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute:
+            for inner in [attribute.g, *attribute.graphs]:
+                yield from _all_nodes(inner)
+
+
+def _upgrade_opset(model: ModelProto) -> None:
+    opset = next((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), None)
+    if opset is None:
+        model.opset_import.append(helper.make_opsetid("", PER_CHANNEL_OPSET))
+    elif opset < PER_CHANNEL_OPSET:
+        try:
+            model.CopyFrom(onnx.version_converter.convert_version(model, PER_CHANNEL_OPSET))
+        except (RuntimeError, onnx.version_converter.ConvertError) as error:
+            raise WorkError(
+                f"the model has opset {opset} and cannot be raised to {PER_CHANNEL_OPSET}: {error}",
+                f"export it again with opset {PER_CHANNEL_OPSET} or later",
+                "input",
+            ) from error
+
+
+def _freeze_weights(model: ModelProto) -> None:
+    """Old exporters list weights as inputs too, and the runtime then treats them as variables."""
+    weights = {each.name for each in model.graph.initializer}
+    for value in [value for value in model.graph.input if value.name in weights]:
+        model.graph.input.remove(value)
+
+
+def _name_nodes(graph: GraphProto) -> None:
+    """Recipes pick nodes by name, which ONNX lets a file leave out or repeat."""
+    taken, seen = {node.name for node in graph.node}, {""}
+    for index, node in enumerate(graph.node):
+        if node.name in seen:
+            name = f"{node.op_type}_{index}"
+            while name in taken:
+                name += "_"
+            node.name = name
+        seen.add(node.name)
+
+
+def _needs_folding(graph: GraphProto) -> bool:
+    """Folding costs a pass over the weights, so it is done only where a layer gains from it."""
+    stored = {each.name for each in graph.initializer} | {""}
+    computed: set[str] = set()
+    for node in graph.node:
+        if node.op_type == "BatchNormalization":
+            return True
+        if node.op_type in ("Conv", "Gemm", "MatMul", "LSTM") and computed.intersection(node.input):
+            return True
+        if all(name in stored or name in computed for name in node.input):
+            computed.update(node.output)
+    return False
+
+
+def _fold(model: ModelProto, path: Path) -> ModelProto:
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(path)
+    # That fusion would rename the user's MatMuls, and hide them from the dynamic kernels.
+    open_session(model.SerializeToString(), options, disabled_optimizers={"MatMulAddFusion"})
+    folded = onnx.load(str(path))
+    path.unlink()
+    return folded
+
+
+def _infer_types(model: ModelProto) -> None:
+    # On a copy without the weights' bytes, which inference would otherwise serialize twice.
+    graph = model.graph
+    small = [
+        each for each in graph.initializer if len(each.dims) < 2 and sum(each.dims) <= _SMALL_TENSOR_VALUES
+    ]
+    kept = {each.name for each in small}
+    weights = [
+        helper.make_tensor_value_info(each.name, each.data_type, each.dims)
+        for each in graph.initializer
+        if each.name not in kept
+    ]
+    outline = helper.make_model(
+        helper.make_graph(graph.node, "outline", [*graph.input, *weights], graph.output, small),
+        opset_imports=model.opset_import,
+        ir_version=model.ir_version,
+        functions=model.functions,
+    )
+    inferred = onnx.shape_inference.infer_shapes(outline).graph.value_info
+    types = {value.name: value for value in [*graph.value_info, *inferred] if value.type.ListFields()}
+    # Inference stops at an operator that it does not know, but a layer's weights give its type away.
+    edges = {value.name for value in [*graph.input, *graph.output, *graph.initializer]}
+    for node in layers(model, "static"):
+        for name in {node.input[0], node.output[0]} - edges:
+            types.setdefault(name, helper.make_tensor_value_info(name, TensorProto.FLOAT, None))
+    values = [onnx.ValueInfoProto.FromString(each.SerializeToString()) for each in types.values()]
+    del graph.value_info[:]
+    graph.value_info.extend(values)

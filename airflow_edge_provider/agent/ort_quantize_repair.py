@@ -1,0 +1,107 @@
+"""Changes to the graph before and after ONNX Runtime's static quantizer, where its result would be poor."""
+
+from __future__ import annotations
+
+from typing import Collection
+
+import numpy as np
+from onnx import GraphProto, NodeProto, helper, numpy_helper
+
+from .ort_quantize_recipe import Recipe
+
+_LARGEST_BIAS = 2.0**28  # in int32, with room for the products that are added to it
+
+
+def by_output_channel(node: NodeProto, weight: np.ndarray) -> np.ndarray:
+    """A view of the weight with the output channels first."""
+    transposed = any(each.name == "transB" and each.i for each in node.attribute)
+    return weight if node.op_type == "Conv" or transposed else np.moveaxis(weight, -1, 0)
+
+
+def rounded(node: NodeProto, weight: np.ndarray, recipe: Recipe) -> np.ndarray:
+    """The values that the weight has after quantizing."""
+    result = weight.copy()
+    view = by_output_channel(node, result)
+    steps = _largest(view, recipe) / _levels(recipe)
+    steps[steps < np.finfo(np.float32).tiny] = 1
+    np.divide(view, steps, out=view)
+    np.rint(view, out=view)
+    view *= steps
+    return result
+
+
+def bias_shift(node: NodeProto, error: np.ndarray, means: np.ndarray) -> np.ndarray:
+    """How far an error in the weights moves each output channel, on average.
+
+    After a ReLU every input is positive, so the errors of a channel's weights add up, not cancel.
+    """
+    view = by_output_channel(node, error)
+    sums = view.reshape(*view.shape[:2], -1).sum(2)
+    groups = means.reshape(-1, sums.shape[1])
+    shift = np.einsum("goi,gi->go", sums.reshape(len(groups), -1, sums.shape[1]), groups)
+    return shift.reshape(-1).astype(np.float32)
+
+
+def repair_layer(
+    graph: GraphProto, node: NodeProto, recipe: Recipe, input_step: float, means: np.ndarray
+) -> None:
+    """Give a Conv or Gemm a corrected bias that fits int32."""
+    stored = {each.name: each for each in graph.initializer}
+    weight = numpy_helper.to_array(stored[node.input[1]])
+    channels = len(by_output_channel(node, weight))
+    bias = np.zeros(channels, np.float32)
+    if len(node.input) > 2 and node.input[2]:
+        if node.input[2] not in stored or list(stored[node.input[2]].dims) != [channels]:
+            return
+        bias = numpy_helper.to_array(stored[node.input[2]])
+
+    # A dead channel has tiny weights, hence a tiny scale, and its bias overflows. Raising one of its
+    # weights raises the scale, and moves its output by under a ten-thousandth of the bias.
+    needed = np.abs(bias) / (input_step * _LARGEST_BIAS) * _levels(recipe)
+    dead = np.flatnonzero(_largest(by_output_channel(node, weight), recipe).reshape(-1) < needed)
+    if dead.size:
+        weight = weight.copy()
+        by_output_channel(node, weight)[(dead, *[0] * (weight.ndim - 1))] = needed[dead]
+        node.input[1] = _store(graph, f"{node.name}/weight", weight)
+    bias = bias - bias_shift(node, rounded(node, weight, recipe) - weight, means)
+    node.input[2:] = [_store(graph, f"{node.name}/corrected_bias", bias)]
+
+
+def protect_float_nodes(graph: GraphProto, quantized: Collection[str]) -> None:
+    """Make the nodes that were left in float really run in float, on unrounded inputs where they exist."""
+    producers = {name: node for node in graph.node for name in node.output}
+    guards = []
+    for node in graph.node:
+        if node.name in quantized or node.op_type in ("QuantizeLinear", "DequantizeLinear"):
+            continue
+        for index, name in enumerate(node.input):
+            pair = producers.get(name)
+            if pair is None or pair.op_type != "DequantizeLinear" or pair.input[0] not in producers:
+                continue
+            original = producers[pair.input[0]].input[0]
+            if original not in producers or producers[original].name not in quantized:
+                node.input[index] = original
+            elif index == 0 and node.op_type in ("Conv", "Gemm"):
+                # On loading, ONNX Runtime quantizes any such layer that lies directly between two pairs,
+                # and crudely. It would remove an Identity, but not this.
+                node.input[0] = f"{node.name}/float_input"
+                lowest = _store(graph, f"{node.name}/lowest", np.array(np.finfo(np.float32).min))
+                guards.append(
+                    helper.make_node("Max", [name, lowest], [node.input[0]], f"{node.name}/keep_float")
+                )
+    graph.node.extend(guards)
+
+
+def _levels(recipe: Recipe) -> int:
+    return 64 if recipe.reduce_range else 127
+
+
+def _largest(view: np.ndarray, recipe: Recipe) -> np.ndarray:
+    axes = tuple(range(1 if recipe.per_channel else 0, view.ndim))
+    return np.maximum(view.max(axes, keepdims=True), -view.min(axes, keepdims=True))
+
+
+def _store(graph: GraphProto, name: str, array: np.ndarray) -> str:
+    """A new initializer, since the old one may be shared with another layer."""
+    graph.initializer.append(numpy_helper.from_array(array, name))
+    return name

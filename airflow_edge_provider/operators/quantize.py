@@ -1,0 +1,78 @@
+"""Quantize an ONNX model to INT8."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from airflow_edge_provider.operators.base import DeviceOperator
+
+
+class OrtQuantizeOperator(DeviceOperator):
+    """Quantize with ONNX Runtime and check the accuracy on ``device``. Returns an ``artifact`` record.
+
+    The task fails as ``rejected`` where the model misses the gate. An unchanged model comes from the cache.
+
+    :param model: An FP32 ONNX model: an upstream task's output, a path or URL, or a record id.
+    :param calibration: Typical inputs. Without any data, random inputs are used and the result is unverified.
+    :param validation: Inputs for the gate, optionally with labels. Default: half of ``calibration``.
+    :param recipe: ``auto`` searches on the worker; ``static``, ``dynamic`` and ``tensorrt`` apply one recipe.
+    :param per_channel: One weight scale per output channel.
+    :param reduce_range: 7-bit weights, which x86 without VNNI needs. Default: on, except for ``tensorrt``.
+    :param calibration_method: ``minmax`` (the default), ``percentile`` or ``mse``.
+    :param exclude_nodes: Names of nodes to keep in float.
+    :param shapes: Sizes for inputs with dynamic dimensions, for random data.
+    :param time_budget_s: When ``auto`` starts no further candidate.
+    :param min_agreement: Lowest share of samples whose top class equals FP32's.
+    :param min_cosine: Lowest mean cosine similarity of an output.
+    :param max_relative_error: Highest relative error of an output. Default: follows ``min_cosine``.
+    :param max_accuracy_drop: Largest fall in real accuracy, where there are labels or a metric.
+    :param metric: ``function(outputs, labels)``, or its name as ``package.module:function``.
+    """
+
+    template_fields: Sequence[str] = (
+        *DeviceOperator.template_fields,
+        "model",
+        "calibration",
+        "validation",
+        "recipe",
+        "shapes",
+    )
+    step_class = "quantize:QuantizeStep"
+
+    def __init__(
+        self,
+        *,
+        model: Any,
+        calibration: Any = None,
+        validation: Any = None,
+        recipe: str = "auto",
+        per_channel: bool = True,
+        reduce_range: bool | None = None,
+        calibration_method: str | None = None,
+        exclude_nodes: Sequence[str] | None = None,
+        shapes: Mapping[str, Sequence[int]] | None = None,
+        time_budget_s: float = 240,
+        min_agreement: float = 0.9,
+        min_cosine: float = 0.99,
+        max_relative_error: float | None = None,
+        max_accuracy_drop: float = 0.02,
+        metric: str | Callable[..., float] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.model = model
+        self.calibration = calibration
+        self.validation = validation
+        self.recipe = recipe
+        self.per_channel = per_channel
+        self.reduce_range = reduce_range
+        self.calibration_method = calibration_method
+        self.exclude_nodes = exclude_nodes
+        self.shapes = shapes
+        self.time_budget_s = time_budget_s
+        self.min_agreement = min_agreement
+        self.min_cosine = min_cosine
+        self.max_relative_error = max_relative_error
+        self.max_accuracy_drop = max_accuracy_drop
+        self.metric = metric

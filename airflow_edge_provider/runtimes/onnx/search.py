@@ -1,0 +1,206 @@
+"""``recipe="auto"``: the fastest INT8 model that passes the gate, within a time budget."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
+from typing import Any
+
+from airflow_edge_provider.agent.batches import Feed
+from airflow_edge_provider.agent.ort_quantize_build import Quantizer
+from airflow_edge_provider.agent.ort_quantize_recipe import Recipe
+from airflow_edge_provider.agent.task import WorkError
+from airflow_edge_provider.analysis.accuracy import agreement_interval
+from airflow_edge_provider.analysis.gate import AccuracyOptions
+from airflow_edge_provider.records import Accuracy
+from airflow_edge_provider.runtimes.onnx.sensitivity import layer_noise, layer_work, noise_of
+from airflow_edge_provider.runtimes.onnx.trials import Bench, Trial
+
+log = logging.getLogger(__name__)
+
+_SAME_SPEED = 1.03  # closer than this, timing cannot tell two candidates apart, and accuracy decides
+_CLEARLY_LESS_NOISE = 0.7
+_TRIALS_FOR_LAYERS = 6  # other settings are tried only while this many trials would still fit
+_PROBE_SHARE, _MAX_PROBE_BATCHES = 0.15, 16  # of the time left, for ranking layers
+_MAX_HALVINGS = 3
+_WORST_LAYERS = 10
+
+
+def suitable_kinds(quantizer: Quantizer) -> list[str]:
+    """The recipes worth trying on this graph, the likelier first."""
+    static, dynamic = (layer_work(quantizer.model, quantizer.layers(kind)) for kind in ("static", "dynamic"))
+    if not dynamic or sum(dynamic.values()) < sum(static.values()) / 2:
+        return ["static"]
+    return ["dynamic", "static"] if static else ["dynamic"]
+
+
+def shortfall(accuracy: Accuracy, gate: AccuracyOptions) -> float:
+    """About how many times less noise would pass. Flipped classes go with the noise's square root."""
+    ratios = [1.0]
+    if accuracy.cosine is not None:
+        ratios.append((1 - accuracy.cosine) / max(1 - gate.min_cosine, 1e-12))
+    if accuracy.relative_error is not None:
+        ratios.append((accuracy.relative_error / max(gate.relative_error_limit, 1e-6)) ** 2)
+    if accuracy.top1_agreement is not None:
+        ratios.append(
+            ((1 - accuracy.top1_agreement) / max(1 - gate.min_agreement, 0.5 / accuracy.samples)) ** 2
+        )
+    return max(ratios)
+
+
+@dataclass
+class Search:
+    quantizer: Quantizer
+    bench: Bench
+    probe: Sequence[Feed]  # ranks the layers; not the validation data, which would then flatter the result
+    settings: dict[str, Any]  # other values of recipe fields that the user left open
+    deadline: float  # on time.monotonic
+    trials: list[Trial] = field(default_factory=list)
+    errors: list[tuple[Recipe, WorkError]] = field(default_factory=list)
+    noise: dict[str, dict[str, float]] = field(default_factory=dict)  # by kind, then by layer
+    out_of_time: bool = False
+    _trial_s: float = 0.0
+
+    def run(self, start: Recipe) -> Trial:
+        """The winner; or, where nothing passes, the candidate that came closest."""
+        first = [self._try(replace(start, kind=kind)) for kind in suitable_kinds(self.quantizer)]
+        if not self.trials:
+            raise self.errors[0][1]
+        failed = [trial for trial in first if trial and not trial.accuracy.passed]
+        for trial in sorted(failed, key=lambda trial: noise_of(trial.accuracy)):
+            # Layers in float only slow a candidate down, so one that is not ahead now never will be.
+            if self._passed() and self.bench.time(trial) <= self._top_speed() * _SAME_SPEED:
+                continue
+            trial = self._vary(trial)
+            if not trial.accuracy.passed:
+                self._spare_layers(trial)
+        if not self._passed():
+            gate = self.bench.gate
+            return min(
+                self.trials, key=lambda each: (shortfall(each.accuracy, gate), noise_of(each.accuracy))
+            )
+        top = self._top_speed()
+        fastest = [trial for trial in self._passed() if self.bench.time(trial) * _SAME_SPEED >= top]
+        return min(fastest, key=lambda trial: noise_of(trial.accuracy))
+
+    def tried(self) -> list[dict[str, Any]]:
+        broken = [
+            {
+                **recipe.to_dict(),
+                "float_layers": len(recipe.float_layers),
+                "passed": False,
+                "error": str(error),
+            }
+            for recipe, error in self.errors
+        ]
+        return [trial.summary() for trial in self.trials] + broken
+
+    def worst_layers(self, kind: str) -> list[dict[str, Any]]:
+        noise = self.noise.get(kind) or next(iter(self.noise.values()), {})
+        total = sum(noise.values()) or 1.0
+        worst = sorted(noise, key=noise.__getitem__, reverse=True)[:_WORST_LAYERS]
+        return [{"name": name, "share": round(noise[name] / total, 4)} for name in worst]
+
+    def _passed(self) -> list[Trial]:
+        return [trial for trial in self.trials if trial.accuracy.passed]
+
+    def _top_speed(self) -> float:
+        return max(map(self.bench.time, self._passed()))
+
+    def _has_time(self, trials: float = 1) -> bool:
+        return time.monotonic() + trials * self._trial_s < self.deadline
+
+    def _try(self, recipe: Recipe) -> Trial | None:
+        """The first candidate runs whatever the budget, so there is always an answer."""
+        if self.trials and not self._has_time():
+            self.out_of_time = True
+            return None
+        started = time.monotonic()
+        try:
+            trial = self.bench.attempt(self.quantizer, recipe, screen=True)
+        except WorkError as error:
+            log.info("%s cannot be used: %s", recipe, error)
+            self.errors.append((recipe, error))
+            return None
+        if trial.accuracy.passed:
+            self.bench.time(trial)
+        self.trials.append(trial)
+        # The next one may need the whole validation pass, even if this one was cut short.
+        self._trial_s = max(time.monotonic() - started, 1.5 * self.bench.pass_s)
+        return trial
+
+    def _vary(self, best: Trial) -> Trial:
+        """Settings cost no speed, so they come before layers. One is kept only where it clearly helps."""
+        for name, value in self.settings.items():
+            if name == "calibration_method" and best.recipe.kind == "dynamic":
+                continue
+            if not self._has_time(_TRIALS_FOR_LAYERS):
+                break
+            trial = self._try(replace(best.recipe, **{name: value}))
+            if trial and trial.accuracy.passed:
+                return trial
+            if trial and noise_of(trial.accuracy) < _CLEARLY_LESS_NOISE * noise_of(best.accuracy):
+                best = trial
+        return best
+
+    def _spare_layers(self, base: Trial) -> None:
+        """Keep ever more of the noisiest layers in float, until the gate is met."""
+        noise = self._rank(base.recipe)
+        work = layer_work(self.quantizer.model, self.quantizer.layers(base.recipe.kind))
+        overhead = sum(work.values()) / len(work) / 2  # of converting to float and back
+        order = sorted(noise, key=lambda name: noise[name] / (work[name] + overhead), reverse=True)
+        left = list(accumulate(noise[name] for name in reversed(order)))[::-1]  # with that many in float
+
+        def attempt(count: int) -> Trial | None:
+            return self._try(replace(base.recipe, float_layers=(*base.recipe.float_layers, *order[:count])))
+
+        def enough(count: int, factor: float) -> int:
+            counts = range(count + 1, len(order))
+            return next((each for each in counts if left[each] * factor <= left[count]), len(order) - 1)
+
+        failing, count = 0, 0
+        trial: Trial | None = base
+        while trial and not trial.accuracy.passed:
+            if count >= len(order) - 1:
+                return
+            failing, count = count, enough(count, min(max(2, shortfall(trial.accuracy, self.bench.gate)), 16))
+            trial = attempt(count)
+        if trial and self._narrow(trial.accuracy):
+            # Cutting closer would only find a candidate that was lucky on these samples.
+            if count < len(order) - 1:
+                attempt(enough(count, 3))
+            return
+        for _ in range(_MAX_HALVINGS):
+            if not trial or count - failing < 2:
+                return
+            middle = (failing + count) // 2
+            trial = attempt(middle)
+            failing, count = (failing, middle) if trial and trial.accuracy.passed else (middle, count)
+
+    def _narrow(self, accuracy: Accuracy) -> bool:
+        share = accuracy.top1_agreement
+        return (
+            share is not None
+            and agreement_interval(share, accuracy.samples)[0] < self.bench.gate.min_agreement
+        )
+
+    def _rank(self, recipe: Recipe) -> dict[str, float]:
+        layers = len(self.quantizer.chosen(recipe))
+        affordable = _PROBE_SHARE * (self.deadline - time.monotonic()) / (layers * self.bench.batch_s)
+        count = int(min(max(affordable, 1), _MAX_PROBE_BATCHES, len(self.probe)))
+        batches = [self.probe[index * len(self.probe) // count] for index in range(count)]
+        noise: dict[str, float] = {}
+        if self._has_time(0):
+            log.info("finding which of %d layers cause the loss", layers)
+            for name, value in layer_noise(self.quantizer, recipe, batches):
+                noise[name] = value
+                if not self._has_time(0):
+                    break
+        if len(noise) < layers:
+            self.out_of_time = True
+            return {}
+        self.noise[recipe.kind] = noise
+        return noise

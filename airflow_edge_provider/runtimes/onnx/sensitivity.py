@@ -1,0 +1,147 @@
+"""How much of INT8's error each layer causes.
+
+One float session holds a switch for every rounding step, so trying a layer costs a few runs and no
+rebuild. The figures only rank layers; a candidate is always judged on its real file.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import numpy as np
+from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
+
+from airflow_edge_provider.agent.batches import Feed
+from airflow_edge_provider.agent.ort_quantize_build import Quantizer
+from airflow_edge_provider.agent.ort_quantize_graph import biased_layers, float_activations, open_session
+from airflow_edge_provider.agent.ort_quantize_ranges import runnable
+from airflow_edge_provider.agent.ort_quantize_recipe import Recipe
+from airflow_edge_provider.agent.ort_quantize_repair import bias_shift, rounded
+from airflow_edge_provider.analysis.accuracy import compare_outputs
+from airflow_edge_provider.analysis.gate import AccuracyOptions
+from airflow_edge_provider.records import Accuracy
+
+Range = tuple[float, float]
+
+
+def noise_of(accuracy: Accuracy) -> float:
+    """The worst output's error as a share of its energy. The noise of separate layers roughly adds up."""
+    if accuracy.relative_error is not None:
+        return accuracy.relative_error**2
+    return 1 - (accuracy.top1_agreement or 0)
+
+
+def layer_noise(quantizer: Quantizer, recipe: Recipe, batches: Sequence[Feed]) -> Iterator[tuple[str, float]]:
+    """For each layer of the recipe, the noise in the outputs when it alone is quantized."""
+    model, chosen = quantizer.model, quantizer.chosen(recipe)
+    layers = [node for node in quantizer.layers(recipe.kind) if node.name in chosen]
+    floats = float_activations(model)
+    clamps = {node.input[0]: node for node in model.graph.node if node.op_type in ("Relu", "Clip")}
+    # A Conv also rounds its output, after the clamp that follows it.
+    ends = {node.name: clamps.get(node.output[0], node) for node in layers if node.op_type == "Conv"}
+    tensors = {
+        node.name: floats & {node.input[0], *(ends[node.name].output if node.name in ends else ())}
+        for node in layers
+    }
+    used = sorted(set().union(*tensors.values()))
+    ranges: Mapping[str, Range | None] = dict.fromkeys(used)
+    if recipe.kind != "dynamic":
+        known = quantizer.ranges([*layers, *ends.values()], recipe.calibration_method)
+        ranges = {name: known[name] for name in used}
+
+    stored = {each.name: each for each in model.graph.initializer}
+    readers = Counter(name for node in model.graph.node for name in node.input)
+    biases = {
+        node.name: node.input[2]
+        for node in biased_layers(layers if recipe.kind != "dynamic" else [])
+        if node.input[2:] and node.input[2] in stored and node.input[0] in floats
+        if readers[node.input[2]] == 1 and len(stored[node.input[2]].dims) == 1
+    }
+    board = Switchboard(model, ranges, [*(node.input[1] for node in layers), *biases.values()])
+    reference = board.run(batches, [], {})
+    for node in layers:
+        weight = numpy_helper.to_array(stored[node.input[1]])
+        changes = {node.input[1]: rounded(node, weight, recipe)}
+        if name := biases.get(node.name):
+            bias, means = numpy_helper.to_array(stored[name]), quantizer.observed[node.input[0]].means
+            shift = bias_shift(node, changes[node.input[1]] - weight, means)
+            changes[name] = bias - shift if shift.shape == bias.shape else bias
+        outputs = board.run(batches, tensors[node.name], changes)
+        yield node.name, noise_of(compare_outputs(reference, outputs, AccuracyOptions()))
+
+
+def layer_work(model: ModelProto, layers: Iterable[NodeProto]) -> dict[str, float]:
+    """Multiplications per sample, as far as the shapes are known: what keeping a layer in float costs."""
+    sizes = {each.name: math.prod(each.dims) for each in model.graph.initializer}
+    shapes = {
+        value.name: value.type.tensor_type.shape.dim
+        for value in [*model.graph.value_info, *model.graph.output]
+    }
+    work = {}
+    for node in layers:
+        shape = list(shapes.get(node.output[0], []))
+        positions = shape[2:] if node.op_type == "Conv" else shape[1:-1]
+        work[node.name] = float(sizes[node.input[1]] * math.prod(each.dim_value or 1 for each in positions))
+    return work
+
+
+class Switchboard:
+    """The float model, in which any activation can be rounded and any weight replaced for one run."""
+
+    def __init__(
+        self, source: ModelProto, ranges: Mapping[str, Range | None], weights: Iterable[str]
+    ) -> None:
+        """A range of ``None`` is found anew on each run, as the dynamic recipe does."""
+        model = ModelProto()
+        model.CopyFrom(source)
+        graph = model.graph
+        nodes = [node for value in graph.input for node in _switch(value.name, ranges)]
+        for node in source.graph.node:
+            rewired = NodeProto()
+            rewired.CopyFrom(node)
+            rewired.input[:] = [f"{name}/switched" if name in ranges else name for name in node.input]
+            nodes += [rewired, *(each for name in node.output for each in _switch(name, ranges))]
+        del graph.node[:]
+        graph.node.extend(nodes)
+        for value in graph.output:
+            value.name += "/switched" if value.name in ranges else ""
+        graph.initializer.extend(numpy_helper.from_array(np.array(False), f"{name}/on") for name in ranges)
+        # An initializer that is also an input is a default, which a run may override.
+        replaceable = {*weights, *(f"{name}/on" for name in ranges)}
+        graph.input.extend(
+            helper.make_tensor_value_info(each.name, each.data_type, each.dims)
+            for each in graph.initializer
+            if each.name in replaceable
+        )
+        self._session = open_session(model.SerializeToString())
+        self._outputs = [value.name for value in graph.output if value.type.HasField("tensor_type")]
+
+    def run(self, batches: Sequence[Feed], tensors: Iterable[str], weights: Feed) -> list[Feed]:
+        changes = {f"{name}/on": np.array(True) for name in tensors} | weights
+        results = (self._session.run(self._outputs, runnable(batch) | changes) for batch in batches)
+        return [dict(zip(self._outputs, arrays, strict=True)) for arrays in results]
+
+
+def _switch(tensor: str, ranges: Mapping[str, Range | None]) -> list[NodeProto]:
+    if tensor not in ranges:
+        return []
+    make = helper.make_node
+    codes, scale, zero, coarse, plain = (f"{tensor}/{each}" for each in ("q", "scale", "zero", "dq", "plain"))
+    if (limits := ranges[tensor]) is None:
+        steps, constants = [make("DynamicQuantizeLinear", [tensor], [codes, scale, zero])], []
+    else:
+        step = (limits[1] - limits[0]) / 255 or 1.0
+        steps = [make("QuantizeLinear", [tensor, scale, zero], [codes])]
+        constants = [
+            numpy_helper.from_array(np.array(step, np.float32), scale),
+            numpy_helper.from_array(np.array(round(-limits[0] / step), np.uint8), zero),
+        ]
+    steps.append(make("DequantizeLinear", [codes, scale, zero], [coarse]))
+    on, off = ([helper.make_tensor_value_info(name, TensorProto.FLOAT, None)] for name in (coarse, plain))
+    branches = {
+        "then_branch": helper.make_graph(steps, coarse, [], on, constants),
+        "else_branch": helper.make_graph([make("Identity", [tensor], [plain])], plain, [], off),
+    }
+    return [make("If", [f"{tensor}/on"], [f"{tensor}/switched"], **branches)]

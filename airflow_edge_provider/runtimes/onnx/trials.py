@@ -1,0 +1,150 @@
+"""Trying one recipe on the worker: build it, check it, and time it against the float model."""
+
+from __future__ import annotations
+
+import logging
+import statistics
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import onnxruntime
+
+from airflow_edge_provider.agent.batches import Batches, Feed, write_batches
+from airflow_edge_provider.agent.ort_quantize import run_model
+from airflow_edge_provider.agent.ort_quantize_build import Quantizer
+from airflow_edge_provider.agent.ort_quantize_graph import open_session
+from airflow_edge_provider.agent.ort_quantize_ranges import runnable
+from airflow_edge_provider.agent.ort_quantize_recipe import Recipe
+from airflow_edge_provider.analysis.accuracy import agreement_interval, compare_outputs
+from airflow_edge_provider.analysis.gate import AccuracyOptions, describe_accuracy
+from airflow_edge_provider.data.dataset import Dataset
+from airflow_edge_provider.records import Accuracy
+
+log = logging.getLogger(__name__)
+
+_SCREEN_BATCHES = 32
+_SCREEN_FROM_S = 3.0  # a shorter check is not worth cutting short
+_HOPELESS = 1.5  # times the noise that the gate allows
+_MIN_ROUNDS, _MAX_ROUNDS, _TIMING_S = 5, 200, 0.3
+
+
+@dataclass
+class Trial:
+    recipe: Recipe
+    path: Path
+    int8_layers: int
+    accuracy: Accuracy
+    speedup: float | None = None
+
+    def summary(self) -> dict[str, Any]:
+        figures = ("top1_agreement", "cosine", "relative_error", "score", "samples", "passed")
+        return {
+            **self.recipe.to_dict(),
+            "float_layers": len(self.recipe.float_layers),
+            **{key: value for key, value in self.accuracy.to_dict().items() if key in figures},
+            "speedup": self.speedup,
+        }
+
+
+class Bench:
+    """One float model, its validation data and the gate. Reference outputs are computed once."""
+
+    def __init__(
+        self, source: Path, validation: Dataset, gate: AccuracyOptions, verified: bool, scratch: Path
+    ) -> None:
+        self.gate = gate
+        self.scratch = scratch
+        self._source = source
+        self._validation = validation
+        self._verified = verified
+        self._batches = validation.batches()
+        self._built = 0
+        log.info("running the float model on %d samples", len(validation))
+        started = time.monotonic()
+        write_batches(scratch / "reference.npz", run_model(source, None, self._batches))
+        self.pass_s = time.monotonic() - started
+        self.batch_s = self.pass_s / len(self._batches)
+        self._reference = Batches(scratch / "reference.npz")
+
+    def attempt(self, quantizer: Quantizer, recipe: Recipe, *, screen: bool = False) -> Trial:
+        log.info("quantizing: %s", recipe)
+        self._built += 1
+        path = self.scratch / f"candidate-{self._built}.onnx"
+        layers = quantizer.build(recipe, path)
+        trial = Trial(recipe, path, layers, self.check(path, recipe.kind, screen=screen))
+        log.info("%s: %s", "passes" if trial.accuracy.passed else "fails", describe_accuracy(trial.accuracy))
+        return trial
+
+    def check(self, model: Path, kind: str, *, screen: bool = False) -> Accuracy:
+        """With ``screen``, a model that clearly fails on a spread of the samples is spared the rest."""
+        count = len(self._batches)
+        early: dict[int, Feed] = {}
+        if screen and count >= 2 * _SCREEN_BATCHES and self.pass_s > _SCREEN_FROM_S:
+            picked = [index * count // _SCREEN_BATCHES for index in range(_SCREEN_BATCHES)]
+            outputs = run_model(model, kind, (self._batches[index] for index in picked))
+            early = dict(zip(picked, outputs, strict=True))
+            without_metric = self.gate.model_copy(update={"metric": None})
+            first = compare_outputs(
+                (self._reference[index] for index in picked), early.values(), without_metric
+            )
+            if not first.passed and self._hopeless(first):
+                return first
+
+        def everything() -> Iterator[Feed]:
+            rest = run_model(
+                model, kind, (self._batches[index] for index in range(count) if index not in early)
+            )
+            return (early[index] if index in early else next(rest) for index in range(count))
+
+        data = self._validation
+        return compare_outputs(
+            data.trim(self._reference),
+            data.trim(everything()),
+            self.gate,
+            labels=data.labels,
+            verified=self._verified,
+        )
+
+    def _hopeless(self, accuracy: Accuracy) -> bool:
+        gate, agreement = self.gate, accuracy.top1_agreement
+        return (
+            (
+                agreement is not None
+                and agreement_interval(agreement, accuracy.samples)[1] < gate.min_agreement
+            )
+            or (accuracy.cosine is not None and 1 - accuracy.cosine > _HOPELESS * (1 - gate.min_cosine))
+            or (accuracy.relative_error or 0) ** 2 > _HOPELESS * gate.relative_error_limit**2
+        )
+
+    def time(self, trial: Trial) -> float:
+        """Its speed as a multiple of the float model's.
+
+        The two take turns on one thread, by that thread's CPU time, which other work hardly disturbs.
+        """
+        if trial.speedup is None:
+            sessions, feed = (self._float_session, _timing_session(trial.path)), runnable(self._batches[0])
+            ratios: list[float] = []
+            until = time.monotonic() + _TIMING_S
+            while len(ratios) <= _MIN_ROUNDS or (len(ratios) < _MAX_ROUNDS and time.monotonic() < until):
+                costs = []
+                for session in sessions:
+                    started = time.thread_time_ns()
+                    session.run(None, feed)
+                    costs.append(max(time.thread_time_ns() - started, 1))
+                ratios.append(costs[0] / costs[1])
+            trial.speedup = round(statistics.median(ratios[1:]), 3)  # the first round is the warm-up
+        return trial.speedup
+
+    @cached_property
+    def _float_session(self) -> onnxruntime.InferenceSession:
+        return _timing_session(self._source)
+
+
+def _timing_session(model: Path) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    return open_session(model, options)

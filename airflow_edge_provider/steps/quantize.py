@@ -1,0 +1,344 @@
+"""Quantize an ONNX model to INT8, and hand it on only if it keeps its accuracy."""
+
+from __future__ import annotations
+
+import logging
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from importlib import import_module, metadata
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from pydantic import Field, PositiveFloat
+
+from airflow_edge_provider.agent import ort_quantize
+from airflow_edge_provider.agent.blobs import file_hash
+from airflow_edge_provider.agent.ort_quantize_recipe import Recipe
+from airflow_edge_provider.analysis.gate import AccuracyOptions, describe_accuracy
+from airflow_edge_provider.data.functions import load_function
+from airflow_edge_provider.errors import InputError, RejectedError
+from airflow_edge_provider.jobs import Item, JobResult
+from airflow_edge_provider.records import Accuracy, Artifact, Blob, DeviceInfo, Shapes
+from airflow_edge_provider.runtimes import runtime_for
+from airflow_edge_provider.steps.artifacts import _recall as recall_artifact
+from airflow_edge_provider.steps.artifacts import add_artifact, cached_artifact, remember_artifact, resolve
+from airflow_edge_provider.steps.base import DeviceView, ModelRef, Plan, Source, Step
+from airflow_edge_provider.steps.datasets import load_dataset, locate
+from airflow_edge_provider.steps.workspace import Workspace, cache_key
+
+if TYPE_CHECKING:
+    from airflow_edge_provider.data.dataset import Dataset
+    from airflow_edge_provider.steps.quantize_data import QuantizeData
+
+log = logging.getLogger(__name__)
+
+MAX_MODEL_BYTES = 2**31 - 2**26  # protobuf's limit, less room for the nodes that are added
+_METHOD_VERSION = 1  # raise it when the same options would give another model
+_ITEM = "quantize"
+_FEW_SAMPLES = 30
+_MAX_HELD_OUT = 256  # indices in the record, which travels through XCom
+_SEARCH_DETAILS = ("recipe", "tried", "worst_layers", "worker_speedup", "search_s", "out_of_time")
+
+
+class QuantizeStep(AccuracyOptions, Step):
+    """Quantize an ONNX model to INT8, and check its accuracy."""
+
+    model: ModelRef = Field(description="An FP32 ONNX file or URL, a record id, or latest.")
+    calibration: Source | None = Field(None, description="Typical inputs. Default: random, and unverified.")
+    validation: Source | None = Field(None, description="Inputs for the gate. Default: half of calibration.")
+    recipe: Literal["auto", "static", "dynamic", "tensorrt"] = Field(
+        "auto", description="auto searches for the fastest model that passes; the others apply one recipe."
+    )
+    per_channel: bool = Field(True, description="One weight scale per output channel.")
+    reduce_range: bool | None = Field(
+        None, description="7-bit weights, which x86 without VNNI needs. Default: on, except for tensorrt."
+    )
+    calibration_method: Literal["minmax", "percentile", "mse"] | None = Field(
+        None, description="How activation ranges are chosen. Default: minmax."
+    )
+    exclude_nodes: list[str] = Field([], description="Names of nodes to keep in float.")
+    shapes: Shapes = Field({}, description="Sizes for inputs with dynamic dimensions, for random data.")
+    time_budget_s: PositiveFloat = Field(240, description="When auto starts no further candidate.")
+
+    @property
+    def works_in_plan(self) -> bool:
+        return True
+
+    def plan(self, work: Workspace, device: DeviceView) -> Plan | Artifact:
+        build = _Build(work, resolve(work, self.model, ["onnx"]), self)
+        return build.plan_job(device) if device.remote else build.on_worker(device)
+
+    def read(self, work: Workspace, device: DeviceView, notes: dict[str, Any], result: JobResult) -> Artifact:
+        return _Build(work, work.get(notes["source"], Artifact), self).read_job(notes, result)
+
+    def first_recipe(self) -> Recipe:
+        """The recipe that the options name; for ``auto``, where the search starts."""
+        return Recipe(
+            kind="static" if self.recipe == "auto" else self.recipe,
+            per_channel=self.per_channel,
+            reduce_range=self.recipe != "tensorrt" if self.reduce_range is None else self.reduce_range,
+            calibration_method=self.calibration_method or "minmax",
+            float_layers=tuple(dict.fromkeys(self.exclude_nodes)),
+        )
+
+
+def quantize_on_worker(work: Workspace, source: Artifact, step: QuantizeStep) -> Artifact:
+    """What the step gives on ``local``, for a step that needs an INT8 model on its way."""
+    return _Build(work, source, step).on_worker(None)
+
+
+@dataclass
+class _Build:
+    work: Workspace
+    source: Artifact
+    step: QuantizeStep
+
+    def __post_init__(self) -> None:
+        _check_source(self.source)
+        self.options = self.step.model_dump(mode="json", exclude={"model"})
+        self._metric_name = _name_of(self.step.metric)
+        if isinstance(self.step.metric, str):
+            self.options["metric"] = self.step.metric
+            self.step = self.step.model_copy(update={"metric": load_function(self.step.metric)})
+
+    def on_worker(self, device: DeviceView | None) -> Artifact:
+        key = self._key(_worker_versions())
+        self._raise_earlier_rejection(key)
+        earlier = recall_artifact(self.work, key)
+        if earlier and not self.step.metric:
+            return self._reuse(key)
+
+        from airflow_edge_provider.steps import quantize_worker
+
+        source = self.work.path(self.source.files["model"])
+        if earlier:  # a metric is code, which no key covers, so its verdict is never reused
+            model, kind = self.work.path(earlier.files["model"]), earlier.details["recipe"]["kind"]
+            accuracy = quantize_worker.check(self.step, source, model, kind, self._data, self.work.folder())
+            if _acceptable(accuracy):
+                return self._reuse(key, accuracy=accuracy)
+        trial, details = quantize_worker.build(self.step, source, self._data, self.work.folder())
+        details |= {"recipe": trial.recipe.to_dict(), "int8_layers": trial.int8_layers}
+        self._judge(key, trial.accuracy, details, "the worker")
+        info = device.describe(runtime_for("onnx").name) if device else None
+        return self._record(key, trial.path, trial.accuracy, details, info)
+
+    def plan_job(self, device: DeviceView) -> Plan | Artifact:
+        runtime = runtime_for("onnx")
+        info = device.describe(runtime.name)
+        installed = runtime.installed(info)
+        if not installed.details.get("onnx"):
+            raise InputError(
+                f"{info.name} lacks the onnx package, which quantizing needs",
+                "on the device: python3 -m pip install onnx; or quantize on local and run the result there",
+            )
+        # Kernels differ between processors, so the accuracy holds for this kind of device only.
+        hardware = [info.hardware.get(name) for name in ("machine", "cpu")]
+        key = self._key([info.name, hardware, installed.version, installed.details["onnx"]])
+        self._raise_earlier_rejection(key)
+        earlier = recall_artifact(self.work, key)
+        if earlier and not self.step.metric:
+            return self._reuse(key)
+
+        details = earlier.details if earlier else self._choose_recipe()
+        calibrates = not earlier and details["recipe"]["kind"] != "dynamic"
+        files = {
+            "model": self.source.files["model"],
+            "built": earlier.files["model"] if earlier else None,
+            "calibration": self._pack(self._data.calibration) if calibrates else None,
+            "validation": self._pack(self._data.validation),
+        }
+        args = {name: blob and blob.ref for name, blob in files.items()} | {"recipe": details["recipe"]}
+        return Plan(
+            items=[Item(name=_ITEM, runner="ort_quantize:quantize", args=args)],
+            files=[blob for blob in files.values() if blob],
+            notes={
+                "source": self.source.id,
+                "key": key,
+                "data": self._data.sha256,
+                "details": details,
+                "device": info.to_dict(),
+                "reused": earlier is not None,
+            },
+        )
+
+    def read_job(self, notes: dict[str, Any], result: JobResult) -> Artifact:
+        from airflow_edge_provider.agent.batches import Batches
+        from airflow_edge_provider.analysis.accuracy import compare_outputs
+
+        outcome, data = result.require(_ITEM), self._data
+        if data.sha256 != notes["data"]:
+            raise InputError(
+                "the calibration or validation data changed while the job ran",
+                "run the step again; a function must give the same data each time",
+            )
+        reference, outputs = (
+            data.validation.trim(Batches(outcome.folder / name))
+            for name in (ort_quantize.REFERENCE, ort_quantize.OUTPUTS)
+        )
+        accuracy = compare_outputs(
+            reference, outputs, self.step, labels=data.validation.labels, verified=data.verified
+        )
+        key, details = notes["key"], notes["details"] | outcome.value
+        self._judge(key, accuracy, details, result.device, searched=False)
+        if notes["reused"]:
+            return self._reuse(key, accuracy=accuracy)
+        info = DeviceInfo.model_validate(notes["device"])
+        return self._record(key, outcome.folder / ort_quantize.MODEL, accuracy, details, info)
+
+    @cached_property
+    def _data(self) -> QuantizeData:
+        from airflow_edge_provider.steps.quantize_data import load_data
+
+        return load_data(self.work, self.step, self.source)
+
+    @cached_property
+    def _data_hashes(self) -> list[Any]:
+        return [each and self._hash(each) for each in (self.step.calibration, self.step.validation)]
+
+    def _hash(self, source: str) -> Any:
+        """A file is known by its bytes, so that a cache hit needs no numpy."""
+        found = locate(self.work, source)
+        if isinstance(found, Path) and found.is_file():
+            return file_hash(found)
+        return load_dataset(self.work, source, self.source.input_specs, shapes=self.step.shapes).sha256
+
+    def _key(self, tools: Any) -> str:
+        options = self.options | {"calibration": None, "validation": None, "metric": self._metric_name}
+        return cache_key("quantize", _METHOD_VERSION, self.source.sha256, self._data_hashes, options, tools)
+
+    def _reuse(self, key: str, **fields: Any) -> Artifact:
+        log.info("%s is unchanged; its INT8 model comes from the cache", self.source.model)
+        artifact = cached_artifact(self.work, key, self.source, build=self._build(), **fields)
+        assert artifact
+        return artifact
+
+    def _build(self) -> dict[str, Any]:
+        return {"step": "quantize", "options": self.options}
+
+    def _choose_recipe(self) -> dict[str, Any]:
+        """The search runs on the worker, once for any number of devices."""
+        if self.step.recipe != "auto":
+            return {"recipe": self.step.first_recipe().to_dict()}
+        found = self.on_worker(None).details
+        return {name: found[name] for name in _SEARCH_DETAILS if name in found}
+
+    def _pack(self, data: Dataset) -> Blob:
+        from airflow_edge_provider.agent.batches import write_batches
+
+        path = self.work.folder() / "inputs.npz"
+        write_batches(path, data.batches())
+        return self.work.add_file(path, path.name)
+
+    def _raise_earlier_rejection(self, key: str) -> None:
+        if entry := self.work.recall(cache_key("rejected", key)):
+            log.info("%s is unchanged since it was rejected", self.source.model)
+            raise RejectedError(entry["cause"], entry["remedy"])
+
+    def _judge(
+        self, key: str, accuracy: Accuracy, details: dict[str, Any], where: str, searched: bool = True
+    ) -> None:
+        if _acceptable(accuracy):
+            return
+        error = _rejection(
+            self.source.model, accuracy, details, where, searched and self.step.recipe == "auto"
+        )
+        # More time, or changed code, may give another answer. Nothing else would.
+        if not (self.step.metric or details.get("out_of_time")):
+            self.work.remember(cache_key("rejected", key), {"cause": error.cause, "remedy": error.remedy})
+        raise error
+
+    def _record(
+        self, key: str, path: Path, accuracy: Accuracy, details: dict[str, Any], device: DeviceInfo | None
+    ) -> Artifact:
+        runtime, data = runtime_for("onnx"), self._data
+        calibrated = details["recipe"]["kind"] != "dynamic"
+        details = details | {"calibration_samples": len(data.calibration) if calibrated else 0}
+        if data.held_out:
+            details["held_out"] = data.held_out[:: math.ceil(len(data.held_out) / _MAX_HELD_OUT)]
+        artifact = add_artifact(
+            self.work,
+            self.work.add_file(path, runtime.file_name),
+            runtime.read_model(path),
+            model=self.source.model,
+            format="onnx",
+            parents=[self.source.id],
+            device=device,
+            accuracy=accuracy,
+            warnings=data.warnings + _warnings(accuracy, details, calibrated and data.calibration.synthetic),
+            build=self._build(),
+            details=details,
+        )
+        return remember_artifact(self.work, key, artifact)
+
+
+def _acceptable(accuracy: Accuracy) -> bool:
+    return accuracy.passed or not accuracy.verified
+
+
+def _check_source(source: Artifact) -> None:
+    if source.precision == "int8":
+        raise InputError(f"{source.model} is already quantized", "give the FP32 model that it was made from")
+    if source.precision == "fp16":
+        raise InputError(
+            f"{source.model} is a float16 model; ONNX Runtime would quantize it to a file that does not load",
+            "export the model in float32 and quantize that",
+        )
+    if source.size_bytes > MAX_MODEL_BYTES:
+        raise InputError(
+            f"{source.model} has {source.size_bytes / 2**30:.2f} GiB; quantizing takes up to "
+            f"{MAX_MODEL_BYTES / 2**30:.2f} GiB",
+            "split the model, or quantize it with a tool made for large models",
+        )
+
+
+def _name_of(metric: Any) -> str | None:
+    if metric is None or isinstance(metric, str):
+        return metric
+    return f"{getattr(metric, '__module__', '')}:{getattr(metric, '__qualname__', type(metric).__name__)}"
+
+
+def _worker_versions() -> list[str]:
+    versions = []
+    for name in ("onnxruntime", "onnx"):
+        try:
+            versions.append(metadata.version(name))
+        except metadata.PackageNotFoundError:  # installed under another name, such as onnxruntime-gpu
+            versions.append(import_module(name).__version__)
+    return versions
+
+
+def _warnings(accuracy: Accuracy, details: dict[str, Any], random_calibration: bool) -> list[str]:
+    found = []
+    if accuracy.verified and random_calibration:
+        found.append("calibrated on random data; give calibration for a more accurate model")
+    if accuracy.verified and accuracy.samples < _FEW_SAMPLES:
+        found.append(f"the gate saw only {accuracy.samples} samples; give more validation data")
+    if (speedup := details.get("worker_speedup")) and speedup < 1:
+        found.append(f"on the worker this INT8 model runs at {speedup:.2f} times the speed of FP32")
+    if details.get("out_of_time"):
+        found.append("the search ran out of time; a larger time_budget_s may find a better model")
+    return found
+
+
+def _rejection(
+    model: str, accuracy: Accuracy, details: dict[str, Any], where: str, searched: bool
+) -> RejectedError:
+    recipe, figures = Recipe.from_dict(details["recipe"]), describe_accuracy(accuracy)
+    reasons = "; ".join(accuracy.reasons)
+    lower = "or lower the limit that it missed"
+    if not searched:
+        others = "give more typical calibration data" if "worst_layers" in details else "use the recipe auto"
+        return RejectedError(
+            f"{model} in INT8 ({recipe}) fails the accuracy gate on {where}: {reasons} ({figures})",
+            f"{others}, keep layers in float with exclude_nodes, {lower}",
+        )
+    cause = (
+        f"none of {len(details['tried'])} INT8 candidates for {model} passes the accuracy gate. "
+        f"The best ({recipe}) has {figures}: {reasons}"
+    )
+    if worst := details["worst_layers"][:5]:
+        cause += ". Worst layers, with their share of the error: "
+        cause += ", ".join(f"{each['name']} ({each['share']:.0%})" for each in worst)
+    more = "the search ran out of time: raise time_budget_s" if details["out_of_time"] else "keep FP32"
+    return RejectedError(cause, f"{more}, give more typical calibration data, {lower}")

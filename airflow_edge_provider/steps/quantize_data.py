@@ -1,0 +1,107 @@
+"""The data of a quantize step: what calibrates, and what checks. No sample does both."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from airflow_edge_provider.data.dataset import Dataset, random_dataset
+from airflow_edge_provider.errors import InputError
+from airflow_edge_provider.records import Artifact
+from airflow_edge_provider.steps.datasets import load_dataset
+
+if TYPE_CHECKING:
+    from airflow_edge_provider.steps.quantize import QuantizeStep
+    from airflow_edge_provider.steps.workspace import Workspace
+
+_RANDOM_SAMPLES = 8
+
+
+@dataclass(frozen=True)
+class QuantizeData:
+    calibration: Dataset
+    validation: Dataset
+    verified: bool
+    warnings: list[str]
+    held_out: list[int] | None = None  # where the user gave only calibration data: the samples that check
+
+    @property
+    def sha256(self) -> str:
+        return f"{self.calibration.sha256}:{self.validation.sha256}"
+
+
+def load_data(work: Workspace, step: QuantizeStep, source: Artifact) -> QuantizeData:
+    calibration, validation = (
+        load_dataset(work, each, source.input_specs, shapes=step.shapes) if each else None
+        for each in (step.calibration, step.validation)
+    )
+    if step.recipe == "dynamic" and (real := validation or calibration):
+        return QuantizeData(real, real, True, [])  # it calibrates on nothing
+    if calibration:
+        return _apart(calibration, validation)
+    if validation:
+        shapes = {name: list(array.shape) for name, array in validation.example().items()}
+        return QuantizeData(
+            random_dataset(source.input_specs, shapes=shapes, samples=_RANDOM_SAMPLES), validation, True, []
+        )
+    calibration, validation = (
+        random_dataset(source.input_specs, shapes=step.shapes, samples=_RANDOM_SAMPLES, seed=seed)
+        for seed in (0, 1)
+    )
+    warning = (
+        "unverified: no calibration or validation data was given, so random data was used. "
+        "This model is good for a speed estimate only"
+    )
+    return QuantizeData(calibration, validation, False, [warning])
+
+
+def _apart(calibration: Dataset, validation: Dataset | None) -> QuantizeData:
+    ours = _fingerprints(calibration, finite=True)
+    warnings = []
+    if validation:
+        theirs = _fingerprints(validation, finite=False)
+        shared = set(ours) & set(theirs)
+        if not shared:
+            return QuantizeData(calibration, validation, True, [])
+        own_calibration, own_validation = (
+            [index for index, each in enumerate(side) if each not in shared] for side in (ours, theirs)
+        )
+        notice = f"{len(shared)} samples are in both the calibration and the validation data"
+        if len(own_calibration) >= max(len(own_validation), 1) or 2 * len(own_calibration) >= len(ours):
+            warning = f"{notice}; they were used only to validate"
+            return QuantizeData(calibration.subset(own_calibration), validation, True, [warning])
+        if own_validation:
+            warning = f"{notice}; they were used only to calibrate"
+            return QuantizeData(calibration, validation.subset(own_validation), True, [warning])
+        calibration, ours = validation, theirs
+        warnings.append(f"{notice}; half were used for each")
+    distinct = list(dict.fromkeys(ours))
+    if len(distinct) < 2:
+        warning = f"unverified: {calibration.name} has one distinct sample, which both calibrated and checked"
+        return QuantizeData(calibration, calibration, False, [warning])
+    # Shuffled, because data is often sorted by class. Copies of a sample stay on one side.
+    held = {distinct[index] for index in np.random.default_rng(0).permutation(len(distinct))[::2]}
+    kept, held_out = (
+        [index for index, each in enumerate(ours) if (each in held) == side] for side in (False, True)
+    )
+    halves = calibration.subset(kept), calibration.subset(held_out)
+    return QuantizeData(*halves, True, warnings, None if validation else held_out)
+
+
+def _fingerprints(data: Dataset, *, finite: bool) -> list[bytes]:
+    found = []
+    for index in range(len(data)):
+        digest = hashlib.sha256()
+        for name, array in data.subset([index]).batches()[0].items():
+            if finite and array.dtype.kind == "f" and not np.isfinite(array).all():
+                raise InputError(
+                    f"sample {index} of {data.name} holds NaN or infinity in {name!r}, "
+                    "which would make the scales infinite",
+                    "remove or repair that sample (the first is sample 0)",
+                )
+            digest.update(repr(array.tolist()).encode() if array.dtype == object else array.tobytes())
+        found.append(digest.digest())
+    return found
