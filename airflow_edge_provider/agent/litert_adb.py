@@ -1,0 +1,101 @@
+"""A phone, as the Device Farm test host reaches it."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import subprocess
+import time
+from pathlib import Path
+from typing import Any, Sequence
+
+from .task import WorkError
+
+FOLDER = "/data/local/tmp/edgebench"
+_EXIT = "edgebench-exit="
+# Chosen one by one: the full list of properties holds the handset's IMEI.
+_PROPERTIES = {"build": "ro.build.fingerprint", "model": "ro.product.model", "soc": "ro.soc.model"}
+
+
+def _out_of_time() -> WorkError:
+    remedy = "raise timeout_s, or max_device_minutes in the fleet file; or measure fewer models"
+    return WorkError("the run reached its time limit", remedy, "timeout")
+
+
+class Adb:
+    """Every call ends by the deadline, a time on the monotonic clock."""
+
+    def __init__(self, deadline: float) -> None:
+        self.deadline = deadline
+        serial = os.environ.get("DEVICEFARM_DEVICE_UDID")
+        self._command = ["adb", "-s", serial] if serial else ["adb"]
+
+    def _call(self, *arguments: str) -> str:
+        try:
+            done = subprocess.run(
+                [*self._command, *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                timeout=max(self.deadline - time.monotonic(), 0),
+            )
+        except subprocess.TimeoutExpired:
+            raise _out_of_time() from None
+        text = done.stdout.decode(errors="replace").replace("\r\n", "\n")
+        if done.returncode:
+            raise WorkError(
+                f"adb {arguments[0]} failed: {text.strip()[-500:]}", "run it again, on another handset"
+            )
+        return text
+
+    def push(self, path: Path, name: str) -> None:
+        self._call("push", str(path), f"{FOLDER}/{name}")
+
+    def pull(self, name: str, path: Path) -> None:
+        self._call("pull", f"{FOLDER}/{name}", str(path))
+
+    def run(self, command: Sequence[str], *, inside: bool = True) -> tuple[str, int]:
+        """Both streams and the exit code, which adb itself does not pass on from every phone."""
+        line = shlex.join(command)
+        if inside:
+            # Vendors' NPU libraries look for their parts on these two paths.
+            dsp = f"{FOLDER};/vendor/lib/rfsa/adsp;/vendor/dsp/cdsp"
+            paths = f"LD_LIBRARY_PATH={FOLDER} ADSP_LIBRARY_PATH='{dsp}'"
+            line = f"cd {FOLDER} && {paths} {line}"
+        text, marker, code = self._call("shell", f"{line} 2>&1; echo {_EXIT}$?").rpartition(_EXIT)
+        if not marker:
+            raise WorkError(
+                f"the phone went away: {code.strip()[-500:]}", "run it again, or use a smaller model"
+            )
+        return text, int(code.split()[0])
+
+    def run_limited(self, command: Sequence[str]) -> tuple[str, int]:
+        """The phone itself ends the program in time: one that outlived adb would slow the next model."""
+        seconds = int(self.deadline - time.monotonic()) - 1
+        if seconds < 1:
+            raise _out_of_time()
+        started = time.monotonic()
+        text, code = self.run(["timeout", str(seconds), *command])
+        if code and time.monotonic() - started >= seconds:
+            raise _out_of_time()
+        return text, code
+
+    def identity(self) -> dict[str, Any]:
+        return {
+            key: self.run(["getprop", name], inside=False)[0].strip() or None
+            for key, name in _PROPERTIES.items()
+        }
+
+    def state(self) -> dict[str, Any]:
+        """Thermal status runs from 0 (none) to 6 (shutdown); Android throttles from 1."""
+        thermal = re.search(
+            r"Thermal Status: (\d+)", self.run(["dumpsys", "thermalservice"], inside=False)[0]
+        )
+        battery = re.search(
+            r"^\s*temperature: (\d+)", self.run(["dumpsys", "battery"], inside=False)[0], re.M
+        )
+        return {
+            "thermal_status": int(thermal[1]) if thermal else None,
+            "battery_temperature_c": int(battery[1]) / 10 if battery else None,
+        }

@@ -1,0 +1,141 @@
+"""The flags of the classic benchmark_model, and the checks on what it did. The same on boards and phones."""
+
+from __future__ import annotations
+
+import ast
+import struct
+import zipfile
+from pathlib import Path
+from typing import Any, Sequence
+
+from .litert_log import Report, parse
+from .task import WorkError
+
+MIN_RUNS = 10
+MAX_PROCESS_S = 30
+CLASSIC_REMEDY = "use the classic TFLite benchmark_model, built with that delegate (see docs/litert.md)"
+# Builds from before 2025 lack these; layers are then counted from the log.
+_OPTIONAL_FLAGS = {"export_model_runtime_info", "model_runtime_info_output_file"}
+_DELEGATE_NAMES = {"gpu": "GPU", "nnapi": "NNAPI", "external": "EXTERNAL"}
+
+Shape = Sequence[int]
+
+
+def batch_count(inputs: Path) -> int:
+    with zipfile.ZipFile(inputs) as archive:
+        return len({member.split("/")[0] for member in archive.namelist()})
+
+
+def unpack_batch(inputs: Path, batch: int, names: Sequence[str], folder: Path) -> list[tuple[Path, Shape]]:
+    """One batch as the raw files that the program reads. A Device Farm host has no numpy."""
+    unpacked = []
+    with zipfile.ZipFile(inputs) as archive:
+        for position, name in enumerate(names):
+            with archive.open(f"{batch}/{name}.npy") as member:
+                length_format = "<H" if member.read(8)[6] == 1 else "<I"
+                (length,) = struct.unpack(length_format, member.read(struct.calcsize(length_format)))
+                header = ast.literal_eval(member.read(length).decode())
+                path = folder / f"input{position}.bin"
+                path.write_bytes(member.read())
+            unpacked.append((path, header["shape"]))
+    return unpacked
+
+
+def model_flags(subject: dict[str, Any], graph: str, inputs: Sequence[tuple[str, Shape]]) -> list[str]:
+    """What to run, and on what. File names must be free of commas and colons."""
+    flags = [f"--graph={graph}", f"--num_threads={subject['threads']}"]
+    if inputs:
+        # Inputs are matched by position, and real names may hold the characters that separate them.
+        flags += [
+            "--input_layer=" + ",".join(f"i{n}" for n in range(len(inputs))),
+            "--input_layer_shape=" + ":".join(",".join(map(str, shape)) for _, shape in inputs),
+            "--input_layer_value_files=" + ",".join(f"i{n}:{file}" for n, (file, _) in enumerate(inputs)),
+        ]
+    options = {key: _text(value) for key, value in subject["options"].items()}
+    if subject["delegate"] == "external":
+        flags.append(f"--external_delegate_path={subject['library']}")
+        if options:
+            flags.append("--external_delegate_options=" + ";".join(f"{k}:{v}" for k, v in options.items()))
+        return flags
+    if subject["delegate"]:
+        flags.append(f"--use_{subject['delegate']}=true")
+    return flags + [f"--{key}={value}" for key, value in options.items()]
+
+
+def _text(value: Any) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def timing_flags(runs: int | None) -> list[str]:
+    if runs:
+        return [f"--num_runs={runs}", "--min_secs=0"]
+    return [f"--num_runs={MIN_RUNS}", "--min_secs=1", f"--max_secs={MAX_PROCESS_S}"]
+
+
+def layer_flags(info_file: str) -> list[str]:
+    return [
+        *timing_flags(None),
+        "--enable_op_profiling=true",
+        "--export_model_runtime_info=true",
+        f"--model_runtime_info_output_file={info_file}",
+    ]
+
+
+def output_flags(output_file: str) -> list[str]:
+    once = ["--num_runs=1", "--min_secs=0", "--warmup_runs=1", "--warmup_min_secs=0"]
+    return [*once, f"--output_filepath={output_file}"]
+
+
+def checked(subject: dict[str, Any], text: str, code: int) -> Report:
+    """The report of a process that ran the model where it was told to; or else an error."""
+    report = parse(text)
+    # The program only warns about a flag that it does not know, and then measures something else.
+    if unknown := [flag for flag in report.unknown_flags if flag not in _OPTIONAL_FLAGS]:
+        remedy = CLASSIC_REMEDY if set(unknown) - set(subject["options"]) else "correct target_options"
+        raise WorkError(f"benchmark_model does not know --{', --'.join(unknown)}", remedy, "input")
+    if code or report.summary is None:
+        raise _failure(report, text, code)
+    name = _DELEGATE_NAMES.get(subject["delegate"])
+    if name and (report.rolled_back or not report.kernels.get(name)):
+        reasons = "".join(f"\n  {line}" for line in (report.refusals or report.errors)[:10])
+        raise WorkError(
+            f"the {name} delegate took no layer, so the model would be timed on the CPU{reasons}",
+            "use target cpu, or replace the operators that the delegate refuses",
+            "input",
+        )
+    return report
+
+
+def _failure(report: Report, text: str, code: int) -> WorkError:
+    said = "\n".join(report.errors[-8:] or text.strip().splitlines()[-8:])
+    number = -code if code < 0 else code - 128  # a shell reports a signal as 128 + its number
+    if 0 < number < 32:
+        name = {4: "SIGILL", 6: "SIGABRT", 7: "SIGBUS", 9: "SIGKILL", 11: "SIGSEGV"}.get(
+            number, f"signal {number}"
+        )
+        remedy = (
+            "use a smaller model or batch" if number == 9 else "try target cpu, or another benchmark_model"
+        )
+        return WorkError(f"benchmark_model crashed with {name}:\n{said}", remedy, "crashed")
+    if code == 0:
+        return WorkError(f"benchmark_model printed no timings:\n{said}", CLASSIC_REMEDY, "input")
+    return WorkError(
+        f"benchmark_model failed with exit code {code}:\n{said}",
+        "check that this build fits the device and has the model's operators; try target cpu",
+    )
+
+
+def as_process(report: Report) -> dict[str, Any]:
+    """A process of the ``measure`` runner. The program prints statistics only, so there are no samples."""
+    return {
+        "blocks": [],
+        "summary": report.summary,
+        "load_ms": report.load_ms,
+        "first_ms": report.first_ms,
+        "peak_memory_mb": report.memory_mb,
+        "delegation": {
+            "complete": bool(report.complete),
+            "replaced": report.replaced,
+            "refusals": report.refusals,
+        },
+    }

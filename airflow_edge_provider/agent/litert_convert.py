@@ -1,0 +1,218 @@
+"""ONNX to TFLite. This runs in the converter's own environment on the worker, never on a device."""
+
+from __future__ import annotations
+
+import itertools
+import re
+import subprocess
+import sys
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .batches import Batches, write_batches
+from .task import WorkError, crash
+
+TOOLS = ("onnx2tf", "ai-edge-litert", "ai-edge-quantizer")
+_INT8_RECIPES = {
+    "full": ["ALL_SUPPORTED"],
+    "convolutions": ["CONV_2D", "DEPTHWISE_CONV_2D", "CONV_2D_TRANSPOSE", "FULLY_CONNECTED"],
+}
+_UNSUPPORTED = (
+    "replace that operator or export with another opset; or profile the ONNX model with ONNX Runtime"
+)
+
+
+def versions() -> dict[str, str | None]:
+    found: dict[str, str | None] = {}
+    for name in TOOLS:
+        try:
+            found[name] = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            found[name] = None
+    return found
+
+
+def to_float32(
+    source: str, shapes: dict[str, list[int]], samples: str, expected: str, target: str
+) -> dict[str, Any]:
+    """Write a float32 file with the ONNX model's names, order and layout.
+
+    ``samples`` and ``expected`` hold inputs and ONNX Runtime's outputs for them. Returns the outputs
+    that needed a transpose, with its axes.
+    """
+    from . import litert_rewrite as rewrite
+
+    folder = Path(target).parent
+    inputs, outputs = _stage(source, shapes, folder / "staged.onnx")
+    model = rewrite.load(_run_onnx2tf(folder / "staged.onnx", list(inputs), folder / "onnx2tf"))
+    graph = model.subgraphs[0]
+    for side, names in (("inputs", inputs), ("outputs", outputs)):
+        found = {graph.tensors[index].name.decode(): int(index) for index in getattr(graph, side)}
+        if set(found) != set(names):
+            lost = ", ".join(names.get(alias, alias) for alias in set(found) ^ set(names))
+            raise WorkError(f"onnx2tf changed the model's {side}: {lost}", f"remove unused {side}", "input")
+        rewrite.set_interface(model, side, [found[alias] for alias in names], list(names.values()))
+    rewrite.save(model, Path(target))
+
+    wanted = Batches(Path(expected))[0]
+    got = _runner(target, list(inputs.values()), list(outputs.values()))(Batches(Path(samples))[0])
+    orders = {name: order for name in got if (order := _axes(got[name], wanted[name]))}
+    if orders:
+        tensors = [
+            rewrite.transpose_output(model, index, orders[name]) if name in orders else index
+            for index, name in zip(graph.outputs, outputs.values())
+        ]
+        rewrite.set_interface(model, "outputs", tensors, list(outputs.values()))
+        rewrite.save(model, Path(target))
+    return orders
+
+
+def to_float16(source: str, target: str) -> None:
+    from . import litert_rewrite as rewrite
+
+    model = rewrite.load(Path(source))
+    rewrite.halve_weights(model)
+    rewrite.save(model, Path(target))
+
+
+def to_int8(source: str, calibration: str, recipe: str, target: str) -> None:
+    """Per-channel INT8 weights and INT8 activations, between float32 inputs and outputs.
+
+    The recipe ``full`` takes every operator that it can; ``convolutions`` leaves the others in float.
+    """
+    from ai_edge_litert.interpreter import Interpreter
+    from ai_edge_quantizer import qtyping, quantizer
+    from ai_edge_quantizer.utils.calibration_utils import min_max_update
+
+    from . import litert_rewrite as rewrite
+
+    operators = qtyping.TFLOperationName
+    tool = quantizer.Quantizer(source)
+    for name in _INT8_RECIPES[recipe]:
+        tool.add_static_config(".*", operators[name], activation_num_bits=8, weight_num_bits=8)
+    for edge in (operators.INPUT, operators.OUTPUT):
+        tool.update_quantization_recipe(".*", edge, algorithm_key="no_quantize")
+    interpreter = Interpreter(source)
+    signature = next(iter(interpreter.get_signature_list()))
+    dtypes = {each["name"]: each["dtype"] for each in interpreter.get_input_details()}
+    # Given all samples at once, the tool holds them in memory and keeps a moving average of their
+    # ranges, which depends on their order. So the ranges are merged here.
+    ranges: dict[str, Any] = {}
+    for feed in Batches(Path(calibration)):
+        sample = {name: feed[name].astype(dtype) for name, dtype in dtypes.items()}
+        for name, seen in tool.calibrate({signature: [sample]}, num_threads=1).items():
+            ranges[name] = min_max_update(ranges[name], seen) if ranges.get(name) else seen
+    Path(target).write_bytes(tool.quantize(ranges).quantized_model)
+    # The tool renames the tensors at the model's edges.
+    model = rewrite.load(Path(target))
+    for side, details in (
+        ("inputs", interpreter.get_input_details()),
+        ("outputs", interpreter.get_output_details()),
+    ):
+        rewrite.set_interface(
+            model, side, getattr(model.subgraphs[0], side), [each["name"] for each in details]
+        )
+    rewrite.save(model, Path(target))
+
+
+def run(model: str, inputs: list[str], outputs: list[str], samples: str, target: str) -> None:
+    write_batches(Path(target), map(_runner(model, inputs, outputs), Batches(Path(samples))))
+
+
+def _runner(model: str, inputs: list[str], outputs: list[str]) -> Any:
+    from .litert_driver import Session
+
+    return Session({"model": model, "input_names": inputs, "output_names": outputs, "threads": 1}).run
+
+
+def _stage(source: str, shapes: dict[str, list[int]], target: Path) -> tuple[dict[str, str], dict[str, str]]:
+    """Copy the model, since onnx2tf rewrites its input file. Returns alias -> name for inputs and outputs.
+
+    The copy has fixed shapes and plain names: onnx2tf renames ``images:0``, and then ignores the
+    option that keeps that input's layout.
+    """
+    import onnx
+
+    model = onnx.load(source)
+    graph = model.graph
+    inputs = {f"edgebench_in{i}": name for i, name in enumerate(shapes)}
+    outputs = {f"edgebench_out{i}": value.name for i, value in enumerate(graph.output)}
+    aliases = {name: alias for alias, name in {**outputs, **inputs}.items()}
+    for value in graph.input:
+        if value.name in shapes:
+            dims = value.type.tensor_type.shape.dim
+            del dims[:]
+            for size in shapes[value.name]:
+                dims.add().dim_value = size
+    _rename(graph, aliases)
+    for alias, value in zip(outputs, graph.output):
+        if value.name != alias:  # an input that is also an output
+            graph.node.append(onnx.helper.make_node("Identity", [value.name], [alias]))
+            value.name = alias
+    onnx.save(model, str(target))
+    return inputs, outputs
+
+
+def _rename(graph: Any, aliases: dict[str, str]) -> None:
+    for value in (*graph.input, *graph.output, *graph.value_info, *graph.initializer):
+        value.name = aliases.get(value.name, value.name)
+    for node in graph.node:
+        for names in (node.input, node.output):
+            names[:] = [aliases.get(name, name) for name in names]
+        for attribute in node.attribute:
+            for inner in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+                _rename(inner, aliases)
+
+
+def _run_onnx2tf(staged: Path, inputs: list[str], folder: Path) -> Path:
+    log = folder.with_suffix(".log")
+    command = [
+        sys.executable,
+        "-m",
+        "onnx2tf",
+        "-i",
+        str(staged),
+        "-o",
+        str(folder),
+        "-v",
+        "warn",
+        "-kat",
+        *inputs,
+    ]
+    with open(log, "wb") as stream:
+        code = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=stream, stderr=stream).returncode
+    if code < 0:
+        raise crash("onnx2tf", code, None)
+    # A failed run leaves model files behind, so only the exit code counts.
+    if code:
+        raise WorkError(
+            f"onnx2tf cannot convert the model: {first_error(log.read_text())}", _UNSUPPORTED, "input"
+        )
+    return folder / f"{staged.stem}_float32.tflite"
+
+
+def first_error(log: str) -> str:
+    """The cause in onnx2tf's output. Its last error only says that the conversion failed."""
+    lines = [line.strip() for line in re.sub(r"\x1b\[[0-9;]*m", "", log).splitlines() if line.strip()]
+    errors = [line for line in lines if re.match(r"[\w.]*(Error|Exception|ERROR)\b", line)]
+    useful = [line for line in errors if "fast path failed" not in line] or errors or lines[-1:]
+    return "\n".join(dict.fromkeys(line[:500] for line in useful[:3]))
+
+
+def _axes(got: np.ndarray, wanted: np.ndarray) -> list[int] | None:
+    """The transpose that restores an output's layout. Values decide, as equal dimensions hide the order."""
+    if got.ndim != wanted.ndim or not 3 <= got.ndim <= 5:
+        return None
+    errors = {
+        order: float(np.abs(got.transpose(order).astype(np.float64) - wanted).sum())
+        for order in itertools.permutations(range(got.ndim))
+        if got.transpose(order).shape == wanted.shape
+    }
+    if not errors:
+        return None
+    best = min(errors, key=errors.__getitem__)
+    as_it_is = errors.get(tuple(range(got.ndim)), np.inf)
+    return list(best) if errors[best] < as_it_is / 10 else None

@@ -1,0 +1,156 @@
+"""LiteRT on a board or a worker: its Python interpreter for timing, and benchmark_model for layers.
+
+Inputs and outputs are matched with ``input_names`` and ``output_names`` by position.
+"""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Callable
+
+from . import litert_benchmark as benchmark
+from .task import Task, WorkError
+
+if TYPE_CHECKING:
+    from .batches import Feed
+
+# LiteRT, and its former name, which is the only one with wheels for some boards.
+_PACKAGES = ("ai_edge_litert", "tflite_runtime")
+
+
+def _benchmark_model(settings: dict[str, Any]) -> str | None:
+    return shutil.which(os.path.expanduser(settings.get("benchmark_model_path") or "benchmark_model"))
+
+
+def fingerprint(settings: dict[str, Any]) -> str:
+    specs = [importlib.util.find_spec(name) for name in _PACKAGES]
+    paths = [spec.origin for spec in specs if spec] + [_benchmark_model(settings)]
+    return repr([(path, os.stat(path).st_mtime_ns) for path in paths if path])
+
+
+def probe(settings: dict[str, Any]) -> dict[str, Any]:
+    try:
+        package = _api().__name__.split(".")[0]
+    except ImportError as error:
+        return {"problem": str(error)}
+    details = {"package": package, "benchmark_model": _benchmark_model(settings)}
+    return {"version": importlib.import_module(package).__version__, "details": details}
+
+
+def _api() -> Any:
+    package = next((name for name in _PACKAGES if importlib.util.find_spec(name)), _PACKAGES[0])
+    return importlib.import_module(f"{package}.interpreter")
+
+
+class Session:
+    def __init__(self, subject: dict[str, Any]) -> None:
+        self._subject = subject
+        api = _api()
+        options: dict[str, Any] = {"num_threads": subject["threads"]}
+        if subject.get("library"):
+            options["experimental_delegates"] = [self._delegate(api)]
+        try:
+            self.interpreter = api.Interpreter(subject["model"], **options)
+        except (ValueError, RuntimeError) as error:
+            raise self._refusal(error) from error
+        # The default delegate joins only when tensors are allocated, so any that is here now is the user's.
+        if subject.get("library") and not any(
+            op["op_name"] == "DELEGATE" for op in self.interpreter._get_ops_details()
+        ):
+            raise WorkError(
+                f"the delegate {subject['library']} took no layer, so the model would run on the CPU",
+                "use target cpu, or give the delegate a model that it supports (often INT8)",
+                "input",
+            )
+        self._inputs = self.interpreter.get_input_details()
+        self._outputs = [each["index"] for each in self.interpreter.get_output_details()]
+        self._shapes: list[tuple[int, ...]] | None = None
+
+    def _delegate(self, api: Any) -> Any:
+        library = os.path.expanduser(self._subject["library"])
+        try:
+            return api.load_delegate(library, self._subject["options"])
+        except (OSError, ValueError, AttributeError) as error:
+            remedy = "correct library in target_options; it is a path on the device"
+            raise WorkError(f"the delegate {library} does not load: {error}", remedy, "input") from error
+
+    def _refusal(self, error: Exception) -> WorkError:
+        remedy = (
+            "check the input shapes, or upgrade ai-edge-litert; custom and Flex operators are not available"
+        )
+        return WorkError(f"LiteRT cannot run the model: {error}", remedy, "input")
+
+    def feed(self, feed: Feed) -> None:
+        arrays = [feed[name] for name in self._subject["input_names"]]
+        shapes = [array.shape for array in arrays]
+        try:
+            if shapes != self._shapes:
+                for details, shape in zip(self._inputs, shapes):
+                    if self._shapes or tuple(details["shape"]) != shape:
+                        self.interpreter.resize_tensor_input(details["index"], shape, strict=True)
+                self.interpreter.allocate_tensors()
+                self._shapes = shapes
+            for details, array in zip(self._inputs, arrays):
+                self.interpreter.set_tensor(details["index"], array.astype(details["dtype"], copy=False))
+        except (ValueError, RuntimeError) as error:
+            raise self._refusal(error) from error
+
+    def run(self, feed: Feed) -> Feed:
+        self.feed(feed)
+        try:
+            self.interpreter.invoke()
+        except RuntimeError as error:
+            raise self._refusal(error) from error
+        return dict(zip(self._subject["output_names"], map(self.interpreter.get_tensor, self._outputs)))
+
+
+def prepare(subject: dict[str, Any]) -> Feed:
+    from .batches import Batches
+
+    _api()
+    return Batches(Path(subject["inputs"]))[0]
+
+
+def open_session(subject: dict[str, Any], feed: Feed) -> Callable[[], object]:
+    session = Session(subject)
+    session.feed(feed)
+    return session.interpreter.invoke
+
+
+def run_batches(subject: dict[str, Any], target: str) -> None:
+    from .batches import Batches, write_batches
+
+    write_batches(Path(target), map(Session(subject).run, Batches(Path(subject["inputs"]))))
+
+
+def invoke(task: Task, subject: dict[str, Any]) -> dict[str, Any]:
+    task.call("litert_driver:run_batches", task.resolve(subject), str(task.out / "outputs.npz"))
+    return {}
+
+
+def layers(task: Task, subject: dict[str, Any]) -> dict[str, Any]:
+    """The rows of a profiled pass, or why there are none: the timed runs stand without them."""
+    program = _benchmark_model(task.settings)
+    if program is None:
+        named = task.settings.get("benchmark_model_path")
+        why = f"{named} is not an executable file" if named else "the device has no benchmark_model"
+        return {"problem": f"{why}; set benchmark_model_path to get them"}
+    folder = Path(tempfile.mkdtemp(dir=task.scratch))
+    (folder / "model.tflite").symlink_to(subject["model"])
+    inputs = benchmark.unpack_batch(Path(subject["inputs"]), 0, subject["input_names"], folder)
+    info = task.out / f"{folder.name}.pb"
+    flags = benchmark.model_flags(subject, "model.tflite", [(path.name, shape) for path, shape in inputs])
+    log = folder / "benchmark_model.log"
+    try:
+        with open(log, "wb") as stream:
+            command = [os.path.abspath(program), *flags, *benchmark.layer_flags(str(info))]
+            code = task.spawn(command, stream, cwd=folder).wait()
+        report = benchmark.checked(subject, log.read_text(errors="replace"), code)
+    except (OSError, WorkError) as error:
+        return {"problem": str(error)}
+    return {"rows": report.rows, "runtime_info": info.name if info.exists() else None}

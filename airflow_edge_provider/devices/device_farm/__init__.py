@@ -1,0 +1,1 @@
+"""Android phones in AWS Device Farm. A job is one run, on one handset."""

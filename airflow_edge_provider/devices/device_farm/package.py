@@ -1,0 +1,125 @@
+"""The test package and test spec of a run. The spec is fixed text; all that varies is data in the package."""
+
+from __future__ import annotations
+
+import io
+import json
+import struct
+import zipfile
+from pathlib import Path
+
+import yaml
+
+from airflow_edge_provider import agent
+from airflow_edge_provider.agent.blobs import file_hash
+from airflow_edge_provider.devices.base import FileSource
+from airflow_edge_provider.devices.device_farm.phone import Listing, Phone
+from airflow_edge_provider.errors import InputError, StoreError
+from airflow_edge_provider.jobs import Job
+from airflow_edge_provider.store.backend import without_secrets
+from airflow_edge_provider.store.sources import download
+
+RUNNERS = ("measure:run", "litert_driver:invoke")
+RESULTS = "edgebench"  # the folder of the outcomes, in the host's log directory
+OFFICIAL_BUILDS = "https://storage.googleapis.com/tensorflow-nightly-public/prod/tensorflow/release/lite/tools/nightly/latest"
+# Android's name for an architecture -> the official build's, and the ELF machine number.
+_ARCHITECTURES = {"arm64-v8a": ("aarch64", 183), "armeabi-v7a": ("arm", 40)}
+# Device Farm keeps no files of a run that it cuts off, so the test ends this much earlier by itself.
+_MARGIN_S = 45
+
+
+def job_minutes(job: Job) -> int:
+    """Rounded down, since it is a cap on money. Device Farm takes at most 150."""
+    return max(1, min(int(job.timeout_s // 60), 150))
+
+
+def write_spec(path: Path, phone: Phone) -> None:
+    test = (
+        'cd "$DEVICEFARM_TEST_PACKAGE_PATH" && PYTHONPATH=tests/agent.zip '
+        f'python3 -m edgebench_agent.litert_phone tests "$DEVICEFARM_LOG_DIR/{RESULTS}"'
+    )
+    phases = {
+        "install": "devicefarm-cli use python 3.12",
+        "pre_test": "adb version",
+        "test": test,
+        "post_test": "true",
+    }
+    spec = {
+        "version": 0.1,
+        "android_test_host": phone.test_host,
+        "phases": {name: {"commands": [command]} for name, command in phases.items()},
+        "artifacts": ["$DEVICEFARM_LOG_DIR"],
+    }
+    path.write_text(yaml.safe_dump(spec, sort_keys=False, width=1000))
+
+
+def write_package(path: Path, job: Job, files: FileSource, phone: Phone, listing: Listing) -> None:
+    """Check everything that can be checked for free, and write the zip. Downloads go beside it."""
+    if other := [item.runner for item in job.items if item.runner not in RUNNERS]:
+        raise InputError(f"a phone cannot run {other[0]}", "phones profile and invoke .tflite models only")
+    libraries = {each.name: each for each in (_file(source, path.parent) for source in phone.libraries)}
+    for item in job.items:
+        for subject in item.args.get("subjects", [item.args]):
+            library = subject.get("library")
+            if library and "/" not in library and library not in libraries:
+                raise InputError(
+                    f"the delegate {library} is not among the phone's libraries",
+                    "add its path to libraries, or give its full path on the phone",
+                )
+    program = _benchmark_model(phone, listing, path.parent)
+    limit_s = job_minutes(job) * 60
+    plan = {
+        "items": [item.to_dict() for item in job.items],
+        "libraries": list(libraries),
+        "time_limit_s": min(job.timeout_s, max(limit_s - _MARGIN_S, limit_s / 2)),
+        "benchmark_model_sha256": file_hash(program),
+    }
+    with zipfile.ZipFile(
+        path, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False
+    ) as archive:
+        # Device Farm rejects a package without these two, though the spec runs neither.
+        archive.writestr("requirements.txt", "pytest==8.3.5\n")
+        archive.writestr("tests/test_placeholder.py", "def test_placeholder():\n    pass\n")
+        archive.writestr("tests/plan.json", json.dumps(plan))
+        archive.writestr("tests/agent.zip", _agent_archive())
+        archive.write(program, "tests/benchmark_model")
+        for name, library in libraries.items():
+            archive.write(library, f"tests/libraries/{name}")
+        for ref in {blob.ref for blob in job.files}:
+            archive.write(files(ref), f"tests/files/{ref}")
+
+
+def _agent_archive() -> bytes:
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        for module in sorted(Path(agent.__file__).parent.glob("*.py")):
+            archive.writestr(f"edgebench_agent/{module.name}", module.read_bytes())
+    return content.getvalue()
+
+
+def _file(source: str, folder: Path) -> Path:
+    path = download(source, folder, {})
+    if not path.is_file():
+        raise InputError(f"{without_secrets(source)} is a folder", "name each file")
+    return path
+
+
+def _benchmark_model(phone: Phone, listing: Listing, folder: Path) -> Path:
+    build, machine = _ARCHITECTURES.get(listing.architecture or "", (None, None))
+    remedy = f"set benchmark_model to the path or URL of an Android build for {listing.architecture}"
+    if not (phone.benchmark_model or build):
+        raise InputError(f"there is no official benchmark_model for {listing.name}", remedy)
+    source = phone.benchmark_model or f"{OFFICIAL_BUILDS}/android_{build}_benchmark_model"
+    try:
+        path = _file(source, folder)
+    except (InputError, StoreError) as error:
+        raise type(error)(f"benchmark_model: {error.cause}", remedy) from error
+    with open(path, "rb") as stream:
+        header = stream.read(20)
+    if header.startswith(b"#!"):  # a wrapper script, which the phone's shell can run
+        return path
+    if len(header) < 20 or not header.startswith(b"\x7fELF"):
+        raise InputError(f"benchmark_model: {without_secrets(source)} is not a program", remedy)
+    if machine and struct.unpack_from("<H", header, 18)[0] != machine:
+        raise InputError(f"benchmark_model: {without_secrets(source)} is for another architecture", remedy)
+    return path

@@ -1,0 +1,108 @@
+"""The address of a phone, and its entry in the catalogue."""
+
+from __future__ import annotations
+
+import difflib
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+
+from airflow_edge_provider.errors import InputError
+from airflow_edge_provider.records import Value
+
+REGION = "us-west-2"  # the only one that has Device Farm
+
+
+def _as_text(value: Any) -> Any:
+    """YAML reads ``os_version: 14`` as a number, and DAG files pass paths."""
+    return str(value) if isinstance(value, int | float | os.PathLike) else value
+
+
+Text = Annotated[str, BeforeValidator(_as_text)]
+
+
+class Phone(BaseModel):
+    """It holds no secret, so a trigger may store it."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+    phone: str = Field(min_length=1, description="The exact name, as in edgebench list-devices --phones.")
+    os_version: Text | None = Field(None, description="The Android version. Default: the phone's oldest.")
+    project_arn: str = Field(description="The ARN of a Device Farm mobile project.")
+    aws_conn_id: str | None = Field(
+        None, description="An Airflow aws connection. Default: boto3's own chain."
+    )
+    benchmark_model: Text | None = Field(
+        None, description="Path or URL of benchmark_model for Android. Default: the official nightly build."
+    )
+    libraries: list[Text] = Field([], description="Paths or URLs of an external delegate and what it loads.")
+    test_host: Literal["amazon_linux_2", "amazon_linux_2023", "default"] = Field(
+        "amazon_linux_2", description="The Device Farm host that drives the phone."
+    )
+
+    @field_validator("project_arn")
+    @classmethod
+    def _is_mobile_project(cls, arn: str) -> str:
+        if not re.fullmatch(rf"arn:aws:devicefarm:{REGION}:\d{{12}}:project:[\w-]+", arn):
+            raise ValueError(f"must look like arn:aws:devicefarm:{REGION}:ACCOUNT:project:ID")
+        return arn
+
+    @property
+    def label(self) -> str:
+        return f"{self.phone} (Android {self.os_version})" if self.os_version else self.phone
+
+
+class Listing(Value):
+    """One model of phone with one version of Android."""
+
+    name: str
+    os_version: str
+    architecture: str | None
+    model_id: str | None
+    availability: str | None
+    arn: str
+
+    @classmethod
+    def of(cls, device: Mapping[str, Any]) -> Listing:
+        return cls(
+            name=device["name"],
+            os_version=device.get("os", ""),
+            architecture=device.get("cpu", {}).get("architecture"),
+            model_id=device.get("modelId"),
+            availability=device.get("availability"),
+            arn=device["arn"],
+        )
+
+    @property
+    def order(self) -> tuple[str, list[int], str]:
+        return self.name, _numbers(self.os_version), self.arn
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(part) for part in re.findall(r"\d+", version)]
+
+
+def choose(catalogue: Sequence[Listing], name: str, os_version: str | None) -> Listing:
+    """The same entry every night: the oldest version that fits, however busy it is and whatever is added."""
+    named = sorted((each for each in catalogue if each.name == name), key=lambda each: each.order)
+    if not named:
+        names = {each.name.casefold(): each.name for each in catalogue}
+        close = [key for key in sorted(names, key=len) if name.casefold() in key]
+        close += difflib.get_close_matches(name.casefold(), names, cutoff=0.5)
+        hints = " or ".join(repr(names[key]) for key in list(dict.fromkeys(close))[:3])
+        listing = "edgebench list-devices --phones shows them all"
+        raise InputError(
+            f"Device Farm has no Android phone named {name!r}",
+            f"did you mean {hints}? {listing}" if hints else listing,
+        )
+    wanted = _numbers(os_version or "")
+    for each in named:
+        if not os_version or (wanted and (_numbers(each.os_version) + [0] * 3)[: len(wanted)] == wanted):
+            return each
+    versions = ", ".join(dict.fromkeys(each.os_version for each in named))
+    raise InputError(
+        f"Device Farm has no {name} with Android {os_version}", f"set os_version to one of: {versions}"
+    )

@@ -1,0 +1,95 @@
+"""From a finished run to the outcomes of its job's items."""
+
+from __future__ import annotations
+
+import json
+import re
+import shutil
+import time
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from airflow_edge_provider.agent.task import tail
+from airflow_edge_provider.devices.device_farm import api
+from airflow_edge_provider.devices.device_farm.package import RESULTS
+from airflow_edge_provider.devices.device_farm.runs import Run, console_url, overdue
+from airflow_edge_provider.errors import JobError
+from airflow_edge_provider.jobs import Outcome, Problem
+
+_MEMBER = re.compile(rf"(?:^|/){RESULTS}/(\d+)/(\w[\w.]*)$")
+_LOOKS = 4  # for the files of a run that passed
+
+
+class Outcomes(dict[str, Outcome]):
+    """A run that never reached an item has no word of it, not even its name. Its own fate answers then."""
+
+    def __init__(self, found: dict[str, Outcome], otherwise: Outcome) -> None:
+        super().__init__(found)
+        self._otherwise = otherwise
+
+    def __missing__(self, _: str) -> Outcome:
+        return self._otherwise
+
+
+def collect(farm: api.DeviceFarm, run: Run, folder: Path) -> tuple[Outcomes, Path]:
+    """The outcomes and the log, whatever the run's result."""
+    folder.mkdir(parents=True, exist_ok=True)
+    log, archive = folder / "log", folder / "artifacts.zip"
+    log.touch()
+    job = next(farm.each("list_jobs", "jobs", arn=run["arn"]), {})
+    if job:
+        for look in range(_LOOKS if run.get("result") == "PASSED" else 1):
+            time.sleep(2 * look * api.PAUSE_S)
+            if farm.download(job["arn"], "CUSTOMER_ARTIFACT", archive):
+                _unpack(archive, folder / "out")
+                break
+        farm.download(job["arn"], "TESTSPEC_OUTPUT", log)
+    otherwise = Outcome(folder / "out", problem=_fate(run, job, log))
+    facts = {
+        "run_arn": run["arn"],
+        "console_url": console_url(run),
+        "device_minutes": run.get("deviceMinutes") or job.get("deviceMinutes"),
+    }
+    found = {}
+    for path in folder.glob("out/*/outcome.json"):
+        outcome = json.loads(path.read_text())
+        problem = None
+        if "problem" in outcome:
+            cause = f"{outcome['problem']['cause']}\nThe run: {console_url(run)}"
+            problem = Problem(**outcome["problem"] | {"cause": cause})
+        found[outcome["name"]] = Outcome(
+            path.parent, outcome.get("value", {}) | {"device_farm": facts}, problem
+        )
+    return Outcomes(found, otherwise), log
+
+
+def _unpack(archive: Path, folder: Path) -> None:
+    try:
+        with zipfile.ZipFile(archive) as members:
+            for name in members.namelist():
+                if match := _MEMBER.search(name):
+                    (folder / match[1]).mkdir(parents=True, exist_ok=True)
+                    with members.open(name) as source, open(folder / match[1] / match[2], "wb") as target:
+                        shutil.copyfileobj(source, target)
+    except zipfile.BadZipFile as error:
+        raise JobError(f"the run's files are damaged: {error}", "run it again") from error
+
+
+def _fate(run: Run, job: dict[str, Any], log: Path) -> Problem:
+    result, link = run.get("result"), f"\nThe run: {console_url(run)}"
+    if result == "STOPPED" and (missed := overdue(run)):
+        cause = "no handset became free in time" if missed == "start" else "the run did not end in time"
+        remedy = "run it again later, or choose a phone that is HIGHLY_AVAILABLE"
+        return Problem(kind="timeout", cause=f"{cause}, so it was stopped{link}", remedy=remedy)
+    said = dict.fromkeys(filter(None, (run.get("resultCode"), run.get("message"), job.get("message"))))
+    cause = f"the Device Farm run ended as {result} without this result" + (
+        f" ({'; '.join(said)})" if said else ""
+    )
+    if end := tail(log):
+        cause += f". Its log ends:\n{end}"
+    remedies = {
+        "SKIPPED": "check that the phone is available, and supported by test_host",
+        "STOPPED": "run it again; if it reached its time limit, raise timeout_s",
+    }
+    return Problem(kind="failed", cause=cause + link, remedy=remedies.get(str(result), "run it again"))

@@ -1,0 +1,1 @@
+"""LiteRT (TensorFlow Lite), on boards and on phones."""

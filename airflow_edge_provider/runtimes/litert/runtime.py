@@ -1,0 +1,203 @@
+"""LiteRT: which delegate to use, and what its measurements mean."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from airflow_edge_provider.errors import InputError, JobError, install_command, nearest
+from airflow_edge_provider.jobs import Outcome
+from airflow_edge_provider.records import Artifact, DeviceInfo, RuntimeInfo, Shapes
+from airflow_edge_provider.runtimes.base import ModelFacts, Reading, RunOptions, Runtime, Setup
+from airflow_edge_provider.runtimes.litert.layers import CPU, count_layers, read_placement, read_rows
+from airflow_edge_provider.runtimes.litert.model import read_facts
+
+if TYPE_CHECKING:
+    from airflow_edge_provider.agent.batches import Feed
+
+# Target -> compute unit. NNAPI may choose any processor, and an external delegate may drive any.
+_UNITS = {"cpu": CPU, "gpu": "GPU", "npu": "NPU", "nnapi": "NNAPI", "external": "DELEGATE"}
+# The options that benchmark_model has for its built-in delegates.
+_OPTION_PATTERNS = {
+    "cpu": r"use_xnnpack|xnnpack_\w+",
+    "gpu": r"gpu_\w+|max_delegated_partitions|min_nodes_per_partition|require_full_delegation",
+    "nnapi": r"\w*nnapi_\w+|max_delegated_partitions|min_nodes_per_partition|require_full_delegation",
+}
+# Most phones have four fast cores; a thread on a slow one holds the others up.
+PHONE_THREADS = 4
+# On a phone, each batch is a start of benchmark_model, in billed time.
+PHONE_SAMPLES = 32
+
+
+class LiteRT(Runtime):
+    name = "litert"
+    title = "LiteRT"
+    format = "tflite"
+    file_name = "model.tflite"
+    install_remedy = f"on a board: pip install ai-edge-litert; on the worker: {install_command('tflite')}"
+
+    def read_model(self, path: Path) -> ModelFacts:
+        return read_facts(path)
+
+    def set_up(self, artifact: Artifact, options: RunOptions, device: DeviceInfo, shapes: Shapes) -> Setup:
+        on_phone = bool(self.installed(device).details.get("phone"))
+        self.refuse(options, "streams", "tensorrt_version")
+        target = (options.target or "cpu").lower()
+        delegate, library, settings = _choose_delegate(target, options.target_options, on_phone)
+        if strings := [spec.name for spec in artifact.input_specs if spec.dtype == "string" and on_phone]:
+            raise InputError(f"a phone cannot take the string input {strings[0]!r}", "tokenize beforehand")
+        threads = options.threads or (PHONE_THREADS if on_phone else device.hardware.get("cores") or 1)
+        warnings = []
+        if delegate == "nnapi" and "nnapi_accelerator_name" not in settings:
+            warnings.append(
+                "NNAPI chooses its own processor; set nnapi_accelerator_name to be sure of an NPU"
+            )
+        return Setup(
+            args={
+                "input_names": [spec.name for spec in artifact.input_specs],
+                "output_names": [spec.name for spec in artifact.output_specs],
+                "threads": threads,
+                "delegate": delegate,
+                "accelerated": delegate is not None,
+                "library": library,
+                "options": settings,
+                "unit": _UNITS["nnapi" if delegate == "nnapi" else target],
+            },
+            settings={
+                "target": target,
+                "delegate": library or delegate or "xnnpack",
+                "target_options": options.target_options,
+                "threads": threads,
+                "shapes": shapes,
+            },
+            warnings=warnings,
+            max_samples=PHONE_SAMPLES if on_phone else None,
+        )
+
+    def read_measurement(
+        self, artifact: Artifact, setup: Setup, subject: dict[str, Any], outcome: Outcome
+    ) -> Reading:
+        unit, raw = setup.args["unit"], subject["layers"] or {}
+        delegation = subject["processes"][0].get("delegation", {})
+        placement = None
+        if raw.get("runtime_info"):
+            placement = read_placement((outcome.folder / raw["runtime_info"]).read_bytes(), unit)
+        counts = count_layers(artifact, unit, placement, delegation)
+        fallback = [layer.name for layer in placement or [] if unit != CPU and layer.compute_unit == CPU]
+        warnings = [f"no layer times: {raw['problem']}"] if raw.get("problem") else []
+        if not counts:
+            warnings.append("layers per compute unit are unknown; they need a recent benchmark_model")
+        if any(each.get("summary") and each["summary"]["median"] is None for each in subject["processes"]):
+            warnings.append(
+                "this benchmark_model prints no median, so latency_ms.median is the median of means"
+            )
+        details: dict[str, Any] = {}
+        if refusals := delegation.get("refusals"):
+            details["delegate_refusals"] = refusals
+            warnings.append(f"the delegate refused some layers: {'; '.join(refusals[:3])}")
+        if run := outcome.value.get("device_farm"):
+            details["device_farm"] = run
+        return Reading(
+            layers=read_rows(raw["rows"], unit) if raw.get("rows") else None,
+            layers_by_compute_unit=counts,
+            cpu_fallback_layers=fallback,
+            device_state=outcome.value.get("phone", {}),
+            details=details,
+            warnings=warnings,
+        )
+
+    def write_inputs(self, artifact: Artifact, setup: Setup, batches: Iterable[Feed], path: Path) -> None:
+        dtypes = _file_dtypes(artifact)
+        cast = (
+            {name: array.astype(dtypes.get(name, array.dtype), copy=False) for name, array in feed.items()}
+            for feed in batches
+        )
+        super().write_inputs(artifact, setup, cast, path)
+
+    def read_outputs(self, artifact: Artifact, setup: Setup, outcome: Outcome) -> Iterator[Feed]:
+        feeds = (
+            (_split(artifact, (outcome.folder / name).read_bytes()) for name in outcome.value["raw_outputs"])
+            if "raw_outputs" in outcome.value
+            else super().read_outputs(artifact, setup, outcome)
+        )
+        wanted = {
+            spec.name: spec.dtype for spec in artifact.output_specs if spec.name in _file_dtypes(artifact)
+        }
+        for feed in feeds:
+            yield {
+                name: array.astype(wanted.get(name, array.dtype), copy=False) for name, array in feed.items()
+            }
+
+    def summarize(self, info: RuntimeInfo) -> str:
+        program = info.details.get("benchmark_model")
+        return f"{info.version}, " + (
+            f"layers from {program}" if program else "no benchmark_model for layer times"
+        )
+
+
+def _choose_delegate(
+    target: str, options: dict[str, Any], on_phone: bool
+) -> tuple[str | None, str | None, dict]:
+    """The delegate (none is XNNPACK), its library if it is external, and its options."""
+    if target not in _UNITS:
+        raise InputError(f"LiteRT has no target {target!r}", nearest(target, _UNITS))
+    settings = dict(options)
+    library = settings.pop("library", None)
+    if library and target not in ("cpu", "nnapi"):
+        if bad := [key for key, value in settings.items() if re.search("[:;]", f"{key}{value}")]:
+            raise InputError(
+                f"the delegate option {bad[0]!r} holds ':' or ';'", "benchmark_model splits at those"
+            )
+        return "external", str(library), settings
+    if target == "external" or (target != "cpu" and not on_phone):
+        raise InputError(
+            f"target {target} needs an external delegate on this device",
+            'name it in target_options, as in {"library": "libedgetpu.so.1"}',
+        )
+    delegate = "nnapi" if target == "npu" else target
+    for key in options:
+        if not on_phone or not re.fullmatch(_OPTION_PATTERNS[delegate], key):
+            raise InputError(
+                f"target {target} has no option {key!r} here", "see the targets in docs/litert.md"
+            )
+    return None if delegate == "cpu" else delegate, None, settings
+
+
+def _file_dtypes(artifact: Artifact) -> dict[str, str]:
+    """The tensors whose type in the file is not the one in the specs."""
+    return artifact.details.get("mapping", {}).get("dtypes", {})
+
+
+def _split(artifact: Artifact, content: bytes) -> Feed:
+    """benchmark_model writes all outputs as one run of bytes. Dynamic dimensions must share one size."""
+    import numpy as np
+
+    specs = artifact.output_specs
+    if any(spec.dtype == "string" for spec in specs):
+        raise InputError(
+            "string outputs cannot be read from a phone", "invoke this model on a board or locally"
+        )
+    dtypes = [np.dtype(_file_dtypes(artifact).get(spec.name, spec.dtype)) for spec in specs]
+    known = [[size for size in spec.shape or [] if isinstance(size, int)] for spec in specs]
+    unknown = [len(spec.shape or []) - len(sizes) for spec, sizes in zip(specs, known, strict=True)]
+    units = [math.prod(sizes) * dtype.itemsize for sizes, dtype in zip(known, dtypes, strict=True)]
+    scaling = sum(unit for unit, count in zip(units, unknown, strict=True) if count)
+    left = len(content) - (sum(units) - scaling)
+    size = left // scaling if scaling else 0
+    if max(unknown) > 1 or size < 0 or size * scaling != left:
+        raise JobError(
+            f"the phone returned {len(content)} bytes, which do not tell the shapes of the model's outputs",
+            "compile the model with fixed shapes",
+        )
+    feed, offset = {}, 0
+    for spec, dtype in zip(specs, dtypes, strict=True):
+        shape = [each if isinstance(each, int) else size for each in spec.shape or []]
+        feed[spec.name] = np.frombuffer(content, dtype, math.prod(shape), offset).reshape(shape)
+        offset += feed[spec.name].nbytes
+    return feed
+
+
+RUNTIME = LiteRT()

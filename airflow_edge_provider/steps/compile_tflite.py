@@ -1,0 +1,217 @@
+"""ONNX to TFLite on the worker. No file is kept before it has run in LiteRT and passed the gate."""
+
+from __future__ import annotations
+
+import logging
+import random
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+from pydantic import Field
+
+from airflow_edge_provider import __version__
+from airflow_edge_provider.analysis.gate import AccuracyOptions, describe_accuracy
+from airflow_edge_provider.errors import InputError, RejectedError
+from airflow_edge_provider.records import Accuracy, Artifact, Shapes, TensorSpec
+from airflow_edge_provider.runtimes import runtime_for
+from airflow_edge_provider.steps.artifacts import add_artifact, cached_artifact, remember_artifact, resolve
+from airflow_edge_provider.steps.base import DeviceView, ModelRef, Source, Step
+from airflow_edge_provider.steps.datasets import load_dataset
+from airflow_edge_provider.steps.locks import worker_lock
+from airflow_edge_provider.steps.tflite_converter import REQUIREMENTS, Converter
+from airflow_edge_provider.steps.workspace import Workspace, cache_key
+
+if TYPE_CHECKING:
+    from airflow_edge_provider.data.dataset import Dataset
+
+log = logging.getLogger(__name__)
+
+RANDOM_SAMPLES = 4
+# Of the calibration data, where there is no validation data.
+HELD_OUT_SHARE, MIN_HELD_OUT, MAX_HELD_OUT = 0.25, 8, 256
+INT8_RECIPES = ("full", "convolutions")
+
+
+class TfliteStep(Step, AccuracyOptions):
+    """Convert an ONNX model to TFLite, and check it in LiteRT against ONNX Runtime."""
+
+    uses_device: ClassVar[bool] = False
+
+    model: ModelRef = Field(description="The ONNX model: a path, a URL, a record id or latest.")
+    precision: Literal["fp32", "fp16", "int8"] = Field("fp16", description="fp16, fp32 or int8.")
+    calibration: Source | None = Field(None, description="Samples that set the ranges for int8.")
+    validation: Source | None = Field(
+        None, description="Samples for the accuracy check. Default: from calibration, or else random."
+    )
+    shapes: Shapes = Field(
+        {}, description="Sizes for dynamic inputs. Default: those of the data, at batch 1."
+    )
+    python: Source | None = Field(
+        None, description="The interpreter of an environment with onnx2tf. Default: one made on first use."
+    )
+
+    def plan(self, work: Workspace, device: DeviceView) -> Artifact:
+        source = resolve(work, self.model, ["onnx"])
+        if self.precision == "int8" and not self.calibration:
+            raise InputError("int8 needs calibration data", "give calibration: a hundred or so real samples")
+        specs, checked_on = self._fixed_inputs(work, source)
+        calibration = None
+        held_out: list[int] = []
+        if self.precision == "int8" and self.calibration:
+            calibration = load_dataset(work, self.calibration, specs)
+            if not self.validation and (held_out := _hold_out(len(calibration))):
+                checked_on = calibration.subset(held_out)
+                calibration = calibration.subset(sorted(set(range(len(calibration))) - set(held_out)))
+
+        # The default environment is pinned, so a cached result needs no environment at all.
+        folder = work.folder()
+        tools = ["onnx2tf", "ai-edge-litert", *(["ai-edge-quantizer"] if calibration else [])]
+        key = cache_key(
+            "tflite",
+            __version__,
+            source.sha256,
+            self.precision,
+            [spec.to_dict() for spec in specs],
+            calibration and calibration.sha256,
+            checked_on.sha256,
+            self.model_dump(include=set(AccuracyOptions.model_fields)),
+            Converter(self.python, folder).versions(*tools) if self.python else REQUIREMENTS,
+        )
+        options = self.model_dump(mode="json", exclude={"model"}, exclude_defaults=True)
+        build = {"step": "tflite", "options": options | {"precision": self.precision}}
+        # A metric is code, whose changes no key can see.
+        if not self.metric and (cached := cached_artifact(work, key, source, build=build)):
+            return cached
+        converter = Converter(self.python, folder)
+        versions = converter.versions(*tools)
+        with worker_lock():
+            path, accuracy, details = self._convert(
+                converter, folder, work.path(source.files["model"]), source, specs, checked_on, calibration
+            )
+        if held_out:
+            details["held_out"] = held_out
+        runtime = runtime_for("tflite")
+        facts = runtime.read_model(path)
+        wanted = {spec.name: spec.dtype for spec in (*specs, *source.output_specs)}
+        in_file = (*facts.input_specs, *facts.output_specs)
+        details["mapping"]["dtypes"] = {
+            spec.name: spec.dtype for spec in in_file if spec.dtype != wanted[spec.name]
+        }
+        artifact = add_artifact(
+            work,
+            work.add_file(path, runtime.file_name),
+            facts,
+            model=source.model,
+            format="tflite",
+            precision=self.precision,
+            parents=[source.id],
+            input_specs=specs,
+            output_specs=[
+                spec.model_copy(update={"dtype": wanted[spec.name]}) for spec in facts.output_specs
+            ],
+            accuracy=accuracy,
+            build=build,
+            details=details | {"tools": versions},
+            files={"log": work.add_file(converter.log, "converter.log")},
+            warnings=self._warnings(details),
+        )
+        return artifact if self.metric else remember_artifact(work, key, artifact)
+
+    def _fixed_inputs(self, work: Workspace, source: Artifact) -> tuple[list[TensorSpec], Dataset]:
+        """The inputs with every size fixed, which delegates need; and the data for the check, cut to fit."""
+        from airflow_edge_provider.data.dataset import random_dataset
+
+        for spec in (*source.input_specs, *source.output_specs):
+            if spec.dtype in ("string", "sequence", "map"):
+                raise InputError(
+                    f"{spec.name!r} of {source.model} is a {spec.dtype}, which onnx2tf cannot convert",
+                    "export the model with numeric tensors only",
+                )
+        data = self.validation or self.calibration
+        free = source.input_specs
+        sample = (
+            load_dataset(work, data, free, shapes=self.shapes)
+            if data
+            else random_dataset(free, shapes=self.shapes)
+        )
+        example = sample.example()
+        specs = [spec.model_copy(update={"shape": list(example[spec.name].shape)}) for spec in free]
+        return specs, load_dataset(work, data, specs) if data else random_dataset(
+            specs, samples=RANDOM_SAMPLES
+        )
+
+    def _convert(
+        self,
+        converter: Converter,
+        folder: Path,
+        onnx_file: Path,
+        source: Artifact,
+        specs: list[TensorSpec],
+        data: Dataset,
+        calibration: Dataset | None,
+    ) -> tuple[Path, Accuracy, dict[str, Any]]:
+        from airflow_edge_provider.agent.batches import Batches, write_batches
+        from airflow_edge_provider.analysis.accuracy import compare_outputs
+        from airflow_edge_provider.runtimes.onnx.session import run_batches
+
+        samples, expected, got = (folder / f"{name}.npz" for name in ("samples", "expected", "got"))
+        write_batches(samples, data.batches())
+        write_batches(expected, run_batches(onnx_file, Batches(samples)))
+        # On noise the top class is a coin toss, but a wrong conversion still shows in the values.
+        gate = self.model_copy(update={"min_agreement": 0, "metric": None}) if data.synthetic else self
+
+        def check(path: Path) -> Accuracy:
+            names = [[spec.name for spec in side] for side in (specs, source.output_specs)]
+            converter.call("run", path, *names, samples, got)
+            reference, candidate = (data.trim(Batches(each)) for each in (expected, got))
+            accuracy = compare_outputs(
+                reference, candidate, gate, labels=data.labels, verified=not data.synthetic
+            )
+            log.info("%s in LiteRT: %s", path.stem, describe_accuracy(accuracy))
+            return accuracy
+
+        log.info("converting %s with onnx2tf", source.model)
+        path = float32 = folder / "fp32.tflite"
+        shapes = {spec.name: spec.shape for spec in specs}
+        transposed = converter.call("to_float32", onnx_file, shapes, samples, expected, float32)
+        details: dict[str, Any] = {"mapping": {"transposed_outputs": transposed}}
+        if calibration:
+            write_batches(folder / "calibration.npz", calibration.batches())
+            for recipe in INT8_RECIPES:
+                path, details["recipe"] = folder / f"int8-{recipe}.tflite", recipe
+                converter.call("to_int8", float32, folder / "calibration.npz", recipe, path)
+                if (accuracy := check(path)).passed:
+                    break
+        else:
+            if self.precision == "fp16":
+                path = folder / "fp16.tflite"
+                converter.call("to_float16", float32, path)
+            accuracy = check(path)
+        if not accuracy.passed:
+            if path == float32 or not check(float32).passed:
+                remedy = (
+                    "the float32 conversion itself is wrong: export with another opset, or use ONNX Runtime"
+                )
+            else:
+                wider = "fp16, or better calibration data" if calibration else "fp32"
+                remedy = f"use {wider}; or lower the limits if this loss is acceptable"
+            reasons = "; ".join(accuracy.reasons)
+            raise RejectedError(
+                f"{source.model} as {self.precision} TFLite fails the accuracy gate: {reasons}", remedy
+            )
+        return path, accuracy, details
+
+    def _warnings(self, details: dict[str, Any]) -> list[str]:
+        warnings = []
+        if details.get("recipe") == "convolutions":
+            warnings.append(
+                "full int8 failed the accuracy gate, so only convolutions and dense layers are int8"
+            )
+        if self.precision == "int8" and not self.validation and "held_out" not in details:
+            warnings.append("accuracy was checked on the calibration data; give validation for a fair figure")
+        return warnings
+
+
+def _hold_out(samples: int) -> list[int]:
+    count = min(int(samples * HELD_OUT_SHARE), MAX_HELD_OUT)
+    return sorted(random.Random(0).sample(range(samples), count)) if count >= MIN_HELD_OUT else []

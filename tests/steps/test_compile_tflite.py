@@ -1,0 +1,168 @@
+"""The real onnx2tf. Its environment is made once, in the user's cache folder."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+from ai_edge_litert.interpreter import Interpreter
+from onnx import TensorProto, helper
+
+from airflow_edge_provider.errors import InputError, RejectedError
+from airflow_edge_provider.steps.compile_tflite import TfliteStep
+from airflow_edge_provider.steps.invoke import InvokeStep
+from tests.support import models
+
+
+def in_litert(artifact, feed):
+    """Through the file's own signature, as an app would run it."""
+    return Interpreter(artifact.uri).get_signature_runner()(**feed)
+
+
+def in_onnxruntime(path, feed):
+    session = onnxruntime.InferenceSession(path)
+    return dict(zip([each.name for each in session.get_outputs()], session.run(None, feed), strict=True))
+
+
+@pytest.fixture(scope="module")
+def mobilenet(tmp_path_factory):
+    """MobileNetV2 with seeded weights, and batch statistics that keep its signal alive."""
+    import torch
+    from torch import nn
+
+    def conv(inputs, outputs, kernel=1, stride=1, groups=1, linear=False):
+        layer = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
+        norm = nn.BatchNorm2d(outputs, momentum=1.0)
+        if not linear:  # untrained and centred on zero, it would amplify any rounding from layer to layer
+            nn.init.constant_(norm.bias, 1.5)
+        return [layer, norm, nn.Identity() if linear else nn.ReLU6()]
+
+    class Block(nn.Sequential):
+        def forward(self, x):
+            y = super().forward(x)
+            return x + y if self.residual else y
+
+    torch.manual_seed(0)
+    layers, width = conv(3, 32, 3, 2), 32
+    stages = [
+        (1, 16, 1, 1),
+        (6, 24, 2, 2),
+        (6, 32, 3, 2),
+        (6, 64, 4, 2),
+        (6, 96, 3, 1),
+        (6, 160, 3, 2),
+        (6, 320, 1, 1),
+    ]
+    for expansion, outputs, count, stride in stages:
+        for index in range(count):
+            wide = width * expansion
+            expand = conv(width, wide) if expansion > 1 else []
+            depthwise = conv(wide, wide, 3, 1 if index else stride, wide)
+            layers.append(Block(*expand, *depthwise, *conv(wide, outputs, linear=True)))
+            layers[-1].residual, width = index > 0, outputs
+    model = nn.Sequential(
+        *layers, *conv(320, 1280), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(1280, 1000)
+    )
+    assert sum(each.numel() for each in model.parameters()) == 3_504_872
+    folder = tmp_path_factory.mktemp("mobilenet")
+    data = models.images(folder / "data.npz", samples=32, size=224)
+    image = torch.from_numpy(np.load(data)["image"])
+    with torch.no_grad():
+        model.train()(image[:16])
+    path = folder / "mobilenet_v2.onnx"
+    torch.onnx.export(
+        model.eval(), (image[:1],), path, input_names=["image"], output_names=["logits"], dynamo=False
+    )
+    return path, data
+
+
+@pytest.mark.system
+@pytest.mark.parametrize(("precision", "share", "cosine"), [("fp16", 0.52, 0.9999), ("int8", 0.31, 0.99)])
+def test_mobilenet_v2_runs_in_litert_and_matches_onnx_runtime(precision, share, cosine, mobilenet, run_step):
+    path, data = mobilenet
+    step = TfliteStep.of(model=path, precision=precision, calibration=data, min_agreement=0.7)
+    artifact = run_step(step)
+    assert artifact.accuracy.passed and artifact.accuracy.verified and artifact.warnings == []
+    assert artifact.size_bytes < share * path.stat().st_size
+    assert artifact.accuracy.samples == len(artifact.details.get("held_out", range(32)))
+    feed = {"image": np.load(data)["image"][:1]}
+    got, wanted = in_litert(artifact, feed)["logits"][0], in_onnxruntime(path, feed)["logits"][0]
+    assert got.dtype == np.float32
+    assert got @ wanted / np.linalg.norm(got) / np.linalg.norm(wanted) > cosine
+    again = run_step(step)
+    assert (artifact.cached, again.cached, again.sha256) == (False, True, artifact.sha256)
+
+
+@pytest.mark.system
+def test_names_layouts_and_the_source_survive(tmp_path, run_step):
+    """Equal dimensions hide a wrong layout, and onnx2tf renames what has a colon."""
+    random = np.random.default_rng(0)
+    nodes = [
+        helper.make_node("Conv", ["images:0", "w"], ["conv"], pads=[1] * 4),
+        helper.make_node("Relu", ["conv"], ["z/features"]),
+        helper.make_node("MaxPool", ["z/features"], ["pooled"], kernel_shape=[2, 2], strides=[2, 2]),
+        helper.make_node("Gather", ["table", "ids"], ["a:embedded"]),
+    ]
+    path = models.save(
+        tmp_path / "awkward.onnx",
+        nodes,
+        [models.tensor("images:0", ["N", 4, 8, 8]), models.tensor("ids", ["N", "S"], TensorProto.INT64)],
+        [
+            models.tensor("z/features", ["N", 4, 8, 8]),
+            models.tensor("pooled", ["N", 4, 4, 4]),
+            models.tensor("a:embedded", ["N", "S", 4]),
+        ],
+        {"w": random.normal(size=(4, 4, 3, 3)).astype("f"), "table": random.normal(size=(50, 4)).astype("f")},
+        external=True,
+    )
+    before = {each: each.read_bytes() for each in tmp_path.glob("awkward*")}
+    artifact = run_step(TfliteStep.of(model=path, precision="fp32", shapes={"ids": [1, 5]}))
+    assert {each: each.read_bytes() for each in tmp_path.glob("awkward*")} == before
+    assert [(spec.name, spec.shape) for spec in artifact.input_specs] == [
+        ("images:0", [1, 4, 8, 8]),
+        ("ids", [1, 5]),
+    ]
+    assert artifact.details["mapping"]["transposed_outputs"] == {"pooled": [0, 3, 1, 2]}
+    assert artifact.accuracy.passed and not artifact.accuracy.verified
+    feed = {"images:0": random.normal(size=(1, 4, 8, 8)).astype("f"), "ids": np.arange(5)[None]}
+    got = in_litert(artifact, feed)
+    for name, wanted in in_onnxruntime(path, feed).items():
+        np.testing.assert_allclose(got[name], wanted, atol=1e-4)
+    assert run_step(InvokeStep.of(model=artifact, reference=path)).accuracy.passed
+
+
+@pytest.mark.system
+def test_int8_that_fails_the_gate_is_rejected_and_not_stored(cnn, images, tmp_path, run_step):
+    np.savez(tmp_path / "dark.npz", image=np.load(images)["image"] / 100)
+    with pytest.raises(RejectedError, match=r"(?s)fails the accuracy gate.*use fp16"):
+        run_step(
+            TfliteStep.of(model=cnn, precision="int8", calibration=tmp_path / "dark.npz", validation=images)
+        )
+    assert not list(Path(tmp_path, "store").rglob("*.tflite"))
+
+
+@pytest.mark.system
+def test_an_operator_that_onnx2tf_lacks_is_named(tmp_path, run_step):
+    node = helper.make_node("Binarizer", ["x"], ["y"], domain="ai.onnx.ml")
+    graph = helper.make_graph([node], "test", [models.tensor("x", [1, 4])], [models.tensor("y", [1, 4])])
+    opsets = [helper.make_opsetid("", 17), helper.make_opsetid("ai.onnx.ml", 1)]
+    (path := tmp_path / "m.onnx").write_bytes(
+        helper.make_model(graph, opset_imports=opsets, ir_version=8).SerializeToString()
+    )
+    with pytest.raises(InputError, match=r"(?s)onnx2tf cannot convert.*Binarizer"):
+        run_step(TfliteStep.of(model=path))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"precision": "int8"}, "int8 needs calibration"),
+        ({"precision": "int4"}, "precision"),
+        ({"python": "/no/such/python"}, "not an executable"),
+        ({"python": sys.executable}, r"(?s)lacks onnx2tf.*pip install onnx2tf=="),
+    ],
+)
+def test_bad_options_are_refused_before_any_conversion(options, message, cnn, run_step):
+    with pytest.raises(InputError, match=message):
+        run_step(TfliteStep.of(model=cnn, **options))
