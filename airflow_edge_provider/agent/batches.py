@@ -24,7 +24,9 @@ def write_npz(path: Path, arrays: Iterable[tuple[str, Any]]) -> None:
 
 def write_batches(path: Path, batches: Iterable[Feed]) -> None:
     """One member per batch and tensor, named ``<batch number>/<tensor name>``."""
-    write_npz(path, ((f"{i}/{name}", array) for i, feed in enumerate(batches) for name, array in feed.items()))
+    write_npz(
+        path, ((f"{i}/{name}", array) for i, feed in enumerate(batches) for name, array in feed.items())
+    )
 
 
 class Batches(Sequence[Feed]):

@@ -48,6 +48,10 @@ def to_float32(
     folder = Path(target).parent
     inputs, outputs = _stage(source, shapes, folder / "staged.onnx")
     model = rewrite.load(_run_onnx2tf(folder / "staged.onnx", list(inputs), folder / "onnx2tf"))
+    # For an operator that it lacks, onnx2tf may write a custom one, which no LiteRT can run, and exit 0.
+    if custom := sorted({code.customCode.decode() for code in model.operatorCodes if code.customCode}):
+        lacking = ", ".join(name.replace("ONNX_", "") for name in custom)
+        raise WorkError(f"onnx2tf cannot convert the operator {lacking}", _UNSUPPORTED, "input")
     graph = model.subgraphs[0]
     for side, names in (("inputs", inputs), ("outputs", outputs)):
         found = {graph.tensors[index].name.decode(): int(index) for index in getattr(graph, side)}

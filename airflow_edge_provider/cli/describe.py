@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from airflow_edge_provider.analysis import words
 from airflow_edge_provider.analysis.gate import describe_accuracy
 from airflow_edge_provider.cli.output import print_json, print_line, print_pairs, print_table
 from airflow_edge_provider.records import (
@@ -17,7 +18,6 @@ from airflow_edge_provider.records import (
     Profile,
     Record,
 )
-from airflow_edge_provider.report import words
 
 
 def _accuracy(accuracy: Accuracy | None) -> str | None:
@@ -91,7 +91,8 @@ def headline(record: Record) -> str:
             unverified = "" if record.verified else ", unverified"
             return f"{record.format} {record.precision}, {words.megabytes(record.size_bytes)}{unverified}"
         case Profile():
-            return f"{record.precision} {words.ms(record.latency_ms.median)}{'' if record.verified else ', unverified'}"
+            unverified = "" if record.verified else ", unverified"
+            return f"{record.precision} {words.ms(record.latency_ms.median)}{unverified}"
         case Invocation():
             return f"{record.precision} {(_accuracy(record.accuracy) or '').partition(':')[0]}".strip()
         case Comparison():

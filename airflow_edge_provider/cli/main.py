@@ -64,9 +64,9 @@ def _load(name: str, target: str) -> Any:
     module, attribute = target.split(":")
     if attribute.endswith("Step"):
         from airflow_edge_provider.cli.steps import command_for
+        from airflow_edge_provider.steps.builds import step_class
 
-        steps = importlib.import_module(f"airflow_edge_provider.steps.{module}")
-        function = command_for(getattr(steps, attribute))
+        function = command_for(step_class(target))
     else:
         function = getattr(importlib.import_module(f"{__package__}.{module}"), attribute)
     single = typer.Typer(add_completion=False, rich_markup_mode=None)

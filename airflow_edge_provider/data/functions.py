@@ -16,8 +16,10 @@ _FUNCTION = re.compile(f"{_DOTTED}:{_DOTTED}")
 
 
 def is_function(text: str) -> bool:
-    """Whether the text names code. A file of the same name, such as ``run:final.npz``, comes first."""
-    return _FUNCTION.fullmatch(text) is not None and not os.path.exists(text)
+    """Whether the text names code. A file's name, such as ``run:final.npz``, comes first."""
+    return (
+        bool(_FUNCTION.fullmatch(text)) and not text.endswith((".npz", ".npy")) and not os.path.exists(text)
+    )
 
 
 def load_function(text: str) -> Callable[..., Any]:

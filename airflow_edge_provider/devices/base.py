@@ -18,6 +18,7 @@ class Device(ABC):
 
     name: str
     remote: bool = True  # whether a triggerer can reach it, and so whether a task may defer
+    billed: bool = False  # whether a job costs money, so that no retry may run a finished one again
     default_timeout_s: float = 3600
     poll_interval_s: float = 1.0  # for a triggerer
 

@@ -53,7 +53,7 @@ class Channel:
     ) -> None:
         self._device = device
         self._process = process
-        self._breaks = (OSError, *breaks)
+        self._breaks: tuple[type[Exception], ...] = (OSError, *breaks)
         self._buffer = bytearray()
         self._errors = b""
         # Unread error output would fill its pipe and stop the agent.

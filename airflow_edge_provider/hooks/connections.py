@@ -47,7 +47,7 @@ async def aget_connection(conn_id: str, conn_type: str) -> Any:
 
 
 def list_connections(conn_type: str) -> list[Any]:
-    """Those in the environment and the metadata database; a secrets backend cannot be listed. For commands."""
+    """For commands: those in the environment and the database. A secrets backend cannot be listed."""
     from airflow.models import Connection
     from airflow.utils.session import create_session
     from sqlalchemy import select

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
-from importlib import import_module
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from airflow.sdk import BaseOperator, conf
@@ -67,8 +66,9 @@ class StepOperator(BaseOperator):
     def get_step_class(cls) -> type[Step]:
         if not isinstance(cls.step_class, str):
             return cls.step_class
-        module, name = cls.step_class.split(":")
-        return getattr(import_module(f"airflow_edge_provider.steps.{module}"), name)
+        from airflow_edge_provider.steps.builds import step_class
+
+        return step_class(cls.step_class)
 
     def build_step(self, context: Context) -> Step:
         """An argument left at ``None`` takes the step's default."""
@@ -123,7 +123,7 @@ class StepOperator(BaseOperator):
         from airflow_edge_provider.triggers.job import JobTrigger
 
         trigger = JobTrigger(address=self.address(), job_id=result.job_id, log_offset=result.log_offset)
-        self.defer(trigger=trigger, method_name="execute_complete")
+        return self.defer(trigger=trigger, method_name="execute_complete")
 
     def _labels(self, context: Context) -> Labels:
         from airflow_edge_provider.steps.workspace import Labels
@@ -158,13 +158,15 @@ class StepOperator(BaseOperator):
                 try:
                     yield runner
                 except EdgebenchError as error:
-                    raise self._fail(context, error, runner.record_failure(error)) from None
+                    raise self.fail(
+                        context, runner.record_failure(error), retry=runner.may_retry(error)
+                    ) from None
                 finally:
                     self._runner = None
         except EdgebenchError as error:
             stamp = {"id": new_id("failure"), "created_at": datetime.now(UTC), "project": self.project or ""}
             stamp |= {"dag_id": self.dag_id, "run_id": context.get("run_id"), "task_id": self.task_id}
-            raise self._fail(context, error, failure_of(error, stamp, None)) from None
+            raise self.fail(context, failure_of(error, stamp, None), retry=error.retry) from None
 
     def _expires_at(self, context: Context) -> float | None:
         if not self.execution_timeout:
@@ -173,11 +175,12 @@ class StepOperator(BaseOperator):
         return (started + self.execution_timeout).timestamp()
 
     @staticmethod
-    def _fail(context: Context, error: EdgebenchError, failure: Failure) -> Exception:
+    def fail(context: Context, failure: Failure, *, retry: bool) -> Exception:
+        """Push the failure to XCom, and return what to raise."""
         if task_instance := context.get("ti"):
             task_instance.xcom_push(key="failure", value=failure.to_dict())
         message = str(EdgebenchError(failure.cause, failure.remedy))
-        return AirflowException(message) if error.retry else AirflowFailException(message)
+        return AirflowException(message) if retry else AirflowFailException(message)
 
 
 class RemoteOperator(StepOperator):

@@ -8,8 +8,9 @@ import json
 import re
 from typing import Any, Literal
 
+from airflow_edge_provider.analysis import words
 from airflow_edge_provider.records import Cell, Night
-from airflow_edge_provider.report import attention, words
+from airflow_edge_provider.report import attention
 
 _NAMED_CELLS = 3
 _CSV_FIELDS = (

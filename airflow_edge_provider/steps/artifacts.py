@@ -85,13 +85,16 @@ def model_name(source: str | Path) -> str:
     return next((name for name in names if name not in ("model", "onnx", "", "..")), path.stem)
 
 
-def cached_artifact(work: Workspace, key: str, source: Artifact | None = None, **fields: Any) -> Artifact | None:
+def cached_artifact(
+    work: Workspace, key: str, source: Artifact | None = None, **fields: Any
+) -> Artifact | None:
     """A new record of what ``remember_artifact`` kept under this key, if its files are still there."""
-    if (earlier := _recall(work, key)) is None:
+    if (earlier := recall_artifact(work, key)) is None:
         return None
     lineage = {"model": source.model, "parents": [source.id]} if source else {}
     update = {"cached": True, "uri": work.uri(earlier.files["model"]), **lineage, **fields}
-    return work.keep(earlier.model_copy(update=work.stamp("artifact") | update))
+    # The entry moves to the new record, so that gc never takes a build that is still in use.
+    return remember_artifact(work, key, work.keep(earlier.model_copy(update=work.stamp("artifact") | update)))
 
 
 def remember_artifact(work: Workspace, key: str, artifact: Artifact) -> Artifact:
@@ -99,7 +102,7 @@ def remember_artifact(work: Workspace, key: str, artifact: Artifact) -> Artifact
     return artifact
 
 
-def _recall(work: Workspace, key: str) -> Artifact | None:
+def recall_artifact(work: Workspace, key: str) -> Artifact | None:
     entry = work.recall(key)
     artifact = work.find(entry["artifact"]) if entry else None
     return artifact if isinstance(artifact, Artifact) and work.has(artifact.files["model"]) else None
@@ -110,6 +113,6 @@ def _import_file(work: Workspace, source: str) -> Artifact:
     name = model_name(source)
     # One record serves every later use of the file, but never across DAGs: they have different readers.
     key = cache_key("import", blob.sha256, name, work.labels.dag_id)
-    return _recall(work, key) or remember_artifact(
+    return recall_artifact(work, key) or remember_artifact(
         work, key, add_artifact(work, blob, facts, model=name, format=format_of(source), name=None, tags={})
     )

@@ -38,11 +38,11 @@ from airflow_edge_provider.steps.artifacts import add_artifact, cached_artifact,
 from airflow_edge_provider.steps.base import DeviceView, ModelRef, Plan, Source, Step
 from airflow_edge_provider.steps.datasets import load_dataset
 from airflow_edge_provider.steps.invoke import InvokeStep
+from airflow_edge_provider.steps.subjects import UNVERIFIED
 from airflow_edge_provider.steps.tensorrt_precision import Prepared, check_precision, graph_file, prepare
 from airflow_edge_provider.steps.workspace import Workspace, cache_key
 
 _TYPES = ("float32", "float16", "int64", "int32", "int8", "uint8", "bool")
-_UNVERIFIED = "the INT8 scales are unverified: give the FP32 model and validation data to check them"
 
 
 def _as_arguments(value: Any) -> Any:
@@ -86,6 +86,10 @@ class TensorrtStep(Step, AccuracyOptions):
     trtexec_args: Annotated[list[str], BeforeValidator(_as_arguments)] = Field(
         [], description="Further trtexec flags for the build, such as --builderOptimizationLevel=4."
     )
+
+    @property
+    def works_in_plan(self) -> bool:
+        return self.precision == "int8" and self.calibration is not None
 
     @property
     def gate(self) -> dict[str, Any]:
@@ -225,6 +229,7 @@ class TensorrtStep(Step, AccuracyOptions):
                 "shapes": shapes,
                 "flags": flags,
                 "fp16_converter": prepared.converter,
+                **({"held_out": prepared.held_out} if prepared.held_out else {}),
             },
         }
 
@@ -240,7 +245,10 @@ class TensorrtStep(Step, AccuracyOptions):
         text = (folder / LAYER_INFO).read_text(errors="replace") if (folder / LAYER_INFO).exists() else ""
         units = layers.count_units(layers.placed_layers(layers.parse_layer_info(text), None))
         warnings = list(fields["warnings"])
-        if self.dla_core is not None and units and "dla" not in units:
+        if not units:  # older Jetsons also list the placement in the log
+            listed = layers.parse_placement((folder / LOG).read_text(errors="replace"))
+            units = {unit: len(names) for unit, names in listed.items() if names}
+        if self.dla_core is not None and units and "DLA" not in units:
             warnings.append("no layer runs on the DLA: all of them fell back to the GPU")
         fields = fields | {
             "warnings": warnings,
@@ -271,8 +279,8 @@ class TensorrtStep(Step, AccuracyOptions):
 
 def _with_accuracy(engine: Artifact, accuracy: Accuracy | None) -> Artifact:
     engine = engine.model_copy(update={"accuracy": accuracy})
-    warnings = [each for each in engine.warnings if each != _UNVERIFIED]
-    return engine.model_copy(update={"warnings": warnings if engine.verified else [*warnings, _UNVERIFIED]})
+    warnings = [each for each in engine.warnings if each != UNVERIFIED]
+    return engine.model_copy(update={"warnings": warnings if engine.verified else [*warnings, UNVERIFIED]})
 
 
 def _unquantized(work: Workspace, model: Artifact) -> Artifact:

@@ -40,7 +40,7 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
         reference = resolve(work, self.reference, ["onnx"]) if self.reference else None
         if reference:
             _check_alike(artifact, reference)
-        data = self._data(work, artifact, None)
+        data = self.dataset(work, artifact)
         subject = Subject.prepare(artifact, self, device, data)
         total, data = len(data), _first(data, subject.setup.max_samples)
         size = self._batch_size(subject, data)
@@ -73,7 +73,7 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
 
         subject = Subject.from_note(work, notes["subject"])
         outcome = subject.outcome(result, _ITEM)
-        data = self._data(work, subject.artifact, subject.setup.max_samples)
+        data = _first(self.dataset(work, subject.artifact), subject.setup.max_samples)
         if data.sha256 != notes["data"]:
             raise InputError(
                 f"the data in {data.name} changed while the job ran",
@@ -109,9 +109,9 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
             files={"outputs": blob, "inputs": subject.inputs, "log": work.add_file(result.log, "job.log")},
         )
 
-    def _data(self, work: Workspace, artifact: Artifact, most: int | None) -> Dataset:
+    def dataset(self, work: Workspace, artifact: Artifact) -> Dataset:
         samples = _RANDOM_CHECK_SAMPLES if self.reference else 1
-        return _first(input_data(work, artifact, self.inputs, self.shapes, samples), most)
+        return input_data(work, artifact, self.inputs, self.shapes, samples)
 
     def _batch_size(self, subject: Subject, data: Dataset) -> int:
         """A check runs the batch that is profiled, since dynamic quantization depends on the batch."""

@@ -17,7 +17,7 @@ _held: ContextVar[bool] = ContextVar("worker_lock_held", default=False)
 
 @contextmanager
 def worker_lock() -> Iterator[None]:
-    """Hold the local device's lock. It may be nested, but a ``local`` job started under it would never run."""
+    """Hold the local device's lock. It nests, but a ``local`` job started under it would never run."""
     with ExitStack() as stack:
         if not _held.get():
             try:

@@ -21,8 +21,13 @@ from airflow_edge_provider.errors import InputError, RejectedError
 from airflow_edge_provider.jobs import Item, JobResult
 from airflow_edge_provider.records import Accuracy, Artifact, Blob, DeviceInfo, Shapes
 from airflow_edge_provider.runtimes import runtime_for
-from airflow_edge_provider.steps.artifacts import _recall as recall_artifact
-from airflow_edge_provider.steps.artifacts import add_artifact, cached_artifact, remember_artifact, resolve
+from airflow_edge_provider.steps.artifacts import (
+    add_artifact,
+    cached_artifact,
+    recall_artifact,
+    remember_artifact,
+    resolve,
+)
 from airflow_edge_provider.steps.base import DeviceView, ModelRef, Plan, Source, Step
 from airflow_edge_provider.steps.datasets import load_dataset, locate
 from airflow_edge_provider.steps.workspace import Workspace, cache_key

@@ -52,7 +52,7 @@ class Waiting(Value):
 
 
 class Journal:
-    """Where the job's id is kept from before its start until it is collected. This one only keeps it in memory."""
+    """Where a job's id is kept from before its start until it is collected. This one is only memory."""
 
     attempt = 1
     epoch = 0  # changes when earlier work must not be reused
@@ -118,7 +118,7 @@ class Runner:
         return current
 
     def cancel(self) -> None:
-        """Stop the job, if there is one. Safe in a signal handler. A job out of reach ends at its deadline."""
+        """Stop any job; one out of reach ends at its deadline. Safe in a signal handler."""
         job, self._job = self._job, None
         if job:
             self._discard(job.id)
@@ -220,6 +220,10 @@ class Runner:
     def _drop(self) -> None:
         self._journal.save(None)
         self.cancel()
+
+    def may_retry(self, error: EdgebenchError) -> bool:
+        paid_for = self._device.device.billed and self._result and not isinstance(error, StoreError)
+        return error.retry and not paid_for
 
     def record_failure(self, error: EdgebenchError) -> Failure:
         """The error as a record. It is stored, with the job's log, only where work was really done."""

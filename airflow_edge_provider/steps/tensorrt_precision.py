@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -11,14 +12,16 @@ from airflow_edge_provider.records import Artifact, Blob
 from airflow_edge_provider.runtimes.tensorrt import calibration
 from airflow_edge_provider.runtimes.tensorrt.commands import strongly_typed
 from airflow_edge_provider.runtimes.tensorrt.installs import Version
-from airflow_edge_provider.steps.datasets import load_dataset
 from airflow_edge_provider.steps.locks import worker_lock
+from airflow_edge_provider.steps.quantize import QuantizeStep, quantize_on_worker
 from airflow_edge_provider.steps.workspace import Workspace, cache_key
 
 if TYPE_CHECKING:
     from airflow_edge_provider.steps.compile_tensorrt import TensorrtStep
 
 log = logging.getLogger(__name__)
+
+_MAX_HELD_OUT = 256  # the record travels through XCom
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Prepared:
     cache: Blob | None = None
     converter: str | None = None  # what turns the graph into FP16, where a flag cannot
     warnings: list[str] = field(default_factory=list)
+    held_out: list[int] | None = None  # samples of the calibration data that did not shape the scales
 
 
 def check_precision(step: TensorrtStep, source: Artifact) -> None:
@@ -81,16 +85,13 @@ def prepare(work: Workspace, step: TensorrtStep, source: Artifact, version: Vers
         if step.calibration:
             log.info("calibration is not used: calibration_cache holds the scales")
         return _from_cache(work, step.calibration_cache, source, version)
-    assert step.calibration
-    if needs_cache:
-        return _calibrated(work, step.calibration, source, version)
-    from airflow_edge_provider.steps.quantize import QuantizeStep, quantize_on_worker
-
     quantize = QuantizeStep.of(
         model=source, recipe="tensorrt", calibration=step.calibration, validation=step.validation, **step.gate
     )
+    if needs_cache:
+        return _calibrated(work, quantize, source, version)
     quantized = quantize_on_worker(work, source, quantize)
-    return Prepared(quantized, warnings=quantized.warnings)
+    return Prepared(quantized, warnings=quantized.warnings, held_out=quantized.details.get("held_out"))
 
 
 def graph_file(work: Workspace, prepared: Prepared) -> Blob:
@@ -121,10 +122,12 @@ def _from_cache(work: Workspace, location: str, source: Artifact, version: Versi
     return Prepared(source, _cache_file(work, cache.scales, version), warnings=warnings)
 
 
-def _calibrated(work: Workspace, data: str, source: Artifact, version: Version) -> Prepared:
+def _calibrated(work: Workspace, quantize: QuantizeStep, source: Artifact, version: Version) -> Prepared:
     from airflow_edge_provider.runtimes.tensorrt.graphs import activation_scales
+    from airflow_edge_provider.steps.quantize_data import load_data
 
-    samples = load_dataset(work, data, source.input_specs)
+    data = load_data(work, quantize, source)
+    samples = data.calibration
     key = cache_key("tensorrt scales", 1, source.sha256, samples.sha256)
     scales = work.recall(key)
     if scales is None:
@@ -132,7 +135,8 @@ def _calibrated(work: Workspace, data: str, source: Artifact, version: Version) 
         with worker_lock():
             scales = activation_scales(work.path(source.files["model"]), samples.batches(1))
         work.remember(key, scales)
-    return Prepared(source, _cache_file(work, scales, version))
+    held_out = data.held_out and data.held_out[:: math.ceil(len(data.held_out) / _MAX_HELD_OUT)]
+    return Prepared(source, _cache_file(work, scales, version), warnings=data.warnings, held_out=held_out)
 
 
 def _cache_file(work: Workspace, scales: dict[str, float], version: Version) -> Blob:

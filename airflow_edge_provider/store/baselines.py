@@ -45,10 +45,13 @@ class Baselines:
         """Every cell's promotions, oldest first."""
         return filter(None, map(self._read, self._store.backend.names(self._root)))
 
+    def of(self, cell: CellKey) -> Promotion | None:
+        return next(reversed(standing(self._read(cell_folder(cell)))), None)
+
     def current(self, cell: CellKey, candidate: Artifact) -> Promotion | None:
+        """The cell's own baseline, or a later one for all cells like it."""
         wildcard = any_cell(candidate).model_copy(update={"model": cell.model})
-        tops = [stack[-1] for key in (cell, wildcard) if (stack := standing(self._read(cell_folder(key))))]
-        return max(tops, key=lambda each: each.id, default=None)
+        return max(filter(None, map(self.of, (cell, wildcard))), key=lambda each: each.id, default=None)
 
 
 def standing(history: list[Promotion]) -> list[Promotion]:

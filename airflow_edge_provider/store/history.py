@@ -64,7 +64,7 @@ def _read_recent(store: Store, cell: CellKey) -> list[Point] | None:
 
 
 def recent(store: Store, cell: CellKey) -> list[Point]:
-    """The last nights, newest first, in one read: every cell's task asks, so it must not grow with the fleet."""
+    """The last nights, newest first, in one small read, since every cell's task asks."""
     points = _read_recent(store, cell)
     return _recent_from_nights(store).get(cell.key, []) if points is None else points
 

@@ -47,7 +47,7 @@ class AirflowHome:
             shutil.copy(REPO / "dags" / name, self.dags / name)
 
     def test(self, dag_id, *arguments):
-        """One run through ``airflow dags test``, which also runs triggers. It does not raise for a red run."""
+        """One run through ``airflow dags test``, which also runs triggers. A red run does not raise."""
         earlier = self.runs(dag_id)
         done = self.command("dags", "test", dag_id, *arguments, check=False)
         runs = self.runs(dag_id)

@@ -30,6 +30,7 @@ _STATUSES = ("", *QUEUED, "PREPARING", "RUNNING", "STOPPING", "COMPLETED")
 
 
 class PhoneDevice(Device):
+    billed = True
     poll_interval_s = 10.0
     default_timeout_s = 600.0
 

@@ -22,7 +22,7 @@ def strip_traces(model: ModelProto) -> None:
             item.ClearField("metadata_props")
     for node in model.graph.node:
         # Layers keep the user's own module path, without that of the exporter's wrapper.
-        node.name = re.sub(r"^/model[/.]", "/", node.name)
+        node.name = re.sub(r"^/model/(model\.(?=\d))?", "/", node.name)
 
 
 def name_axes(model: ModelProto, layout: Sequence[TensorSpec]) -> None:

@@ -79,7 +79,7 @@ def parse_layer_info(text: str) -> LayerInfo:
 
 def parse_placement(log: str) -> dict[str, list[str]]:
     """The layers that a Jetson's 8.x build log lists for each unit."""
-    return {unit.lower(): re.findall(rf"\[{unit}Layer\] (.+)", log) for unit in ("Gpu", "Dla")}
+    return {unit.upper(): re.findall(rf"\[{unit}Layer\] (.+)", log) for unit in ("Gpu", "Dla")}
 
 
 def placed_layers(info: LayerInfo, default_unit: str | None) -> list[Layer]:
@@ -88,7 +88,7 @@ def placed_layers(info: LayerInfo, default_unit: str | None) -> list[Layer]:
         Layer(
             name=name,
             op_type=kind,
-            compute_unit=default_unit if kind is None else "dla" if kind == "DLA" else "gpu",
+            compute_unit=default_unit if kind is None else "DLA" if kind == "DLA" else "GPU",
             ms=None,
         )
         for name, kind in info.types

@@ -112,11 +112,11 @@ class Tensorrt(Runtime):
         table = units = None
         if raw := subject["layers"]:
             on_gpu = target_of(artifact) is not None and setup.settings["target"] == "gpu"
-            default_unit = "gpu" if on_gpu else None
+            default_unit = "GPU" if on_gpu else None
             placed = layers.placed_layers(layers.parse_layer_info(raw["info"]), default_unit)
             table = layers.timed_layers(layers.parse_profile(raw["profile"]), placed, default_unit)
             units = layers.count_units(placed or table) or None
-            if any(layer.compute_unit == "dla" for layer in table):
+            if any(layer.compute_unit == "DLA" for layer in table):
                 warnings.append("a DLA layer covers many nodes, and its time can show in the copy after it")
         return Reading(
             layers=table, layers_by_compute_unit=units, device_state=state, details=details, warnings=warnings

@@ -63,3 +63,10 @@ CELL_HEADER = ("model", "device", "variant", "status", "median", "against baseli
 def cell_row(cell: Cell) -> list[str]:
     figures = [ms(cell.median_ms), cell_change(cell), cell_accuracy(cell)]
     return [*cell.key, cell.status, *(each or "-" for each in figures), "best" if cell.best else ""]
+
+
+def cell_table(cells: Sequence[Cell]) -> list[str]:
+    """Aligned lines, for a log."""
+    rows = [list(CELL_HEADER), *map(cell_row, cells)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

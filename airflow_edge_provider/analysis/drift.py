@@ -1,0 +1,85 @@
+"""Whether a device changed: the same file's latency against its own history, and what else differs."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+from airflow_edge_provider.records import Profile
+
+# Separate nights differ far more than paired runs do, so only large moves count.
+MIN_BAND = 0.10
+SHORT_HISTORY_BAND = 0.25
+_NIGHTS_FOR_SPREAD = 3
+_SPREADS = 4
+_MAD_TO_SD = 1.4826
+
+_EXACT_STATE = (
+    "governor",
+    "power_mode",
+    "gpu_driver",
+    "gpu_clock_pinned",
+    "throttling",
+    "build",
+    "thermal_status",
+)
+_STATE_STEPS = {
+    "temperature_c": 10,
+    "gpu_temperature_c": 10,
+    "busy_percent": 30,
+    "frequency_mhz": 200,
+    "gpu_clock_mhz": 100,
+}
+
+
+def direction(history_ms: Sequence[float], now_ms: float) -> int:
+    """1 where the latency left its history upwards, -1 downwards, else 0."""
+    if not history_ms:
+        return 0
+    logs = [math.log(each) for each in history_ms]
+    centre = statistics.median(logs)
+    band = math.log1p(SHORT_HISTORY_BAND)
+    if len(logs) >= _NIGHTS_FOR_SPREAD:
+        spread = _MAD_TO_SD * statistics.median(abs(each - centre) for each in logs)
+        band = max(math.log1p(MIN_BAND), _SPREADS * spread)
+    move = math.log(now_ms) - centre
+    return 0 if abs(move) <= band else 1 if move > 0 else -1
+
+
+def _facts(profile: Profile) -> dict[str, Any]:
+    device = profile.device
+    assert device
+    facts = {key: value for key, value in device.hardware.items() if key != "memory_mb"}
+    facts |= {"os": device.os, "python": device.python}
+    for name, runtime in device.runtimes.items():
+        facts[name] = runtime.version
+        facts |= {
+            key: runtime.details[key] for key in ("gpu", "driver", "jetson_linux") if key in runtime.details
+        }
+    return facts | {key: profile.device_state.get(key) for key in _EXACT_STATE}
+
+
+def _shown(value: Any) -> str:
+    return ", ".join(value) or "none" if isinstance(value, list) else str(value)
+
+
+def changed_facts(before: Profile, after: Profile) -> list[str]:
+    """Hardware, software and modes that differ."""
+    was, now = _facts(before), _facts(after)
+    return [
+        f"{key} {_shown(was[key])} -> {_shown(now[key])}"
+        for key in was
+        if was[key] is not None and now.get(key) is not None and was[key] != now[key]
+    ]
+
+
+def changed_conditions(before: Profile, after: Profile) -> list[str]:
+    """Readings that moved by more than they do from one moment to the next."""
+    pairs = {key: (before.device_state.get(key), after.device_state.get(key)) for key in _STATE_STEPS}
+    return [
+        f"{key} {was:.0f} -> {now:.0f}"
+        for key, (was, now) in pairs.items()
+        if was is not None and now is not None and abs(now - was) >= _STATE_STEPS[key]
+    ]

@@ -1,0 +1,130 @@
+"""What changed in one cell, and whether the model or the device is the cause."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat
+
+from airflow_edge_provider.analysis import words
+from airflow_edge_provider.records import Accuracy, Artifact, Cell, Contrast, Finding, Profile, Severity
+
+Kind = Literal[
+    "failed",
+    "offline",
+    "missing",
+    "rejected",
+    "slower",
+    "less_accurate",
+    "larger",
+    "more_memory",
+    "off_accelerator",
+    "budget",
+    "device_changed",
+    "inconclusive",
+    "unverified",
+    "faster",
+    "note",
+]
+_NOT_ERRORS: dict[Kind, Severity] = {
+    "device_changed": "warning",
+    "inconclusive": "warning",
+    "unverified": "warning",
+    "faster": "info",
+    "note": "info",
+}
+
+GROWTH = 0.10  # of size or memory
+_MEMORY_NOISE_MB = 5
+_MIN_AGREEMENT_DROP = 0.02
+
+
+def finding(kind: Kind, detail: str) -> Finding:
+    return Finding(kind=kind, severity=_NOT_ERRORS.get(kind, "error"), detail=detail)
+
+
+class Budget(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+    latency_ms: PositiveFloat | None = None
+    memory_mb: PositiveFloat | None = None
+    size_mb: PositiveFloat | None = None
+    accuracy: float | None = Field(None, description="The lowest real accuracy, from labels or the metric.")
+    top1_agreement: float | None = Field(None, ge=0, le=1)
+    cosine: float | None = Field(None, ge=-1, le=1)
+
+
+def over_budget(cell: Cell, budget: Budget) -> Iterator[Finding]:
+    figures = {
+        "latency_ms": cell.median_ms,
+        "memory_mb": cell.peak_memory_mb,
+        "size_mb": cell.size_bytes and cell.size_bytes / 1e6,
+        "accuracy": cell.score,
+        "top1_agreement": cell.top1_agreement,
+        "cosine": cell.cosine,
+    }
+    for name, limit in budget.model_dump(exclude_none=True).items():
+        value, is_ceiling = figures[name], name.endswith(("_ms", "_mb"))
+        if value is None:
+            yield finding("budget", f"{name} has a budget of {limit:g}, but was not measured")
+        elif value > limit if is_ceiling else value < limit:
+            side = "over" if is_ceiling else "under"
+            yield finding("budget", f"{name} is {value:.4g}, {side} its budget of {limit:g}")
+
+
+def of_latency(contrast: Contrast) -> Iterator[Finding]:
+    figure = words.change(contrast.ratio, contrast.ci95)
+    layers = ", ".join(map(words.layer_change, contrast.layer_changes[:3]))
+    if contrast.verdict == "inconclusive":
+        detail = f"no verdict after {contrast.processes} processes: {figure}; raise compare_budget_s"
+        yield finding("inconclusive", detail)
+    elif contrast.verdict != "same":
+        detail = f"{contrast.verdict} than its baseline by {figure}" + (f": {layers}" if layers else "")
+        yield finding(contrast.verdict, detail)
+
+
+def of_footprint(before: Artifact, after: Artifact, baseline: Profile, profile: Profile) -> Iterator[Finding]:
+    if after.size_bytes > before.size_bytes * (1 + GROWTH):
+        sizes = f"{words.megabytes(before.size_bytes)} to {words.megabytes(after.size_bytes)}"
+        yield finding("larger", f"the file grew from {sizes}")
+    was, now = baseline.peak_memory_mb, profile.peak_memory_mb
+    if was and now and now - was > max(was * GROWTH, _MEMORY_NOISE_MB):
+        yield finding("more_memory", f"peak memory grew from {was:.0f} MB to {now:.0f} MB")
+
+
+def of_accuracy(before: Accuracy, after: Accuracy, max_drop: float) -> Iterator[Finding]:
+    """Two models on the same data. Real accuracy decides where there is any."""
+    if not (before.verified and after.verified):
+        return
+    if before.score is not None and after.score is not None:
+        if before.score - after.score > max_drop:
+            figures = f"{before.score:.4g} to {after.score:.4g} on {after.samples} samples"
+            yield finding("less_accurate", f"accuracy fell from {figures}")
+    elif before.top1_agreement is not None and after.top1_agreement is not None:
+        # Any retraining flips a few borderline samples, so the fall must be beyond chance.
+        was, now = before.top1_agreement, after.top1_agreement
+        chance = 2 * math.sqrt((was * (1 - was) + now * (1 - now)) / max(after.samples, 1))
+        if was - now > max(chance, _MIN_AGREEMENT_DROP):
+            yield finding("less_accurate", f"agreement with its FP32 source fell from {was:.1%} to {now:.1%}")
+    elif (
+        before.cosine and after.cosine is not None and 1 - after.cosine > max(2 * (1 - before.cosine), 0.002)
+    ):
+        figures = f"{before.cosine:.4f} to {after.cosine:.4f}"
+        yield finding("less_accurate", f"cosine with its FP32 source fell from {figures}")
+
+
+def of_placement(before: Profile, after: Profile) -> Iterator[Finding]:
+    """More layers away from the most specialised unit that the earlier profile used."""
+    was, now = before.layers_by_compute_unit or {}, after.layers_by_compute_unit or {}
+    units = sorted((unit for unit in was if was[unit] and unit != "CPU"), key=lambda unit: unit == "GPU")
+    if not units or not now:
+        return
+    off_before, off_now = (sum(counts.values()) - counts.get(units[0], 0) for counts in (was, now))
+    if off_now > off_before:
+        moved = [name for name in after.cpu_fallback_layers if name not in before.cpu_fallback_layers]
+        names = f": {', '.join(moved[:3])}" if moved else ""
+        yield finding(
+            "off_accelerator", f"layers off the {units[0]} rose from {off_before} to {off_now}{names}"
+        )

@@ -1,0 +1,78 @@
+"""``promote``."""
+
+from __future__ import annotations
+
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from airflow_edge_provider.cli.output import print_json, print_line, print_table, working
+from airflow_edge_provider.cli.settings import JsonOption, ProjectOption, StoreOption, open_store
+from airflow_edge_provider.errors import InputError
+from airflow_edge_provider.steps.promote import PromoteStep
+from airflow_edge_provider.steps.workspace import Workspace
+from airflow_edge_provider.store import Store
+from airflow_edge_provider.store.baselines import Baselines, Promotion, standing
+
+_HEADER = ("model", "device", "variant", "id", "state", "why")
+
+
+def _rows(history: list[Promotion]) -> list[tuple[str | None, ...]]:
+    stack = standing(history)
+    return [
+        (*each.cell.key, each.artifact_id, "baseline" if [each] == stack[-1:] else "", each.reason)
+        for each in history
+    ]
+
+
+def _print_history(store: Store, as_json: bool) -> None:
+    histories = sorted(Baselines(store).histories(), key=lambda history: history[0].cell.key)
+    if as_json:
+        print_json([each.to_dict() for history in histories for each in history])
+    else:
+        print_table(_HEADER, [row for history in histories for row in _rows(history)])
+
+
+def promote(
+    model: Annotated[str | None, typer.Argument(metavar="ID", help="An artifact's id, or latest.")] = None,
+    devices: Annotated[
+        list[str] | None, typer.Option("--devices", "--device", help="Only on this fleet device.")
+    ] = None,
+    variants: Annotated[
+        list[str] | None, typer.Option("--variants", "--variant", help="Only in this variant.")
+    ] = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Even where it is unverified or was rejected.")
+    ] = False,
+    undo: Annotated[bool, typer.Option("--undo", help="Go back to the baseline before this one.")] = False,
+    history: Annotated[bool, typer.Option("--history", help="List every cell's promotions.")] = False,
+    store: StoreOption = None,
+    project: ProjectOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Make an artifact the baseline of the cells that measured it.
+
+    An exported model also promotes the variants that were built from it.
+    """
+    opened = open_store(store, project)
+    if history == (model is not None):
+        raise InputError(
+            "give either an artifact or --history", "`edgebench log --kind artifact` lists the ids"
+        )
+    if history:
+        _print_history(opened, as_json)
+        return
+    step = PromoteStep.of(model=model, devices=devices or [], variants=variants or [], force=force)
+    with tempfile.TemporaryDirectory(prefix="edgebench-") as scratch, working():
+        work = Workspace(opened, Path(scratch))
+        artifact = step.undo(work) if undo else step.promote(work)
+    if as_json:
+        print_json(artifact.to_dict())
+    else:
+        print_line(
+            f"{'Took back' if undo else 'Promoted'} {artifact.id} ({artifact.model}, {artifact.precision})."
+        )
+    for warning in artifact.warnings:
+        print_line(f"Warning: {warning}", "yellow", stderr=True)

@@ -1,0 +1,225 @@
+"""A fleet's tasks: an export per model, a build per variant, a task per cell, the report and the gate."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import sys
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Any
+
+from airflow.sdk import DAG, Asset, BaseOperator, TaskGroup
+
+from airflow_edge_provider import operators
+from airflow_edge_provider.fleet.config import Fleet, FleetCell, FleetDevice, load_fleet
+from airflow_edge_provider.operators.cells import CellsOperator
+
+_BUILD_OPERATORS = {
+    "optimize": "OptimizeOnnxOperator",
+    "quantize": "OrtQuantizeOperator",
+    "tensorrt": "TrtexecCompileOperator",
+    "tflite": "TfliteCompileOperator",
+}
+
+
+def _load(path: str | os.PathLike[str]) -> Fleet:
+    """A relative path starts at the DAG file, since Airflow's working folder could be anywhere."""
+    frame: Any = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(
+        ("airflow_edge_provider.", "airflow.")
+    ):
+        frame = frame.f_back
+    beside = Path(frame.f_code.co_filename).parent / path
+    return load_fleet(Path(path) if Path(path).exists() and not beside.exists() else beside)
+
+
+def _identifier(name: str) -> str:
+    return re.sub(r"[^\w-]+", "_", name).strip("_")[:80] or "unnamed"
+
+
+class FleetTaskGroup(TaskGroup):
+    """A fleet file's tasks, inside your own DAG. The file's ``schedule`` and ``dag_id`` do not apply.
+
+    ``report`` and ``gate`` are its last two tasks, and ``exports`` maps each model's name to its first.
+
+    :param path: The fleet file. A relative path starts at the DAG file.
+    :param group_id: The prefix of the tasks' ids.
+    :param deferrable: Whether tasks wait for remote devices in the triggerer.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str], group_id: str = "fleet", *, deferrable: bool = True, **kwargs: Any
+    ) -> None:
+        fleet = _load(path)
+        super().__init__(group_id=group_id, **kwargs)
+        tasks = _Tasks(fleet, self, deferrable)
+        self.exports, self.report, self.gate = tasks.exports, tasks.report, tasks.gate
+
+
+def fleet_dag(path: str | os.PathLike[str], *, deferrable: bool = True, **dag_kwargs: Any) -> DAG:
+    """The DAG of a fleet file.
+
+    :param path: The fleet file. A relative path starts at the DAG file.
+    :param deferrable: Whether tasks wait for remote devices in the triggerer.
+    :param dag_kwargs: Arguments of ``DAG``, which override the file's.
+    """
+    return build_dag(_load(path), deferrable, dag_kwargs)
+
+
+def build_dag(fleet: Fleet, deferrable: bool, dag_kwargs: dict[str, Any]) -> DAG:
+    file = fleet.file
+    arguments = {
+        "dag_id": file.dag_id or f"edgebench_{_identifier(file.project or 'fleet')}",
+        "schedule": _schedule(fleet),
+        "start_date": datetime(2026, 1, 1, tzinfo=UTC),
+        "catchup": False,
+        "max_active_runs": 1,
+        "tags": ["edgebench"],
+    }
+    with DAG(**(arguments | dag_kwargs)) as dag:
+        _Tasks(fleet, dag.task_group, deferrable)
+    return dag
+
+
+def _schedule(fleet: Fleet) -> Any:
+    if not fleet.file.assets:
+        return fleet.file.schedule
+    from airflow.sdk import AssetAny, AssetOrTimeSchedule, CronTriggerTimetable
+
+    assets = AssetAny(*map(Asset, fleet.file.assets))
+    if not fleet.file.schedule:
+        return assets
+    return AssetOrTimeSchedule(
+        timetable=CronTriggerTimetable(fleet.file.schedule, timezone="UTC"), assets=assets
+    )
+
+
+class _Tasks:
+    def __init__(self, fleet: Fleet, root: TaskGroup, deferrable: bool) -> None:
+        self._fleet, self._root, self._deferrable = fleet, root, deferrable
+        self._night_cells = sum(len(device.cells) for device in fleet.devices.values())
+        self._taken = {(root.group_id, "report"), (root.group_id, "gate")}
+        self._builds: dict[str, BaseOperator] = {}
+        file = fleet.file
+        self._common = {
+            "dag": root.dag,
+            **file.model_dump(include={"project", "store", "store_conn_id", "tags"}),
+        }
+        retrying = {"retries": file.retries, "retry_delay": timedelta(seconds=file.retry_delay_s)}
+        inherited = {*getattr(root.dag, "default_args", {}), *root.default_args}
+        self._common |= {key: value for key, value in retrying.items() if key not in inherited}
+        self._common = {key: value for key, value in self._common.items() if value is not None}
+        self._groups = {
+            model: TaskGroup(self._name(root, model), parent_group=root, dag=root.dag)
+            for model in fleet.exports
+        }
+        self.exports = {
+            model: self._add(
+                operators.ExportOnnxOperator, self._groups[model], "export", name=model, **arguments
+            )
+            for model, arguments in fleet.exports.items()
+        }
+        measuring = [
+            task for name, device in fleet.devices.items() for task in self._device_tasks(name, device)
+        ]
+        self.report = operators.FleetReportOperator(
+            task_id="report",
+            task_group=root,
+            severity=file.model_dump()["severity"],
+            mlflow_experiment=file.mlflow_experiment,
+            **self._common,
+        )
+        self.report.set_upstream(measuring)
+        self.gate = operators.RegressionGateOperator(task_id="gate", task_group=root, **self._common)
+        self.gate.set_upstream(self.report)
+
+    def _name(self, group: TaskGroup, wanted: str) -> str:
+        name = base = _identifier(wanted)
+        count = 1
+        while (group.group_id, name) in self._taken:
+            count += 1
+            name = f"{base}_{count}"
+        self._taken.add((group.group_id, name))
+        return name
+
+    def _add(self, kind: type[BaseOperator], group: TaskGroup, wanted: str, /, **arguments: Any) -> Any:
+        return kind(task_id=self._name(group, wanted), task_group=group, **(self._common | arguments))
+
+    def _placement(self, device: FleetDevice) -> dict[str, Any]:
+        given = device.entry.model_dump(
+            include={"queue", "pool", "timeout_s", "lock_timeout_s"}, exclude_none=True
+        )
+        return {"device": device.address, "deferrable": self._deferrable, **given}
+
+    def _chain(self, name: str, device: FleetDevice, cell: FleetCell) -> list[BaseOperator]:
+        """The tasks that make a cell's artifact. Devices that ask for the same build share it."""
+        export, build = self.exports[cell.model], cell.build
+        if build is None:
+            return [export]
+        key = json.dumps([cell.model, build.step, build.options, build.on_device and name], sort_keys=True)
+        if key not in self._builds:
+            group, wanted = self._groups[cell.model], f"build_{cell.variant}"
+            if build.on_device:
+                wanted += f"_on_{name}"
+            elif (group.group_id, _identifier(wanted)) in self._taken:
+                wanted += f"_for_{name}"
+            arguments = build.options | (self._placement(device) if build.on_device else {})
+            kind = getattr(operators, _BUILD_OPERATORS[build.step])
+            self._builds[key] = self._add(kind, group, wanted, model=export.output, **arguments)
+        return [export, self._builds[key]]
+
+    def _device_tasks(self, name: str, device: FleetDevice) -> list[BaseOperator]:
+        placement = self._placement(device)
+        if isinstance(device.address, str):
+            return [
+                self._cells_task(
+                    name, device, [cell], self._groups[cell.model], f"{cell.variant}_on_{name}", placement
+                )
+                for cell in device.cells
+            ]
+        limits = [limit for limit in (self._phone_share_s(device), device.entry.timeout_s) if limit]
+        placement |= {"trigger_rule": "all_done", "timeout_s": min(limits, default=None)}
+        return [self._cells_task(name, device, device.cells, self._root, f"phone_{name}", placement)]
+
+    def _phone_share_s(self, device: FleetDevice) -> float | None:
+        """A minute for each phone, and the rest of the night's cap by their number of cells."""
+        minutes = self._fleet.file.max_device_minutes
+        if minutes is None:
+            return None
+        phones = [len(each.cells) for each in self._fleet.devices.values() if isinstance(each.address, dict)]
+        return 60 * (1 + (minutes - len(phones)) * len(device.cells) / sum(phones))
+
+    def _cells_task(
+        self,
+        name: str,
+        device: FleetDevice,
+        cells: list[FleetCell],
+        group: TaskGroup,
+        wanted: str,
+        placement: dict[str, Any],
+    ) -> BaseOperator:
+        chains = [self._chain(name, device, cell) for cell in cells]
+        optional = device.entry.optional
+        task = self._add(
+            CellsOperator,
+            group,
+            wanted,
+            cells=[
+                {
+                    "model": cell.model,
+                    "device": name,
+                    "variant": cell.variant,
+                    "optional": optional,
+                    "budget": cell.budget,
+                }
+                for cell in cells
+            ],
+            options=[cell.options for cell in cells],
+            chains=[[each.task_id for each in chain] for chain in chains],
+            night_cells=self._night_cells,
+            **placement,
+        )
+        task.set_upstream(list({chain[-1].task_id: chain[-1] for chain in chains}.values()))
+        return task

@@ -1,0 +1,125 @@
+"""A fleet file's YAML as plain values, with the line of every key."""
+
+from __future__ import annotations
+
+import codecs
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from airflow_edge_provider.errors import InputError
+
+MAX_BYTES = 4 << 20
+MAX_VALUES = 1_000_000  # once aliases are expanded
+_MAX_DEPTH = 20
+_MERGE = "tag:yaml.org,2002:merge"
+_EXPONENT = re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+")
+
+Where = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Document:
+    path: Path
+    values: dict[str, Any]
+    lines: dict[Where, int]
+
+    def error(self, where: Where, cause: str, remedy: str) -> InputError:
+        known = next((where[:end] for end in range(len(where), 0, -1) if where[:end] in self.lines), None)
+        line = f", line {self.lines[known]}" if known else ""
+        key = f" {'.'.join(where)}:" if where else ""
+        return InputError(f"{self.path}{line}:{key} {cause}", remedy)
+
+
+def _text(path: Path) -> str:
+    try:
+        with path.open("rb") as stream:
+            content = stream.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read the fleet file {path}: {error.strerror}", "check the path") from error
+    if len(content) > MAX_BYTES:
+        raise InputError(
+            f"{path} is larger than {MAX_BYTES >> 20} MiB", "is it a fleet file? If so, split it"
+        )
+    try:
+        return content.decode("utf-16" if content.startswith((codecs.BOM_LE, codecs.BOM_BE)) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: it is not UTF-8", "save the file as UTF-8") from error
+
+
+def _syntax_error(path: Path, text: str, error: yaml.YAMLError) -> InputError:
+    mark = getattr(error, "problem_mark", None)
+    if mark is None:
+        return InputError(f"{path} is not YAML: {error}", "save it as plain text")
+    line = "".join(text.split("\n")[mark.line : mark.line + 1])
+    if "\t" in line:
+        return InputError(
+            f"{path}, line {mark.line + 1}: YAML does not allow a tab here", "indent with spaces"
+        )
+    remedy = "check the indentation, and put quotes around text that has : # * or {"
+    return InputError(f"{path}, line {mark.line + 1}: {getattr(error, 'problem', error)}", remedy)
+
+
+def load(path: Path) -> Document:
+    text = _text(path)
+    document = Document(path, {}, {})
+    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)(text)
+    budget = MAX_VALUES
+
+    def convert(node: yaml.Node, where: Where) -> Any:
+        nonlocal budget
+        budget -= 1
+        if budget < 0 or len(where) > _MAX_DEPTH:
+            raise document.error(where[:2], "its aliases expand too far", "write the values out")
+        if isinstance(node, yaml.SequenceNode):
+            return [convert(each, (*where, str(index))) for index, each in enumerate(node.value)]
+        if isinstance(node, yaml.MappingNode):
+            return mapping(node, where)
+        if not node.style and _EXPONENT.fullmatch(node.value):  # type: ignore[attr-defined]
+            return float(node.value)
+        # Versions and dates stay as written: 10.10 is not 10.1.
+        if node.tag.endswith("timestamp") or (where and where[-1].endswith("_version") and node.value):
+            return node.value
+        return loader.construct_object(node)
+
+    def mapping(node: yaml.MappingNode, where: Where) -> dict[str, Any]:
+        merged: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        for key, value in node.value:
+            if key.tag == _MERGE:
+                for each in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                    if not isinstance(each, yaml.MappingNode) or each is node:
+                        raise document.error(where, "<< must name another mapping", "correct the alias")
+                    merged = convert(each, where) | merged
+                continue
+            if not isinstance(key, yaml.ScalarNode):
+                raise document.error(
+                    where, "a key must be plain text", "put quotes around text that starts with {"
+                )
+            name = key.value  # as written: a device may be called "no" or "007"
+            first = document.lines.get((*where, name))
+            document.lines[(*where, name)] = key.start_mark.line + 1
+            if name in own:
+                raise document.error(
+                    (*where, name), f"duplicate key; it is also on line {first}", "remove or rename one"
+                )
+            own[name] = convert(value, (*where, name))
+        return merged | own
+
+    try:
+        root = loader.get_single_node()
+        values = convert(root, ()) if root else None
+    except yaml.YAMLError as error:
+        raise _syntax_error(path, text, error) from error
+    except RecursionError as error:
+        raise document.error((), "an alias contains itself", "write the values out") from error
+    if not isinstance(values, dict):
+        raise document.error(
+            (), "it is empty, or not a mapping", "a fleet file has the keys models and devices"
+        )
+    document.values.update(values)
+    return document

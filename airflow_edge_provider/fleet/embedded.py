@@ -1,0 +1,111 @@
+"""One night through real Airflow, in a home of its own, on SQLite. The user's Airflow is never touched."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import signal
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing, suppress
+from pathlib import Path
+
+from airflow_edge_provider.agent.task import tail
+from airflow_edge_provider.errors import JobError
+from airflow_edge_provider.records import Night
+from airflow_edge_provider.store import Store
+
+log = logging.getLogger(__name__)
+
+DAG_ID = "edgebench_run"
+REQUEST_VARIABLE = "EDGEBENCH_RUN"
+_DAG_FILE = Path(__file__).with_name("embedded_dag.py")
+_STOP_S = 15
+
+
+class EmbeddedAirflow:
+    def __init__(self, home: Path) -> None:
+        self._home = home
+        self._log = home / "airflow.log"
+        self._database = home / "airflow.db"
+        # Connections and variables in the environment pass; settings, which may name a real database, do not.
+        self._environment = {
+            key: value for key, value in os.environ.items() if not key.startswith("AIRFLOW__")
+        }
+        self._environment.pop("AIRFLOW_CONFIG", None)
+        self._environment |= {"AIRFLOW_HOME": str(home), "AIRFLOW__CORE__LOAD_EXAMPLES": "False"}
+
+    def night(self, fleet_file: Path, store: Store, tags: dict[str, str], name: str | None = None) -> Night:
+        if not self._database.exists():
+            log.info("setting up Airflow on SQLite")
+            (self._home / "dags").mkdir(parents=True, exist_ok=True)
+            (self._home / "dags" / "fleet.py").write_text(_DAG_FILE.read_text())
+            self._airflow(["db", "migrate"], {})
+        request = {
+            "path": str(fleet_file),
+            "store": store.location,
+            "project": store.project,
+            "tags": tags,
+            "name": name,
+        }
+        modules = [str(fleet_file.parent), os.getcwd(), *filter(None, [os.environ.get("PYTHONPATH")])]
+        earlier = self._query("select run_id from dag_run")
+        log.info("starting the night")
+        self._airflow(
+            ["dags", "test", DAG_ID],
+            {REQUEST_VARIABLE: json.dumps(request), "PYTHONPATH": os.pathsep.join(modules)},
+        )
+        for run_id, value in self._query(
+            "select run_id, value from xcom where task_id = 'report' and key = 'return_value'"
+        ):
+            if (run_id,) not in earlier:
+                return store.get(json.loads(value)["id"], Night)
+        for (value,) in self._query("select value from xcom where task_id = 'report' and key = 'failure'"):
+            raise JobError(json.loads(value)["cause"], json.loads(value)["remedy"])
+        raise JobError(
+            f"the night ended without a report. Airflow's log ends:\n{tail(self._log)}", "see the log above"
+        )
+
+    def _query(self, sql: str) -> list[tuple[str, ...]]:
+        with (
+            suppress(sqlite3.Error),
+            closing(sqlite3.connect(f"{self._database.as_uri()}?mode=ro", uri=True)) as database,
+        ):
+            return database.execute(sql).fetchall()
+        return []
+
+    def _airflow(self, arguments: list[str], more: dict[str, str]) -> None:
+        with self._log.open("ab") as output:
+            process = subprocess.Popen(
+                [sys.executable, "-m", "airflow", *arguments],
+                env=self._environment | more,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,  # so that it gets one interrupt, ours, and can cancel its job
+            )
+        try:
+            self._follow(process)
+        except KeyboardInterrupt:
+            process.send_signal(signal.SIGINT)
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(_STOP_S)
+            process.kill()
+            raise
+
+    def _follow(self, process: subprocess.Popen[bytes]) -> None:
+        shown = None
+        while process.poll() is None:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(0.5)
+            tasks = self._query(
+                "select task_id, state from task_instance "
+                "where run_id = (select run_id from dag_run order by id desc limit 1)"
+            )
+            running = [task for task, state in tasks if state == "running"]
+            if running and running != shown:
+                done = sum(state in ("success", "failed", "upstream_failed") for _, state in tasks)
+                log.info("[%d/%d] %s", done + 1, len(tasks), running[0])
+                shown = running

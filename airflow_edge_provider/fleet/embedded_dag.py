@@ -1,0 +1,20 @@
+"""The DAG file of ``edgebench run``, copied into its private Airflow home."""
+
+import dataclasses
+import json
+import os
+from pathlib import Path
+
+from airflow_edge_provider.fleet.config import load_fleet
+from airflow_edge_provider.fleet.dag import build_dag
+from airflow_edge_provider.fleet.embedded import DAG_ID, REQUEST_VARIABLE
+
+if REQUEST_VARIABLE in os.environ:
+    request = json.loads(os.environ[REQUEST_VARIABLE])
+    fleet = load_fleet(Path(request["path"]))
+    # A person is waiting, and tasks run one at a time: neither retries nor deferral would help.
+    changes = {key: request[key] for key in ("store", "project")}
+    changes |= {"tags": fleet.file.tags | request["tags"], "retries": 0, "store_conn_id": None}
+    fleet = dataclasses.replace(fleet, file=fleet.file.model_copy(update=changes))
+    dag = build_dag(fleet, False, {"dag_id": DAG_ID, "schedule": None})
+    dag.get_task("report").name = request["name"]  # type: ignore[union-attr]

@@ -1,0 +1,120 @@
+"""Step options in a fleet file: where they may stand, which wins, and which step takes each."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, get_args
+
+from pydantic import BaseModel, ValidationError
+
+from airflow_edge_provider.data.functions import is_function
+from airflow_edge_provider.errors import InputError, nearest
+from airflow_edge_provider.fleet.document import Document, Where
+from airflow_edge_provider.fleet.schema import Options
+from airflow_edge_provider.records import ID_PATTERN
+
+_PATH_KEYS = {
+    "source",
+    "inputs",
+    "calibration",
+    "validation",
+    "calibration_cache",
+    "plugins",
+    "benchmark_model",
+    "libraries",
+    "python",
+    "store",
+}
+_WIRING = {"model", "model_factory", "baseline", "reference"}  # the fleet fills these in
+
+
+class Option(NamedTuple):
+    value: Any
+    where: Where
+
+
+def option_names(*kinds: type[BaseModel]) -> set[str]:
+    return {name for kind in kinds for name in kind.model_fields} - _WIRING
+
+
+def anchored(key: str, value: Any, folder: Path) -> Any:
+    """The value, with a relative path starting at the fleet file."""
+    if isinstance(value, list):
+        return [anchored(key, each, folder) for each in value]
+    if key not in _PATH_KEYS or not isinstance(value, str) or not value:
+        return value
+    elsewhere = (
+        ":/" in value or value.startswith(("{{", "~")) or is_function(value) or ID_PATTERN.fullmatch(value)
+    )
+    on_path = key == "python" and "/" not in value
+    return value if elsewhere or on_path else str(folder / value)
+
+
+def _keys_at(kind: Any, where: Iterable[str]) -> Iterable[str]:
+    """The keys of the model that lies at this path inside another."""
+    for key in where:
+        is_model = isinstance(kind, type) and issubclass(kind, BaseModel)
+        kind = kind.model_fields[key].annotation if is_model else get_args(kind)[-1]
+    return getattr(kind, "model_fields", {})
+
+
+class Checker:
+    """Turns pydantic's complaints into errors that name the key, its line and the nearest valid one."""
+
+    def __init__(self, document: Document) -> None:
+        self._document = document
+        self._passed: set[str] = set()
+
+    def take(
+        self, values: Mapping[str, Any], where: Where, valid: set[str], fixed: Iterable[str] = ()
+    ) -> dict[str, Option]:
+        for key in values:
+            if key not in valid:
+                raise self._document.error((*where, key), "unknown key", nearest(key, {*valid, *fixed}))
+        folder = self._document.path.parent
+        return {key: Option(anchored(key, value, folder), (*where, key)) for key, value in values.items()}
+
+    def parse(self, kind: type[BaseModel], values: Mapping[str, Any], where: Where = ()) -> Any:
+        try:
+            return kind.model_validate(values)
+        except ValidationError as error:
+            raise self._explain(kind, error, where, {}) from None
+
+    def options_for(self, kind: type[BaseModel], options: Mapping[str, Option], where: Where) -> Options:
+        """The options that this step takes, checked once however often a large fleet repeats them."""
+        chosen = {key: option.value for key, option in options.items() if key in kind.model_fields}
+        signature = json.dumps([kind.__name__, chosen], default=str)
+        if signature not in self._passed and "{{" not in signature.replace('{{"', ""):
+            try:
+                kind.model_validate({**chosen, "model": "a task's output"})
+            except ValidationError as error:
+                raise self._explain(kind, error, where, options) from None
+            except InputError as error:
+                raise self._document.error(where, error.cause, error.remedy) from None
+            self._passed.add(signature)
+        return chosen
+
+    def _explain(
+        self, kind: type[BaseModel], error: ValidationError, where: Where, options: Mapping[str, Option]
+    ) -> InputError:
+        # A misspelt key also makes the right one missing; the misspelling is the better news.
+        first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+        path = tuple(str(key) for key in first["loc"] if key != "[key]")
+        at = options[path[0]].where if path and path[0] in options else (*where, *path)
+        if first["type"] == "extra_forbidden":
+            return self._document.error(at, "unknown key", nearest(path[-1], _keys_at(kind, path[:-1])))
+        if first["type"] == "missing":
+            for key in first["input"]:
+                if nearest(key, [path[-1], ""]).startswith("did you mean"):
+                    return self._document.error((*at[:-1], key), "unknown key", nearest(key, [path[-1]]))
+            return self._document.error(at, "it is missing", "add it")
+        if first["type"] == "literal_error":
+            choices = first["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
+            return self._document.error(
+                at, f"{first['input']!r} is not valid", nearest(str(first["input"]), choices)
+            )
+        message = first["msg"].removeprefix("Value error, ").partition(" or instance of")[0]
+        given = f" (got {str(first['input'])[:60]!r})" if path else ""
+        return self._document.error(at, f"{message}{given}", "correct it; docs/fleet.md lists the keys")

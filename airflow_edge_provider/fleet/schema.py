@@ -1,0 +1,66 @@
+"""The keys of a fleet file. Options of the steps may stand beside them; ``config`` checks those."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, PositiveFloat
+
+from airflow_edge_provider.analysis.findings import Budget, Kind
+from airflow_edge_provider.records import Severity
+
+Options = dict[str, Any]
+
+
+def _long_form(variants: Any) -> Any:
+    """``[fp32, int8]`` and ``{int8: }`` mean variants without options."""
+    if isinstance(variants, str):
+        variants = [variants]
+    if isinstance(variants, list) and all(isinstance(name, str) for name in variants):
+        return {name: {} for name in variants}
+    if isinstance(variants, dict):
+        return {name: {} if options is None else options for name, options in variants.items()}
+    return variants
+
+
+class _Entry(BaseModel):
+    model_config = ConfigDict(extra="allow", defer_build=True, coerce_numbers_to_str=True)
+
+    budget: Budget = Budget()
+    timeout_s: PositiveFloat | None = None
+
+
+class ModelEntry(_Entry):
+    source: str = Field(min_length=1)
+
+
+class DeviceEntry(_Entry):
+    device: str | None = None
+    phone: str | None = None
+    runtime: Literal["onnxruntime", "tensorrt", "litert"] | None = None
+    variants: Annotated[dict[str, Options], Field(min_length=1), BeforeValidator(_long_form)] | None = None
+    models: list[str] | None = None
+    optional: bool = False
+    queue: str | None = None
+    pool: str | None = None
+    lock_timeout_s: PositiveFloat | None = None
+
+
+class FleetFile(BaseModel):
+    model_config = ConfigDict(extra="forbid", defer_build=True, coerce_numbers_to_str=True)
+
+    project: str | None = None
+    dag_id: str | None = None
+    schedule: str | None = None
+    assets: list[str] = []
+    store: str | None = None
+    store_conn_id: str | None = None
+    tags: dict[str, str] = {}
+    retries: NonNegativeInt = 2
+    retry_delay_s: float = Field(60, ge=0)
+    max_device_minutes: PositiveFloat | None = None
+    severity: dict[Kind, Severity] = {}
+    mlflow_experiment: str | None = None
+    defaults: Options = {}
+    models: dict[str, ModelEntry] = Field(min_length=1)
+    devices: dict[str, DeviceEntry] = Field(min_length=1)

@@ -1,0 +1,74 @@
+"""The task of a fleet's cell. Fleets make it; it is not public."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from airflow_edge_provider.operators.base import RemoteOperator
+
+if TYPE_CHECKING:
+    from airflow.sdk import Context
+
+    from airflow_edge_provider.hooks.devices import Address
+    from airflow_edge_provider.records import Value
+    from airflow_edge_provider.steps.base import Step
+
+CELLS_KEY = "cells"
+
+
+class CellsOperator(RemoteOperator):
+    """Check and time cells on one device, in one job.
+
+    :param device: The device's address.
+    :param cells: Each cell's names, budget and ``optional``.
+    :param options: Each cell's options.
+    :param chains: For each cell, the ids of the tasks that make its artifact, in order.
+    :param night_cells: How many cells the whole night has.
+    """
+
+    template_fields: Sequence[str] = (*RemoteOperator.template_fields, "options")
+
+    def __init__(
+        self,
+        *,
+        device: Address,
+        cells: list[dict[str, Any]],
+        options: list[dict[str, Any]],
+        chains: list[list[str]],
+        night_cells: int,
+        lock_timeout_s: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.device = device
+        self.cells = cells
+        self.options = options
+        self.chains = chains
+        self.night_cells = night_cells
+        self.lock_timeout_s = lock_timeout_s
+
+    def address(self) -> Address:
+        return self.device
+
+    def build_step(self, context: Context) -> Step:
+        from airflow_edge_provider.steps.cells import CellsStep
+
+        # A phone's task runs even when some builds failed; the report names those cells' causes.
+        models = [context["ti"].xcom_pull(task_ids=chain[-1]) for chain in self.chains]
+        built = [index for index, model in enumerate(models) if model]
+        return CellsStep.of(
+            cells=[self.cells[index] | {"options": self.options[index]} for index in built],
+            models=[models[index] for index in built],
+            night_cells=self.night_cells,
+            confirm_drift=isinstance(self.device, str),  # on a phone, a second job is a second bill
+        )
+
+    def finish(self, context: Context, record: Value) -> None:
+        from airflow_edge_provider.records import Failure
+        from airflow_edge_provider.steps.cells import Cells
+
+        assert isinstance(record, Cells)
+        if len(self.cells) == 1 and record.cells and record.cells[0].failure_id:
+            context["ti"].xcom_push(key=CELLS_KEY, value=record.to_dict())
+            raise self.fail(context, self.open_store().get(record.cells[0].failure_id, Failure), retry=False)

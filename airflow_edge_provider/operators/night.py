@@ -1,0 +1,89 @@
+"""The end of a night: its report, and the gate that decides the run's colour."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from airflow_edge_provider.errors import InputError
+from airflow_edge_provider.operators.base import StepOperator
+
+if TYPE_CHECKING:
+    from airflow.sdk import Context
+
+    from airflow_edge_provider.records import Value
+    from airflow_edge_provider.steps.base import Step
+
+
+class FleetReportOperator(StepOperator):
+    """Report on the fleet cells, profiles and comparisons upstream. Returns a ``night`` record.
+
+    It runs whatever became of them, and succeeds even for a bad night: follow it with a
+    ``RegressionGateOperator``, or the run is green.
+
+    :param severity: Changes to what a kind of finding counts as: ``error``, ``warning`` or ``info``.
+    :param mlflow_experiment: Also log the night to this MLflow experiment.
+    """
+
+    def __init__(
+        self,
+        *,
+        severity: Mapping[str, str] | None = None,
+        mlflow_experiment: str | None = None,
+        trigger_rule: str = "all_done",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(trigger_rule=trigger_rule, **kwargs)
+        self.severity = severity
+        self.mlflow_experiment = mlflow_experiment
+
+    def build_step(self, context: Context) -> Step:
+        from airflow_edge_provider.operators.gather import Gatherer
+        from airflow_edge_provider.report.night import NightStep
+
+        gatherer = Gatherer(self, context, self.open_store())
+        fleet = gatherer.fleet_cells()
+        # Only a fleet's cells look their baselines up, so only they get one.
+        return NightStep.of(
+            cells=fleet or gatherer.other_cells(), severity=self.severity or {}, pin_baselines=bool(fleet)
+        )
+
+    def finish(self, context: Context, record: Value) -> None:
+        from airflow_edge_provider.analysis import words
+        from airflow_edge_provider.operators.publish import publish_night
+        from airflow_edge_provider.records import Night
+
+        assert isinstance(record, Night)
+        for line in [*words.cell_table(record.cells), *record.summary.splitlines()]:
+            self.log.info("%s", line)
+        self.log.info("Report: %s", record.report_uri)
+        publish_night(self, context, self.open_store(), record)
+
+
+class RegressionGateOperator(StepOperator):
+    """Fail the run on a night with an error among its findings. Otherwise returns the ``night`` record.
+
+    :param night: The report's output, or a night's id. Default: the output of the report upstream.
+    :param severity: Changes to what a kind of finding counts as, such as ``{"inconclusive": "error"}``.
+    """
+
+    template_fields: Sequence[str] = (*StepOperator.template_fields, "night")
+
+    def __init__(
+        self, *, night: Any = None, severity: Mapping[str, str] | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        self.night = night
+        self.severity = severity
+
+    def build_step(self, context: Context) -> Step:
+        from airflow_edge_provider.report.night import GateStep
+
+        night = self.night
+        if night is None:
+            reports = [task for task in self.upstream_list if isinstance(task, FleetReportOperator)]
+            if len(reports) != 1:
+                cause = f"the gate has {len(reports)} reports directly upstream"
+                raise InputError(cause, "put one FleetReportOperator before it, or pass night=report.output")
+            night = context["ti"].xcom_pull(task_ids=reports[0].task_id)
+        return GateStep.of(night=night, severity=self.severity or {})

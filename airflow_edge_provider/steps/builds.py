@@ -1,0 +1,45 @@
+"""Where an artifact came from, and how to build it again."""
+
+from __future__ import annotations
+
+import importlib
+
+from airflow_edge_provider.records import Artifact
+from airflow_edge_provider.steps.base import Step
+from airflow_edge_provider.steps.workspace import Workspace
+
+# Artifact.build["step"] -> its class, for the steps that turn one artifact into another.
+_STEPS = {
+    "optimize": "optimize:OptimizeStep",
+    "quantize": "quantize:QuantizeStep",
+    "tensorrt": "compile_tensorrt:TensorrtStep",
+    "tflite": "compile_tflite:TfliteStep",
+}
+
+
+def step_class(name: str) -> type[Step]:
+    """The step that ``module:Class`` names in this package."""
+    module, attribute = name.split(":")
+    return getattr(importlib.import_module(f"{__package__}.{module}"), attribute)
+
+
+def build_step(name: str) -> type[Step]:
+    return step_class(_STEPS[name])
+
+
+def source_of(work: Workspace, artifact: Artifact) -> Artifact:
+    """The exported or imported model at the start of the artifact's chain."""
+    while artifact.build.get("step") in _STEPS and artifact.parents:
+        artifact = work.get(artifact.parents[0], Artifact)
+    return artifact
+
+
+def rebuild_step(artifact: Artifact, options: dict[str, object]) -> Step | None:
+    """The step that made the artifact. Of ``options``, it takes the choice of tool version."""
+    if artifact.build.get("step") not in _STEPS or not artifact.parents:
+        return None
+    kind = build_step(artifact.build["step"])
+    pinned = {
+        key: options[key] for key in options.keys() & kind.model_fields.keys() if key.endswith("_version")
+    }
+    return kind.of(model=artifact.parents[0], **(artifact.build["options"] | pinned))

@@ -1,0 +1,182 @@
+"""The cells of one task: one on an SSH device, or all of a phone's, which then share one billed run.
+
+It takes up to three kinds of job. A baseline that no longer fits the device is built again; the cells
+are measured; and where the device seems to have changed, a second measurement confirms it.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from airflow_edge_provider.analysis.latency import ALPHA
+from airflow_edge_provider.errors import InputError, JobError, RejectedError
+from airflow_edge_provider.jobs import JobResult
+from airflow_edge_provider.records import Artifact, Cell, Finding, Value
+from airflow_edge_provider.runtimes import runtime_for
+from airflow_edge_provider.steps.artifacts import resolve
+from airflow_edge_provider.steps.base import DeviceView, ModelRef, Plan, Step, part
+from airflow_edge_provider.steps.builds import rebuild_step
+from airflow_edge_provider.steps.cell import CellSpec, CellWork, no_verdict
+from airflow_edge_provider.steps.device_history import DeviceHistory
+from airflow_edge_provider.steps.workspace import Workspace
+from airflow_edge_provider.store.baselines import Baselines
+
+log = logging.getLogger(__name__)
+
+_CELL_ERRORS = (InputError, JobError, RejectedError)  # the others concern the whole device or store
+
+
+class Cells(Value):
+    cells: list[Cell]
+
+
+class _Baseline(Value):
+    pinned: str | None = None
+    usable: str | None = None  # the pinned artifact, or its rebuild
+    problem: str | None = None
+
+
+class CellsStep(Step):
+    cells: list[CellSpec]
+    models: list[ModelRef]  # one for each cell
+    night_cells: int = 1  # how many share the night's allowance of false alarms
+    confirm_drift: bool = True
+
+    def plan(self, work: Workspace, device: DeviceView) -> Plan | Cells:
+        return _Run(self, work, device).find_baselines([]) if self.cells else Cells(cells=[])
+
+    def read(
+        self, work: Workspace, device: DeviceView, notes: dict[str, Any], result: JobResult
+    ) -> Plan | Cells:
+        run = _Run(self, work, device)
+        stages = {"rebuild": run.read_rebuild, "measure": run.read_measure, "confirm": run.read_confirm}
+        return stages[notes["stage"]](notes, result)
+
+
+class _Run:
+    def __init__(self, step: CellsStep, work: Workspace, device: DeviceView) -> None:
+        self._step, self._work, self._device = step, work, device
+        self._cells = [
+            CellWork(spec, resolve(work, model), work, device)
+            for spec, model in zip(step.cells, step.models, strict=True)
+        ]
+
+    def _artifact(self, record_id: str | None) -> Artifact | None:
+        return self._work.get(record_id, Artifact) if record_id else None
+
+    def find_baselines(self, found: list[_Baseline]) -> Plan:
+        if len(found) == len(self._cells):
+            return self._plan_measure(found)
+        cell = self._cells[len(found)]
+        promotion = Baselines(self._work.store).current(cell.spec, cell.artifact)
+        pinned = self._artifact(promotion.artifact_id if promotion else None)
+        if pinned is None:
+            return self.find_baselines([*found, _Baseline()])
+        runtime = runtime_for(pinned.format)
+        if pinned.format != cell.artifact.format:
+            return self.find_baselines([*found, _Baseline(problem=f"it is a {pinned.format} model")])
+        if runtime.fits(pinned, self._device.describe(runtime.name)):
+            return self.find_baselines([*found, _Baseline(pinned=pinned.id, usable=pinned.id)])
+        log.info("the baseline of %s no longer fits the device: building it again", cell.spec.label)
+        return self._rebuild(found, pinned, lambda step: step.plan(self._work, self._device))
+
+    def _rebuild(self, found: list[_Baseline], pinned: Artifact, advance: Callable[[Step], Value]) -> Plan:
+        baseline = _Baseline(
+            problem="it does not fit the device, and was not built by a step that can run again"
+        )
+        try:
+            step = rebuild_step(pinned, self._cells[len(found)].spec.options)
+            built = advance(step) if step else None
+        except _CELL_ERRORS as error:
+            built, baseline = None, _Baseline(problem=f"it could not be built again: {error.cause}")
+        if isinstance(built, Plan):
+            known = [each.to_dict() for each in found]
+            return Plan.join({"build": built}, stage="rebuild", baselines=known, pinned=pinned.id)
+        if isinstance(built, Artifact):
+            baseline = _Baseline(pinned=pinned.id, usable=built.id)
+        return self.find_baselines([*found, baseline])
+
+    def read_rebuild(self, notes: dict[str, Any], result: JobResult) -> Plan:
+        found = [_Baseline(**each) for each in notes["baselines"]]
+        pinned = self._work.get(notes["pinned"], Artifact)
+        return self._rebuild(
+            found, pinned, lambda step: step.read(self._work, self._device, *part(notes, result, "build"))
+        )
+
+    def _plan_measure(self, baselines: list[_Baseline]) -> Plan:
+        parts, errors = {}, {}
+        for index, (cell, baseline) in enumerate(zip(self._cells, baselines, strict=True)):
+            try:
+                parts[str(index)] = cell.plan(self._artifact(baseline.usable), ALPHA / self._step.night_cells)
+            except InputError as error:
+                errors[index] = error
+        if not parts:
+            raise errors[0]
+        refused = {
+            str(index): self._cells[index].fail(error, None).to_dict() for index, error in errors.items()
+        }
+        return Plan.join(
+            parts, stage="measure", baselines=[each.to_dict() for each in baselines], refused=refused
+        )
+
+    def _read_cell(self, index: int, notes: dict[str, Any], result: JobResult) -> Cell:
+        if refused := notes["refused"].get(str(index)):
+            return Cell.model_validate(refused)
+        work, baseline = self._cells[index], _Baseline(**notes["baselines"][index])
+        own_notes, own_result = part(notes, result, str(index))
+        try:
+            cell = work.read(own_notes, own_result)
+        except _CELL_ERRORS as error:
+            if len(self._cells) == 1:
+                raise
+            return work.fail(error, own_result)
+        if baseline.problem and cell.status == "ok":
+            return _adding(cell, [no_verdict(baseline.problem, work.artifact)])
+        pinned = self._artifact(baseline.pinned) if cell.baseline_id else None
+        # A rebuild stands for the pinned file, so that its history goes on across an upgrade.
+        return cell.model_copy(update={"baseline_sha256": pinned and pinned.sha256})
+
+    def read_measure(self, notes: dict[str, Any], result: JobResult) -> Plan | Cells:
+        cells = [self._read_cell(index, notes, result) for index in range(len(self._cells))]
+        again = {
+            str(index): self._witness_step(index, cell).plan(self._work, self._device)
+            for index, cell in enumerate(cells)
+            if self._step.confirm_drift and cell.status == "ok" and DeviceHistory(self._work, cell).moved
+        }
+        if not again:
+            return self._finish(cells, {})
+        log.info("the baseline's own latency left its history: measuring it again")
+        return Plan.join(again, stage="confirm", cells=[cell.to_dict() for cell in cells])
+
+    def _witness_step(self, index: int, cell: Cell) -> Any:
+        work = self._cells[index]
+        return work.profile_step(self._artifact(cell.baseline_id) or work.artifact, layers=False)
+
+    def read_confirm(self, notes: dict[str, Any], result: JobResult) -> Cells:
+        cells = [Cell.model_validate(each) for each in notes["cells"]]
+        second_ms = {}
+        for key in notes["parts"]:
+            try:
+                step = self._witness_step(int(key), cells[int(key)])
+                second_ms[int(key)] = step.read(
+                    self._work, self._device, *part(notes, result, key)
+                ).latency_ms.median
+            except _CELL_ERRORS as error:
+                log.warning("the second measurement failed: %s", error.cause)
+        return self._finish(cells, second_ms)
+
+    def _finish(self, cells: list[Cell], second_ms: dict[int, float]) -> Cells:
+        return Cells(
+            cells=[
+                _adding(cell, DeviceHistory(self._work, cell).findings(second_ms.get(index)))
+                if cell.status == "ok"
+                else cell
+                for index, cell in enumerate(cells)
+            ]
+        )
+
+
+def _adding(cell: Cell, found: list[Finding]) -> Cell:
+    return cell.model_copy(update={"findings": [*cell.findings, *found]})
