@@ -1,0 +1,55 @@
+# Each target sets up the environment that it needs. They take Python 3.11 or later: make PYTHON=python3.12
+PYTHON ?= python3
+export AWS_EC2_METADATA_DISABLED = true
+export ORT_DISABLE_TELEMETRY = 1
+
+EXTRAS = aws,demo,mlflow,netron,tflite
+PYTEST = .venv/bin/python -m pytest --numprocesses 2 --dist loadgroup --durations 15
+install = $(1)/bin/python -m uv pip install --quiet --python $(1) --constraints constraints.txt
+
+.PHONY: demo test test-system lint bench constraints
+
+demo: .venv-demo/ready
+	rm -rf edgebench-demo
+	.venv-demo/bin/edgebench demo --store edgebench-demo
+
+test: .venv/ready
+	tests/install-programs sshd ssh-keygen dropbear tcsh fish gcc aapt apksigner
+	$(PYTEST) -m "not system"
+
+test-system: .venv/ready
+	tests/install-programs sshd ssh-keygen postgres redis-server chromium docker-compose
+	$(PYTEST) -m system
+
+lint: .venv/ready
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+bench: .venv/bench-ready
+	tests/install-programs sshd ssh-keygen
+	.venv/bin/python -m benchmarks.$(or $(BENCH),overhead) $(ARGS)
+
+# Pins what .venv holds now. Upgrade packages there and pass the tests first.
+constraints: .venv/bench-ready
+	{ echo "# The versions that the tests pass with. Written by \`make constraints\`."; \
+	  .venv/bin/python -m uv pip freeze --quiet --python .venv --exclude-editable \
+	  | sed -e 's/+cpu$$//' -e '/^pip==/d'; } > constraints.txt
+
+.venv-demo/ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/python -m pip install --quiet --constraint constraints.txt uv
+	$(call install,.venv-demo) --editable ".[demo]"
+	touch $@
+
+# PyTorch comes through pip, whose configuration can point it at a CPU build.
+.venv/ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install --quiet --constraint constraints.txt uv torch==2.13.0
+	$(call install,.venv) --editable ".[$(EXTRAS)]" --group test
+	touch $@
+
+.venv/bench-ready: .venv/ready
+	$(call install,.venv) --group bench
+	touch $@
