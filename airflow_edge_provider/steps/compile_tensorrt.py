@@ -36,7 +36,7 @@ from airflow_edge_provider.runtimes.tensorrt.shapes import (
 )
 from airflow_edge_provider.steps.artifacts import add_artifact, cached_artifact, remember_artifact, resolve
 from airflow_edge_provider.steps.base import DeviceView, ModelRef, Plan, Source, Step
-from airflow_edge_provider.steps.datasets import load_dataset
+from airflow_edge_provider.steps.datasets import data_name, load_dataset
 from airflow_edge_provider.steps.invoke import InvokeStep
 from airflow_edge_provider.steps.subjects import UNVERIFIED
 from airflow_edge_provider.steps.tensorrt_precision import Prepared, check_precision, graph_file, prepare
@@ -215,6 +215,8 @@ class TensorrtStep(Step, AccuracyOptions):
             ),
             "shapes": shapes,
             "calibration_cache": work.uri(prepared.cache) if prepared.cache else None,
+            # For a later version that reads no cache.
+            "calibration": data_name(self.calibration) if prepared.cache and self.calibration else None,
             "plugins": [work.uri(each) for each in plugins],
         }
         files = {f"plugin_{index}": each for index, each in enumerate(plugins)}

@@ -16,7 +16,7 @@ from airflow_edge_provider.records import Accuracy, Artifact, Shapes, TensorSpec
 from airflow_edge_provider.runtimes import runtime_for
 from airflow_edge_provider.steps.artifacts import add_artifact, cached_artifact, remember_artifact, resolve
 from airflow_edge_provider.steps.base import DeviceView, ModelRef, Source, Step
-from airflow_edge_provider.steps.datasets import load_dataset
+from airflow_edge_provider.steps.datasets import data_name, load_dataset
 from airflow_edge_provider.steps.locks import worker_lock
 from airflow_edge_provider.steps.tflite_converter import REQUIREMENTS, Converter
 from airflow_edge_provider.steps.workspace import Workspace, cache_key
@@ -78,6 +78,7 @@ class TfliteStep(Step, AccuracyOptions):
             Converter(self.python, folder).versions(*tools) if self.python else REQUIREMENTS,
         )
         options = self.model_dump(mode="json", exclude={"model"}, exclude_defaults=True)
+        options |= {key: data_name(options[key]) for key in options.keys() & {"calibration", "validation"}}
         build = {"step": "tflite", "options": options | {"precision": self.precision}}
         # A metric is code, whose changes no key can see.
         if not self.metric and (cached := cached_artifact(work, key, source, build=build)):

@@ -81,7 +81,8 @@ def prepare(work: Workspace, step: TensorrtStep, source: Artifact, version: Vers
         if step.calibration:
             log.info("calibration is not used: %s has its own scales", source.model)
         return Prepared(source)
-    if step.calibration_cache:
+    unreadable = bool(step.calibration_cache and step.calibration and strongly_typed(version))
+    if step.calibration_cache and not unreadable:
         if step.calibration:
             log.info("calibration is not used: calibration_cache holds the scales")
         return _from_cache(work, step.calibration_cache, source, version)
@@ -91,7 +92,10 @@ def prepare(work: Workspace, step: TensorrtStep, source: Artifact, version: Vers
     if needs_cache:
         return _calibrated(work, quantize, source, version)
     quantized = quantize_on_worker(work, source, quantize)
-    return Prepared(quantized, warnings=quantized.warnings, held_out=quantized.details.get("held_out"))
+    warnings = list(quantized.warnings)
+    if unreadable:
+        warnings.append(f"TensorRT {version[0]} reads no calibration cache: the scales come from calibration")
+    return Prepared(quantized, warnings=warnings, held_out=quantized.details.get("held_out"))
 
 
 def graph_file(work: Workspace, prepared: Prepared) -> Blob:

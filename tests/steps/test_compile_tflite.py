@@ -150,7 +150,7 @@ def test_an_operator_that_onnx2tf_lacks_is_named(tmp_path, run_step):
     (path := tmp_path / "m.onnx").write_bytes(
         helper.make_model(graph, opset_imports=opsets, ir_version=8).SerializeToString()
     )
-    with pytest.raises(InputError, match=r"(?s)onnx2tf cannot convert.*Binarizer"):
+    with pytest.raises(InputError, match=r"(?s)onnx2tf cannot convert the operator BINARIZER"):
         run_step(TfliteStep.of(model=path))
 
 

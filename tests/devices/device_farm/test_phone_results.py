@@ -21,7 +21,7 @@ class Together(Step):
     """Several models in one job, as a fleet has them. Each result is its error, or None."""
 
     models: list[str]
-    errors: list = []  # noqa: RUF012
+    errors: list = []
 
     def _steps(self):
         return {

@@ -84,7 +84,7 @@ def test_load_time_and_inference_memory():
 
 def test_the_dla_heading_alone_places_no_layer_there():
     log = recorded("logs/8.0.1-nano-build-profile.log")
-    assert {unit: len(names) for unit, names in layers.parse_placement(log).items()} == {"gpu": 26, "dla": 0}
+    assert {unit: len(names) for unit, names in layers.parse_placement(log).items()} == {"GPU": 26, "DLA": 0}
     assert output.figures(log)["build_s"] == 264.981
 
 
@@ -132,7 +132,7 @@ def test_exported_profile_joins_its_layer_information():
     table = layers.timed_layers(profile, layers.placed_layers(info, None), None)
     types = Counter(each.op_type for each in table)
     assert (types["CaskConvolution"], types["NoOp"], types["Reformat"]) == (53, 31, 13)
-    assert layers.count_units(table) == {"gpu": 103}
+    assert layers.count_units(table) == {"GPU": 103}
 
 
 def test_layer_information_with_and_without_detail():
