@@ -12,6 +12,7 @@ from airflow_edge_provider.records import Profile
 # Separate nights differ far more than paired runs do, so only large moves count.
 MIN_BAND = 0.10
 SHORT_HISTORY_BAND = 0.25
+MIN_MOVE_MS = 0.02  # a model of a few microseconds moves by half from one process to the next
 _NIGHTS_FOR_SPREAD = 3
 _SPREADS = 4
 _MAD_TO_SD = 1.4826
@@ -36,7 +37,7 @@ _STATE_STEPS = {
 
 def direction(history_ms: Sequence[float], now_ms: float) -> int:
     """1 where the latency left its history upwards, -1 downwards, else 0."""
-    if not history_ms:
+    if not history_ms or abs(now_ms - statistics.median(history_ms)) < MIN_MOVE_MS:
         return 0
     logs = [math.log(each) for each in history_ms]
     centre = statistics.median(logs)

@@ -81,7 +81,7 @@ def of_latency(contrast: Contrast) -> Iterator[Finding]:
         detail = f"no verdict after {contrast.processes} processes: {figure}; raise compare_budget_s"
         yield finding("inconclusive", detail)
     elif contrast.verdict != "same":
-        detail = f"{contrast.verdict} than its baseline by {figure}" + (f": {layers}" if layers else "")
+        detail = f"latency against the baseline is {figure}" + (f": {layers}" if layers else "")
         yield finding(contrast.verdict, detail)
 
 

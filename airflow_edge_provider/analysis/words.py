@@ -16,7 +16,7 @@ def ms(value: float | None) -> str | None:
 def megabytes(size_bytes: int | None) -> str | None:
     if size_bytes is None:
         return None
-    return f"{size_bytes / 1e6:.1f} MB" if size_bytes >= 100_000 else f"{size_bytes / 1e3:.1f} kB"
+    return f"{size_bytes / 1e6:.1f} MB" if size_bytes >= 1_000_000 else f"{size_bytes / 1e3:.1f} kB"
 
 
 def change(ratio: float | None, ci95: tuple[float, float] | None = None) -> str | None:
