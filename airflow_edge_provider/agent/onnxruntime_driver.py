@@ -24,6 +24,8 @@ CPU = "CPUExecutionProvider"
 _SKIPPED_RUNS = 2
 _LAYER_RUNS, _MIN_LAYER_RUNS, _LAYER_S = 30, 3, 1.0
 _KERNEL = "_kernel_time"
+_CONTROL_FLOW = ("If", "Loop", "Scan")
+_NAMED_LAYERS = 5
 
 
 def fingerprint(settings: dict[str, Any]) -> str:
@@ -111,9 +113,7 @@ def _arrays(name: str, value: Any) -> Feed:
         keys = sorted(value[0])
         scores = np.array([[row[key] for key in keys] for row in value], dtype=np.float32)
         return {name: scores, f"{name}.keys": np.array([keys] * len(value))}
-    if len({np.shape(each) for each in value}) > 1:
-        return {f"{name}.{index}": np.asarray(each) for index, each in enumerate(value)}
-    return {name: np.asarray(value)}
+    return {f"{name}.{index}": np.asarray(each) for index, each in enumerate(value)} or {name: np.zeros(0)}
 
 
 def run_batches(subject: dict[str, Any], batches: Iterable[Feed]) -> Iterator[Feed]:
@@ -137,8 +137,25 @@ def open_session(subject: dict[str, Any], feed: Feed) -> Callable[[], object]:
 
 
 def invoke(task: Task, subject: dict[str, Any]) -> dict[str, Any]:
-    task.call("onnxruntime_driver:write_outputs", task.resolve(subject), str(task.out / "outputs.npz"))
-    return {}
+    subject = task.resolve(subject)
+    # Only the layers show what an accelerator took, and a check of the CPU's outputs says nothing of it.
+    rows = layers(task, subject) if subject["accelerated"] else []
+    _, warnings = cpu_fallback(rows, subject["provider"])
+    task.call("onnxruntime_driver:write_outputs", subject, str(task.out / "outputs.npz"))
+    return {"warnings": warnings}
+
+
+def cpu_fallback(rows: list[dict[str, Any]], provider: str) -> tuple[list[str], list[str]]:
+    """The layers that the provider left to the CPU, and a warning of them. It must take at least one."""
+    if rows and not any(row["provider"] == provider for row in rows):
+        raise WorkError(
+            f"{provider} took no layer of the model, so the results would be the CPU's",
+            "use target cpu, or a precision and static shapes that this provider supports",
+            "input",
+        )
+    fallen = [row["name"] for row in rows if row["provider"] == CPU != provider]
+    names = ", ".join(fallen[:_NAMED_LAYERS]) + (", ..." if len(fallen) > _NAMED_LAYERS else "")
+    return fallen, [f"{len(fallen)} of {len(rows)} layers fell back to the CPU: {names}"] if fallen else []
 
 
 def write_outputs(subject: dict[str, Any], path: str) -> None:
@@ -170,13 +187,22 @@ def summarize_trace(events: list[dict[str, Any]]) -> list[dict[str, Any]]:
     starts = sorted(event["ts"] for event in events if event.get("name") == "model_run")
     skipped = _SKIPPED_RUNS if len(starts) > _SKIPPED_RUNS else 0
     nodes: dict[tuple[str, str, str], list[float]] = {}
-    for event in events:
-        if event.get("cat") == "Node" and event["name"].endswith(_KERNEL):
-            key = (event["name"][: -len(_KERNEL)], event["args"]["op_name"], event["args"]["provider"])
-            run = bisect_right(starts, event["ts"]) - 1
-            if run >= skipped:
-                nodes.setdefault(key, [0.0] * (len(starts) - skipped))[run - skipped] += event["dur"]
+    kernels = [each for each in events if each.get("cat") == "Node" and each["name"].endswith(_KERNEL)]
+    around: list[tuple[float, list[float]]] = []  # control flow that is under way: its end and its times
+    for event in sorted(kernels, key=lambda each: (each["ts"], -each["dur"])):
+        run = bisect_right(starts, event["ts"]) - 1 - skipped
+        if run < 0:
+            continue
+        key = (event["name"][: -len(_KERNEL)], event["args"]["op_name"], event["args"]["provider"])
+        times = nodes.setdefault(key, [0.0] * (len(starts) - skipped))
+        times[run] += event["dur"]
+        while around and around[-1][0] <= event["ts"]:
+            around.pop()
+        if around:  # a body's layers are listed themselves, and must not count twice
+            around[-1][1][run] -= event["dur"]
+        if key[1] in _CONTROL_FLOW:
+            around.append((event["ts"] + event["dur"], times))
     return [
-        {"name": name, "op_type": op_type, "provider": provider, "ms": statistics.median(times) / 1e3}
+        {"name": name, "op_type": op_type, "provider": provider, "ms": max(statistics.median(times), 0) / 1e3}
         for (name, op_type, provider), times in nodes.items()
     ]

@@ -16,9 +16,8 @@ def optimize(task: Task, args: dict[str, Any]) -> dict[str, Any]:
     """A runner: save the graph, then run the source and the result here, where the result belongs."""
     subject = task.resolve(args)
     result = str(task.out / MODEL_FILE)
-    task.call(
-        "ort_optimize:save_optimized", subject["model"], result, args["level"], args["external_weights"]
-    )
+    pruned = str(task.file(args["pruned"]))
+    task.call("ort_optimize:save_optimized", pruned, result, args["level"], args["external_weights"])
     task.call("onnxruntime_driver:write_outputs", subject, str(task.out / "expected.npz"))
     optimized = {"model": result, "inputs": subject["inputs"]}
     task.call("onnxruntime_driver:write_outputs", optimized, str(task.out / "actual.npz"))

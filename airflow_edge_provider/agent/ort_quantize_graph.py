@@ -64,7 +64,7 @@ def prepare(source: Path, scratch: Path) -> tuple[ModelProto, set[str]]:
 
 def tidy_versions(model: ModelProto) -> None:
     """Claim no operator set and no IR version that the model does not need: old runtimes refuse them."""
-    used = {"", "ai.onnx"} | {node.domain for node in _all_nodes(model.graph)}
+    used = {"", "ai.onnx"} | {node.domain for node in all_nodes(model.graph)}
     used |= {entry.domain for function in model.functions for entry in function.opset_import}
     used |= {function.domain for function in model.functions}
     for entry in [entry for entry in model.opset_import if entry.domain not in used]:
@@ -96,7 +96,9 @@ def with_glue(model: ModelProto, chosen: Collection[str], excluded: Collection[s
         for name in node.input:
             readers[name].append(node)
 
-    fed, downstream, clamps = set(), set(), set()
+    fed: set[str] = set()
+    downstream: set[str] = set()
+    clamps: set[str] = set()
     producers = {node.output[0]: node for node in nodes if node.output}
     for node in nodes:
         is_glue = node.op_type in _GLUE_OPS | _CLAMP_OPS and node.output[0] in floats
@@ -136,12 +138,12 @@ def is_plain_gemm(node: NodeProto) -> bool:
     return values.get("alpha", 1) == 1 and values.get("beta", 1) == 1 and not values.get("transA")
 
 
-def _all_nodes(graph: GraphProto) -> Iterator[NodeProto]:
+def all_nodes(graph: GraphProto) -> Iterator[NodeProto]:
     for node in graph.node:
         yield node
         for attribute in node.attribute:
             for inner in [attribute.g, *attribute.graphs]:
-                yield from _all_nodes(inner)
+                yield from all_nodes(inner)
 
 
 def _upgrade_opset(model: ModelProto) -> None:

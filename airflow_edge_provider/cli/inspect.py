@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 import sys
 import tempfile
 import time
@@ -92,11 +93,11 @@ def _print(artifact: Artifact, summary: dict[str, Any]) -> None:
 
 
 def _serve(netron: ModuleType, work: Workspace, artifact: Artifact) -> None:
-    # Netron serves the whole folder of its file, so it gets one that holds nothing else.
+    # Netron serves the whole folder of its file, so it gets one that holds nothing else. It follows no link.
     folder, blob = work.folder(), artifact.files["model"]
     for part in blob.parts:
         (folder / part.name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / part.name).symlink_to(work.part_path([blob], f"{blob.sha256}/{part.name}").resolve())
+        shutil.copyfile(work.part_path([blob], f"{blob.sha256}/{part.name}"), folder / part.name)
     host, port = netron.start(str(folder / blob.parts[0].name), address=("127.0.0.1", 0), browse=False)
     try:
         with suppress(KeyboardInterrupt):

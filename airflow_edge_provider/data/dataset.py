@@ -209,10 +209,11 @@ def random_dataset(
 ) -> Dataset:
     """At least ``samples`` random samples: whole batches, where the model or ``shapes`` fixes one."""
     name = "random data"
+    types = [numpy_type(spec) for spec in specs]  # first, since no shape would make a sequence feedable
     resolved = resolve_shapes(specs, shapes or {})
 
     def column(index: int, spec: TensorSpec, kind: Any, count: int, item: Sequence[int]) -> Column:
-        array = RandomArray(spec.name, (count, *item), numpy_type(spec), (seed, index))
+        array = RandomArray(spec.name, (count, *item), types[index], (seed, index))
         return Column(spec, array, name, kind, count, tuple(item))
 
     # One run's inputs show which of them have a batch axis.

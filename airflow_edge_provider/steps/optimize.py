@@ -13,7 +13,7 @@ from airflow_edge_provider.agent import ort_optimize
 from airflow_edge_provider.agent.task import WorkError
 from airflow_edge_provider.errors import InputError, RejectedError
 from airflow_edge_provider.jobs import Item, JobResult, Problem
-from airflow_edge_provider.records import Artifact, DeviceInfo, Shapes
+from airflow_edge_provider.records import Artifact, Blob, DeviceInfo, Shapes
 from airflow_edge_provider.runtimes import runtime_for
 from airflow_edge_provider.runtimes.onnx import tied
 from airflow_edge_provider.steps import artifacts
@@ -101,14 +101,16 @@ class OptimizeStep(Step):
         path = work.folder() / "inputs.npz"
         write_batches(path, feeds)
         model, inputs = source.files["model"], work.add_file(path, path.name)
+        pruned = _pruned(work, model)
         args = {
             **_reference(source, model.ref),
+            "pruned": pruned.ref,
             "inputs": inputs.ref,
             "level": self.level,
             "external_weights": len(model.parts) > 1,
         }
         item = Item(name="optimize", runner="ort_optimize:optimize", args=args)
-        return Plan(items=[item], files=[model, inputs], notes=notes)
+        return Plan(items=[item], files=[model, inputs, *([] if pruned is model else [pruned])], notes=notes)
 
     def _on_worker(
         self, work: Workspace, source: Artifact, feeds: list[Feed], notes: dict[str, Any]
@@ -130,7 +132,8 @@ class OptimizeStep(Step):
                 return None
 
         try:
-            ort_optimize.save_optimized(str(path), str(raw), self.level, external)
+            pruned = work.path(_pruned(work, source.files["model"]))
+            ort_optimize.save_optimized(str(pruned), str(raw), self.level, external)
             model = writing.load_with_weights(raw)
             if self.level == "basic":
                 _require_standard(source, graph.domains(model) - graph.domains(graph.load_graph(path)))
@@ -187,6 +190,18 @@ class OptimizeStep(Step):
             details=details | ({"tied_to": tied.identity(device)} if device else {}),
         )
         return artifacts.remember_artifact(work, notes["key"], artifact)
+
+
+def _pruned(work: Workspace, model: Blob) -> Blob:
+    """Before the optimizer, since a dead reader keeps two nodes from being fused."""
+    from airflow_edge_provider.runtimes.onnx import graph, pruning, writing
+
+    if not pruning.prune(graph.load_graph(work.path(model)).graph):
+        return model
+    proto, path = writing.load_with_weights(work.path(model)), work.folder() / ort_optimize.MODEL_FILE
+    pruning.prune(proto.graph)
+    writing.save(proto, path, external_weights=len(model.parts) > 1)
+    return work.add_file(path, path.name, graph.read_facts(path).companions)
 
 
 def _reference(source: Artifact, model: str) -> dict[str, Any]:

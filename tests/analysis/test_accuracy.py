@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from airflow_edge_provider.analysis.accuracy import compare_outputs
+from airflow_edge_provider.analysis.accuracy import agreement_interval, compare_outputs
 from airflow_edge_provider.analysis.gate import AccuracyOptions, describe_accuracy
 from airflow_edge_provider.errors import InputError
 
@@ -146,3 +146,11 @@ def test_figures_match_their_definitions_however_the_samples_are_batched(samples
     assert accuracy.max_diff == pytest.approx(np.abs(left - right).max(), rel=1e-5)
     assert accuracy.mean_diff == pytest.approx(np.abs(left - right).mean(), rel=1e-5)
     assert accuracy.top1_agreement == pytest.approx(np.mean(left.argmax(1) == right.argmax(1)))
+
+
+@pytest.mark.parametrize(
+    ("share", "samples", "expected"),
+    [(0.5, 100, (0.4038, 0.5962)), (1, 10, (0.7225, 1)), (0, 10, (0, 0.2775))],
+)
+def test_the_agreement_interval_is_wilsons(share, samples, expected):
+    assert agreement_interval(share, samples) == pytest.approx(expected, abs=1e-4)

@@ -71,7 +71,7 @@ def load_graph(path: Path) -> ModelProto:
     except DecodeError as error:
         raise _not_onnx(path, content) from error
     # A file that is cut between two fields still parses.
-    if not (model.ir_version > 0 and model.graph.output and model.opset_import):
+    if not (model.ir_version > 0 and model.graph.output and model.opset_import and _names_are_text(model)):
         raise _not_onnx(path, content)
     return model
 
@@ -131,6 +131,14 @@ def _subgraphs(nodes: Iterable[NodeProto]) -> Iterator[GraphProto]:
             for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
                 yield graph
                 yield from _subgraphs(graph.node)
+
+
+def _names_are_text(model: ModelProto) -> bool:
+    """Protobuf hands over a damaged string as bytes."""
+    names = [each.name for each in (*model.graph.input, *model.graph.output)]
+    names += [each.domain for each in model.opset_import]
+    names += [name for node in all_nodes(model) for name in (node.op_type, node.domain)]
+    return all(isinstance(name, str) for name in names)
 
 
 def _not_onnx(path: Path, content: bytes) -> InputError:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+from airflow_edge_provider.agent.onnxruntime_driver import cpu_fallback
+from airflow_edge_provider.agent.task import WorkError
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.jobs import Outcome
 from airflow_edge_provider.records import Artifact, DeviceInfo, Layer, RuntimeInfo, Shapes
@@ -49,11 +51,10 @@ class OnnxRuntime(Runtime):
         if rows is None:
             return Reading()
         provider, options = setup.args["provider"], setup.args["provider_options"]
-        if rows and not any(row["provider"] == provider for row in rows):
-            raise InputError(
-                f"{provider} took no layer of {artifact.model}, so the figures would be the CPU's",
-                "use target cpu, or a precision and static shapes that this provider supports",
-            )
+        try:
+            fallen, warnings = cpu_fallback(rows, provider)
+        except WorkError as error:
+            raise InputError(error.problem["cause"], error.problem["remedy"]) from error
         layers = [
             Layer(
                 name=row["name"],
@@ -63,8 +64,6 @@ class OnnxRuntime(Runtime):
             )
             for row in rows
         ]
-        fallen = [row["name"] for row in rows if row["provider"] == targets.CPU != provider]
-        warnings = [f"{len(fallen)} of {len(rows)} layers fell back to the CPU"] if fallen else []
         return Reading(layers=layers, cpu_fallback_layers=fallen, warnings=warnings)
 
     def fits(self, artifact: Artifact, device: DeviceInfo) -> bool:

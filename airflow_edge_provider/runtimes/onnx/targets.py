@@ -73,4 +73,4 @@ def compute_unit(provider: str, options: dict[str, Any]) -> str:
     if name == "QNN":
         backend = f"{options.get('backend_path', '')}{options.get('backend_type', '')}".lower()
         return "GPU" if "gpu" in backend else "CPU" if "cpu" in backend else "NPU"
-    return _UNITS.get(name, name)
+    return _UNITS.get(name, name.upper())

@@ -1,0 +1,147 @@
+import subprocess
+import sys
+from collections import Counter
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from onnx import helper, numpy_helper
+
+from airflow_edge_provider.agent.ort_quantize_build import Quantizer
+from airflow_edge_provider.agent.ort_quantize_ranges import PERCENTILE, Observed
+from airflow_edge_provider.agent.ort_quantize_recipe import Recipe
+from airflow_edge_provider.agent.ort_quantize_repair import rounded
+from tests.support.models import save, tensor
+from tests.support.quantize_models import convolutions, normal, pointwise, run
+
+
+def build(model, samples, name="image", **options):
+    quantizer = Quantizer(model, [{name: each[None]} for each in samples], model.parent, False)
+    quantizer.build(Recipe("static", **options), model.with_name("int8.onnx"))
+    return model.with_name("int8.onnx")
+
+
+def kernels(model):
+    """The operators that ONNX Runtime really runs."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(model.with_name("loaded.onnx"))
+    onnxruntime.InferenceSession(str(model), options)
+    return Counter(node.op_type for node in onnx.load(options.optimized_model_filepath).graph.node)
+
+
+def observed(values):
+    seen = Observed()
+    seen.low, seen.high = min(float(values.min()), 0), max(float(values.max()), 0)
+    for part in np.array_split(values, 3):
+        seen.add_values(part)
+    return seen
+
+
+@given(st.integers(0, 999), st.floats(-20, 20), st.floats(-3, 3))
+def test_the_percentile_range_matches_numpy_at_any_scale(seed, exponent, shift):
+    values = (normal(seed, 50_000) + np.float32(shift)) * np.float32(10**exponent)
+    low, high = observed(values).range("percentile")
+    ordered, cut = np.sort(values), int(len(values) * (1 - PERCENTILE / 100))
+    assert min(ordered[cut - 1], 0) * 1.02 <= low <= min(ordered[cut + 1], 0) * 0.98
+    assert max(ordered[-cut - 2], 0) * 0.98 <= high <= max(ordered[-cut], 0) * 1.02
+
+
+def test_the_mse_range_loses_less_than_minmax_on_a_long_tail():
+    values = np.random.default_rng(0).laplace(size=2_000_000).astype(np.float32)
+
+    def loss(low, high):
+        step = (high - low) / 255
+        return np.mean((np.round(np.clip(values, low, high) / step) * step - values) ** 2)
+
+    seen = observed(values)
+    assert loss(*seen.range("mse")) < 0.75 * loss(*seen.range("minmax"))
+
+
+@pytest.mark.parametrize("per_channel", [True, False])
+@pytest.mark.parametrize("reduce_range", [True, False])
+def test_predicted_rounding_is_what_onnx_runtime_does(tmp_path, per_channel, reduce_range):
+    weight, bias = pointwise(0, 8, 16)
+    options = {"per_channel": per_channel, "reduce_range": reduce_range}
+    result = onnx.load(
+        build(convolutions(tmp_path / "m.onnx", (weight, bias)), normal(0, 2, 16, 8, 8), **options)
+    )
+    stored = {each.name: numpy_helper.to_array(each) for each in result.graph.initializer}
+    real = stored["w0_quantized"] * stored["w0_scale"].reshape(-1, 1, 1, 1)
+    assert rounded(helper.make_node("Conv", [], []), weight, Recipe("static", **options)) == pytest.approx(
+        real
+    )
+
+
+@pytest.mark.parametrize(
+    ("operator", "shape", "attributes"),
+    [
+        ("Conv", (8, 64, 1, 1), {}),
+        ("Conv", (8, 32, 1, 1), {"group": 2}),
+        ("Gemm", (8, 64), {"transB": 1}),
+        ("Gemm", (64, 8), {}),
+    ],
+)
+def test_rounded_weights_do_not_shift_the_outputs(tmp_path, operator, shape, attributes):
+    # Beside one large weight per channel all the others round to zero, which loses a fifth of the output.
+    weight = np.full(shape, 0.006, np.float32)
+    (weight.T if shape == (64, 8) else weight)[:, 0] = 1
+    item = [64, 2, 2] if operator == "Conv" else [64]
+    node = helper.make_node(operator, ["x", "w"], ["y"], **attributes)
+    model = save(tmp_path / "m.onnx", [node], [tensor("x", ["N", *item])], [tensor("y", None)], {"w": weight})
+    samples = (
+        1
+        + normal(0, 32, *item, scale=0.1)
+        + np.linspace(0, 2, 64, dtype=np.float32).reshape(-1, *[1] * (len(item) - 1))
+    )
+    shift = run(build(model, samples, "x"), x=samples) - run(model, x=samples)
+    assert np.abs(shift.mean(0)).max() < 0.01
+
+
+def test_a_dead_channel_keeps_its_bias(tmp_path):
+    weight, bias = pointwise(0, 8, 64)
+    weight[3], bias[3] = 1e-12, 2
+    samples = np.abs(normal(0, 4, 64, 8, 8))
+    result = build(convolutions(tmp_path / "m.onnx", (weight, bias)), samples)
+    assert run(result, image=samples)[:, 3] == pytest.approx(2, abs=0.05)
+
+
+def test_a_float_layer_between_int8_layers_really_runs_in_float(tmp_path):
+    model = convolutions(tmp_path / "m.onnx", *(pointwise(2 * index, 8, 8) for index in range(3)))
+    assert kernels(build(model, normal(0, 4, 8, 8, 8)))["QLinearConv"] == 3
+    assert kernels(build(model, normal(0, 4, 8, 8, 8), float_layers=("conv1",)))["QLinearConv"] == 2
+
+
+def test_a_skip_connection_around_a_matmul_is_not_rounded(tmp_path):
+    nodes = [helper.make_node("MatMul", ["x", "w"], ["h"]), helper.make_node("Add", ["h", "x"], ["y"])]
+    ends = [tensor("x", ["N", 8])], [tensor("y", ["N", 8])]
+    model = save(tmp_path / "m.onnx", nodes, *ends, {"w": normal(0, 8, 8, scale=1e-6)})
+    samples = normal(1, 8, 8)
+    assert run(build(model, samples, "x"), x=samples) == pytest.approx(samples, abs=1e-4)
+
+
+MEMORY_PROBE = """
+import pathlib, re, sys
+import numpy as np
+from airflow_edge_provider.agent.ort_quantize_build import Quantizer
+from airflow_edge_provider.agent.ort_quantize_recipe import Recipe
+
+model = pathlib.Path(sys.argv[1])
+batch = {"image": np.random.default_rng(0).normal(size=(64, 4, 8, 8)).astype(np.float32)}
+for count in (4, 100):
+    quantizer = Quantizer(model, [batch] * count, model.parent, True)
+    quantizer.build(Recipe("static", calibration_method="percentile"), model.with_name("int8.onnx"))
+    print(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
+"""
+
+
+def test_percentile_calibration_needs_no_more_memory_for_more_samples(tmp_path):
+    model = convolutions(tmp_path / "m.onnx", pointwise(0, 128, 4), pointwise(2, 4, 128))
+    done = subprocess.run(
+        [sys.executable, "-c", MEMORY_PROBE, model], capture_output=True, text=True, check=True
+    )
+    few_kb, many_kb = map(int, done.stdout.split())
+    assert many_kb - few_kb < 20_000  # the activations of those batches come to 400 MB
