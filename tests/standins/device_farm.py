@@ -80,6 +80,7 @@ class DeviceFarm:
             catalogue_entry("Samsung Galaxy S24", "14", availability="BUSY"),
         ]
         self.uploads, self.runs, self.requests = {}, [], []
+        self.plans = []  # of each run: the plan.json in its package
         self.calls, self.keys, self.broken = Counter(), set(), []
         # Faults, for tests to set.
         self.faults = defaultdict(list)  # operation, "PUT" or "GET" -> refusals, one for each call
@@ -206,7 +207,7 @@ class DeviceFarm:
             upload = self._one(self.uploads.values(), arn)
             if (upload["type"], upload["status"], test["type"]) != (kind, "SUCCEEDED", "APPIUM_PYTHON"):
                 raise Refusal("ArgumentException", "Missing or unprocessed resources")
-        assert 0 < request["executionConfiguration"]["jobTimeoutMinutes"] <= 150
+        assert 5 <= request["executionConfiguration"]["jobTimeoutMinutes"] <= 150
         (selection,) = request["deviceSelectionConfiguration"]["filters"]
         self._one(self.devices, *selection["values"])
         key = str(uuid.uuid4())
@@ -216,6 +217,7 @@ class DeviceFarm:
         self.requests.append(request)
         package, spec = self._contents[test["testPackageArn"]], self._contents[test["testSpecArn"]]
         self._hosts[run["arn"]] = Host(self._folder / key, package, spec, self.thermal_status)
+        self.plans.append(json.loads((self._folder / key / "test package/tests/plan.json").read_text()))
         self._threads.append(threading.Thread(target=self._execute, args=(run,)))
         self._threads[-1].start()
         return {"run": dict(run)}

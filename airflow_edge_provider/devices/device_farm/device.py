@@ -91,9 +91,7 @@ class PhoneDevice(Device):
             with suppress(EdgebenchError):
                 self._runs.delete_uploads(stem)
             raise
-        log.info(
-            "scheduled a run of at most %d device minutes: %s", package.job_minutes(job), console_url(run)
-        )
+        log.info("scheduled a run that ends within %.0f s: %s", package.time_limit_s(job), console_url(run))
 
     def _upload(self, job: Job, stem: str, files: FileSource) -> list[str]:
         kinds = {"apk": "ANDROID_APP", "zip": "APPIUM_PYTHON_TEST_PACKAGE", "yml": "APPIUM_PYTHON_TEST_SPEC"}

@@ -26,11 +26,19 @@ OFFICIAL_BUILDS = "https://storage.googleapis.com/tensorflow-nightly-public/prod
 _ARCHITECTURES = {"arm64-v8a": ("aarch64", 183), "armeabi-v7a": ("arm", 40)}
 # Device Farm keeps no files of a run that it cuts off, so the test ends this much earlier by itself.
 _MARGIN_S = 45
+_MIN_TEST_S = 30
+_MIN_MINUTES, _MAX_MINUTES = 5, 150  # the job timeouts that Device Farm takes
 
 
 def job_minutes(job: Job) -> int:
-    """Rounded down, since it is a cap on money. Device Farm takes at most 150."""
-    return max(1, min(int(job.timeout_s // 60), 150))
+    """The limit that Device Farm enforces. Rounded down, since it is a cap on money."""
+    return max(_MIN_MINUTES, min(int(job.timeout_s // 60), _MAX_MINUTES))
+
+
+def time_limit_s(job: Job) -> float:
+    """When the test ends by itself. Only this holds a cap that is below Device Farm's lowest."""
+    cap_s = min(job.timeout_s, job_minutes(job) * 60)
+    return min(job.timeout_s, max(cap_s - _MARGIN_S, cap_s / 2, _MIN_TEST_S))
 
 
 def write_spec(path: Path, phone: Phone) -> None:
@@ -67,11 +75,10 @@ def write_package(path: Path, job: Job, files: FileSource, phone: Phone, listing
                     "add its path to libraries, or give its full path on the phone",
                 )
     program = _benchmark_model(phone, listing, path.parent)
-    limit_s = job_minutes(job) * 60
     plan = {
         "items": [item.to_dict() for item in job.items],
         "libraries": list(libraries),
-        "time_limit_s": min(job.timeout_s, max(limit_s - _MARGIN_S, limit_s / 2)),
+        "time_limit_s": time_limit_s(job),
         "benchmark_model_sha256": file_hash(program),
     }
     with zipfile.ZipFile(

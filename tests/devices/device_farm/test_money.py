@@ -99,8 +99,13 @@ def test_a_run_past_its_deadline_is_stopped(limit, farm, phone, step, run_step):
     assert (farm.runs[0]["result"], farm.uploads) == ("STOPPED", {})
 
 
-@pytest.mark.parametrize(("timeout_s", "minutes"), [(359, 5), (20, 1), (86400, 150)])
-def test_the_cap_that_aws_enforces_is_rounded_down(timeout_s, minutes, farm, phone):
+@pytest.mark.parametrize(
+    ("timeout_s", "minutes", "own_limit_s"), [(419, 6, 315), (120, 5, 75), (20, 5, 20), (86400, 150, 8955)]
+)
+def test_the_test_ends_before_the_cap_even_below_the_lowest_that_aws_takes(
+    timeout_s, minutes, own_limit_s, farm, phone
+):
     farm.handset_free.clear()
     asyncio.run(phone().start(Job(items=[], timeout_s=timeout_s), None))
     assert farm.requests[0]["executionConfiguration"]["jobTimeoutMinutes"] == minutes
+    assert farm.plans[0]["time_limit_s"] == own_limit_s
