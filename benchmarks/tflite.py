@@ -25,7 +25,8 @@ def convert(model, precision, data, store):
     artifact = json.loads(done.stdout)
     accuracy = artifact["accuracy"]
     return (
-        f"{artifact['size_bytes'] / model.stat().st_size:.2f} of the ONNX size, cosine {accuracy['cosine']:.4f}, "
+        f"{artifact['size_bytes'] / model.stat().st_size:.2f} of the ONNX size, "
+        f"cosine {accuracy['cosine']:.4f}, "
         f"top-1 agreement {accuracy['top1_agreement']}, recipe {artifact['details'].get('recipe')}"
     )
 

@@ -34,11 +34,6 @@ class Report:
     errors: list[str] = field(default_factory=list)
 
 
-def parse_all(text: str) -> list[Report]:
-    """A log may hold several starts of the program."""
-    return [parse(each) for each in text.split("STARTING!")[1:]]
-
-
 def parse(text: str) -> Report:
     raw = text.splitlines()
     lines = [_PREFIX.sub("", line).strip() for line in raw]

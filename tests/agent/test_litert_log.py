@@ -1,6 +1,5 @@
 import csv
 import re
-from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -9,9 +8,7 @@ from hypothesis import strategies as st
 from airflow_edge_provider.agent import litert_log
 from airflow_edge_provider.agent.litert_benchmark import checked
 from airflow_edge_provider.agent.task import WorkError
-
-RECORDINGS = Path(__file__).parents[3] / "shared" / "recordings"
-recorded = pytest.mark.skipif(not RECORDINGS.exists(), reason="../shared/recordings is absent")
+from tests.standins.recordings import RECORDINGS, needs_recordings
 
 # Synthetic.
 TIMINGS = """\
@@ -23,7 +20,12 @@ APPLIED = "Explicitly applied GPU delegate, and the model graph will be complete
 GPU = {"delegate": "gpu", "options": {}}
 
 
-@recorded
+def starts_in(text):
+    """A recording may hold several starts of the program."""
+    return [litert_log.parse(each) for each in text.split("STARTING!")[1:]]
+
+
+@needs_recordings
 def test_every_benchmark_model_recording_gives_its_listed_values():
     with open(RECORDINGS / "SOURCES.tsv") as stream:
         listed = {row["file"]: row["expected"] for row in csv.DictReader(stream, delimiter="\t")}
@@ -31,7 +33,7 @@ def test_every_benchmark_model_recording_gives_its_listed_values():
     assert len(logs) >= 5
     for log in logs:
         expected = listed[f"benchmark_model/{log.name}"]
-        reports = litert_log.parse_all(log.read_text())
+        reports = starts_in(log.read_text())
         first, count = reports[0], re.match(r"(\d+) runs", expected)
         assert len(reports) == (int(count[1]) if count else 1)
         assert all(report.summary for report in reports)
@@ -51,7 +53,7 @@ def test_every_benchmark_model_recording_gives_its_listed_values():
                 assert value == wanted[1], (log.name, pattern)
 
 
-@recorded
+@needs_recordings
 def test_space_aligned_tables_are_read_too():
     tiny = litert_log.parse_table((RECORDINGS / "litert_local/profile_summary_tiny.txt").read_text())
     slowest = max(tiny, key=lambda row: row["ms"])
@@ -63,14 +65,41 @@ def test_space_aligned_tables_are_read_too():
     assert (len(rows), kinds.count("GEMM"), kinds.count("DWConv")) == (66, 35, 17)
 
 
-@recorded
+@needs_recordings
 def test_a_recorded_delegate_that_took_nothing_is_seen():
-    reports = litert_log.parse_all((RECORDINGS / "benchmark_model/xnnpack_multi_riscv.log").read_text())
+    reports = starts_in((RECORDINGS / "benchmark_model/xnnpack_multi_riscv.log").read_text())
     assert [report.kernels.get("XNNPACK") for report in reports].count(0) == 3
 
 
 def test_the_summary_is_of_the_timed_runs_not_the_warm_up():
     assert litert_log.parse(TIMINGS).summary == {"count": 50, "median": 0.705, "mean": 0.7105, "min": 0.6}
+
+
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [
+        ("\t[node type]\t[start]\t[first]", "\tCONV 2D\t0.000\t9.000"),  # older builds have a start column
+        ("      [node type]   [first]", "      CONV 2D     9.000"),
+    ],
+)
+def test_a_table_is_read_by_its_header_and_not_from_the_initialisation(header, row):
+    def table(ms):
+        columns = f"{header}\t[avg ms]\t[%]\t[times called]\t[Name]"
+        return f"=== Run Order ===\n{columns}\n{row}\t{ms}\t-nan%\t2\t[a:b]:7\n\n"
+
+    start = f"Profiling Info for Benchmark Initialization:\n{table(99)}"
+    text = f"{start}Operator-wise Profiling Info for Regular Benchmark Runs:\n{table(1.5)}"
+    assert litert_log.parse(text).rows == [
+        {"op_type": "CONV 2D", "name": "a:b", "node": 7, "ms": 1.5, "calls": 2}
+    ]
+    assert litert_log.parse(start).rows == []
+
+
+@pytest.mark.parametrize(
+    "words", ["Peak memory footprint", "Memory footprint delta from the start of the tool"]
+)
+def test_memory_in_both_wordings(words):
+    assert litert_log.parse(f"{words} (MB): init=1 overall=27.5").memory_mb == 27.5
 
 
 def test_a_single_run_is_its_own_median():

@@ -2,8 +2,10 @@ import asyncio
 import json
 import struct
 import subprocess
+from pathlib import Path
 
 import pytest
+from botocore import xform_name
 
 from airflow_edge_provider.cli.phones import list_phones
 from airflow_edge_provider.devices.device_farm import api
@@ -144,7 +146,16 @@ def test_the_command_lists_phones_and_profiles_on_one(farm, cli, model):
     assert "did you mean" in cli("profile", model, "--phone", "Galaxy S24", *address, code=2).stderr
 
 
-@pytest.mark.system
+def test_the_documented_policy_allows_exactly_the_calls_that_are_made(farm, phone, step, run_step):
+    farm.handset_free.clear()
+    with pytest.raises(JobError, match="so it was stopped"):
+        run_step(step, phone(), lock_timeout_s=1)
+    page = (Path(__file__).parents[3] / "docs/device-farm.md").read_text()
+    policy = json.loads(page.partition("```json")[2].partition("```")[0])
+    allowed = [action for statement in policy["Statement"] for action in statement["Action"]]
+    assert {xform_name(action.removeprefix("devicefarm:")) for action in allowed} == set(farm.calls)
+
+
 def test_androids_own_tools_accept_the_placeholder_app(tmp_path):
     write_apk(apk := tmp_path / "placeholder.apk")
     badging = subprocess.run(

@@ -1,3 +1,4 @@
+import json
 import shutil
 import subprocess
 from pathlib import Path
@@ -8,10 +9,11 @@ from ai_edge_litert.interpreter import Interpreter
 
 from airflow_edge_provider.agent import litert_rewrite
 from airflow_edge_provider.errors import InputError
+from airflow_edge_provider.records import Profile
 from airflow_edge_provider.runtimes.litert.layers import read_rows
 from airflow_edge_provider.runtimes.litert.model import read_facts
 from airflow_edge_provider.steps.invoke import InvokeStep
-from airflow_edge_provider.steps.profile import ProfileStep
+from airflow_edge_provider.steps.profile import CompareStep, ProfileStep
 from tests.standins import benchmark_model
 from tests.standins.tflite_models import WEIGHTS, WIDTH, write_tflite
 
@@ -85,6 +87,20 @@ def test_a_board_with_benchmark_model_gives_layer_times(sshd, tmp_path, run_step
         ("FLOOR", "CPU"),
     ]
     assert profile.layers_by_compute_unit == {"CPU": 3}
+
+
+def test_two_files_are_compared_in_interleaved_blocks_on_a_board(model, board, tmp_path, run_step, store):
+    deeper = write_tflite(tmp_path / "deeper.tflite", ["FULLY_CONNECTED", "TANH"] * 3)
+    step = CompareStep.of(baseline=model, candidate=deeper, runs=1200, processes=3, settle_s=0)
+    result = run_step(step, board)
+    assert result.interleaved and result.ci95[0] <= result.ratio <= result.ci95[1]
+    profiles = [
+        store.get(each, Profile) for each in (result.baseline_profile_id, result.candidate_profile_id)
+    ]
+    assert [profile.layers_by_compute_unit for profile in profiles] == [{"CPU": 2}, {"CPU": 6}]
+    samples = [json.loads(Path(store.files.uri(each.files["samples"])).read_text()) for each in profiles]
+    ours, theirs = ([list(map(len, each["blocks"])) for each in side["processes"]] for side in samples)
+    assert ours == theirs and [(sum(sizes), len(sizes) > 2) for sizes in ours] == [(1200, True)] * 3
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -42,6 +42,43 @@ def test_figures_in_exponent_notation():
     assert output.summary(log) == {"latency": {"min": 9e-5, "p99.9": 1}}
 
 
+@pytest.mark.parametrize(
+    ("lines", "median"),
+    [
+        (
+            [
+                "Layer   Time (ms)   Avg. Time (ms)   Time %",
+                "a + b 2   9.0   0.9   100.0",
+                "Total   9.0   0.9   100.0",
+            ],
+            None,
+        ),
+        (
+            [
+                "Time(ms)   Avg.(ms)   Median(ms)   Time(%)   Layer",
+                "9.0   0.9   0.8   100.0   a + b 2",
+                "9.0   0.9   0.8   100.0   Total",
+            ],
+            0.8,
+        ),
+    ],
+)
+def test_the_console_table_with_the_name_first_or_last(lines, median):
+    log = "".join(f"{STAMP} [I]  {line}\n" for line in ["=== Profile (10 iterations ) ===", *lines])
+    assert layers.parse_profile_table(log) == (
+        10,
+        [("a + b 2", 0.9, median, 100)],
+        ("Total", 0.9, median, 100),
+    )
+
+
+def test_placement_and_outputs_on_the_console():
+    lines = ["[TRT] --- Layers Running on DLA ---", "[TRT] [GpuLayer] a + b", "y:0: (1x2)", "-1 2e-05"]
+    log = "".join(f"{STAMP} [I] {line}\n" for line in lines)
+    assert layers.parse_placement(log) == {"GPU": ["a + b"], "DLA": []}
+    assert output.printed_outputs(log) == {"y:0": ([1, 2], [-1, 2e-5])}
+
+
 @seeded
 @given(st.text())
 def test_any_text_is_parsed_or_refused_cleanly(text):

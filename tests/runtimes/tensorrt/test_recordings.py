@@ -2,7 +2,6 @@
 
 import statistics
 from collections import Counter
-from pathlib import Path
 
 import pytest
 
@@ -10,11 +9,9 @@ from airflow_edge_provider.agent import tensorrt_failures as failures
 from airflow_edge_provider.agent import tensorrt_output as output
 from airflow_edge_provider.runtimes.tensorrt import calibration, commands, layers, telemetry
 from airflow_edge_provider.runtimes.tensorrt.shapes import ShapeRange
+from tests.standins.recordings import RECORDINGS, needs_recordings
 
-RECORDINGS = Path(__file__).resolve().parents[4] / "shared" / "recordings"
-pytestmark = pytest.mark.skipif(
-    not RECORDINGS.is_dir(), reason="the recordings are not beside this checkout, in ../shared/recordings"
-)
+pytestmark = needs_recordings
 
 
 def recorded(name):

@@ -1,0 +1,73 @@
+"""Two nights of the fleet DAG, deferred, with the real onnx2tf, two phones and a LiteRT board."""
+
+import json
+
+import pytest
+
+from airflow_edge_provider.records import Profile
+from airflow_edge_provider.store import Store
+from tests.standins import benchmark_model
+from tests.support import models
+
+FLEET = """
+project: phones
+retries: 1
+retry_delay_s: 0
+max_device_minutes: 11
+defaults: {{processes: 2, runs: 5, settle_s: 0, validation: images.npz}}
+models:
+  small: {{source: small.onnx}}
+  deep: {{source: deep.onnx}}
+devices:
+  s24: {{phone: Samsung Galaxy S24, os_version: 15, target: gpu, <<: &farm {farm}}}
+  a13: {{phone: Samsung Galaxy A13 5G, models: [small], <<: *farm}}
+  pi: {{device: pi, runtime: litert, models: [small]}}
+"""
+
+
+def cells_of(run):
+    return {(cell["model"], cell["device"]): cell for cell in run.xcom("report")["cells"]}
+
+
+@pytest.mark.system
+def test_a_phones_models_share_one_capped_run_that_also_measures_their_baselines(
+    farm, airflow, board, tmp_path
+):
+    program = benchmark_model.install(airflow.dags / "benchmark_model", ms_per_layer=1)
+    address = {"project_arn": farm.project_arn, "benchmark_model": program.name}
+    (airflow.dags / "fleet.yaml").write_text(FLEET.format(farm=json.dumps(address)))
+    airflow.add_dag("from airflow_edge_provider.fleet import fleet_dag\n\ndag = fleet_dag('fleet.yaml')")
+    airflow.env |= board.connection("pi")
+    models.images(airflow.dags / "images.npz", samples=2)
+    models.cnn(airflow.dags / "small.onnx", layers=1)
+    models.cnn(airflow.dags / "deep.onnx", layers=2)
+
+    run = airflow.test("edgebench_phones").assert_green()
+    cells, store = cells_of(run), Store(str(tmp_path / "store"), "phones")
+    assert "DEFERRED" in run.output.upper()
+    assert [(cell["status"], cell["cosine"] > 0.999) for cell in cells.values()] == [("ok", True)] * 4
+    profiles = {key: store.get(cell["profile_id"], Profile) for key, cell in cells.items()}
+    units = {device: list(profile.layers_by_compute_unit) for (_, device), profile in profiles.items()}
+    assert units == {"s24": ["GPU"], "a13": ["CPU"], "pi": ["CPU"]}
+    assert profiles["deep", "s24"].device.os == "Android 15"
+    assert profiles["deep", "s24"].details["device_farm"] == profiles["small", "s24"].details["device_farm"]
+    assert (len(farm.runs), farm.uploads) == (2, {})
+    # Of 11 minutes, the phone with two cells gets 7 and the other 4, which is below what AWS can enforce.
+    enforced = sorted(each["executionConfiguration"]["jobTimeoutMinutes"] for each in farm.requests)
+    assert (enforced, sorted(plan["time_limit_s"] for plan in farm.plans)) == ([5, 7], [195, 375])
+
+    # One model no longer exports, and the other has gained a layer.
+    (airflow.dags / "small.onnx").write_text("cut short")
+    models.cnn(airflow.dags / "deep.onnx", layers=3)
+    run = airflow.test("edgebench_phones")
+    cells = cells_of(run)
+    assert (run.state, len(farm.runs), farm.uploads) == ("failed", 3, {})
+    assert {cell["status"] for (model, _), cell in cells.items() if model == "small"} == {"failed"}
+    deep = cells["deep", "s24"]
+    before = profiles["deep", "s24"].latency_ms.median
+    assert (deep["verdict"], deep["baseline_ms"]) == ("slower", pytest.approx(before, rel=0.01))
+    runs = {
+        store.get(deep[key], Profile).details["device_farm"]["run_arn"]
+        for key in ("profile_id", "baseline_profile_id")
+    }
+    assert runs == {farm.runs[2]["arn"]}

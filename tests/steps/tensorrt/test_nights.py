@@ -1,0 +1,80 @@
+"""Several nights of one cell, through the steps that a fleet's tasks run."""
+
+import pytest
+
+from airflow_edge_provider.records import Artifact, Profile
+from airflow_edge_provider.report.night import NightStep
+from airflow_edge_provider.steps.cells import CellsStep
+from tests.standins import trtexec
+from tests.standins import trtexec_models as models
+
+QUICK = {"processes": 2, "runs": 20, "settle_s": 0, "layers": False}
+
+
+def night(jetson, engine, **options):
+    """The night's status, its one cell, and that cell's findings by kind. Notes depend on the machine's load."""
+    spec = {"model": "net", "device": "orin", "variant": engine.precision, "options": QUICK | options}
+    measured = jetson.run(CellsStep.of(cells=[spec], models=[engine]))
+    record = jetson.run(NightStep.of(cells=measured.cells))
+    (cell,) = record.cells
+    return record.status, cell, {each.kind: each.detail for each in cell.findings if each.kind != "note"}
+
+
+def with_a_layer_more(jetson):
+    return models.classifier(jetson.folder / "more.onnx", more=["Identity"])
+
+
+def test_after_an_upgrade_the_baseline_is_rebuilt_and_the_device_is_the_cause(jetson):
+    options = {"workspace_mb": 64, "trtexec_args": ["--noTF32"]}
+    pinned = jetson.compile(**options)
+    assert night(jetson, pinned)[0] == "passed"
+
+    # The baseline's file is gone, and tonight's model has other weights and is built with other options.
+    jetson.model.unlink()
+    trtexec.install(jetson.folder / "bin", "11.0.0", layer_ms=1.0)
+    retrained = jetson.compile(model=models.classifier(jetson.folder / "retrained.onnx", seed=1))
+    status, cell, found = night(jetson, retrained, processes=4)
+    assert (status, cell.verdict, list(found)) == ("passed", "same", ["device_changed"])
+    assert "from 1.35 ms to 2.6" in found["device_changed"]
+    assert "tensorrt 10.3.0 -> 11.0.0" in found["device_changed"]
+    rebuilt = jetson.store.get(cell.baseline_id, Artifact)
+    assert (rebuilt.parents, rebuilt.details["built_for"]["version"]) == (pinned.parents, "11.0.0")
+    assert {"--noTF32", "--memPoolSize=workspace:64"} <= set(jetson.builds[-1])
+
+    # The rebuild is kept, the change is reported once, and a slower model is still caught.
+    slower = jetson.compile(model=with_a_layer_more(jetson))
+    builds = len(jetson.builds)
+    status, cell, found = night(jetson, slower, processes=4, layers=True)
+    assert (status, list(found), len(jetson.builds)) == ("failed", ["slower"], builds)
+    assert cell.ratio == pytest.approx(3.1 / 2.6, rel=0.01) and "identity2" in found["slower"]
+
+
+def test_an_old_install_that_is_still_there_does_not_run_the_baseline(jetson, monkeypatch):
+    newer = trtexec.install(jetson.folder / "newer", "11.0.0", layer_ms=1.0)
+    monkeypatch.setenv("PATH", str(newer.path.parent), prepend=":")
+    night(jetson, jetson.compile(tensorrt_version="10.3"))
+    status, cell, found = night(jetson, jetson.compile())
+    assert (status, cell.verdict, list(found)) == ("passed", "same", ["device_changed"])
+    assert "tensorrt 10.3.0 -> 11.0.0" in found["device_changed"]
+    assert jetson.store.get(cell.profile_id, Profile).comparison.identical
+
+
+@pytest.mark.parametrize("has_data", [True, False])
+def test_a_baseline_with_a_calibration_cache_needs_data_to_reach_11(jetson, has_data):
+    cache = models.calibration_cache(jetson.folder / "scales.cache", jetson.model)
+    data = {"calibration": jetson.data} if has_data else {}
+    night(jetson, jetson.compile(precision="int8", calibration_cache=cache, validation=jetson.data, **data))
+    trtexec.install(jetson.folder / "bin", "11.0.0")
+    engine = jetson.compile(precision="int8", calibration=jetson.data)
+    status, cell, found = night(jetson, engine)
+    assert status == "passed" and (cell.baseline_id is not None) == has_data
+    if not has_data:
+        assert "cannot read a calibration cache" in found["inconclusive"]
+        assert f"edgebench promote {engine.id}" in found["inconclusive"]
+
+
+def test_a_cell_is_timed_at_opt_and_checked_in_the_largest_batches(jetson):
+    engine = jetson.compile(shapes={"image": {"min": [2, 3, 8, 8], "opt": [4, 3, 8, 8], "max": [8, 3, 8, 8]}})
+    _, cell, _ = night(jetson, engine, validation=str(jetson.data), processes=1)
+    assert jetson.store.get(cell.profile_id, Profile).settings["shapes"] == {"image": [4, 3, 8, 8]}
+    assert (cell.top1_agreement, len(jetson.trtexec.calls("--dumpRawBindingsToFile"))) == (1, 2)
