@@ -43,6 +43,7 @@ class JobStatus(Value):
     needs: list[str] = []  # "<blob hash>/<part name>"
     log: str = ""  # what is new since the offset asked for
     log_offset: int = 0
+    log_tail: str = ""  # of a job that is lost
 
 
 class Problem(Value):

@@ -57,6 +57,7 @@ def main() -> None:
         greet({"kind": "disk", "cause": cause, "remedy": remedy})
         return
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    os.environ["PYTHONUTF8"] = "1"  # file names must mean the same in every locale
     sys.path.insert(0, home)
     server = importlib.import_module(PACKAGE + ".server")
     greet()

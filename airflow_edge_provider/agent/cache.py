@@ -14,6 +14,7 @@ from .jobdir import JobDir, modified, touch
 from .task import WorkError
 
 ABANDONED_S = 7 * 86400
+HEADROOM_BYTES = 256 << 20  # for what a job writes
 
 
 def parts_of(job: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -50,7 +51,10 @@ def _size(path: Path) -> int:
 
 
 def evict(work_dir: Path, limit_bytes: float, job: dict[str, Any], spare: bool) -> None:
-    """Remove the least recently used entries. With ``spare``, make room for the job's files instead."""
+    """Remove the least recently used entries, down to the limit.
+
+    With ``spare``, the job's files count and stay, and the disk too must have room for them.
+    """
     root = work_dir / "files"
     root.mkdir(exist_ok=True)
     needed = {blob["sha256"]: sum(part["size_bytes"] for part in blob["parts"]) for blob in job["files"]}
@@ -59,6 +63,9 @@ def evict(work_dir: Path, limit_bytes: float, job: dict[str, Any], spare: bool) 
             touch(root / name)
     sizes = {entry: _size(entry) for entry in root.iterdir() if not (spare and entry.name in needed)}
     total = sum(sizes.values()) + (sum(needed.values()) if spare else 0)
+    if spare:
+        coming = sum(max(0, size - _size(root / name)) for name, size in needed.items())
+        limit_bytes = min(limit_bytes, total + shutil.disk_usage(root).free - coming - HEADROOM_BYTES)
     for entry in sorted(sizes, key=modified):
         if total <= limit_bytes:
             break
@@ -69,5 +76,7 @@ def evict(work_dir: Path, limit_bytes: float, job: dict[str, Any], spare: bool) 
 def sweep(work_dir: Path) -> None:
     """Remove jobs that nobody collected and agents that nobody uses."""
     for entry in [*work_dir.glob("jobs/*"), *work_dir.glob("agent/*")]:
-        if time.time() - modified(entry) > ABANDONED_S and not JobDir(entry).is_alive():
+        # A board without a clock leaps ahead when it finds the network, which ages even this agent.
+        in_use = entry in Path(__file__).parents or JobDir(entry).is_alive()
+        if time.time() - modified(entry) > ABANDONED_S and not in_use:
             shutil.rmtree(entry, ignore_errors=True)

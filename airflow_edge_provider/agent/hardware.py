@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import fcntl
 import hashlib
 import math
 import os
 import platform
 import re
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -59,15 +60,20 @@ def _probe(runtime: str, settings: dict[str, Any]) -> dict[str, Any]:
     fingerprint = repr([__file__, sys.executable, driver(runtime).fingerprint(settings)])
     work_dir = Path(settings["work_dir"])
     kept = work_dir / "probes" / f"{runtime}-{hashlib.sha256(fingerprint.encode()).hexdigest()[:16]}.json"
-    info = read_json(kept)
-    if info is None:
-        try:
-            with Worker(work_dir) as worker:
-                info = worker.call(f"{runtime}_driver:probe", settings)
-        except WorkError as error:
-            return {"problem": str(error)}
-        if info.get("version") and not info.get("problem"):
+    with ExitStack() as stack:
+        if not kept.exists():
+            # Tasks that arrive together share one probe, so none still runs when the first job begins.
             with suppress(OSError):
                 kept.parent.mkdir(exist_ok=True)
-                write_json(kept, info)
+                fcntl.flock(stack.enter_context(open(kept.parent / "lock", "ab")), fcntl.LOCK_EX)
+        info = read_json(kept)
+        if info is None:
+            try:
+                with Worker(work_dir) as worker:
+                    info = worker.call(f"{runtime}_driver:probe", settings)
+            except WorkError as error:
+                return {"problem": str(error)}
+            if info.get("version") and not info.get("problem"):
+                with suppress(OSError):
+                    write_json(kept, info)
     return info

@@ -60,41 +60,70 @@ class JobDir:
                 fcntl.flock(stream, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
             return True
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             pass
         return False
 
     def status(self) -> dict[str, Any]:
         alive = self.is_alive()  # first, or a job that ends just now would look lost
         if self.result.exists():
-            return {"state": "done"}
+            return {"state": "done" if read_json(self.result) else "lost"}
         if not self.spec.exists():
             return {"state": "gone"}
         if not alive:
             return {"state": "lost"}
         return read_json(self.state) or {"state": "waiting"}
 
+    def leader(self) -> int | None:
+        """The living supervisor's pid, which also names the job's session and process group.
+
+        The number comes from a file, so it counts only if that process is provably this job's.
+        """
+        with suppress(OSError, ValueError, OverflowError):
+            pid = int(self.alive.read_text())
+            leads = pid > 1 and self.is_alive() and os.getsid(pid) == os.getpgid(pid) == pid
+            command = f"/{self.path.name}\0".encode()  # how the supervisor's command line ends
+            has_proc = os.path.isdir("/proc/self")
+            if leads and (not has_proc or Path(f"/proc/{pid}/cmdline").read_bytes().endswith(command)):
+                return pid
+        return None
+
     def kill(self) -> None:
         """End the supervisor and everything that it started."""
-        if self.is_alive():
-            with suppress(OSError, ValueError):
-                os.killpg(int(self.alive.read_text()), signal.SIGKILL)
+        leader = self.leader()
+        if leader and leader != os.getpgrp():
+            with suppress(OSError):
+                os.killpg(leader, signal.SIGKILL)
         self.kill_children()
 
     def kill_children(self) -> None:
-        """End every other process with this job's marker, even one that left the process group."""
-        marker = f"{MARKER}={self.path.name}".encode()
+        """End the job's other processes: those with its marker, and the rest of the supervisor's session."""
+        session = os.getpid() if self.leader() == os.getpid() else None
         for _ in range(20):
             found = False
-            for environ in Path("/proc").glob("[0-9]*/environ"):
+            for pid in _pids():
                 with suppress(OSError):
-                    pid = int(environ.parent.name)
-                    if pid != os.getpid() and marker in environ.read_bytes().split(b"\0"):
+                    if self._is_marked(pid) or (os.getsid(pid) == session and _is_running(pid)):
                         os.kill(pid, signal.SIGKILL)
                         found = True
             if not found:
                 return
             time.sleep(0.02)
+
+    def _is_marked(self, pid: int) -> bool:
+        with suppress(OSError), open(f"/proc/{pid}/environ", "rb") as stream:
+            return f"{MARKER}={self.path.name}".encode() in stream.read().split(b"\0")
+        return False
+
+
+def _pids() -> list[int]:
+    """Of all other processes."""
+    names = os.listdir("/proc") if os.path.isdir("/proc") else []
+    return [int(name) for name in names if name.isdigit() and int(name) != os.getpid()]
+
+
+def _is_running(pid: int) -> bool:
+    return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[:1] != [b"Z"]
 
 
 def touch(path: Path) -> None:

@@ -21,7 +21,7 @@ from typing import Any
 from . import cache, hardware
 from .blobs import CHUNK_BYTES
 from .jobdir import MARKER, JobDir, read_json, touch, write_json
-from .task import WorkError, agent_command, problem_of
+from .task import WorkError, agent_command, problem_of, tail
 
 _LOG_CHUNK_BYTES = 64 << 10
 
@@ -77,6 +77,7 @@ class Server:
             time.sleep(min(0.1, 0.005 + waited * 0.02))  # rarely, once a measurement is under way
         if status["state"] == "lost":
             folder.kill_children()
+            status["log_tail"] = tail(folder.log)
         self.reply(**status, log=text.decode(errors="replace"), log_offset=log_offset + len(text))
 
     @staticmethod
@@ -106,8 +107,10 @@ class Server:
                 offset = stream.tell()
                 if shutil.disk_usage(partial).free < part["size_bytes"] - offset:
                     raise OSError(errno.ENOSPC, f"no room for {part['size_bytes'] / 1e6:.1f} MB")
-                self.reply(offset=offset)
+                self.reply(offset=offset, size_bytes=part["size_bytes"])
                 self._receive(folder, stream, digest, part["size_bytes"] - offset)
+        except BrokenPipeError:
+            raise
         except OSError:
             with suppress(OSError):
                 partial.unlink()
@@ -153,6 +156,8 @@ class Server:
 
     def discard(self, job_id: str) -> None:
         folder = JobDir.of(self.work_dir, job_id)
+        with suppress(OSError), open(folder.path / "starting", "rb") as guard:
+            fcntl.flock(guard, fcntl.LOCK_EX)  # a cut connection's server may be half way through a start
         with suppress(FileNotFoundError):
             folder.spec.unlink()  # first, so that a poll sees it gone rather than lost
         folder.kill()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fcntl
 import os
+import shutil
 import signal
 import time
 import traceback
@@ -16,9 +17,6 @@ from .blobs import file_hash
 from .jobdir import JobDir, modified, read_json, write_json
 from .task import Task, WorkError, lookup, problem_of
 
-# Transfers happen under the job's lock, so that they disturb nobody's measurement. A controller that
-# stays away this long loses it.
-LEASE_S = 60.0
 LARGE_OUTPUT_BYTES = 4 << 20
 _RESERVE_BYTES = 64 << 10
 _TICK_S = 0.01
@@ -57,12 +55,13 @@ class Supervisor:
             for index, item in enumerate(self.job["items"]):
                 self.outcomes[item["name"]] = self._run_item(index, item)
             signal.setitimer(signal.ITIMER_REAL, 0)
-        except (_DeadlineError, OSError, WorkError) as error:
+        except (_DeadlineError, OSError, MemoryError, WorkError) as error:
             signal.setitimer(signal.ITIMER_REAL, 0)
             problem = problem_of(self.overdue if isinstance(error, _DeadlineError) else error)
             for item in self.job["items"]:
                 self.outcomes.setdefault(item["name"], {"problem": problem})
         self.folder.kill_children()
+        shutil.rmtree(self.folder.path / "scratch", ignore_errors=True)
         with suppress(OSError):
             reserve.unlink()
         self._finish()
@@ -102,7 +101,7 @@ class Supervisor:
 
     def _await_files(self, refs: list[str]) -> bool:
         asked: list[str] = []
-        lease = _Lease(self.folder)
+        lease = _Lease(self.folder, self.job["settings"]["lease_s"])
         while missing := [ref for ref in refs if not cache.path_of(self.folder.work_dir, ref).exists()]:
             if missing != asked:
                 write_json(self.folder.state, {"state": "needs_files", "needs": missing})
@@ -143,17 +142,20 @@ class Supervisor:
         files = {str(path.relative_to(self.folder.path)): sha256 for path, sha256 in hashes.items()}
         large = sum(path.stat().st_size for path in paths) > LARGE_OUTPUT_BYTES
         write_json(self.folder.result, {"items": names, "outcomes": self.outcomes, "files": files})
-        lease = _Lease(self.folder)
+        lease = _Lease(self.folder, self.job["settings"]["lease_s"])
         while locked and large and self.folder.result.exists() and not self.folder.fetched.exists():
             if not lease.tick():
                 break
 
 
 class _Lease:
-    """Lasts while a transfer makes progress. It uses the monotonic clock: boards set theirs late."""
+    """Transfers happen under the job's lock, so that they disturb nobody's measurement.
 
-    def __init__(self, folder: JobDir) -> None:
-        self._folder = folder
+    The lock is kept while they make progress, by the monotonic clock: boards set theirs late.
+    """
+
+    def __init__(self, folder: JobDir, seconds: float) -> None:
+        self._folder, self._seconds = folder, seconds
         self._seen = modified(folder.moving)
         self._since = time.monotonic()
 
@@ -161,17 +163,21 @@ class _Lease:
         time.sleep(_TICK_S)
         if modified(self._folder.moving) != self._seen:
             self._seen, self._since = modified(self._folder.moving), time.monotonic()
-        return time.monotonic() - self._since < LEASE_S
-
-
-def _on_alarm(*_: object) -> None:
-    raise _DeadlineError
+        return time.monotonic() - self._since < self._seconds
 
 
 def main(path: str) -> None:
     folder = JobDir(Path(path))
-    signal.signal(signal.SIGALRM, _on_alarm)
+
+    def on_alarm(*_: object) -> None:
+        folder.kill_children()  # first, or a runner's clean-up could wait for them
+        raise _DeadlineError
+
+    signal.signal(signal.SIGALRM, on_alarm)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
     with open(folder.work_dir / "lock", "ab") as lock:
         Supervisor(folder, lock).run()
-        # Where there is no /proc, the process group is the only way to reach what is left.
-        os.killpg(0, signal.SIGKILL)
+        # Where there is no /proc, the process group is the only way to reach what is left. It is the
+        # job's own only where the server made this process the leader of a new session.
+        if folder.leader() == os.getpid():
+            os.killpg(os.getpid(), signal.SIGKILL)

@@ -53,6 +53,9 @@ class WorkError(Exception):
 def problem_of(error: BaseException) -> dict[str, str]:
     if isinstance(error, WorkError):
         return error.problem
+    if isinstance(error, OSError) and error.errno == errno.EROFS:
+        remedy = "check its storage, which Linux makes read-only after errors, or move its work_dir"
+        return {"kind": "disk", "cause": "the device's disk is read-only", "remedy": remedy}
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return {
             "kind": "disk",
@@ -88,6 +91,9 @@ def _die_with_parent() -> None:
     # The lock dies with the supervisor, so nothing that it started may outlive it.
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        # Short of memory, the kernel should take this process, and spare the supervisor that reports it.
+        with suppress(OSError), open("/proc/self/oom_score_adj", "w") as stream:
+            stream.write("1000")
 
 
 def tail(path: Path) -> str:
@@ -102,7 +108,8 @@ def crash(what: str, code: int, log: Path | None) -> WorkError:
     ending = f"exited with code {code}"
     remedy = "check that the runtime works on the device: edgebench doctor"
     if code < 0:
-        ending = f"was killed by {signal.Signals(-code).name}"
+        names = {each.value: each.name for each in signal.Signals}
+        ending = f"was killed by {names.get(-code, f'signal {-code}')}"
     if code == -signal.SIGKILL:
         ending += ", most often for lack of memory"
         remedy = _MEMORY_REMEDY

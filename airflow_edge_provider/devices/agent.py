@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 DEFAULT_WORK_DIR = "~/.cache/edgebench"
+LEASE_S = 60.0  # how long a job keeps the device's lock for a transfer that makes no progress
 _FIRST_CONTACT_TRIES = 2
 _MAX_BREAKS = 50  # in one operation, however well reconnecting goes
 _PROBE_S = 180.0
@@ -44,6 +45,13 @@ class AgentSettings(BaseModel):
     reconnect_s: NonNegativeFloat = 60
 
 
+def _changed(path: Path) -> StoreError:
+    return StoreError(
+        f"{path} does not have the content that was recorded for it",
+        "if it changed meanwhile, run the step again; if it is in the store, delete it first",
+    )
+
+
 class AgentDevice(Device):
     def __init__(self, name: str, settings: AgentSettings) -> None:
         self.name = name
@@ -51,10 +59,11 @@ class AgentDevice(Device):
         self._channel: Channel | None = None
         self._turn = asyncio.Lock()
         self._contacts = 0
+        self._failure: LinkError | None = None
 
     @abstractmethod
     async def _open(self) -> Channel:
-        """Start the device's Python on ``channel.LOADER``. ``LinkError`` where it is worth another try."""
+        """Start the device's Python with ``PYTHON_ARGUMENTS``. ``LinkError`` where another try may work."""
 
     async def _drop(self) -> None:
         channel, self._channel = self._channel, None
@@ -65,14 +74,20 @@ class AgentDevice(Device):
         await self._drop()
 
     async def _attempt(self, operation: Callable[[Channel], Awaitable[T]]) -> T:
+        earlier = self._failure
         async with self._turn:
+            # Callers that queued behind a failed try share it, or each would wait out its own timeout.
+            if self._failure and self._failure is not earlier:
+                raise self._failure
             try:
                 if self._channel is None:
                     self._channel = await self._open()
-                    await self._channel.greet(self.settings.model_dump())
+                    await self._channel.greet(self.settings.model_dump() | {"lease_s": LEASE_S})
                     self._contacts += 1
                 return await operation(self._channel)
-            except BaseException:
+            except BaseException as error:
+                if isinstance(error, LinkError):
+                    self._failure = error
                 await self._drop()  # it may be in the middle of a message
                 raise
 
@@ -85,13 +100,14 @@ class AgentDevice(Device):
         contacts, since, breaks = -1, 0.0, 0
 
         def give_up(state: RetryCallState) -> bool:
-            nonlocal contacts, since, breaks
+            nonlocal contacts, since, breaks, patient
             error = state.outcome.exception() if state.outcome else None
             if contacts != self._contacts:
                 contacts, since, breaks = self._contacts, time.monotonic(), breaks + 1
                 if contacts:
                     log.warning("lost the connection to %s (%s); reconnecting", self.name, error)
-            if not (patient or contacts or getattr(error, "answered", False)):
+            patient = patient or bool(contacts) or getattr(error, "answered", False)
+            if not patient:
                 return state.attempt_number >= _FIRST_CONTACT_TRIES
             return breaks > _MAX_BREAKS or time.monotonic() - since >= self.settings.reconnect_s
 
@@ -107,6 +123,11 @@ class AgentDevice(Device):
             raise DeviceOfflineError(
                 f"cannot reach {self.name}: {error}",
                 "check that it is on and on the network, and that its host and port are right",
+            ) from error
+        except OSError as error:  # those of the connection are LinkErrors
+            raise StoreError(
+                f"cannot copy a file between this machine and {self.name}: {error}",
+                "check that the file is readable, and that the temporary folder (TMPDIR) has free space",
             ) from error
 
     async def describe(self, runtimes: Sequence[str]) -> DeviceInfo:
@@ -127,17 +148,16 @@ class AgentDevice(Device):
             path = await asyncio.to_thread(files, ref)
             # A resumed file may have begun with damaged bytes; a second try starts from nothing.
             if not (await self._put(job_id, ref, path) or await self._put(job_id, ref, path)):
-                raise StoreError(
-                    f"{path} does not have the content that was recorded for it",
-                    "if it changed meanwhile, run the step again; if it is in the store, delete it first",
-                )
+                raise _changed(path)
 
     async def _put(self, job_id: str, ref: str, path: Path) -> bool:
         async def put(channel: Channel) -> bool:
-            offset = (await channel.ask("put", _PROBE_S, job_id=job_id, ref=ref))["offset"]
-            if offset is None:
+            wanted = await channel.ask("put", _PROBE_S, job_id=job_id, ref=ref)
+            if (offset := wanted["offset"]) is None:
                 return True
-            size = decimal(path.stat().st_size - offset)
+            if path.stat().st_size != wanted["size_bytes"]:
+                raise _changed(path)
+            size = decimal(max(0, wanted["size_bytes"] - offset))
             log.info("sending %s to %s (%s)", PurePosixPath(ref).name, self.name, size)
             await channel.send_file(path, offset)
             return (await channel.reply())["whole"]

@@ -20,7 +20,9 @@ from airflow_edge_provider.jobs import Problem
 
 # The only text that the device's shell sees, besides the name of its Python. It reads the same in
 # sh, csh and fish, and needs no SFTP. Everything else arrives on standard input, as data.
-LOADER = "import sys;i=sys.stdin.buffer;exec(i.read(int(i.readline())))"
+# It drops the working folder from the path: a random.py in the user's home must not replace Python's.
+_LOADER = "import sys;sys.path=list(filter(None,sys.path));i=sys.stdin.buffer;exec(i.read(int(i.readline())))"
+PYTHON_ARGUMENTS = ("-X", "utf8", "-c", _LOADER)
 
 _STALL_S = 60.0
 _CHUNK_BYTES = 256 << 10
@@ -103,8 +105,10 @@ class Channel:
     def _parse(self, line: bytes) -> dict[str, Any]:
         try:
             reply = json.loads(line)
-        except ValueError as error:
-            raise LinkError(f"unexpected output: {line[:80]!r}", answered=True) from error
+        except ValueError:
+            reply = None
+        if not isinstance(reply, dict):
+            raise LinkError(f"unexpected output: {line[:80]!r}", answered=True)
         if problem := reply.pop("problem", None):
             raise Problem(**problem).error(self._device)
         return reply
@@ -114,18 +118,21 @@ class Channel:
         bootstrap, archive = _agent_archive()
         version = hashlib.sha256(archive).hexdigest()[:16]
         header = {"size": len(archive), "version": version, "min_python": [3, 8], "settings": settings}
+        printed = b""
         try:
             await self._write(
                 b"%d\n%b%b\n%b" % (len(bootstrap), bootstrap, json.dumps(header).encode(), archive)
             )
             while not (line := await self._line()).startswith(GREETING.encode()):
-                pass
+                printed = line[-200:].strip() or printed
         except LinkError as error:
             await asyncio.wait([self._draining], timeout=2)
             await asyncio.sleep(0.1)  # the exit status follows the end of the streams
             if (self._process.returncode or 0) <= 0:
                 raise
-            said = self._errors.decode(errors="replace").strip().splitlines() or ["no message"]
+            said = (self._errors.strip() or printed).decode(errors="replace").strip().splitlines() or [
+                "no message"
+            ]
             raise InputError(
                 f"{settings['python']!r} did not start on {self._device}: {said[-1]}",
                 "install Python 3.8 or later there, or give its path in the connection's python extra",

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from airflow_edge_provider.devices.agent import DEFAULT_WORK_DIR, AgentDevice, AgentSettings
-from airflow_edge_provider.devices.channel import LOADER, Channel
+from airflow_edge_provider.devices.channel import PYTHON_ARGUMENTS, Channel
 from airflow_edge_provider.devices.names import LOCAL
 
 
@@ -28,7 +28,7 @@ class LocalDevice(AgentDevice):
     async def _open(self) -> Channel:
         pipe = asyncio.subprocess.PIPE
         process = await asyncio.create_subprocess_exec(
-            *(self.settings.python, "-P", "-c", LOADER),
+            *(self.settings.python, *PYTHON_ARGUMENTS),
             stdin=pipe,
             stdout=pipe,
             stderr=pipe,

@@ -9,7 +9,7 @@ from contextlib import AsyncExitStack
 import asyncssh
 
 from airflow_edge_provider.devices.agent import AgentDevice
-from airflow_edge_provider.devices.channel import LOADER, Channel, LinkError
+from airflow_edge_provider.devices.channel import PYTHON_ARGUMENTS, Channel, LinkError
 from airflow_edge_provider.devices.ssh_login import connect
 from airflow_edge_provider.devices.ssh_settings import SSHSettings
 from airflow_edge_provider.errors import InputError
@@ -32,7 +32,7 @@ class SSHDevice(AgentDevice):
         self._login = settings
 
     async def _open(self) -> Channel:
-        command = f"{shell_word(self.settings.python)} -c {shell_word(LOADER)}"
+        command = " ".join(map(shell_word, (self.settings.python, *PYTHON_ARGUMENTS)))
         async with AsyncExitStack() as stack:
             connection = await connect(self._login, stack)
             try:

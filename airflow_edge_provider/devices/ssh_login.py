@@ -38,6 +38,26 @@ def _host_key(text: str) -> asyncssh.SSHKey:
     return asyncssh.import_public_key(" ".join(fields[:2] if len(fields) > 1 else ["ssh-rsa", *fields]))
 
 
+def _from_config(host: str, options: dict[str, Any]) -> dict[str, Any]:
+    """The SSH config's files, as ssh takes them.
+
+    Left to itself, asyncssh fails on one that is missing, and trusts any host with ``UserKnownHostsFile none``.
+    """
+    login = {key: options[key] for key in ("port", "username") if key in options}
+    config: Any = asyncssh.SSHClientConnectionOptions(config=(), host=host, client_keys=None, **login).config
+
+    def existing(*keywords: str) -> list[str]:
+        paths = [os.path.expanduser(path) for keyword in keywords for path in config.get(keyword, [])]
+        return [path for path in paths if os.path.isfile(path)]
+
+    found: dict[str, Any] = {}
+    if config.get("UserKnownHostsFile") is not None:
+        found["known_hosts"] = existing("UserKnownHostsFile", "GlobalKnownHostsFile") or ([], [], [])
+    if config.get("IdentityFile"):
+        found |= {"client_keys": existing("IdentityFile"), "ignore_encrypted": True}
+    return found
+
+
 def _options(settings: SSHSettings) -> dict[str, Any]:
     """Whatever is left out comes from the user's SSH config, agent and known hosts."""
     options: dict[str, Any] = {
@@ -51,9 +71,13 @@ def _options(settings: SSHSettings) -> dict[str, Any]:
         "agent_forwarding": False,
     }
     options |= {key: getattr(settings, key) for key in ("port", "username") if getattr(settings, key)}
-    passphrase = settings.passphrase.get_secret_value() if settings.passphrase else None
+    # As in the SSH provider, the password also opens a key that has no passphrase of its own.
+    secret = settings.passphrase or settings.password
+    passphrase = secret.get_secret_value() if secret else None
     if settings.password:
         options["password"] = settings.password.get_secret_value()
+        if not (settings.key_file or settings.private_key):  # else an agent's keys could use up the tries
+            options["preferred_auth"] = "password,keyboard-interactive,publickey"
     extra = "private_key"
     try:
         if settings.private_key:
@@ -73,10 +97,13 @@ def _options(settings: SSHSettings) -> dict[str, Any]:
         elif settings.known_hosts:
             extra = f"known_hosts {settings.known_hosts}"
             options["known_hosts"] = asyncssh.read_known_hosts(os.path.expanduser(settings.known_hosts))
+        if not options.keys() >= {"known_hosts", "client_keys"}:
+            extra = "~/.ssh/config"
+            options = _from_config(settings.host, options) | options
     except (OSError, ValueError) as error:
         raise InputError(
             f"{settings.name}: cannot read {extra}: {getattr(error, 'strerror', None) or error}",
-            "correct that extra; a file must exist on every worker and triggerer, and an encrypted "
+            "correct it; a file must exist on every worker and triggerer, and an encrypted "
             "key needs private_key_passphrase",
         ) from None
     if settings.key_file or settings.private_key:
@@ -94,6 +121,13 @@ def _untrusted(settings: SSHSettings, key: asyncssh.SSHKey | None) -> InputError
     )
 
 
+def _refused(settings: SSHSettings) -> InputError:
+    return InputError(
+        f"{settings.name} refused the login of {settings.username or 'the current user'}",
+        "check the user name, and the password or key_file; the key must be in its authorized_keys",
+    )
+
+
 async def connect(settings: SSHSettings, stack: AsyncExitStack) -> asyncssh.SSHClientConnection:
     """Connect, through any jump hosts. Closing the stack closes them all."""
     options = await asyncio.to_thread(_options, settings)  # decrypting a key takes a while
@@ -105,10 +139,7 @@ async def connect(settings: SSHSettings, stack: AsyncExitStack) -> asyncssh.SSHC
     except asyncssh.HostKeyNotVerifiable:
         raise _untrusted(settings, client.offered) from None
     except asyncssh.PermissionDenied:
-        raise InputError(
-            f"{settings.name} refused the login of {settings.username or 'the current user'}",
-            "check the user name, and the password or key_file; the key must be in its authorized_keys",
-        ) from None
+        raise _refused(settings) from None
     except asyncssh.KeyExchangeFailed as error:
         if "host key" in error.reason:
             raise _untrusted(settings, None) from None
@@ -116,7 +147,14 @@ async def connect(settings: SSHSettings, stack: AsyncExitStack) -> asyncssh.SSHC
     except TimeoutError as error:
         raise LinkError(f"no answer in {settings.conn_timeout:g} s") from error
     except (asyncssh.DisconnectError, ConnectionResetError, BrokenPipeError) as error:
+        if "authentication failures" in str(error):
+            raise _refused(settings) from None
         raise LinkError(f"it hung up ({error})", answered=True) from error
+    except asyncssh.ChannelOpenError as error:
+        if error.code == asyncssh.OPEN_ADMINISTRATIVELY_PROHIBITED:
+            cause = f"the jump host of {settings.name} does not forward connections"
+            raise InputError(cause, "set AllowTcpForwarding in its sshd_config") from None
+        raise LinkError(f"its jump host says: {error.reason}") from error
     except (OSError, asyncssh.Error) as error:
         raise LinkError(str(error)) from error
     except ValueError as error:

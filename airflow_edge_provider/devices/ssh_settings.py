@@ -55,6 +55,9 @@ class SSHSettings(BaseModel):
             port = parts.port
         except ValueError:
             raise InputError("the device's URL has a bad host or port", _FORM) from None
+        # An unescaped / ? or # in a password ends the host early, and the rest must not be shown.
+        if parts.path.strip("/") or parts.fragment or "@" in parts.query.partition("=")[0]:
+            raise InputError("the device's URL has text after its host", f"{_FORM}, and %-encode a password")
         # Not parse_qsl: a host key is base64, whose "+" is not a space.
         pairs = (pair.partition("=") for pair in parts.query.split("&") if pair)
         extras = {unquote(key): unquote(value) for key, _, value in pairs}
@@ -74,7 +77,8 @@ class SSHSettings(BaseModel):
 
     @property
     def has_secret(self) -> bool:
-        return bool(self.password or self.private_key or self.passphrase)
+        jump = self.jump_host()
+        return bool(self.password or self.private_key or self.passphrase or (jump and jump.has_secret))
 
     def jump_host(self) -> SSHSettings | None:
         if self.jump or not self.proxy_jump:

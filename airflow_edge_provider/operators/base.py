@@ -11,7 +11,7 @@ from airflow.sdk import BaseOperator, conf
 from airflow.sdk.exceptions import AirflowException, AirflowFailException
 
 from airflow_edge_provider import errors
-from airflow_edge_provider.errors import EdgebenchError, InputError
+from airflow_edge_provider.errors import DeviceOfflineError, EdgebenchError, InputError
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -97,24 +97,32 @@ class StepOperator(BaseOperator):
         return self._proceed(context, event)
 
     def resume_execution(self, next_method: str, next_kwargs: dict[str, Any] | None, context: Context) -> Any:
-        # A deferral that timed out calls no on_kill, so this is the only chance to stop its job.
-        if next_method == "__fail__" and (next_kwargs or {}).get("error") == "Trigger timeout":
+        # A trigger that timed out or crashed calls no on_kill, so this is the only chance to stop its job.
+        if next_method == "__fail__":
             with self._open_runner(context) as runner:
-                runner.abandon()
+                timed_out = (next_kwargs or {}).get("error") == "Trigger timeout"
+                if timed_out or not runner.leaves_job(DeviceOfflineError("its trigger failed")):
+                    runner.abandon()
         return super().resume_execution(next_method, next_kwargs, context)
 
     def on_kill(self) -> None:
         if runner := getattr(self, "_runner", None):
-            runner.cancel()
+            runner.stop()
 
     def _proceed(self, context: Context, event: dict[str, Any] | None = None) -> dict[str, Any]:
         from airflow_edge_provider.steps.runner import Waiting
 
         with self._open_runner(context) as runner:
             if problem := (event or {}).get("problem"):
-                raise getattr(errors, problem["kind"], EdgebenchError)(problem["cause"], problem["remedy"])
-            offset = (event or {}).get("log_offset", 0)
-            result = runner.run(defer=getattr(self, "deferrable", False), log_offset=offset)
+                error = getattr(errors, problem["kind"], EdgebenchError)(problem["cause"], problem["remedy"])
+                if not runner.leaves_job(error):
+                    runner.abandon()
+                raise error
+            result = runner.run(
+                defer=getattr(self, "deferrable", False),
+                log_offset=(event or {}).get("log_offset", 0),
+                resumed=event is not None,
+            )
             if not isinstance(result, Waiting):
                 for warning in getattr(result, "warnings", []):
                     self.log.warning("%s", warning)

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 
 from airflow_edge_provider.devices.local import local_work_dir
+from airflow_edge_provider.steps.deadline import paused
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +31,7 @@ def worker_lock() -> Iterator[None]:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 except BlockingIOError:
                     log.info("waiting for other work on this machine")
-                    fcntl.flock(lock, fcntl.LOCK_EX)
+                    with paused():
+                        fcntl.flock(lock, fcntl.LOCK_EX)
         stack.callback(_held.reset, _held.set(True))
         yield

@@ -6,6 +6,7 @@ import logging
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,10 +19,11 @@ from airflow_edge_provider.errors import (
     DeviceOfflineError,
     EdgebenchError,
     InputError,
+    JobError,
     RejectedError,
     StoreError,
 )
-from airflow_edge_provider.jobs import Job, JobResult, JobState
+from airflow_edge_provider.jobs import Job, JobResult, JobStatus
 from airflow_edge_provider.records import Failure, Value
 from airflow_edge_provider.steps.base import Plan, Step
 from airflow_edge_provider.steps.deadline import deadline
@@ -33,6 +35,7 @@ log = logging.getLogger(__name__)
 
 CANCEL_S = 8.0
 _POLL_S = 2.0
+_STOPPED = ("the task was told to stop, so its job was cancelled", "run the step again")
 
 
 class Saved(Value):
@@ -94,28 +97,40 @@ class Runner:
         self._job: Job | None = None  # the one that is not yet collected
         self._result: JobResult | None = None
         self._offset = 0
+        self._stopped = False
 
-    def run(self, *, defer: bool = False, log_offset: int = 0) -> Value:
-        """The step's record; or, with ``defer``, ``Waiting`` as soon as there is only waiting to do."""
+    def run(self, *, defer: bool = False, log_offset: int = 0, resumed: bool = False) -> Value:
+        """The step's record; or, with ``defer``, ``Waiting`` as soon as there is only waiting to do.
+
+        ``resumed``: this attempt began the journal's job, even if its templates now render differently.
+        """
         self._offset = log_offset
         try:
-            current: Value = self._reattach() or self._plan()
+            current: Value = self._reattach(resumed) or self._plan()
             while isinstance(current, Plan | Saved):
                 saved = self._submit(current) if isinstance(current, Plan) else current
                 current = self._advance(saved, defer and self._device.remote)
             self._work.commit()
-        except (DeviceOfflineError, StoreError):
-            if not self._journal.durable:
-                self.cancel()
-            raise
         except EdgebenchError as error:
-            if not (error.retry and self._journal.durable):
+            if not self.leaves_job(error):
                 self.cancel()
             raise
-        except BaseException:  # Ctrl-C, a task's timeout, or a bug
+        except BaseException as error:  # Ctrl-C, a task's timeout, or a bug
             self.cancel()
+            if self._stopped and isinstance(error, CancelledError):
+                raise JobError(*_STOPPED) from None
             raise
         return current
+
+    def leaves_job(self, error: EdgebenchError) -> bool:
+        """Whether a retry will come, and can still make use of the job."""
+        sound = isinstance(error, DeviceOfflineError | StoreError) or self._device.device.billed
+        return self._journal.durable and error.retry and sound
+
+    def stop(self) -> None:
+        """Cancel, and start no further job. For a signal handler, after which the step goes on running."""
+        self._stopped = True
+        self.cancel()
 
     def cancel(self) -> None:
         """Stop any job; one out of reach ends at its deadline. Safe in a signal handler."""
@@ -123,25 +138,33 @@ class Runner:
         if job:
             self._discard(job.id)
 
+    def _check_not_stopped(self) -> None:
+        if self._stopped:
+            raise JobError(*_STOPPED)
+
     def abandon(self) -> None:
-        """Stop and forget whatever job the journal knows."""
-        if saved := self._journal.load():
-            self._discard(saved.job.id)
+        """Stop whatever job the journal knows, and forget it unless it is out of reach."""
+        saved = self._journal.load()
+        if saved and self._discard(saved.job.id):
             self._journal.save(None)
 
-    def _discard(self, job_id: str) -> None:
+    def _discard(self, job_id: str) -> bool:
         try:
             self._device.call(self._device.device.discard, job_id, limit_s=CANCEL_S)
         except (EdgebenchError, TimeoutError) as error:
-            log.warning("could not remove job %s from %s: %s", job_id, self._device.name, error)
+            log.warning(
+                "could not remove job %s from %s: %s", job_id, self._device.name, str(error) or "no answer"
+            )
+            return False
+        return True
 
     def _plan(self) -> Value:
         with deadline(self._limits.timeout_s if self._step.works_in_plan else None):
             return self._step.plan(self._work, self._device)
 
-    def _reattach(self) -> Saved | None:
+    def _reattach(self, resumed: bool) -> Saved | None:
         saved = self._journal.load()
-        if saved and saved.fingerprint != self._fingerprint:
+        if saved and not resumed and saved.fingerprint != self._fingerprint:
             self.abandon()
             return None
         if saved:
@@ -167,13 +190,15 @@ class Runner:
         saved = Saved(fingerprint=self._fingerprint, attempt=self._journal.attempt, job=job, notes=notes)
         self._journal.save(saved)
         self._job, self._offset = job, 0
+        self._check_not_stopped()
         log.info("starting job %s on %s", job.id, self._device.name)
         self._device.call(self._device.device.start, job, partial(self._work.part_path, job.files))
         return saved
 
     def _advance(self, saved: Saved, defer: bool) -> Value:
         job = saved.job
-        state = self._follow(job, defer)
+        status = self._follow(job, defer)
+        state = status.state
         if state == "done":
             return self._collect(saved)
         if state not in ("lost", "gone"):
@@ -186,21 +211,32 @@ class Runner:
         if inherited:
             log.info("job %s did not survive; starting afresh", job.id)
             return self._plan()
+        ending = f". The log ends:\n{status.log_tail}" if status.log_tail else ""
         raise DeviceOfflineError(
-            f"{self._device.name} lost job {job.id}: it rebooted, or the job's process was killed",
+            f"{self._device.name} lost job {job.id}: it rebooted, or the job's process was killed{ending}",
             "run the step again; if this repeats, check the device's power supply and memory",
         )
 
-    def _follow(self, job: Job, defer: bool) -> JobState:
+    def _follow(self, job: Job, defer: bool) -> JobStatus:
         device = self._device.device
         while True:
+            self._check_not_stopped()
             status = self._device.call(device.poll, job.id, self._offset, _POLL_S)
             self._offset = status.log_offset
             relay(log, device.name, status.log)
             if status.state == "needs_files":
-                self._device.call(device.send, job.id, status.needs, partial(self._work.part_path, job.files))
+                self._send(job, status.needs)
             elif defer or status.state not in ("waiting", "running"):
-                return status.state
+                return status
+
+    def _send(self, job: Job, needs: list[str]) -> None:
+        try:
+            self._device.call(
+                self._device.device.send, job.id, needs, partial(self._work.part_path, job.files)
+            )
+        except StoreError:
+            self._drop()  # it has done nothing yet, and would hold the lock for files that are not coming
+            raise
 
     def _collect(self, saved: Saved) -> Value:
         result = self._device.call(self._device.device.fetch, saved.job.id, self._work.folder())
@@ -218,8 +254,10 @@ class Runner:
         return outcome
 
     def _drop(self) -> None:
-        self._journal.save(None)
-        self.cancel()
+        try:
+            self._journal.save(None)
+        finally:
+            self.cancel()
 
     def may_retry(self, error: EdgebenchError) -> bool:
         paid_for = self._device.device.billed and self._result and not isinstance(error, StoreError)

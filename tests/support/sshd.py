@@ -14,7 +14,7 @@ from urllib.parse import quote, urlencode
 
 import psutil
 
-SBIN = f"{os.environ['PATH']}:/usr/sbin:/usr/local/sbin"
+SBIN = f"{os.environ['PATH']}:/usr/sbin:/usr/local/sbin:/usr/lib/dropbear"
 
 
 def free_port():
@@ -48,16 +48,19 @@ def make_key(path, passphrase=""):
     return " ".join(Path(f"{path}.pub").read_text().split()[:2])
 
 
-def kill_tree(pid):
+def kill_tree(pid, spare_jobs=False):
     with suppress(psutil.NoSuchProcess):
         parent = psutil.Process(pid)
+        parent.suspend()  # or it could start another child meanwhile
         for process in [parent, *parent.children(recursive=True)]:
             with suppress(psutil.NoSuchProcess):
-                process.kill()
+                if not (spare_jobs and "EDGEBENCH_JOB" in process.environ()):
+                    process.kill()
 
 
 class Sshd:
     def __init__(self, folder, config=""):
+        self.environment = None
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.port = free_port()
@@ -66,11 +69,11 @@ class Sshd:
         self.log = self.folder / "sshd.log"
         self.host_key = make_key(self.folder / "host_key")
         (self.folder / "authorized_keys").write_text(make_key(self.key_file) + "\n")
-        # The first value of a keyword wins, so the test's own lines go first.
+        # The first value of a keyword wins, so the test's own lines go first. For MaxStartups the last does.
         (self.folder / "config").write_text(
-            f"{config}\nListenAddress 127.0.0.1:{self.port}\nHostKey {self.folder}/host_key\n"
+            f"MaxStartups 200\n{config}\nListenAddress 127.0.0.1:{self.port}\nHostKey {self.folder}/host_key\n"
             f"AuthorizedKeysFile {self.folder}/authorized_keys\nPidFile none\nStrictModes no\nUsePAM no\n"
-            "PasswordAuthentication no\nKbdInteractiveAuthentication no\nMaxStartups 200\n"
+            "PasswordAuthentication no\nKbdInteractiveAuthentication no\n"
             # An empty home keeps the developer's own login scripts, and their time, out of the tests.
             f"SetEnv HOME={self.folder} ORT_DISABLE_TELEMETRY=1 AWS_EC2_METADATA_DISABLED=true\n"
         )
@@ -81,12 +84,12 @@ class Sshd:
         return [program("sshd"), "-D", "-f", self.folder / "config", "-E", self.log]
 
     def start(self):
-        self.process = subprocess.Popen(self.command(), stdin=subprocess.DEVNULL)
+        self.process = subprocess.Popen(self.command(), stdin=subprocess.DEVNULL, env=self.environment)
         wait_for(lambda: listening(self.port), "the SSH server")
         return self
 
-    def stop(self):
-        kill_tree(self.process.pid)
+    def stop(self, spare_jobs=False):
+        kill_tree(self.process.pid, spare_jobs)
         self.process.wait()
 
     def __enter__(self):
@@ -95,11 +98,45 @@ class Sshd:
     def __exit__(self, *_):
         self.stop()
 
+    def with_account(self, shell="/bin/sh", password=None):
+        """Serve the user ``board``, who exists only for this server: nss_wrapper gives it its own passwd."""
+        library = next(Path("/usr/lib").glob("*/libnss_wrapper.so"), None)
+        assert library, "libnss-wrapper is not installed; `make test` installs it"
+        hashing = ["openssl", "passwd", "-6", "-stdin"]
+        hashed = subprocess.check_output(hashing, input=password, text=True).strip() if password else "*"
+        self.user = "board"
+        (self.folder / "passwd").write_text(
+            f"board:{hashed}:{os.getuid()}:{os.getgid()}::{self.folder}:{shell}\n"
+            "sshd:*:65534:65534::/run/sshd:/usr/sbin/nologin\n"
+        )
+        (self.folder / "group").write_text(f"board:x:{os.getgid()}:\n")
+        files = {f"NSS_WRAPPER_{name.upper()}": str(self.folder / name) for name in ("passwd", "group")}
+        self.environment = {**os.environ, **files, "LD_PRELOAD": str(library)}
+        return self
+
     def logins(self):
         return self.log.read_text().count("Accepted ")
 
     def device(self, work_dir, **extras):
         return Board(self, Path(work_dir), **extras)
+
+
+class Dropbear(Sshd):
+    """The small server of many boards. It has no SFTP."""
+
+    def __init__(self, folder, password=None):
+        super().__init__(folder)
+        self.with_account(password=password)
+        self.folder.chmod(0o700)
+        (self.folder / ".ssh").mkdir(mode=0o700)
+        shutil.copy(self.folder / "authorized_keys", self.folder / ".ssh")
+        (self.folder / ".ssh" / "authorized_keys").chmod(0o600)
+        convert = [program("dropbearconvert"), "openssh", "dropbear", "host_key", "dropbear_key"]
+        subprocess.run(convert, cwd=self.folder, check=True, capture_output=True)
+
+    def command(self):
+        files = ["-r", self.folder / "dropbear_key", "-P", self.folder / "pid"]
+        return [program("dropbear"), "-F", "-E", "-p", f"127.0.0.1:{self.port}", *files]
 
 
 class Board:
