@@ -23,6 +23,7 @@ def get_provider_info() -> dict[str, Any]:
         "name": "Edgebench",
         "description": "Export, quantize, compile, profile and invoke ML models on edge devices.",
         "versions": [__version__],
+        "extra-links": ["airflow_edge_provider.operators.links.ResultLink"],
         "config": {
             "edgebench": {
                 "description": "Where airflow-edge-provider keeps its records and files.",

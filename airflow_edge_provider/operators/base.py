@@ -12,6 +12,7 @@ from airflow.sdk.exceptions import AirflowException, AirflowFailException
 
 from airflow_edge_provider import errors
 from airflow_edge_provider.errors import DeviceOfflineError, EdgebenchError, InputError
+from airflow_edge_provider.operators.links import ResultLink
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -39,6 +40,8 @@ class StepOperator(BaseOperator):
 
     template_fields: Sequence[str] = ("project", "store", "store_conn_id", "name", "tags")
     ui_color = "#d7ecf7"
+    operator_extra_links = (ResultLink(),)
+    outcome: Value | None = None  # the result or the failure, for that link
 
     # A Step subclass, or its name as "module:Class" under steps/, which keeps it out of DAG parsing.
     step_class: ClassVar[type[Step] | str]
@@ -126,6 +129,7 @@ class StepOperator(BaseOperator):
             if not isinstance(result, Waiting):
                 for warning in getattr(result, "warnings", []):
                     self.log.warning("%s", warning)
+                self.outcome = result
                 self.finish(context, result)
                 return result.to_dict()
         from airflow_edge_provider.triggers.job import JobTrigger
@@ -166,9 +170,8 @@ class StepOperator(BaseOperator):
                 try:
                     yield runner
                 except EdgebenchError as error:
-                    raise self.fail(
-                        context, runner.record_failure(error), retry=runner.may_retry(error)
-                    ) from None
+                    self.outcome = failure = runner.record_failure(error)
+                    raise self.fail(context, failure, retry=runner.may_retry(error)) from None
                 finally:
                     self._runner = None
         except EdgebenchError as error:

@@ -11,6 +11,7 @@ from airflow_edge_provider.records import Cell, Finding, Severity
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
 
 _KIND_LABELS = {"budget": "over budget", "off_accelerator": "off the accelerator"}
+_OF_THE_DEVICE = ("offline", "device_changed")
 
 
 class State(NamedTuple):
@@ -28,6 +29,11 @@ class Concern(NamedTuple):
     """One finding, with every cell that has it: an offline device is one concern, not fifty."""
 
     finding: Finding
+    cells: list[Cell]
+
+
+class Trouble(NamedTuple):
+    subject: str  # the model or the device that the cells have in common
     cells: list[Cell]
 
 
@@ -85,3 +91,28 @@ def headline(cells: Sequence[Cell]) -> str:
     return (
         f"{counts['warning']} of {total} to check" if counts["warning"] else f"{total}, none needs attention"
     )
+
+
+def troubles(cells: Sequence[Cell], most: int) -> list[Trouble]:
+    """The cells with an error or a warning, worst first.
+
+    Where they are too many to list, those with a likely common cause share an entry, so that one model
+    that slowed on twenty devices does not hide everything else.
+    """
+    troubled = [
+        each for each in sorted(cells, key=urgency) if state_of(each).severity in ("error", "warning")
+    ]
+    grouped: dict[tuple[State, str], Trouble] = {}
+    for cell in troubled:
+        state = state_of(cell)
+        subject = cell.device if state.kind in _OF_THE_DEVICE else cell.model
+        if len(troubled) <= most and state.kind != "offline":
+            subject = cell.label
+        grouped.setdefault((state, subject), Trouble(subject, [])).cells.append(cell)
+    return list(grouped.values())
+
+
+def may_promote(cell: Cell) -> bool:
+    """Whether accepting the new model as the baseline would settle an error of this cell."""
+    kinds = {each.kind for each in cell.findings if each.severity == "error"}
+    return bool(cell.artifact_id and kinds & {"slower", "less_accurate", "larger", "more_memory"})

@@ -52,6 +52,21 @@ def flat_cell(cell: Cell) -> dict[str, Any]:
     return row | {"findings": "; ".join(f"{each.kind}: {each.detail}" for each in cell.findings)}
 
 
+def cell_figures(cell: Cell) -> dict[str, float]:
+    """What was measured, as metrics. A figure that is absent is left out, never sent as zero."""
+    return {name: value for name, value in flat_cell(cell).items() if type(value) in (int, float)}
+
+
+def night_figures(night: Night) -> dict[str, float]:
+    severities = [attention.state_of(cell).severity for cell in night.cells]
+    return {
+        "passed": int(night.status == "passed"),
+        "cells": len(night.cells),
+        "cells_with_errors": severities.count("error"),
+        "cells_with_warnings": severities.count("warning"),
+    }
+
+
 def _json(night: Night) -> str:
     return json.dumps(night.to_dict(), indent=2) + "\n"
 

@@ -1,15 +1,145 @@
-"""Pages from records."""
+"""HTML from views. The pages in Airflow and the report file share every template."""
 
 from __future__ import annotations
 
-from html import escape
+import base64
+import hashlib
+import math
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import UTC, datetime
+from functools import cache
+from importlib.resources import files
+from typing import Any, Literal
 
-from airflow_edge_provider.records import Night
-from airflow_edge_provider.report import formats
+import jinja2
+from markupsafe import Markup
+
+from airflow_edge_provider.analysis import words
+from airflow_edge_provider.records import KINDS, Cell, Night
+from airflow_edge_provider.report import attention, charts, formats
+from airflow_edge_provider.report.links import Links
+from airflow_edge_provider.report.night_view import NightView, nights_around
+from airflow_edge_provider.report.reader import Reader, time_of
+from airflow_edge_provider.report.record_views import cell_views
 from airflow_edge_provider.store import Store
+
+DETAILED_CELLS = 40  # in the report file, which has to stay small enough to mail
+_UNITS = {"c": "°C", "mb": "MB", "mhz": "MHz", "ms": "ms", "percent": "%", "s": "s", "w": "W"}
+
+
+@cache
+def _asset(name: str) -> Markup:
+    return Markup((files(__package__) / "templates" / name).read_text(encoding="utf-8"))
+
+
+@cache
+def content_policy() -> str:
+    """No script but ours, and nothing from the network, even if some text were ever left unescaped."""
+    digest = base64.b64encode(hashlib.sha256(_asset("page.js").encode()).digest()).decode()
+    return (
+        f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'; img-src data:; "
+        "base-uri 'none'; form-action 'self'"
+    )
+
+
+def _ago(moment: datetime) -> str:
+    minutes = int((datetime.now(UTC) - moment).total_seconds() // 60)
+    if minutes < 120:
+        return f"{minutes} min ago" if minutes > 0 else "just now"
+    return f"{minutes // 60} hours ago" if minutes < 48 * 60 else f"{minutes // 1440} days ago"
+
+
+def _column_ms(value: float | None, largest: float, signed: bool = False) -> str:
+    """With the decimals of its column's largest figure, so that a small one looks small."""
+    if value is None:
+        return "–"
+    decimals = max(0, 2 - math.floor(math.log10(largest)))
+    rounded = round(value, decimals) or 0.0
+    return f"{'+' if signed and rounded > 0 else ''}{rounded:.{decimals}f} ms"
+
+
+def _label(key: str) -> str:
+    name, _, unit = key.rpartition("_")
+    return (f"{name} ({_UNITS[unit]})" if name and unit in _UNITS else key).replace("_", " ")
+
+
+def _pairs(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Nested facts as labelled lines, without the empty ones."""
+    for key, value in values.items():
+        label = prefix + _label(str(key))
+        if isinstance(value, Mapping):
+            yield from _pairs(value, f"{label}: ")
+        elif isinstance(value, list) and any(isinstance(each, Mapping) for each in value):
+            yield label, f"{len(value)} in the record's JSON"
+        elif value is not None and value not in ("", []):
+            shown = (
+                f"{each:.5g}" if isinstance(each, float) else str(each)
+                for each in (value if isinstance(value, list) else [value])
+            )
+            yield label, ", ".join(shown)
+
+
+def _matrix(cells: Sequence[Cell]) -> dict[str, dict[str, list[Cell]]]:
+    """By model, then by device, in the night's order."""
+    devices = dict.fromkeys(cell.device for cell in cells)
+    rows: dict[str, dict[str, list[Cell]]] = {}
+    for cell in cells:
+        rows.setdefault(cell.model, {device: [] for device in devices})[cell.device].append(cell)
+    return rows
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    environment.globals |= {
+        "asset": _asset,
+        "attention": attention,
+        "charts": charts,
+        "content_policy": content_policy,
+        "kinds": list(KINDS),
+        "matrix": _matrix,
+        "words": words,
+    }
+    environment.filters |= {
+        "ago": _ago,
+        "column_ms": _column_ms,
+        "ms": lambda value: words.ms(value) or "–",
+        "pairs": lambda values: list(_pairs(values)),
+        "shell": shlex.quote,
+        "time": time_of,
+        "utc": lambda moment: f"{moment.astimezone(UTC):%Y-%m-%d %H:%M} UTC",
+    }
+    return environment
+
+
+def render_page(name: str, links: Links, **values: Any) -> str:
+    return _environment().get_template(f"{name}.html").render(links=links, **values)
 
 
 def render_report(store: Store, night: Night) -> str:
-    """The night as one HTML file that needs no other."""
-    text = escape(formats.render(night, "md"))
-    return f'<!doctype html><meta charset="utf-8"><title>{escape(night.project)}</title><pre>{text}</pre>'
+    """The night as one HTML file that needs no other.
+
+    Whoever may read the night gets the file, so it holds nothing of any other DAG.
+    """
+    reader = Reader(store, lambda dag_id: dag_id == night.dag_id)
+    cells = sorted(night.cells, key=attention.urgency)
+    # Fifty cells of one offline device have nothing to show, and must not crowd out a warning.
+    detailed = sorted(cells, key=lambda cell: not (cell.profile_id or cell.failure_id))[:DETAILED_CELLS]
+    return render_page(
+        "report",
+        Links(night.id, detailed),
+        view=NightView(night=night, nights=nights_around(reader, night, later=False)),
+        details=cell_views(reader, night, detailed, later=False),
+    )
+
+
+def render_as(store: Store, night: Night, format: Literal["html", "md", "csv", "json"]) -> str:
+    return render_report(store, night) if format == "html" else formats.render(night, format)

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from airflow_edge_provider.records import CellKey, Night, Value
+from airflow_edge_provider.records import KINDS, CellKey, Night, Value
 from airflow_edge_provider.store.rows import POINT_KEYS, summarize
 from airflow_edge_provider.store.shelf import Row
 from airflow_edge_provider.store.store import Store, folder_name
 
 RECENT_NIGHTS = 14
+
+Key = tuple[str, str, str]
 
 
 class Point(Value):
@@ -37,13 +39,17 @@ def cell_folder(cell: CellKey) -> str:
     return folder_name(json.dumps(cell.key))
 
 
-def points_of(night: Row, only: CellKey | None = None) -> Iterator[tuple[tuple[str, str, str], Point]]:
+def points_of(night: Row, only: CellKey | None = None) -> Iterator[tuple[Key, Point]]:
     """Each cell's key and point in a night's index row."""
-    for model, device, variant, *values, findings in night["cells"]:
-        if only is None or (model, device, variant) == only.key:
-            fields = dict(zip(POINT_KEYS, values, strict=True))
-            point = Point(night_id=night["id"], dag_id=night.get("dag_id"), findings=findings, **fields)
-            yield (model, device, variant), point
+    return points_among(night, only and {only.key})
+
+
+def points_among(night: Row, keys: Collection[Key] | None) -> Iterator[tuple[Key, Point]]:
+    for cell in night["cells"]:
+        key = cell[0], cell[1], cell[2]
+        if keys is None or key in keys:
+            fields = dict(zip(POINT_KEYS, cell[3:-1], strict=True))
+            yield key, Point(night_id=night["id"], dag_id=night.get("dag_id"), findings=cell[-1], **fields)
 
 
 def history(store: Store, cell: CellKey) -> Iterator[Point]:
@@ -69,8 +75,8 @@ def recent(store: Store, cell: CellKey) -> list[Point]:
     return _recent_from_nights(store).get(cell.key, []) if points is None else points
 
 
-def _recent_from_nights(store: Store) -> dict[tuple[str, str, str], list[Point]]:
-    found: dict[tuple[str, str, str], list[Point]] = {}
+def _recent_from_nights(store: Store) -> dict[Key, list[Point]]:
+    found: dict[Key, list[Point]] = {}
     for _, night in zip(range(RECENT_NIGHTS), store.shelf("night").rows(), strict=False):
         for key, point in points_of(night):
             found.setdefault(key, []).append(point)
@@ -91,3 +97,6 @@ def index_night(store: Store, night: Night) -> None:
             store.backend.write(_recent_key(store, cell), content.encode())
 
         list(pool.map(write, night.cells, earlier))
+    # So that the morning's first page opens no record to list it, even where it may not write.
+    for kind in KINDS:
+        store.shelf(kind).refresh_index()

@@ -62,11 +62,16 @@ class Shelf:
             rows = self._month(month)
             yield from (rows[key] for key in sorted(rows, reverse=True))
 
+    def refresh_index(self) -> None:
+        """Do now what the next reader would have to. Only the last two months can have open days."""
+        for month in self._backend.names(self._root)[-2:]:
+            self._month(month, save_after=1)
+
     def forget_index(self) -> None:
         for name in self._backend.names(self._index_root):
             self._backend.delete(f"{self._index_root}/{name}")
 
-    def _month(self, month: str) -> dict[str, Row]:
+    def _month(self, month: str, save_after: int = _SAVE_AFTER) -> dict[str, Row]:
         index = self._load_index(month)
         rows: dict[str, Row] = index["rows"]
         last_closed = f"{datetime.now(UTC) - _OPEN_FOR:%Y%m%d}"
@@ -79,7 +84,7 @@ class Shelf:
         with ThreadPoolExecutor(8) as pool:
             rows |= {row["id"]: row for row in pool.map(self._row, new) if row}
         closes = last_closed > f"{month}31" or any(month + day <= last_closed for day in days)
-        if closes or len(new) >= _SAVE_AFTER:
+        if closes or len(new) >= save_after:
             content = json.dumps({"version": _INDEX_VERSION, "closed": last_closed, "rows": rows})
             with suppress(StoreError):  # a reader may have no right to write
                 self._backend.write(f"{self._index_root}/{month}.json", content.encode())

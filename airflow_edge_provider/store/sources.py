@@ -1,4 +1,4 @@
-"""The user's own files, by path or URL."""
+"""The user's own files, by path, by URL or from MLflow's registry."""
 
 from __future__ import annotations
 
@@ -8,10 +8,13 @@ from typing import Any
 
 from airflow_edge_provider.errors import InputError, StoreError
 from airflow_edge_provider.store.backend import is_url, local_path, open_filesystem, without_secrets
+from airflow_edge_provider.store.registry import download_registered, is_registered
 
 
 def download(source: str, folder: Path, options: Mapping[str, Any]) -> Path:
     """The file or folder on this machine. A local one is used where it is."""
+    if is_registered(source):
+        return download_registered(source, folder)[0]
     if not is_url(source):
         path = local_path(source)
         if not source or not path.exists():

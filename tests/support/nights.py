@@ -1,51 +1,233 @@
-"""Nights without Airflow: the steps that a fleet's tasks run, called in order."""
+"""Made-up nights in a real store: records of the shape that a fleet writes, without running a model."""
 
-import tempfile
-from datetime import UTC, datetime
-from pathlib import Path
+import hashlib
+import json
+import random
+from datetime import UTC, datetime, timedelta
 
-from airflow_edge_provider.devices.addresses import direct_device
-from airflow_edge_provider.records import Cell, Night, new_id
-from airflow_edge_provider.report.night import NightStep
-from airflow_edge_provider.steps.artifacts import resolve
-from airflow_edge_provider.steps.cells import CellsStep
-from airflow_edge_provider.steps.runner import open_runner
-from airflow_edge_provider.steps.workspace import Workspace
+from airflow_edge_provider.analysis import findings, latency
+from airflow_edge_provider.analysis import layers as layer_analysis
+from airflow_edge_provider.analysis import night as judging
+from airflow_edge_provider.records import (
+    Accuracy,
+    Artifact,
+    Blob,
+    Cell,
+    Contrast,
+    DeviceInfo,
+    Failure,
+    FilePart,
+    Invocation,
+    Layer,
+    Night,
+    Profile,
+    new_id,
+)
+from airflow_edge_provider.report.night import judged
+from airflow_edge_provider.steps.cell import timing_of
+from airflow_edge_provider.store.files import key_of
 
-QUICK = {"runs": 10, "processes": 1, "settle_s": 0, "layers": False, "threads": 1}
-
-
-def run_step(step, store, device="local"):
-    with open_runner(step, store, direct_device(device, allow_secrets=True)) as runner:
-        return runner.run()
-
-
-def artifact_of(store, path):
-    with tempfile.TemporaryDirectory() as scratch:
-        work = Workspace(store, Path(scratch))
-        artifact = resolve(work, str(path))
-        work.commit()
-    return artifact
-
-
-def night(store, model, *, device="local", variant="fp32", budget=None, severity=None, **options):
-    """A night of one cell, net on board. ``model`` is a path or an artifact."""
-    options = {key: str(value) if isinstance(value, Path) else value for key, value in options.items()}
-    spec = {"model": "net", "device": "board", "variant": variant, "budget": budget or {}, "options": options}
-    cells = run_step(CellsStep.of(cells=[spec], models=[model]), store, device).cells
-    return run_step(NightStep.of(cells=cells, severity=severity or {}), store)
-
-
-def cell(model="net", device="board", variant="fp32", status="ok", **fields):
-    return Cell(model=model, device=device, variant=variant, status=status, **fields)
+MODELS = ("resnet50", "mobilenet_v2", "yolo_nano", "minilm", "whisper_tiny")
+DEVICES = ("pi5", "orin", "s24", "worker", "pixel8")
+LAYERS = [
+    ("stem/conv", "Conv", 3),
+    ("block1/conv", "Conv", 5),
+    ("block2/conv", "Conv", 4),
+    ("head", "Gemm", 1),
+]
+EXTRA_LAYER = "block2/extra_conv"
 
 
-def night_record(store, cells, at=None):
-    """A night that nothing measured."""
-    at = at or datetime.now(UTC)
-    fields = {"project": store.project, "created_at": at, "status": "passed", "report_uri": ""}
-    return Night(id=new_id("night", at), cells=cells, **fields)
+def keys(models, devices, variants=("fp32", "int8")):
+    def names(stock, count):
+        return [stock[at % 5] + (f"_{at // 5 + 1}" if at >= 5 else "") for at in range(count)]
+
+    return [(m, d, v) for m in names(MODELS, models) for d in names(DEVICES, devices) for v in variants]
 
 
-def kinds(cell, severity=None):
-    return [each.kind for each in cell.findings if each.kind != "note" and severity in (None, each.severity)]
+class Nights:
+    """``add(cells, {key: event})``. Events: slower, offline, rejected, failed, unverified, device_changed."""
+
+    def __init__(self, store, dag_id="fleet", *, text="", tags=None):
+        self.store, self.dag_id, self.text, self.tags = store, dag_id, text, tags or {}
+        self._random = random.Random(0)
+        self._blobs, self._artifacts, self._drift = {}, {}, {}
+        self._at = None
+
+    def blob(self, name, content):
+        if (name, content) not in self._blobs:
+            sha256 = hashlib.sha256(content.encode()).hexdigest()
+            part = FilePart(name=name, sha256=sha256, size_bytes=len(content.encode()))
+            self._blobs[name, content] = blob = Blob(sha256=sha256, parts=[part])
+            self.store.backend.write(key_of(blob, part), content.encode())
+        return self._blobs[name, content]
+
+    def _put(self, kind, **fields):
+        record = self._make(kind, **fields)
+        self.store.put(record)
+        return record
+
+    def _make(self, kind, **fields):
+        self._at += timedelta(milliseconds=1)
+        stamp = {"id": new_id(kind.model_fields["kind"].default, self._at), "created_at": self._at}
+        stamp |= {
+            "project": self.store.project,
+            "dag_id": self.dag_id,
+            "run_id": self._run,
+            "tags": self.tags,
+        }
+        return kind(**stamp, **fields)
+
+    def _artifact(self, model, variant, version):
+        if (model, variant, version) not in self._artifacts:
+            source = None if variant == "fp32" else self._artifact(model, "fp32", version)
+            blob = self.blob("model.onnx", f"{self.dag_id} {model} {variant} {version}")
+            self._artifacts[model, variant, version] = self._put(
+                Artifact,
+                model=model,
+                format="onnx",
+                precision=variant,
+                uri=self.store.files.uri(blob),
+                sha256=blob.sha256,
+                size_bytes=(3_600_000 if source else 14_000_000) + 200_000 * version,
+                input_specs=[],
+                output_specs=[],
+                files={"model": blob},
+                parents=[source.id] if source else [],
+                build={"step": "quantize" if source else "export"},
+                accuracy=self._accuracy(variant, True),
+            )
+        return self._artifacts[model, variant, version]
+
+    def _accuracy(self, variant, passed):
+        agreement = 1.0 if variant == "fp32" and passed else 0.984 if passed else 0.62
+        return Accuracy(
+            max_diff=1 - agreement,
+            mean_diff=0.0,
+            cosine=agreement**0.1,
+            top1_agreement=agreement,
+            passed=passed,
+            verified=True,
+            samples=500,
+            reasons=[] if passed else [f"top-1 agreement is 62.0%, under 90%{self.text}"],
+        )
+
+    def _measured(self, artifact, device):
+        info = DeviceInfo(
+            name=device,
+            hardware={"machine": "aarch64", "cpu": f"Cortex-A76{self.text}", "cores": 4},
+            os="Debian GNU/Linux 12",
+            runtimes={"onnxruntime": {"version": "1.22.0"}},
+        )
+        shared = artifact.model_dump(include={"model", "format", "precision", "sha256"})
+        return {**shared, "device": info, "parents": [artifact.id], "settings": {"threads": 4}}
+
+    def _profile(self, artifact, device, median_ms, extra, detailed):
+        parts = [*LAYERS, *([(EXTRA_LAYER + self.text, "Conv", 3)] if extra else [])]
+        whole = sum(share for *_, share in parts)
+        layers = [
+            Layer(name=n, op_type=op, compute_unit="CPU", ms=median_ms * s / whole) for n, op, s in parts
+        ]
+        centres = [median_ms * self._random.gauss(1, 0.004) for _ in range(3)]
+        runs = 200 if detailed else 1
+        processes = [
+            {
+                "blocks": [
+                    [
+                        each * (0.96 + 0.04 * self._random.lognormvariate(0, 0.5 * detailed))
+                        for _ in range(runs)
+                    ]
+                ]
+            }
+            for each in centres
+        ]
+        files = {"log": self.blob("job.log", f"measured in {self.dag_id}{self.text}")}
+        if detailed:
+            files["samples"] = self.blob("samples.json", json.dumps({"processes": processes}))
+            files["layers"] = self.blob("layers.json", json.dumps([each.to_dict() for each in layers]))
+        return layers, self._make(
+            Profile,
+            **self._measured(artifact, device),
+            files=files,
+            latency_ms=latency.summarize(processes),
+            fps=1000 / median_ms,
+            load_ms=84.0,
+            peak_memory_mb=96.0,
+            slowest_layers=layer_analysis.slowest(layers),
+            layers_by_compute_unit=layer_analysis.count_by_unit(layers),
+            runs=3 * runs,
+            processes=3,
+            device_state={"temperature_c": 51.0, "governor": "performance", "after": {"temperature_c": 58.5}},
+        )
+
+    def _cell(self, key, event, detailed):
+        model, device, variant = key
+        fields = {"model": model, "device": device, "variant": variant}
+        if event == "offline":
+            found = findings.finding("offline", f"{device} cannot be reached: timed out{self.text}")
+            return Cell(**fields, status="offline", findings=[found])
+        slower = event == "slower"
+        baseline, artifact = self._artifact(model, variant, 0), self._artifact(model, variant, int(slower))
+        accuracy = self._accuracy(variant, event != "rejected")
+        invocation = self._put(
+            Invocation, **self._measured(artifact, device), uri="", output_specs=[], accuracy=accuracy
+        )
+        fields |= {"artifact_id": artifact.id, "sha256": artifact.sha256, "size_bytes": artifact.size_bytes}
+        fields |= {"invocation_id": invocation.id, "top1_agreement": accuracy.top1_agreement}
+        fields |= {"source_sha256": self._artifact(model, "fp32", int(slower)).sha256}
+        if event in ("rejected", "failed"):
+            cause = accuracy.reasons[0] if accuracy.reasons else f"the runtime crashed{self.text}"
+            files = {"log": self.blob("job.log", cause)}
+            failure = self._put(
+                Failure, status=event, cause=cause, remedy="see the log", files=files, model=model
+            )
+            return Cell(
+                **fields, status=event, failure_id=failure.id, findings=[findings.finding(event, cause)]
+            )
+
+        found = []
+        if event == "device_changed":
+            self._drift[key] = 1.15
+            found.append(
+                findings.finding(event, "the baseline itself slowed; governor performance -> ondemand")
+            )
+        if event == "unverified":
+            fields |= {"verified": False, "top1_agreement": None}
+            found.append(findings.finding(event, "its accuracy was never checked on real data"))
+        usual_ms = random.Random(f"{model} {device}").uniform(4, 90) * (1 if variant == "fp32" else 0.45)
+        usual_ms *= self._drift.get(key, 1) * self._random.gauss(1, 0.008)
+        before, base = self._profile(baseline, device, usual_ms, False, detailed)
+        after, profile = (
+            self._profile(artifact, device, usual_ms * 16 / 13, True, detailed) if slower else (before, base)
+        )
+        ratio = profile.latency_ms.median / base.latency_ms.median
+        contrast = Contrast(
+            ratio=ratio,
+            ci95=(ratio * 0.99, ratio * 1.01) if slower else (1, 1),
+            verdict="slower" if slower else "same",
+            threshold=0.02,
+            processes=3,
+            identical=not slower,
+            baseline_id=baseline.id,
+            baseline_profile_id=base.id,
+            baseline_ms=base.latency_ms.median,
+            candidate_ms=profile.latency_ms.median,
+            layer_changes=layer_analysis.attribute(before, after, base.latency_ms.median, ratio),
+        )
+        if slower:
+            self.store.put(base)
+        profile = profile.model_copy(update={"comparison": contrast})
+        self.store.put(profile)
+        found += findings.of_latency(contrast)
+        return Cell(
+            **fields, **timing_of(profile), status="ok", findings=found, baseline_sha256=baseline.sha256
+        )
+
+    def add(self, cells, events=None, *, days_ago=0, detailed=True):
+        """``detailed``: whether profiles get their samples and layers as files."""
+        self._at = datetime.now(UTC) - timedelta(days=days_ago, minutes=5)
+        self._run = f"scheduled__{self._at.isoformat()}"
+        made = judging.mark_best([self._cell(key, (events or {}).get(key), detailed) for key in cells])
+        night = judged(self._make(Night, status="passed", report_uri="", cells=made), {})
+        self.store.put(night)
+        return night

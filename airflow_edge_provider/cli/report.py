@@ -1,0 +1,78 @@
+"""``report``."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from airflow_edge_provider.cli.output import print_line, working
+from airflow_edge_provider.cli.settings import JsonOption, ProjectOption, StoreOption, open_store
+from airflow_edge_provider.errors import InputError
+from airflow_edge_provider.records import Night
+from airflow_edge_provider.report.mlflow_runs import log_night
+from airflow_edge_provider.report.pages import render_as
+from airflow_edge_provider.store import Store
+
+Format = Literal["html", "md", "csv", "json"]
+_SUFFIXES: dict[str, Format] = {".html": "html", ".htm": "html", ".md": "md", ".csv": "csv", ".json": "json"}
+
+
+def _night(store: Store, night_id: str) -> Night:
+    if night_id != "latest":
+        return store.get(night_id, Night)
+    for row in store.rows(kind="night"):
+        return store.get(row["id"], Night)
+    others = [each for each in store.projects() if each != store.project]
+    raise InputError(
+        f"project {store.project!r} has no night yet",
+        "make one with `edgebench run FLEET.yaml`"
+        + (f", or give --project, one of: {', '.join(others)}" if others else ""),
+    )
+
+
+def _format_of(output: Path) -> Format:
+    if output.suffix.lower() not in _SUFFIXES:
+        raise InputError(f"{output} names no format", f"end it in {', '.join(_SUFFIXES)}, or give --format")
+    return _SUFFIXES[output.suffix.lower()]
+
+
+def report(
+    night_id: Annotated[str, typer.Argument(metavar="[NIGHT]", help="A night's id, or latest.")] = "latest",
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="The file to write. Default: standard output.")
+    ] = None,
+    format: Annotated[
+        Format | None, typer.Option(help="Default: what the file's name ends in, or else md.")
+    ] = None,
+    mlflow_experiment: Annotated[
+        str | None, typer.Option(help="Also log the night to this MLflow experiment, unless it is there.")
+    ] = None,
+    store: StoreOption = None,
+    project: ProjectOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write a night as one self-contained HTML file, or as Markdown, CSV or JSON.
+
+    It exits with 0 for a failed night too.
+    """
+    if as_json and not output and format not in (None, "json"):
+        raise InputError(f"--json and --format {format} both want standard output", "add --output FILE")
+    opened = open_store(store, project)
+    night = _night(opened, night_id)
+    opened = opened.for_project(night.project)
+    night = opened.with_current_tags(night)
+    if output:
+        text = render_as(opened, night, format or _format_of(output))
+        try:
+            output.write_text(text, encoding="utf-8")
+        except OSError as error:
+            raise InputError(f"cannot write {output}: {error.strerror}", "choose another --output") from error
+        print_line(f"Wrote {output}: {night.id}, {night.status}.", stderr=True)
+    if as_json or not output:
+        sys.stdout.buffer.write(render_as(opened, night, "json" if as_json else format or "md").encode())
+    if mlflow_experiment:
+        with working():
+            log_night(opened, night, mlflow_experiment)

@@ -1,0 +1,189 @@
+"""Charts as inline SVG, drawn by pygal. They carry no style or script: the page's CSS dresses them.
+
+Every series differs by its line or its mark, and not by colour alone.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from itertools import pairwise
+from typing import Any
+
+import pygal
+from markupsafe import Markup
+from pygal.style import Style
+
+from airflow_edge_provider.analysis import words
+from airflow_edge_provider.records import CellKey
+from airflow_edge_provider.report.links import Links
+from airflow_edge_provider.report.measurement import Distribution
+from airflow_edge_provider.report.reader import time_of
+from airflow_edge_provider.store.history import Point
+
+_MOST_RULES = 24  # a model that changes every night keeps its marks, without a rule under each
+_MANY_NIGHTS = 60
+_DATE_LABELS = 5
+_GAP = (None, None)
+
+
+def _draw(series: Mapping[str, list[Any]], about: str, **options: Any) -> Markup:
+    """Each series gets its key as its CSS class."""
+    chart = pygal.XY(
+        width=620,
+        height=250,
+        margin=10,
+        margin_right=28,
+        css=[],
+        js=[],
+        style=Style(label_font_size=12, major_label_font_size=12, value_font_size=0),
+        show_legend=False,
+        disable_xml_declaration=True,
+        print_labels=True,
+        truncate_label=-1,
+        min_scale=3,
+        max_scale=6,
+        **options,
+    )
+    drawn = {name: values for name, values in series.items() if values}
+    for name, values in drawn.items():
+        dots = any(isinstance(each, dict) for each in values)
+        size = 3.5 if len(values) < _MANY_NIGHTS else 1.5
+        chart.add(name, values, show_dots=dots, dots_size=size, allow_interruptions=True)
+    classes = {f"serie-{index}": name for index, name in enumerate(drawn)}
+
+    def undress(root: Any) -> Any:
+        for parent in list(root.iter()):
+            for child in list(parent):
+                tag = str(child.tag).rpartition("}")[2]
+                in_dot = parent.get("class") == "dots"
+                if (
+                    tag in ("defs", "desc")
+                    or not isinstance(child.tag, str)
+                    or (tag == "title" and not in_dot)
+                ):
+                    parent.remove(child)
+            if named := classes.keys() & (parent.get("class") or "").split():
+                parent.set("class", classes[named.pop()])
+        root.attrib.pop("id")
+        root.attrib.update({"class": "chart", "role": "img", "aria-label": about})
+        return root
+
+    chart.add_xml_filter(undress)
+    return Markup(chart.render(is_unicode=True))
+
+
+def _ms(value: float) -> str:
+    return f"{value:.4g} ms" if value < 1000 else f"{value:.0f} ms"
+
+
+def model_changes(points: Sequence[Point]) -> set[str]:
+    """The nights whose model is another than the night before. A rebuild of one source is no change."""
+    known = [(each.night_id, sha) for each in points if (sha := each.source_sha256 or each.sha256)]
+    return {night_id for (_, before), (night_id, now) in pairwise(known) if now != before}
+
+
+def _date_labels(times: Sequence[float]) -> list[dict[str, Any]]:
+    form = "%d %b" if times[-1] - times[0] > 3 * 86400 else "%d %b %H:%M"
+    chosen = [times[-1]]
+    for each in reversed(times):
+        if chosen[-1] - each >= (times[-1] - times[0]) / _DATE_LABELS > 0:
+            chosen.append(each)
+    return [
+        {"value": each, "label": datetime.fromtimestamp(each, UTC).strftime(form)} for each in chosen[::-1]
+    ]
+
+
+def history(points: Sequence[Point], night_id: str, cell: CellKey, links: Links) -> Markup | None:
+    """Latency over the nights, oldest first. Each dot leads to the cell on that night."""
+    medians = [ms for each in points for ms in (each.median_ms, each.baseline_ms) if ms]
+    if not medians:
+        return None
+    # One night's wide interval is cut off, rather than flatten a year; and noise never fills the height.
+    ends = [ms for each in points for ms in each.median_ci95 or ()]
+    low = max(min(medians + ends), min(medians) * 0.6, 0)
+    high = min(max(medians + ends), max(medians) * 1.4)
+    room = max((high - low) * 0.12, high * 0.04)
+    bottom, top = max(low - room, 0), high + 2 * room
+    at = {each.night_id: time_of(each.night_id).timestamp() for each in points}
+    times = list(at.values())
+    side = (times[-1] - times[0]) * 0.02 or 3600
+
+    def dot(point: Point, height: float, about: str, label: str = "") -> dict[str, Any]:
+        address = links.cell(point.night_id, cell)
+        return {
+            "value": (at[point.night_id], height),
+            "tooltip": f"{time_of(point.night_id):%Y-%m-%d %H:%M} UTC: {about}",
+            **({"label": label} if label else {}),
+            **({"xlink": {"href": address}} if address else {}),
+        }
+
+    def baseline(point: Point) -> Any:
+        """A dot too, since one night alone makes no line. It lies under the median's where they agree."""
+        if not point.baseline_ms:
+            return _GAP
+        if len(points) >= _MANY_NIGHTS:
+            return at[point.night_id], point.baseline_ms
+        return dot(point, point.baseline_ms, f"baseline, {words.ms(point.baseline_ms)}")
+
+    def upright(point: Point, start: float, end: float) -> list[Any]:
+        return [(at[point.night_id], max(start, bottom)), (at[point.night_id], min(end, top)), _GAP]
+
+    def rules(marked: Sequence[Point]) -> list[Any]:
+        few = marked if len(marked) <= _MOST_RULES else []
+        return [end for each in few for end in upright(each, bottom, top)]
+
+    changed = model_changes(points)
+    model = [each for each in points if each.night_id in changed]
+    device = [each for each in points if "device_changed" in each.findings]
+    timed = [(each, each.median_ms) for each in points if each.median_ms]
+    series = {
+        "rule model": rules(model),
+        "rule device": rules(device),
+        "interval": [end for each in points if each.median_ci95 for end in upright(each, *each.median_ci95)],
+        "baseline": [baseline(each) for each in points],
+        "median": [
+            dot(each, each.median_ms, str(words.ms(each.median_ms))) if each.median_ms else _GAP
+            for each in points
+        ],
+        "mark tonight": [
+            dot(each, ms, f"this night, {words.ms(ms)}", "◯")
+            for each, ms in timed
+            if each.night_id == night_id
+        ],
+        "mark slower": [
+            dot(each, ms, f"slower, {words.ms(ms)}", "▲") for each, ms in timed if each.verdict == "slower"
+        ],
+        "mark model": [dot(each, top, "the model changed", "◆") for each in model],
+        "mark device": [dot(each, top - (top - bottom) * 0.06, "the device changed", "■") for each in device],
+        "mark absent": [
+            dot(each, bottom + (top - bottom) * 0.02, each.status, "✕")
+            for each in points
+            if not each.median_ms
+        ],
+    }
+    return _draw(
+        series,
+        f"Median latency over {len(points)} nights, between {words.ms(min(medians))} and {words.ms(max(medians))}",
+        range=(bottom, top),
+        xrange=(times[0] - side, times[-1] + side),
+        x_labels=_date_labels(times),
+        value_formatter=_ms,
+    )
+
+
+def distribution(runs: Distribution) -> Markup:
+    edges = runs.edges_ms
+
+    def outline(shares: Sequence[float] | None) -> list[tuple[float, float]]:
+        steps = [
+            (edge, share) for index, share in enumerate(shares or []) for edge in edges[index : index + 2]
+        ]
+        return steps and [(edges[0], 0), *steps, (edges[-1], 0)]
+
+    return _draw(
+        {"runs": outline(runs.shares), "baseline": outline(runs.baseline_shares)},
+        f"Share of runs by latency, from {words.ms(edges[0])} to {words.ms(edges[-1])}",
+        x_value_formatter=_ms,
+        value_formatter=lambda share: f"{share:.0%}",
+    )

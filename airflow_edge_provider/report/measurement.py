@@ -1,0 +1,119 @@
+"""A profile beside its baseline's: the spread of their runs, and their layers."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+from airflow_edge_provider.analysis.latency import samples_of
+from airflow_edge_provider.records import Layer, Profile, Value
+from airflow_edge_provider.report.reader import Reader
+
+_BINS = 48
+_SHOWN_SHARE = 0.99  # one stalled run would squeeze all others into a single bin
+_LAYER_ROWS = 12
+
+
+class Distribution(Value):
+    edges_ms: list[float]
+    shares: list[float]  # of all runs, in each bin
+    baseline_shares: list[float] | None = None
+    beyond: int  # runs slower than the last edge
+
+
+class LayerRow(Layer):
+    baseline_ms: float | None = None
+    change_ms: float | None = None
+    cause: bool = False  # it accounts for the verdict
+
+
+class Measurement(Value):
+    profile: Profile
+    baseline: Profile | None = None  # None too where both are the same file
+    distribution: Distribution | None = None
+    layers: list[LayerRow] = []
+    compared: bool = False  # whether ``layers`` has the baseline's times
+
+
+def distribution(samples: Sequence[float], baseline: Sequence[float] = ()) -> Distribution | None:
+    if not samples:
+        return None
+    runs = [sorted(each) for each in (samples, baseline) if each]
+    low = min(each[0] for each in runs)
+    high = max(each[int(_SHOWN_SHARE * len(each))] for each in runs)
+    bins = min(_BINS, max(8, len(samples) // 2))
+    width = ((high - low) or low / 100 or 1) / bins
+
+    def shares(values: Sequence[float]) -> list[float]:
+        counts = Counter(min(int((ms - low) / width), bins - 1) for ms in values if ms <= high)
+        return [counts[index] / len(values) for index in range(bins)]
+
+    return Distribution(
+        edges_ms=[low + index * width for index in range(bins + 1)],
+        shares=shares(samples),
+        baseline_shares=shares(baseline) if baseline else None,
+        beyond=sum(ms > high for ms in samples),
+    )
+
+
+def _samples(reader: Reader, profile: Profile | None) -> list[float]:
+    processes = (reader.json_file(profile, "samples") or {}).get("processes", [])
+    return samples_of([each for each in processes if each.get("blocks")])
+
+
+def _layers(reader: Reader, profile: Profile | None) -> list[Layer]:
+    return [
+        layer for layer in map(Layer.model_validate, reader.json_file(profile, "layers") or []) if layer.ms
+    ]
+
+
+def _scaled(layers: Sequence[Layer], total_ms: float) -> dict[str, float]:
+    factor = total_ms / sum(layer.ms or 0 for layer in layers)
+    times: dict[str, float] = {}
+    for layer in layers:
+        times[layer.name] = times.get(layer.name, 0) + (layer.ms or 0) * factor
+    return times
+
+
+def _against(profile: Profile, layers: Sequence[Layer], baseline: Sequence[Layer]) -> list[LayerRow]:
+    """The causes first, then the slowest. Scaled as the verdict's causes are, so that the two agree."""
+    contrast = profile.comparison
+    assert contrast
+    before = _scaled(baseline, contrast.baseline_ms)
+    after = _scaled(layers, contrast.baseline_ms * contrast.ratio)
+    known = {layer.name: layer for layer in [*baseline, *layers]}
+    times = {each.name: (each.baseline_ms, each.candidate_ms) for each in contrast.layer_changes}
+    causes = {each.name: each.op_type for each in contrast.layer_changes}
+    for name in sorted(after, key=lambda name: -after[name])[:_LAYER_ROWS]:
+        times.setdefault(name, (before.get(name), after[name]))
+    return [
+        LayerRow(
+            name=name,
+            op_type=known[name].op_type if name in known else causes[name],
+            compute_unit=known[name].compute_unit if name in known else None,
+            ms=now,
+            baseline_ms=was,
+            change_ms=(now or 0) - (was or 0),
+            cause=name in causes,
+        )
+        for name, (was, now) in times.items()
+    ]
+
+
+def measurement(reader: Reader, profile: Profile) -> Measurement:
+    contrast = profile.comparison
+    differs = contrast and not contrast.identical
+    baseline = reader.related(
+        profile, contrast.baseline_profile_id if contrast and differs else None, Profile
+    )
+    before = _layers(reader, baseline)
+    layers = _layers(reader, profile) if before else []
+    return Measurement(
+        profile=profile,
+        baseline=baseline,
+        distribution=distribution(_samples(reader, profile), _samples(reader, baseline)),
+        layers=_against(profile, layers, before)
+        if layers
+        else [LayerRow(**dict(each)) for each in profile.slowest_layers or []],
+        compared=bool(layers),
+    )

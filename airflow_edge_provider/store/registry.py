@@ -1,0 +1,84 @@
+"""MLflow's client, and models from its registry: ``models:/name@alias`` or ``models:/name/3``."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from airflow_edge_provider.errors import EdgebenchError, InputError, StoreError, require
+
+log = logging.getLogger(__name__)
+
+_SOURCE = re.compile(r"models:/(?P<name>[^/@]+)(?:@(?P<alias>[^/@]+)|/(?P<version>\d+))")
+_MODEL_SUFFIXES = (".onnx", ".tflite", ".engine", ".plan", ".trt", ".pt2", ".keras", ".h5")
+_DEFAULTS = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    # MLflow's own defaults wait four minutes for a server that is down.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "3",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "60",
+}
+
+
+@contextmanager
+def mlflow_client(doing: str) -> Iterator[Any]:
+    """The client that MLflow's environment variables describe. Its failures become ours."""
+    for name, value in _DEFAULTS.items():
+        os.environ.setdefault(name, value)
+    mlflow = require("mlflow", "mlflow")
+    if not mlflow.is_tracking_uri_set():  # it would make an empty database in the working folder
+        raise InputError(f"cannot {doing}: no MLflow server is named", "set MLFLOW_TRACKING_URI")
+    try:
+        yield mlflow.MlflowClient()
+    except EdgebenchError:
+        raise
+    except Exception as error:  # noqa: BLE001 - each of MLflow's stores has its own, and they may quote a login
+        cause = f"cannot {doing}: {re.sub(r'(?<=://)[^/ ]*@', '', str(error))}"
+        if getattr(error, "error_code", "") in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
+            raise InputError(cause, "check the name in MLflow") from None
+        raise StoreError(cause, "check that the server in MLFLOW_TRACKING_URI is up, and its login") from None
+
+
+def is_registered(source: str) -> bool:
+    return source.startswith("models:/")
+
+
+def registered_name(source: str) -> str | None:
+    match = _SOURCE.fullmatch(source)
+    return match["name"] if match else None
+
+
+def download_registered(source: str, folder: Path) -> tuple[Path, str]:
+    """The model's main file, or its SavedModel folder, and the version that the source stands for now."""
+    match = _SOURCE.fullmatch(source)
+    if not match:
+        raise InputError(f"{source!r} names no model", "write models:/name@alias, or models:/name/3")
+    name = match["name"]
+    with mlflow_client(f"download {source}") as client:
+        version = match["version"] or str(client.get_model_version_by_alias(name, match["alias"]).version)
+        log.info("downloading version %s of %s from MLflow", version, name)
+        root = require("mlflow.artifacts", "mlflow").download_artifacts(
+            f"models:/{name}/{version}", dst_path=str(folder)
+        )
+    return _main_file(Path(root), source), version
+
+
+def _main_file(root: Path, source: str) -> Path:
+    """Files are only looked at: loading a model through MLflow would run the code stored with it."""
+    files = sorted(path for path in root.rglob("*") if path.is_file()) if root.is_dir() else [root]
+    models = [path for path in files if path.suffix.lower() in _MODEL_SUFFIXES]
+    models += [path.parent for path in files if path.name == "saved_model.pb"]
+    chosen = [path for path in models if path.suffix.lower() == ".onnx"] or models
+    if len(chosen) == 1:
+        return chosen[0]
+    names = ", ".join(path.name for path in (chosen or files)[:8]) or "nothing"
+    raise InputError(
+        f"{source} holds {'several models' if chosen else 'no model file'} (found: {names})",
+        "register one ONNX, TFLite, .pt2, Keras or SavedModel file; pickles are never loaded",
+    )
