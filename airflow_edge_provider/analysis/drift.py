@@ -59,6 +59,10 @@ def _facts(profile: Profile) -> dict[str, Any]:
         facts |= {
             key: runtime.details[key] for key in ("gpu", "driver", "jetson_linux") if key in runtime.details
         }
+    if used := profile.settings.get("tensorrt_version"):  # a device can have several installs
+        facts["tensorrt"] = used
+    if program := profile.device_state.get("benchmark_model_sha256"):
+        facts["benchmark_model"] = program[:12]
     return facts | {key: profile.device_state.get(key) for key in _EXACT_STATE}
 
 

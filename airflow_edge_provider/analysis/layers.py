@@ -18,7 +18,7 @@ def slowest(layers: Sequence[Layer], count: int = 10) -> list[Layer]:
 
 
 def count_by_unit(layers: Sequence[Layer]) -> dict[str, int]:
-    return dict(Counter(layer.compute_unit or "unknown" for layer in layers))
+    return dict(Counter(layer.compute_unit or "UNKNOWN" for layer in layers))
 
 
 def _shares(layers: Sequence[Layer], key: Callable[[Layer], str], total_ms: float) -> dict[str, float]:

@@ -10,11 +10,12 @@ from typing import Any
 from airflow_edge_provider.analysis.findings import Budget
 from airflow_edge_provider.analysis.gate import AccuracyOptions
 from airflow_edge_provider.devices.device_farm.phone import Phone
-from airflow_edge_provider.errors import nearest
+from airflow_edge_provider.errors import InputError, nearest
 from airflow_edge_provider.fleet import document
 from airflow_edge_provider.fleet.document import Where
 from airflow_edge_provider.fleet.options import Checker, Option, anchored, option_names
 from airflow_edge_provider.fleet.schema import DeviceEntry, FleetFile, ModelEntry, Options
+from airflow_edge_provider.runtimes.tensorrt.shapes import by_input
 from airflow_edge_provider.steps.builds import build_step
 from airflow_edge_provider.steps.export import ExportStep
 from airflow_edge_provider.steps.invoke import InvokeStep
@@ -65,6 +66,18 @@ def load_fleet(path: Path) -> Fleet:
     return _Loader(document.load(path.absolute())).fleet()
 
 
+def _at_opt(options: dict[str, Option]) -> dict[str, Option]:
+    """Ranges of shapes are for an engine's build. Everything else takes their ``opt``."""
+    shapes = options.get("shapes")
+    if not (shapes and isinstance(shapes.value, dict)):
+        return dict(options)
+    plain = {
+        name: each.get("opt", each) if isinstance(each, dict) else each
+        for name, each in by_input(shapes.value).items()
+    }
+    return options | {"shapes": Option(plain, shapes.where)}
+
+
 class _Loader:
     def __init__(self, source: document.Document) -> None:
         self._document = source
@@ -86,7 +99,7 @@ class _Loader:
             where, valid = ("models", name), self._shared_keys | option_names(ExportStep)
             own = self._check.take(entry.model_extra or {}, where, valid, ModelEntry.model_fields)
             source = {"model": anchored("source", entry.source, folder), "timeout_s": entry.timeout_s}
-            exports[name] = source | self._check.options_for(ExportStep, own, where)
+            exports[name] = source | self._check.options_for(ExportStep, _at_opt(own), where)
             shared[name] = {key: option for key, option in own.items() if key in self._shared_keys}
         devices = {name: self._device(name, entry, defaults, shared) for name, entry in file.devices.items()}
         phones = sum(isinstance(device.address, dict) for device in devices.values())
@@ -152,10 +165,21 @@ class _Loader:
             remedy = "give device (local, or an ssh connection's id) or phone, but not both"
             raise self._document.error(where, "it must name one device", remedy)
         if entry.device is not None:
+            if any(mark in entry.device for mark in "@:"):
+                self._check_url(entry.device, (*where, "device"))
             return entry.device
         if runtime != "litert":
             raise self._document.error((*where, "runtime"), "a phone runs litert", "leave runtime out")
         return self._check.parse(Phone, {"phone": entry.phone, **phone}, where).model_dump()
+
+    def _check_url(self, address: str, where: Where) -> None:
+        """Now, because Airflow stores a task's arguments as soon as it has parsed the DAG."""
+        from airflow_edge_provider.devices.addresses import direct_device
+
+        try:
+            direct_device(address)
+        except InputError as error:
+            raise self._document.error(where, error.cause, error.remedy) from None
 
     def _precision(self, variant: str, options: dict[str, Option], runtime: str, where: Where) -> str:
         variants, steps = _RUNTIMES[runtime]
@@ -180,6 +204,10 @@ class _Loader:
             raise self._document.error(
                 place.where, f"{place.value!r} is not valid", nearest(str(place.value), _PLACES)
             )
+        options = dict(options) if step == "tensorrt" else _at_opt(options)
+        cache = options.get("calibration_cache")
+        if cache and precision != "int8" and cache.where[:-1] != where:
+            del options["calibration_cache"]  # it is for the model's INT8 variants
         chosen = self._check.options_for(
             build_step(step), options | {"precision": Option(precision, where)}, where
         )
@@ -187,14 +215,7 @@ class _Loader:
         return Build(step, chosen, tied or (place.value == "device" and step != "tflite"))
 
     def _run_options(self, options: dict[str, Option], where: Where) -> Options:
-        shapes = options.get("shapes")
-        if (
-            shapes
-            and isinstance(shapes.value, dict)
-            and any(isinstance(each, dict) for each in shapes.value.values())
-        ):
-            # Ranges are for an engine's build, which then runs at its optimal shapes.
-            options = {key: option for key, option in options.items() if key != "shapes"}
+        options = _at_opt(options)
         found = self._check.options_for(ProfileStep, options, where) | self._check.options_for(
             InvokeStep, options, where
         )

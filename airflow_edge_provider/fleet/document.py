@@ -34,6 +34,14 @@ class Document:
         return InputError(f"{self.path}{line}:{key} {cause}", remedy)
 
 
+def _is_text(where: Where) -> bool:
+    """Names, tags and versions stay as written: 10.10 is not 10.1, nor is a device called "no" false."""
+    parent, key = ("", "", *where)[-2:]
+    return (
+        key.endswith("_version") or key in ("project", "device") or parent in ("models", "variants", "tags")
+    )
+
+
 def _text(path: Path) -> str:
     try:
         with path.open("rb") as stream:
@@ -79,11 +87,10 @@ def load(path: Path) -> Document:
             return [convert(each, (*where, str(index))) for index, each in enumerate(node.value)]
         if isinstance(node, yaml.MappingNode):
             return mapping(node, where)
+        if node.tag.endswith("timestamp") or (_is_text(where) and not node.tag.endswith("null")):
+            return node.value
         if not node.style and _EXPONENT.fullmatch(node.value):  # type: ignore[attr-defined]
             return float(node.value)
-        # Versions and dates stay as written: 10.10 is not 10.1.
-        if node.tag.endswith("timestamp") or (where and where[-1].endswith("_version") and node.value):
-            return node.value
         return loader.construct_object(node)
 
     def mapping(node: yaml.MappingNode, where: Where) -> dict[str, Any]:

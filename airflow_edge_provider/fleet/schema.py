@@ -4,7 +4,16 @@ from __future__ import annotations
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, PositiveFloat
+from croniter import croniter
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+)
 
 from airflow_edge_provider.analysis.findings import Budget, Kind
 from airflow_edge_provider.records import Severity
@@ -21,6 +30,12 @@ def _long_form(variants: Any) -> Any:
     if isinstance(variants, dict):
         return {name: {} if options is None else options for name, options in variants.items()}
     return variants
+
+
+def _cron(schedule: str) -> str:
+    if schedule not in ("@once", "@quarterly") and not croniter.is_valid(schedule):
+        raise ValueError('it is not a cron expression such as "0 2 * * *", or a preset such as "@daily"')
+    return schedule
 
 
 class _Entry(BaseModel):
@@ -50,8 +65,8 @@ class FleetFile(BaseModel):
     model_config = ConfigDict(extra="forbid", defer_build=True, coerce_numbers_to_str=True)
 
     project: str | None = None
-    dag_id: str | None = None
-    schedule: str | None = None
+    dag_id: str | None = Field(None, pattern=r"^[\w.-]+$", max_length=250)
+    schedule: Annotated[str, AfterValidator(_cron)] | None = None
     assets: list[str] = []
     store: str | None = None
     store_conn_id: str | None = None

@@ -77,7 +77,9 @@ class _Run:
         runtime = runtime_for(pinned.format)
         if pinned.format != cell.artifact.format:
             return self.find_baselines([*found, _Baseline(problem=f"it is a {pinned.format} model")])
-        if runtime.fits(pinned, self._device.describe(runtime.name)):
+        # An old install may still be there, and a comparison across two would blame the model for the tool.
+        same_tool = pinned.details.get("built_for") == cell.artifact.details.get("built_for")
+        if same_tool and runtime.fits(pinned, self._device.describe(runtime.name)):
             return self.find_baselines([*found, _Baseline(pinned=pinned.id, usable=pinned.id)])
         log.info("the baseline of %s no longer fits the device: building it again", cell.spec.label)
         return self._rebuild(found, pinned, lambda step: step.plan(self._work, self._device))

@@ -115,6 +115,8 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
 
     def _batch_size(self, subject: Subject, data: Dataset) -> int:
         """A check runs the batch that is profiled, since dynamic quantization depends on the batch."""
+        if subject.setup.max_batch and not self.shapes:
+            return subject.setup.max_batch  # an engine, which is loaded anew for each batch
         example = data.example()
         rows = max(1, min((len(array) for array in example.values() if array.ndim), default=1))
         if self.reference or self.shapes:

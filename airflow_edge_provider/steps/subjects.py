@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from airflow_edge_provider.errors import InputError
@@ -30,10 +31,15 @@ def input_data(
             f"{artifact.model} does not list any inputs, so it cannot be given data",
             "pass the record of the step that built it, not its file",
         )
-    if source is not None:
-        return load_dataset(work, source, artifact.input_specs, shapes=shapes)
-    shapes = runtime_for(artifact.format).default_shapes(artifact) | shapes
-    return random_dataset(artifact.input_specs, shapes=shapes, samples=samples)
+    tuned = runtime_for(artifact.format).default_shapes(artifact)
+    if source is None:
+        return random_dataset(artifact.input_specs, shapes=tuned | shapes, samples=samples)
+    if tuned and not shapes:
+        with suppress(InputError):  # samples of another size run as they are
+            data = load_dataset(work, source, artifact.input_specs, shapes=tuned)
+            data.example()
+            return data
+    return load_dataset(work, source, artifact.input_specs, shapes=shapes)
 
 
 class Subject(Value):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from airflow_edge_provider.analysis import drift, findings, layers
 from airflow_edge_provider.analysis.findings import Budget
 from airflow_edge_provider.records import Accuracy, DeviceInfo, Layer, RuntimeInfo
-from tests.support.nights import cell
+from tests.support.cells import cell
 
 
 def table(op_type="Conv", **times):

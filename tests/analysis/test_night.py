@@ -4,7 +4,7 @@ from scipy import stats
 
 from airflow_edge_provider.analysis import night
 from airflow_edge_provider.analysis.findings import finding
-from tests.support.nights import cell, kinds
+from tests.support.cells import cell, kinds
 
 
 def slower(device, p_slower):

@@ -12,7 +12,7 @@ from airflow_edge_provider.steps.quantize import QuantizeStep
 from airflow_edge_provider.store.baselines import Baselines
 from airflow_edge_provider.store.history import index_night
 from tests.support import models
-from tests.support.nights import QUICK, artifact_of, cell, kinds, night, night_record, run_step
+from tests.support.cells import QUICK, artifact_of, cell, kinds, night, night_record, run_step
 
 NO_CLOCK = QUICK | {"severity": {"device_changed": "info"}}
 

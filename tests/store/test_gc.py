@@ -1,0 +1,87 @@
+import os
+import time
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+import pytest
+
+from airflow_edge_provider.errors import StoreError
+from airflow_edge_provider.records import Failure, new_id
+from airflow_edge_provider.steps.workspace import Workspace
+from airflow_edge_provider.store.baselines import Baselines
+from airflow_edge_provider.store.gc import prune
+from tests.support.cells import cell
+
+
+@pytest.fixture
+def add(store, tmp_path):
+    """A record of this age, with a file of its own."""
+
+    def add(name, days, store=store, content=None, **fields):
+        work, at = Workspace(store, tmp_path), datetime.now(UTC) - timedelta(days=days)
+        blob = work.add_text(content or name, "log")
+        stamp = {"id": new_id("failure", at), "created_at": at, "name": name, "files": {"log": blob}}
+        record = work.add(Failure, **stamp, status="failed", cause="", remedy="", **fields)
+        work.commit()
+        if "://" not in store.location:
+            os.utime(store.files.uri(blob), (at.timestamp(), at.timestamp()))
+        return record
+
+    return add
+
+
+def names(store):
+    return sorted(row["name"] for row in store.rows())
+
+
+def contents(store):
+    return sorted(path.read_text() for path in Path(store.location).glob("files/*/*/*"))
+
+
+def test_gc_spares_baselines_and_whatever_a_kept_record_needs(store, add, cli):
+    source = add("source", 300)
+    add("recent", 5, parents=[add("build", 200, parents=[source.id]).id])
+    for name in ("earlier baseline", "baseline", "taken back"):
+        Baselines(store).append(cell(), add(name, 300).id, "test")
+    Baselines(store).append(cell(), None, "undo")
+    add("elsewhere", 300, store.for_project("other"), content="shared")
+    store.tag(add("old", 100, content="shared").id, {"a": "b"})
+    store.tag(source.id, {"stays": "yes"})
+    before = sorted(Path(store.location).rglob("*.json")), contents(store)
+
+    planned = cli.json("gc", "--older-than-days", 30, "--dry-run")
+    assert (sorted(Path(store.location).rglob("*.json")), contents(store)) == before
+    assert cli.json("gc", "--older-than-days", 30) == planned | {"dry_run": False}
+
+    kept = ["baseline", "build", "earlier baseline", "recent", "source"]
+    assert (names(store), contents(store)) == (kept, sorted([*kept, "shared"]))
+    assert (len(planned["records"]), planned["files"]) == (2, 1)
+    assert [row["id"] for row in store.rows(tags={"stays": "yes"})] == [source.id]
+
+
+def test_nothing_under_a_day_old_goes(store, add, tmp_path):
+    add("today", 0.5)
+    work = Workspace(store, tmp_path)
+    fresh, stale, reused = blobs = [work.add_text(text, "f") for text in ("fresh", "stale", "reused")]
+    work.commit(blobs)
+    for blob in (stale, reused):
+        os.utime(store.files.uri(blob), (time.time() - 2e5,) * 2)
+    work.commit([work.add_text("reused", "f")])  # a running step needs it again
+    prune(store, 0)
+    assert (names(store), contents(store)) == (["today"], ["fresh", "reused", "today"])
+    assert store.files.has(fresh)
+
+
+def test_a_damaged_record_stops_gc_before_it_deletes(store, add):
+    add("old", 100)
+    next(Path(store.location).rglob(f"{add('new', 1).id}.json")).write_text("{")
+    with pytest.raises(StoreError, match="what it needs is unknown"):
+        prune(store, 30)
+    assert contents(store) == ["new", "old"]
+
+
+def test_old_records_leave_the_listing_of_any_store(any_store, add):
+    add("old", 100, any_store)
+    add("new", 10, any_store)
+    assert names(any_store) == ["new", "old"]
+    assert len(prune(any_store, 30).records) == 1 and names(any_store) == ["new"]

@@ -1,0 +1,51 @@
+"""Nights without Airflow: the steps that a fleet's tasks run, called in order."""
+
+import tempfile
+from datetime import UTC, datetime
+from pathlib import Path
+
+from airflow_edge_provider.devices.addresses import direct_device
+from airflow_edge_provider.records import Cell, Night, new_id
+from airflow_edge_provider.report.night import NightStep
+from airflow_edge_provider.steps.artifacts import resolve
+from airflow_edge_provider.steps.cells import CellsStep
+from airflow_edge_provider.steps.runner import open_runner
+from airflow_edge_provider.steps.workspace import Workspace
+
+QUICK = {"runs": 10, "processes": 1, "settle_s": 0, "layers": False, "threads": 1}
+
+
+def run_step(step, store, device="local"):
+    with open_runner(step, store, direct_device(device, allow_secrets=True)) as runner:
+        return runner.run()
+
+
+def artifact_of(store, path):
+    with tempfile.TemporaryDirectory() as scratch:
+        work = Workspace(store, Path(scratch))
+        artifact = resolve(work, str(path))
+        work.commit()
+    return artifact
+
+
+def night(store, model, *, device="local", variant="fp32", budget=None, severity=None, **options):
+    """A night of one cell, net on board. ``model`` is a path or an artifact."""
+    options = {key: str(value) if isinstance(value, Path) else value for key, value in options.items()}
+    spec = {"model": "net", "device": "board", "variant": variant, "budget": budget or {}, "options": options}
+    cells = run_step(CellsStep.of(cells=[spec], models=[model]), store, device).cells
+    return run_step(NightStep.of(cells=cells, severity=severity or {}), store)
+
+
+def cell(model="net", device="board", variant="fp32", status="ok", **fields):
+    return Cell(model=model, device=device, variant=variant, status=status, **fields)
+
+
+def night_record(store, cells, at=None):
+    """A night that nothing measured."""
+    at = at or datetime.now(UTC)
+    fields = {"project": store.project, "created_at": at, "status": "passed", "report_uri": ""}
+    return Night(id=new_id("night", at), cells=cells, **fields)
+
+
+def kinds(cell, severity=None):
+    return [each.kind for each in cell.findings if each.kind != "note" and severity in (None, each.severity)]
