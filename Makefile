@@ -14,11 +14,11 @@ demo: .venv-demo/ready
 	.venv-demo/bin/edgebench demo --store edgebench-demo
 
 test: .venv/ready
-	tests/install-programs sshd ssh-keygen dropbear tcsh fish gcc aapt apksigner
+	tests/install-programs sshd ssh-keygen openssl libnss-wrapper dropbear tcsh fish gcc aapt apksigner
 	$(PYTEST) -m "not system"
 
 test-system: .venv/ready
-	tests/install-programs sshd ssh-keygen postgres redis-server chromium docker-compose
+	tests/install-programs sshd ssh-keygen openssl libnss-wrapper postgres redis-server chromium docker-compose
 	$(PYTEST) -m system
 
 lint: .venv/ready
