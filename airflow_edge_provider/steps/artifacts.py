@@ -12,6 +12,7 @@ from airflow_edge_provider.records import ID_PATTERN, Artifact, Blob, parse_reco
 from airflow_edge_provider.runtimes import FORMATS, format_of, runtime_for
 from airflow_edge_provider.runtimes.base import ModelFacts
 from airflow_edge_provider.steps.workspace import Workspace, cache_key
+from airflow_edge_provider.store.registry import is_registered, registered_name
 from airflow_edge_provider.store.sources import download_beside
 
 
@@ -80,6 +81,8 @@ def add_artifact(
 
 def model_name(source: str | Path) -> str:
     """A model's name from its file's. ``minilm/onnx/model.onnx`` is ``minilm``."""
+    if registered := registered_name(str(source)):
+        return registered
     path = PurePosixPath(str(source).split("?")[0])
     names = [path.stem, *(parent.name for parent in path.parents)]
     return next((name for name in names if name not in ("model", "onnx", "", "..")), path.stem)
@@ -111,8 +114,9 @@ def recall_artifact(work: Workspace, key: str) -> Artifact | None:
 def _import_file(work: Workspace, source: str) -> Artifact:
     blob, facts = take_file(work, source)
     name = model_name(source)
+    kind = format_of(work.localize(source).name if is_registered(source) else source)
     # One record serves every later use of the file, but never across DAGs: they have different readers.
     key = cache_key("import", blob.sha256, name, work.labels.dag_id)
     return recall_artifact(work, key) or remember_artifact(
-        work, key, add_artifact(work, blob, facts, model=name, format=format_of(source), name=None, tags={})
+        work, key, add_artifact(work, blob, facts, model=name, format=kind, name=None, tags={})
     )

@@ -13,6 +13,7 @@ from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.records import ID_PATTERN
 from airflow_edge_provider.steps.artifacts import model_name
 from airflow_edge_provider.steps.datasets import data_name
+from airflow_edge_provider.store.registry import is_registered
 
 if TYPE_CHECKING:
     from airflow_edge_provider.steps.export import ExportStep
@@ -54,7 +55,7 @@ def identify(work: Workspace, step: ExportStep) -> ModelSource:
     if isinstance(model, dict) or model == "latest" or ID_PATTERN.fullmatch(model):
         return ModelSource("onnx", name or "", "the model", stored=True)
     label = data_name(model)
-    suffix = PurePosixPath(label).suffix.lower()
+    suffix = (work.localize(model) if is_registered(model) else PurePosixPath(label)).suffix.lower()
     if suffix not in (".onnx", *_KINDS, *_PICKLES) and is_function(model):
         module, function = model.split(":")
         return ModelSource("function", name or _code_name(function, module.rpartition(".")[2]), label)

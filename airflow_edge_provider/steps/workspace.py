@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 from airflow_edge_provider.agent.blobs import blob_hash, file_hash
 from airflow_edge_provider.records import Blob, FilePart, Record, Value, new_id
 from airflow_edge_provider.store import Store
+from airflow_edge_provider.store.registry import download_registered, is_registered
 from airflow_edge_provider.store.sources import download
 
 R = TypeVar("R", bound=Record)
@@ -46,6 +47,7 @@ class Workspace:
         self._blobs: dict[str, Blob] = {}
         self._records: dict[str, Record] = {}
         self._cache: dict[str, Any] = {}
+        self._registered: dict[str, Path] = {}
 
     def folder(self) -> Path:
         """A new empty folder that lasts as long as the step."""
@@ -53,6 +55,11 @@ class Workspace:
 
     def localize(self, source: str) -> Path:
         """A local path for the user's file or folder, downloading a URL. ``InputError`` if it is missing."""
+        if is_registered(source):
+            if source not in self._registered:  # once, since an alias may move
+                self._registered[source], version = download_registered(source, self.folder())
+                self.labels = self.labels.model_copy(update={"tags": {**self.labels.tags, source: version}})
+            return self._registered[source]
         return download(source, self.folder(), self.store.options_for(source))
 
     def add_file(self, path: Path, name: str, companions: Sequence[str] = ()) -> Blob:
