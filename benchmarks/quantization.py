@@ -1,8 +1,8 @@
 """What ``recipe="auto"`` gives on real models, judged on inputs that it never saw.
 
-    python -m benchmarks.quantization [resnet50] [minilm] [memory]
+    python -m benchmarks.quantization [export] [resnet50] [minilm] [memory] [--time-budget-s N]
 
-Every quantize runs through the command line, in a process of its own, on an empty store.
+Every step runs through the command line, in a process of its own, on an empty store.
 """
 
 import argparse
@@ -19,6 +19,7 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 from airflow_edge_provider.agent.ort_quantize_graph import open_session
+from airflow_edge_provider.agent.ort_quantize_recipe import Recipe
 from airflow_edge_provider.analysis.accuracy import agreement_interval
 from airflow_edge_provider.runtimes.onnx.session import run_batches
 from benchmarks import models
@@ -32,9 +33,9 @@ MEMORY_SAMPLES = (16, 64, 256)
 ROUNDS = 30
 
 
-def quantize(folder, model, *options):
+def edgebench(folder, *arguments):
     """The record, and the wall seconds, CPU seconds and peak megabytes of the whole command."""
-    command = [sys.executable, "-m", "airflow_edge_provider", "quantize", model, *options, "--json"]
+    command = [sys.executable, "-m", "airflow_edge_provider", *arguments, "--json"]
     environment = {**os.environ, "EDGEBENCH_WORK_DIR": str(folder / "work")}
     # A child's peak starts at its parent's size, so a small process stands between the two.
     starter = (
@@ -91,7 +92,7 @@ def kernel_ceiling():
     )
 
 
-def search(name, folder):
+def search(name, folder, more):
     load, data, unseen = CASES[name]
     model = load()
     options = [
@@ -100,7 +101,7 @@ def search(name, folder):
         "--validation",
         data("validation", VALIDATION),
     ]
-    record, wall_s, cpu_s, peak_mb = quantize(folder, model, *options)
+    record, wall_s, cpu_s, peak_mb = edgebench(folder, "quantize", model, *options, *more)
     details, result = record["details"], Path(record["uri"])
     arrays = dict(np.load(data("test", unseen)))
     batches = [{key: array[i : i + 1] for key, array in arrays.items()} for i in range(unseen)]
@@ -117,12 +118,20 @@ def search(name, folder):
         )
     print("  cosine: {:.4f} ({:.4f} to {:.4f})".format(*interval(cosines, np.mean)))
     print(f"  speed against FP32: {speed_ratio(model, result, batches[0])}")
-    recipe = details["recipe"]
-    print(
-        f"  recipe: {recipe['kind']}, {details['int8_layers']} layers in INT8, {len(recipe['float_layers'])} in float"
-    )
+    print(f"  recipe: {Recipe.from_dict(details['recipe'])}; {details['int8_layers']} layers in INT8")
     print(
         f"  search: {len(details['tried'])} candidates, {wall_s:.0f} s, {cpu_s:.0f} CPU s, {peak_mb:.0f} MB"
+    )
+
+
+def export(folder):
+    options = ["--inputs", models.photo_crops("validation", 8), "--compare-speed"]
+    record, *_ = edgebench(folder, "export", "benchmarks.models:resnet50_module", *options)
+    speed = record["details"]["speed"]
+    print("export of ResNet-50 from PyTorch, at the default tolerance")
+    print("  difference: max {max_diff:.1e}, mean {mean_diff:.1e}".format(**record["accuracy"]))
+    print(
+        "  speed against PyTorch: {:.2f} ({:.2f} to {:.2f})".format(speed["speedup"], *speed["speedup_range"])
     )
 
 
@@ -142,21 +151,29 @@ def memory(folder):
     options += ["--validation", models.photo_crops("validation", 8)]
     for count in MEMORY_SAMPLES:
         calibration = models.photo_crops("calibration", count)
-        *_, peak_mb = quantize(folder, models.mobilenet_v2(), "--calibration", calibration, *options)
+        *_, peak_mb = edgebench(
+            folder, "quantize", models.mobilenet_v2(), "--calibration", calibration, *options
+        )
         print(f"  {count}: {peak_mb:.0f} MB")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parts = [*CASES, "memory"]
+    parts = ["export", *CASES, "memory"]
     parser.add_argument("parts", nargs="*", metavar="|".join(parts))
-    chosen = parser.parse_args().parts or parts
+    parser.add_argument("--time-budget-s", help="for the search, on a busy machine")
+    arguments = parser.parse_args()
+    chosen = arguments.parts or parts
+    more = ["--time-budget-s", arguments.time_budget_s] if arguments.time_budget_s else []
     if unknown := set(chosen) - set(parts):
         parser.error(f"unknown part {unknown.pop()!r}")
     print(f"this CPU's INT8 matrix product against its float one: {kernel_ceiling()}", flush=True)
     for part in chosen:
         with tempfile.TemporaryDirectory() as folder:
-            memory(Path(folder)) if part == "memory" else search(part, Path(folder))
+            if part in CASES:
+                search(part, Path(folder), more)
+            else:
+                {"export": export, "memory": memory}[part](Path(folder))
         sys.stdout.flush()
 
 

@@ -16,6 +16,7 @@ from onnxruntime.quantization.qdq_quantizer import QDQQuantizer
 from onnxruntime.quantization.quant_utils import add_infer_metadata
 
 from .batches import Feed
+from .ort_quantize_balance import balance_channels
 from .ort_quantize_graph import (
     LAYER_OPS,
     biased_layers,
@@ -28,8 +29,10 @@ from .ort_quantize_graph import (
 from .ort_quantize_ranges import Observed, observe
 from .ort_quantize_recipe import Recipe
 from .ort_quantize_repair import protect_float_nodes, repair_layer
+from .ort_quantize_rounding import patch_covariances
 from .task import WorkError
 
+_TUNING_BATCHES = 64  # at most; ranges are taken from all
 _TENSORRT_OPTIONS = {
     "ActivationSymmetric": True,
     "WeightSymmetric": True,
@@ -49,6 +52,7 @@ class Quantizer:
         self._calibration = calibration
         self._histograms = histograms
         self.observed: dict[str, Observed] = {}
+        self._covariances: Feed | None = None
         self._ranges: dict[tuple[str, str], tuple[float, float]] = {}
 
     def layers(self, kind: str) -> list[NodeProto]:
@@ -65,6 +69,14 @@ class Quantizer:
                 "try another recipe, or keep the node that it names in float with exclude_nodes",
             ) from error
         return len(chosen)
+
+    def tune(self) -> Feed:
+        """Balance the model's channels, once and before any range is taken. Returns the layers' covariances."""
+        if self._covariances is None:
+            picked = range(0, len(self._calibration), len(self._calibration) // _TUNING_BATCHES + 1)
+            balance_channels(self.model, (self._calibration[index] for index in picked))
+            self._covariances = patch_covariances(self.model, (self._calibration[index] for index in picked))
+        return self._covariances
 
     def chosen(self, recipe: Recipe) -> set[str]:
         for name in set(recipe.float_layers) - self._names:
@@ -84,6 +96,8 @@ class Quantizer:
         return found - set(recipe.float_layers)
 
     def _write(self, recipe: Recipe, chosen: Collection[str], path: Path) -> None:
+        if recipe.kind != "dynamic":
+            self.tune()
         model = ModelProto()
         model.CopyFrom(self.model)
         add_infer_metadata(model)
@@ -126,7 +140,8 @@ class Quantizer:
         for node in biased_layers(node for node in model.graph.node if node.name in chosen):
             if (seen := self.observed.get(node.input[0])) and seen.batches:
                 low, high = ranges[node.input[0]]
-                repair_layer(model.graph, node, recipe, (high - low) / 255 or 1.0, seen.means)
+                step = (high - low) / 255 or 1.0
+                repair_layer(model.graph, node, recipe, step, seen.means, self.tune().get(node.name))
         arrays = {name: tuple(np.array(end, np.float32) for end in ends) for name, ends in ranges.items()}
         return _construct(
             QDQQuantizer,

@@ -5,7 +5,7 @@ ONNX Runtime's own histogram calibrators keep every activation of every sample.
 
 from __future__ import annotations
 
-from typing import Iterable, Sequence
+from typing import Iterable, Iterator, Sequence
 
 import numpy as np
 import onnxruntime
@@ -77,20 +77,8 @@ def observe(
     model: ModelProto, tensors: Sequence[str], batches: Iterable[Feed], histograms: bool
 ) -> dict[str, Observed]:
     """Run the float model on the batches, and watch these tensors."""
-    options = onnxruntime.SessionOptions()
-    # In file order each tensor is reduced and freed at once. Fusions are lost anyway with all watched.
-    options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    extra = _summaries(model, tensors, histograms)
-    # Protobuf merges concatenated messages, which spares a copy of the weights.
-    session = open_session(model.SerializeToString() + extra.SerializeToString(), options)
-    wanted = [value.name for value in extra.graph.output]
     found = {name: Observed() for name in tensors}
-    for batch in batches:
-        try:
-            results = dict(zip(wanted, session.run(wanted, runnable(batch))))
-        except Exception as error:  # its exceptions share no narrower base class
-            raise run_error(error) from error
+    for results in watch(model, _summaries(model, tensors, histograms), batches):
         for index, (name, seen) in enumerate(found.items()):
             low, high = (results[f"{_PREFIX}/{index}/{kind}"] for kind in ("low", "high"))
             values, means = (results.get(f"{_PREFIX}/{index}/{kind}") for kind in ("values", "means"))
@@ -109,6 +97,39 @@ def observe(
                 seen.batches += 1
                 seen.sum_of_means = seen.sum_of_means + means.reshape(*means.shape[:2]).mean(0)
     return found
+
+
+def channel_peaks(model: ModelProto, tensors: Sequence[str], batches: Iterable[Feed]) -> Feed:
+    """The largest magnitude in each channel of these feature maps."""
+    extra = ModelProto()
+    for index, name in enumerate(tensors):
+        size, peak = f"{_PREFIX}/{index}/size", f"{_PREFIX}/{index}/peak"
+        extra.graph.node.extend(
+            [helper.make_node("Abs", [name], [size]), helper.make_node("GlobalMaxPool", [size], [peak])]
+        )
+        extra.graph.output.append(helper.make_tensor_value_info(peak, TensorProto.FLOAT, None))
+    peaks = dict.fromkeys(tensors, np.zeros(1, np.float32))
+    for results in watch(model, extra, batches):
+        for name, array in zip(tensors, results.values()):
+            peaks[name] = np.maximum(peaks[name], array.max(0, initial=0).reshape(-1))
+    return peaks
+
+
+def watch(model: ModelProto, extra: ModelProto, batches: Iterable[Feed]) -> Iterator[Feed]:
+    """For each batch, the outputs that ``extra`` adds to the model."""
+    options = onnxruntime.SessionOptions()
+    # In file order each tensor is reduced and freed at once. Fusions are lost anyway with all watched.
+    options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    # Protobuf merges concatenated messages, which spares a copy of the weights.
+    session = open_session(model.SerializeToString() + extra.SerializeToString(), options)
+    wanted = [value.name for value in extra.graph.output]
+    for batch in batches:
+        try:
+            results = session.run(wanted, runnable(batch))
+        except Exception as error:  # its exceptions share no narrower base class
+            raise run_error(error) from error
+        yield dict(zip(wanted, results))
 
 
 def runnable(batch: Feed) -> Feed:

@@ -8,6 +8,7 @@ import numpy as np
 from onnx import GraphProto, NodeProto, helper, numpy_helper
 
 from .ort_quantize_recipe import Recipe
+from .ort_quantize_rounding import round_together
 
 _LARGEST_BIAS = 2.0**28  # in int32, with room for the products that are added to it
 
@@ -18,14 +19,16 @@ def by_output_channel(node: NodeProto, weight: np.ndarray) -> np.ndarray:
     return weight if node.op_type == "Conv" or transposed else np.moveaxis(weight, -1, 0)
 
 
-def rounded(node: NodeProto, weight: np.ndarray, recipe: Recipe) -> np.ndarray:
+def rounded(
+    node: NodeProto, weight: np.ndarray, recipe: Recipe, covariance: np.ndarray | None = None
+) -> np.ndarray:
     """The values that the weight has after quantizing."""
     result = weight.copy()
     view = by_output_channel(node, result)
     steps = _largest(view, recipe) / _levels(recipe)
     steps[steps < np.finfo(np.float32).tiny] = 1
     np.divide(view, steps, out=view)
-    np.rint(view, out=view)
+    view[...] = np.rint(view) if covariance is None else round_together(view, covariance, _levels(recipe))
     view *= steps
     return result
 
@@ -43,9 +46,14 @@ def bias_shift(node: NodeProto, error: np.ndarray, means: np.ndarray) -> np.ndar
 
 
 def repair_layer(
-    graph: GraphProto, node: NodeProto, recipe: Recipe, input_step: float, means: np.ndarray
+    graph: GraphProto,
+    node: NodeProto,
+    recipe: Recipe,
+    input_step: float,
+    means: np.ndarray,
+    covariance: np.ndarray | None,
 ) -> None:
-    """Give a Conv or Gemm a corrected bias that fits int32."""
+    """Give a Conv or Gemm weights that round well, and a corrected bias that fits int32."""
     stored = {each.name: each for each in graph.initializer}
     weight = numpy_helper.to_array(stored[node.input[1]])
     channels = len(by_output_channel(node, weight))
@@ -61,9 +69,12 @@ def repair_layer(
     dead = np.flatnonzero(_largest(by_output_channel(node, weight), recipe).reshape(-1) < needed)
     if dead.size:
         weight = weight.copy()
-        by_output_channel(node, weight)[(dead, *[0] * (weight.ndim - 1))] = needed[dead]
-        node.input[1] = _store(graph, f"{node.name}/weight", weight)
-    bias = bias - bias_shift(node, rounded(node, weight, recipe) - weight, means)
+        first_weights = (dead, *np.zeros((weight.ndim - 1, dead.size), np.intp))
+        by_output_channel(node, weight)[first_weights] = needed[dead]
+    coarse = rounded(node, weight, recipe, covariance)
+    if dead.size or covariance is not None:
+        node.input[1] = _store(graph, f"{node.name}/weight", coarse)
+    bias = bias - bias_shift(node, coarse - weight, means)
     node.input[2:] = [_store(graph, f"{node.name}/corrected_bias", bias)]
 
 

@@ -334,6 +334,8 @@ def _rejection(
     lower = "or lower the limit that it missed"
     if not searched:
         others = "give more typical calibration data" if "worst_layers" in details else "use the recipe auto"
+        if recipe.kind != "tensorrt" and not recipe.reduce_range:
+            others = f"turn on reduce_range, which x86 without VNNI needs; or {others}"
         return RejectedError(
             f"{model} in INT8 ({recipe}) fails the accuracy gate on {where}: {reasons} ({figures})",
             f"{others}, keep layers in float with exclude_nodes, {lower}",

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 
 from airflow_edge_provider.agent.ort_quantize_build import Quantizer
+from airflow_edge_provider.agent.ort_quantize_graph import open_session
 from airflow_edge_provider.agent.ort_quantize_ranges import PERCENTILE, Observed
 from airflow_edge_provider.agent.ort_quantize_recipe import Recipe
 from airflow_edge_provider.agent.ort_quantize_repair import rounded
@@ -31,6 +32,14 @@ def kernels(model):
     options.optimized_model_filepath = str(model.with_name("loaded.onnx"))
     onnxruntime.InferenceSession(str(model), options)
     return Counter(node.op_type for node in onnx.load(options.optimized_model_filepath).graph.node)
+
+
+def stored_weight(model):
+    """The values of the one quantized weight."""
+    stored = {each.name: numpy_helper.to_array(each) for each in onnx.load(model).graph.initializer}
+    name = next(name for name, each in stored.items() if each.ndim > 1)
+    scale = stored[name.replace("_quantized", "_scale")]
+    return stored[name] * (scale.reshape(-1, 1, 1, 1) if stored[name].ndim == 4 else scale)
 
 
 def observed(values):
@@ -64,16 +73,12 @@ def test_the_mse_range_loses_less_than_minmax_on_a_long_tail():
 @pytest.mark.parametrize("per_channel", [True, False])
 @pytest.mark.parametrize("reduce_range", [True, False])
 def test_predicted_rounding_is_what_onnx_runtime_does(tmp_path, per_channel, reduce_range):
-    weight, bias = pointwise(0, 8, 16)
+    weight = normal(0, 16, 8)
     options = {"per_channel": per_channel, "reduce_range": reduce_range}
-    result = onnx.load(
-        build(convolutions(tmp_path / "m.onnx", (weight, bias)), normal(0, 2, 16, 8, 8), **options)
-    )
-    stored = {each.name: numpy_helper.to_array(each) for each in result.graph.initializer}
-    real = stored["w0_quantized"] * stored["w0_scale"].reshape(-1, 1, 1, 1)
-    assert rounded(helper.make_node("Conv", [], []), weight, Recipe("static", **options)) == pytest.approx(
-        real
-    )
+    node, recipe = helper.make_node("Gemm", ["x", "w"], ["y"]), Recipe("static", **options)
+    model = save(tmp_path / "m.onnx", [node], [tensor("x", ["N", 16])], [tensor("y", None)], {"w": weight})
+    result = build(model, normal(1, 2, 16), "x", **options)
+    assert stored_weight(result).reshape(16, 8) == pytest.approx(rounded(node, weight, recipe))
 
 
 @pytest.mark.parametrize(
@@ -145,3 +150,76 @@ def test_percentile_calibration_needs_no_more_memory_for_more_samples(tmp_path):
     )
     few_kb, many_kb = map(int, done.stdout.split())
     assert many_kb - few_kb < 20_000  # the activations of those batches come to 400 MB
+
+
+def error(model, samples):
+    expected = run(model, image=samples)
+    return np.linalg.norm(run(build(model, samples), image=samples) - expected) / np.linalg.norm(expected)
+
+
+def test_a_loud_channel_between_two_convolutions_does_not_drown_the_others(tmp_path):
+    first, second = pointwise(0, 16, 16), pointwise(2, 16, 16)
+    first[0][0] *= 100
+    second[0][:, 0] /= 100
+    # With one scale for the unbalanced channels, the error is 0.3.
+    assert error(convolutions(tmp_path / "m.onnx", first, second), normal(0, 16, 16, 8, 8)) < 0.06
+
+
+@given(st.integers(0, 999), st.sampled_from(["Relu", "LeakyRelu", "Sigmoid", "HardSwish"]), st.data())
+def test_balancing_never_changes_what_the_float_model_computes(tmp_path_factory, seed, activation, data):
+    """A residual block, in which any part may be of a kind that rules balancing out."""
+    make = helper.make_node
+    groups, width = data.draw(st.sampled_from([1, 2, 4])), data.draw(st.sampled_from([4, 1]))
+    last = data.draw(st.sampled_from(["w3", "w0"]))
+    shapes = {
+        "w0": (4, 4, 1, 1),
+        "b0": (4,),
+        "w1": (4, 4 // groups, 3, 3),
+        "w2": (width, 4, 1, 1),
+        "w3": (4, 4, 1, 1),
+    }
+    weights = {name: normal(seed + index, *shape) for index, (name, shape) in enumerate(shapes.items())}
+    nodes = [
+        make("Conv", ["image", "w0", "b0"], ["a"]),
+        make(activation, ["a"], ["b"]),
+        make("Conv", ["b", "w1"], ["c"], group=groups, pads=[1] * 4),
+        make("Relu", ["c"], ["d"]),
+        make("Conv", ["d", "w2", ""], ["e"]),
+        make("Add", ["e", data.draw(st.sampled_from(["b", "d", "image"]))], ["f"]),
+        make("MaxPool", ["f"], ["g"], kernel_shape=[2, 2]),
+        make("Conv", ["g", last], ["y"]),
+    ]
+    outputs = [tensor(name, None) for name in ("y", *data.draw(st.sets(st.sampled_from("bdf"), max_size=1)))]
+    path = tmp_path_factory.getbasetemp() / "block.onnx"
+    model = save(path, nodes, [tensor("image", ["N", 4, 8, 8])], outputs, weights)
+    feed = {"image": normal(seed, 2, 4, 8, 8)}
+    quantizer = Quantizer(model, [feed], path.parent, False)
+    quantizer.tune()
+    before, after = (
+        open_session(each).run(None, feed) for each in (model, quantizer.model.SerializeToString())
+    )
+    for expected, actual in zip(before, after, strict=True):
+        assert np.abs(actual - expected).max() <= 1e-4 * np.abs(expected).max()
+
+
+@pytest.mark.parametrize("groups", [1, 4])
+@pytest.mark.parametrize("per_channel", [True, False])
+def test_rounding_errors_cancel_on_smooth_images_and_reach_the_file_unchanged(tmp_path, groups, per_channel):
+    weight, recipe = normal(0, 8, 4 // groups, 5, 5), Recipe("static", per_channel=per_channel)
+    node = helper.make_node("Conv", ["image", "w"], ["y"], "conv", group=groups)
+
+    def model(name, values):
+        ends = [tensor("image", ["N", 4, 16, 16])], [tensor("y", None)]
+        return save(tmp_path / name, [node], *ends, {"w": values})
+
+    seen, unseen = (normal(seed, 32, 4, 16, 16).cumsum(2).cumsum(3) for seed in (1, 2))
+    quantizer = Quantizer(model("m.onnx", weight), [{"image": each[None]} for each in seen], tmp_path, False)
+    tuned = rounded(node, weight, recipe, quantizer.tune()["conv"])
+    nearest, together = (
+        run(model("error.onnx", each - weight), image=unseen).std()
+        for each in (rounded(node, weight, recipe), tuned)
+    )
+    assert together < nearest / 2
+
+    quantizer.build(recipe, tmp_path / "int8.onnx")
+    assert stored_weight(tmp_path / "int8.onnx") == pytest.approx(tuned, rel=1e-5)

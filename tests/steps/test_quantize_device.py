@@ -1,4 +1,5 @@
 import sys
+import sysconfig
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from airflow_edge_provider.steps.invoke import InvokeStep
 from airflow_edge_provider.steps.quantize import QuantizeStep
 from tests.support import models
 from tests.support.environments import environment
-from tests.support.quantize_models import chain, convolutions, normal, pointwise, rows, run
+from tests.support.quantize_models import chain, convolutions, matmul, normal, pointwise, rows, run
 
 OVERFLOWING_KERNELS = """
 import onnx, onnxruntime
@@ -76,6 +77,29 @@ def test_a_model_that_is_wrong_only_on_the_device_is_rejected(run_step, sshd, tm
     assert run_step(step).accuracy.passed
     with pytest.raises(RejectedError, match=r"on .*127\.0\.0\.1.*relative error 0\.(5|49)"):
         run_step(step, sshd.device(tmp_path / "board", python=python))
+
+
+@pytest.mark.system
+def test_8_bit_weights_overflow_without_vnni_and_are_rejected_there(run_step, sshd, tmp_path):
+    """The real kernels, on an emulated Haswell."""
+    python = tmp_path / "python"
+    python.write_text(
+        f'#!/bin/sh\nPYTHONEXECUTABLE="{python}" PYTHONPATH="{sysconfig.get_path("purelib")}" '
+        f'exec qemu-x86_64 -cpu Haswell "{sys.executable}" "$@"\n'
+    )
+    python.chmod(0o755)
+    board = sshd.device(tmp_path / "board", python=python)
+    model = matmul(tmp_path / "m.onnx", np.ones((64, 32), np.float32))
+    np.savez(tmp_path / "ones.npz", x=np.ones((1, 64), np.float32))
+    options = {"model": model, "validation": tmp_path / "ones.npz", "recipe": "dynamic"}
+
+    def invoke(**more):
+        built = run_step(QuantizeStep.of(**options, **more, max_relative_error=9))
+        return run_step(InvokeStep.of(model=built, inputs=options["validation"], reference=model), board)
+
+    assert np.load(invoke().uri)["y"] == pytest.approx(64)
+    with pytest.raises(RejectedError, match=r"relative error 0\.494"):  # 32.38 for 64
+        invoke(reduce_range=False)
 
 
 @pytest.mark.system

@@ -1,4 +1,5 @@
 import numpy as np
+import onnx
 import pytest
 
 from airflow_edge_provider.errors import RejectedError
@@ -17,7 +18,7 @@ def search(run_step, tmp_path):
 
 @pytest.fixture
 def speeds(monkeypatch):
-    """Replaces the clock, since a timed test would be flaky: a speed for each kind, less for each float layer."""
+    """In place of the clock, which would be flaky: a speed for each kind, less for each float layer."""
     by_kind = {"static": 2.0, "dynamic": 2.0}
 
     def timed(_, trial):
@@ -106,3 +107,20 @@ def test_a_hopeless_candidate_is_cut_short_but_a_winner_sees_every_sample(search
         **options,
     )
     assert direct.accuracy.cosine == pytest.approx(artifact.accuracy.cosine)
+
+
+def test_a_narrow_pass_tries_other_ranges_but_keeps_the_weights_that_run_anywhere(search, tmp_path):
+    np.savez(tmp_path / "images.npz", image=normal(0, 16, 4, 8, 8))
+    model = convolutions(tmp_path / "m.onnx", pointwise(0, 8, 4))
+    graph = onnx.load(model)
+    graph.graph.node[-1].output[0] = graph.graph.output[0].name = "logits"
+    onnx.save(graph, model)
+
+    def tried(min_agreement):
+        artifact = search(model, calibration=tmp_path / "images.npz", min_agreement=min_agreement)
+        details = artifact.details["tried"]
+        assert artifact.accuracy.relative_error == min(each["relative_error"] for each in details)
+        return [(each["calibration_method"], each["reduce_range"]) for each in details]
+
+    assert tried(0.5) == [("minmax", True)]
+    assert tried(0.9) == [("minmax", True), ("mse", True)]

@@ -22,7 +22,8 @@ from airflow_edge_provider.runtimes.onnx.trials import Bench, Trial
 log = logging.getLogger(__name__)
 
 _SAME_SPEED = 1.03  # closer than this, timing cannot tell two candidates apart, and accuracy decides
-_CLEARLY_LESS_NOISE = 0.7
+# The share of the noise that another setting must get under. 8-bit weights overflow on some devices.
+_WORTH_IT = {"calibration_method": 0.95, "reduce_range": 0.7}
 _TRIALS_FOR_LAYERS = 6  # other settings are tried only while this many trials would still fit
 _PROBE_SHARE, _MAX_PROBE_BATCHES = 0.15, 16  # of the time left, for ranking layers
 _MAX_HALVINGS = 3
@@ -69,8 +70,11 @@ class Search:
         first = [self._try(replace(start, kind=kind)) for kind in suitable_kinds(self.quantizer)]
         if not self.trials:
             raise self.errors[0][1]
-        failed = [trial for trial in first if trial and not trial.accuracy.passed]
-        for trial in sorted(failed, key=lambda trial: noise_of(trial.accuracy)):
+        for trial in sorted(filter(None, first), key=lambda trial: noise_of(trial.accuracy)):
+            if trial.accuracy.passed:
+                if self._narrow(trial.accuracy):
+                    self._vary(trial)
+                continue
             # Layers in float only slow a candidate down, so one that is not ahead now never will be.
             if self._passed() and self.bench.time(trial) <= self._top_speed() * _SAME_SPEED:
                 continue
@@ -137,12 +141,18 @@ class Search:
         for name, value in self.settings.items():
             if name == "calibration_method" and best.recipe.kind == "dynamic":
                 continue
+            if name == "reduce_range" and best.accuracy.passed:
+                continue
             if not self._has_time(_TRIALS_FOR_LAYERS):
                 break
             trial = self._try(replace(best.recipe, **{name: value}))
             if trial and trial.accuracy.passed:
                 return trial
-            if trial and noise_of(trial.accuracy) < _CLEARLY_LESS_NOISE * noise_of(best.accuracy):
+            if (
+                trial
+                and noise_of(trial.accuracy) < _WORTH_IT[name] * noise_of(best.accuracy)
+                and not best.accuracy.passed
+            ):
                 best = trial
         return best
 
@@ -181,6 +191,7 @@ class Search:
             failing, count = (failing, middle) if trial and trial.accuracy.passed else (middle, count)
 
     def _narrow(self, accuracy: Accuracy) -> bool:
+        """Whether other samples could well have failed it."""
         share = accuracy.top1_agreement
         return (
             share is not None

@@ -35,6 +35,7 @@ def noise_of(accuracy: Accuracy) -> float:
 
 def layer_noise(quantizer: Quantizer, recipe: Recipe, batches: Sequence[Feed]) -> Iterator[tuple[str, float]]:
     """For each layer of the recipe, the noise in the outputs when it alone is quantized."""
+    covariances = {} if recipe.kind == "dynamic" else quantizer.tune()
     model, chosen = quantizer.model, quantizer.chosen(recipe)
     layers = [node for node in quantizer.layers(recipe.kind) if node.name in chosen]
     floats = float_activations(model)
@@ -63,7 +64,7 @@ def layer_noise(quantizer: Quantizer, recipe: Recipe, batches: Sequence[Feed]) -
     reference = board.run(batches, [], {})
     for node in layers:
         weight = numpy_helper.to_array(stored[node.input[1]])
-        changes = {node.input[1]: rounded(node, weight, recipe)}
+        changes = {node.input[1]: rounded(node, weight, recipe, covariances.get(node.name))}
         if name := biases.get(node.name):
             bias, means = numpy_helper.to_array(stored[name]), quantizer.observed[node.input[0]].means
             shift = bias_shift(node, changes[node.input[1]] - weight, means)

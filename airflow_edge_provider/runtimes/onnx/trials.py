@@ -63,6 +63,7 @@ class Bench:
         self._verified = verified
         self._batches = validation.batches()
         self._built = 0
+        self._speedups: dict[tuple[str, tuple[str, ...]], float] = {}
         log.info("running the float model on %d samples", len(validation))
         started = time.monotonic()
         write_batches(scratch / "reference.npz", run_model(source, None, self._batches))
@@ -125,7 +126,9 @@ class Bench:
 
         The two take turns on one thread, by that thread's CPU time, which other work hardly disturbs.
         """
-        if trial.speedup is None:
+        # Settings change only the numbers in a graph, and noise must not decide between two alike.
+        graph = trial.recipe.kind, trial.recipe.float_layers
+        if graph not in self._speedups:
             sessions, feed = (self._float_session, _timing_session(trial.path)), runnable(self._batches[0])
             ratios: list[float] = []
             until = time.monotonic() + _TIMING_S
@@ -136,7 +139,8 @@ class Bench:
                     session.run(None, feed)
                     costs.append(max(time.thread_time_ns() - started, 1))
                 ratios.append(costs[0] / costs[1])
-            trial.speedup = round(statistics.median(ratios[1:]), 3)  # the first round is the warm-up
+            self._speedups[graph] = round(statistics.median(ratios[1:]), 3)  # the first is the warm-up
+        trial.speedup = self._speedups[graph]
         return trial.speedup
 
     @cached_property

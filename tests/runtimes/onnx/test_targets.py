@@ -1,4 +1,4 @@
-"""``target``. No accelerator is here: presets are checked as choices, and the rest on providers that need none."""
+"""``target``. Presets are checked as choices, and the rest on providers that need no accelerator."""
 
 import sys
 

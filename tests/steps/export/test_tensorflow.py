@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.environments import environment
 
-pytestmark = pytest.mark.system
+pytestmark = [pytest.mark.system, pytest.mark.xdist_group("tensorflow")]
 
 MODELS = "tests.steps.export.keras_models"
 

@@ -1,0 +1,137 @@
+"""Evens out the channels between convolutions. The float model computes the same, and rounds better.
+
+An activation has one scale for all its channels, so a single loud channel leaves the others a few
+levels. ReLU, pooling and addition commute with a positive factor on a channel, so the convolutions
+before them can divide by it and the ones after them multiply, at no cost when the model runs.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Iterable, Sequence
+
+import numpy as np
+from onnx import GraphProto, ModelProto, NodeProto, numpy_helper
+
+from .batches import Feed
+from .ort_quantize_graph import all_nodes, layers
+from .ort_quantize_ranges import channel_peaks
+
+_COMMUTING_OPS = frozenset(("Add", "AveragePool", "GlobalAveragePool", "LeakyRelu", "MaxPool", "Relu"))
+# A channel that is silent on the calibration data may not be on other data, and must keep some room.
+_QUIETEST = 1 / 32
+# At 1 the activations are level and the weights bear all the difference. Activations lose more.
+_STRENGTH = 0.75
+
+
+@dataclass
+class _Span:
+    """Tensors that must share their factors, such as one stage's residual stream."""
+
+    tensors: list[str] = field(default_factory=list)
+    writers: list[NodeProto] = field(default_factory=list)
+    readers: list[NodeProto] = field(default_factory=list)
+
+
+def balance_channels(model: ModelProto, batches: Iterable[Feed]) -> None:
+    spans = _spans(model)
+    if not spans:
+        return
+    peaks = channel_peaks(model, [name for span in spans for name in span.tensors], batches)
+    stored = {each.name: each for each in model.graph.initializer}
+
+    def read(name: str) -> np.ndarray:
+        return numpy_helper.to_array(stored[name])
+
+    def write(name: str, array: np.ndarray) -> None:
+        stored[name].CopyFrom(numpy_helper.from_array(array.astype(np.float32), name))
+
+    for span in spans:
+        loudness = [peaks[name] for name in span.tensors]
+        if not all(np.isfinite(each).all() and each.any() for each in loudness):
+            continue  # calibration names the tensor that is at fault
+        channels = len(loudness[0])
+        gains = [_gains(_by_input(read(node.input[1]), channels)) for node in span.readers]
+        factors = _relative(loudness) ** _STRENGTH / _relative(gains) ** (1 - _STRENGTH)
+        for node in span.writers:
+            for name in filter(None, node.input[1:]):
+                write(name, (read(name).T / factors).T)
+        for node in span.readers:
+            weight = read(node.input[1])
+            view = _by_input(weight, channels)
+            write(node.input[1], (view * factors.reshape(len(view), 1, -1, 1)).reshape(weight.shape))
+
+
+def _by_input(weight: np.ndarray, channels: int) -> np.ndarray:
+    """A Conv's weight as [group, output in it, input in it, position]."""
+    groups = channels // weight.shape[1]
+    return weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
+
+
+def _gains(view: np.ndarray) -> np.ndarray:
+    """For each input channel, how much of an output channel's range its weights take."""
+    sizes = np.abs(view).max(3)
+    shares = sizes / np.maximum(sizes.max(2, keepdims=True), np.finfo(np.float32).tiny)
+    return np.sqrt(np.mean(shares**2, axis=1)).reshape(-1)
+
+
+def _relative(rows: Sequence[np.ndarray]) -> np.ndarray:
+    return np.maximum(np.max([row / (row.max() or 1) for row in rows], axis=0), _QUIETEST)
+
+
+def _spans(model: ModelProto) -> list[_Span]:
+    graph = model.graph
+    uses = _uses(graph)
+    stored = {each.name: each for each in graph.initializer}
+    convolutions = {
+        node.name
+        for node in layers(model, "static")
+        if node.op_type == "Conv"
+        and all(name in stored and len(uses[name]) == 1 for name in node.input[1:] if name)
+    }
+    commuting = {
+        node.name
+        for node in graph.node
+        if node.op_type in _COMMUTING_OPS and node.domain in ("", "ai.onnx") and len(node.output) == 1
+    }
+    makers = {name: node for node in graph.node for name in node.output}
+    found, seen = [], set()
+    for start in (node.output[0] for node in graph.node if node.name in convolutions):
+        span, closed, pending = _Span(), True, [start]
+        while pending:
+            name = pending.pop()
+            if name in seen:
+                continue
+            seen.add(name)
+            for node, side in [
+                (makers.get(name), span.writers),
+                *((each, span.readers) for each in uses[name]),
+            ]:
+                if node is not None and node.name in convolutions:
+                    side.append(node)
+                elif node is not None and node.name in commuting:
+                    pending += [*node.input, *node.output]
+                else:
+                    closed = False
+            # What only a ReLU reads is never rounded on its own.
+            if [node and node.op_type for node in uses[name]] != ["Relu"]:
+                span.tensors.append(name)
+        # An Add may broadcast one channel over many.
+        if closed and span.readers and len({stored[node.input[1]].dims[0] for node in span.writers}) == 1:
+            found.append(span)
+    return found
+
+
+def _uses(graph: GraphProto) -> dict[str, list[NodeProto | None]]:
+    """Each tensor's readers. ``None`` stands for the caller, or for the body of some control flow."""
+    uses: dict[str, list[NodeProto | None]] = defaultdict(list)
+    for value in graph.output:
+        uses[value.name].append(None)
+    for node in graph.node:
+        for name in node.input:
+            uses[name].append(node)
+        for body in (body for each in node.attribute for body in [each.g, *each.graphs]):
+            for name in (name for inner in all_nodes(body) for name in inner.input):
+                uses[name].append(None)
+    return uses
