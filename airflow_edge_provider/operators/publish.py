@@ -1,4 +1,4 @@
-"""What a night and a promotion tell the rest of the platform: a message, gauges, MLflow runs and asset events."""
+"""What a night and a promotion tell the platform: a message, gauges, MLflow runs and asset events."""
 
 from __future__ import annotations
 

@@ -65,10 +65,11 @@ def latest(
 
 
 @router.get("/runs")
-def runs(request: Request, reader: Reading, filters: Annotated[record_views.Filters, Query()]) -> Response:
-    # A form sends its empty fields too.
-    given = {name: value for name, value in filters if value} | {"tag": list(filter(None, filters.tag))}
-    return _page(request, "runs", record_views.runs_view(reader, record_views.Filters(**given)), notice=None)
+def runs(request: Request, reader: Reading) -> Response:
+    query = request.query_params  # a form sends its empty fields too
+    given = {name: value for name, value in query.items() if value}
+    filters = record_views.Filters.model_validate(given | {"tag": list(filter(None, query.getlist("tag")))})
+    return _page(request, "runs", record_views.runs_view(reader, filters), notice=None)
 
 
 @router.get("/records/{record_id}")
@@ -87,7 +88,7 @@ def cell(
     cells = [each for each in night.cells if each.key == (model, device, variant)]
     if not cells:
         raise NotFoundError(f"{night.id} has no cell {model} {variant} on {device}", "choose another night")
-    return _page(request, "cell", record_views.cell_views(reader, night, cells, later=True)[0], night=night)
+    return _page(request, "cell", record_views.cell_views(reader, night, cells)[0], night=night)
 
 
 @router.get("/records/{record_id}/report.{suffix}")

@@ -5,6 +5,7 @@ Every series differs by its line or its mark, and not by colour alone.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from itertools import pairwise
@@ -56,13 +57,14 @@ def _draw(series: Mapping[str, list[Any]], about: str, **options: Any) -> Markup
         for parent in list(root.iter()):
             for child in list(parent):
                 tag = str(child.tag).rpartition("}")[2]
-                in_dot = parent.get("class") == "dots"
                 if (
                     tag in ("defs", "desc")
                     or not isinstance(child.tag, str)
-                    or (tag == "title" and not in_dot)
+                    or (tag == "title" and parent is root)
                 ):
                     parent.remove(child)
+            for name in {"d", "x", "y", "cx", "cy"} & set(parent.keys()):
+                parent.set(name, re.sub(r"(?<=\.\d)\d+", "", parent.get(name)))  # halves the size
             if named := classes.keys() & (parent.get("class") or "").split():
                 parent.set("class", classes[named.pop()])
         root.attrib.pop("id")
@@ -164,7 +166,7 @@ def history(points: Sequence[Point], night_id: str, cell: CellKey, links: Links)
     }
     return _draw(
         series,
-        f"Median latency over {len(points)} nights, between {words.ms(min(medians))} and {words.ms(max(medians))}",
+        f"Latency over {len(points)} nights, from {words.ms(min(medians))} to {words.ms(max(medians))}",
         range=(bottom, top),
         xrange=(times[0] - side, times[-1] + side),
         x_labels=_date_labels(times),

@@ -24,7 +24,9 @@ from airflow_edge_provider.report.reader import Reader, time_of
 from airflow_edge_provider.report.record_views import cell_views
 from airflow_edge_provider.store import Store
 
-DETAILED_CELLS = 40  # in the report file, which has to stay small enough to mail
+# The report file is stored every night, and has to stay small enough to mail.
+DETAILED_CELLS = 40
+_REPORT_DAYS = 45
 _UNITS = {"c": "°C", "mb": "MB", "mhz": "MHz", "ms": "ms", "percent": "%", "s": "s", "w": "W"}
 
 
@@ -137,7 +139,7 @@ def render_report(store: Store, night: Night) -> str:
         "report",
         Links(night.id, detailed),
         view=NightView(night=night, nights=nights_around(reader, night, later=False)),
-        details=cell_views(reader, night, detailed, later=False),
+        details=cell_views(reader, night, detailed, days=_REPORT_DAYS, later=False),
     )
 
 

@@ -6,7 +6,7 @@ import heapq
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from itertools import tee
 from typing import Any, TypeVar
@@ -21,7 +21,7 @@ from airflow_edge_provider.store.store import age_key
 
 R = TypeVar("R", bound=Record)
 
-HISTORY_NIGHTS = 366
+_MOST_NIGHTS = 400  # in a history, for a fleet that runs many times a day
 
 
 class NotFoundError(InputError):
@@ -104,13 +104,16 @@ class Reader:
     def nights_by_project(self, project: str | None = None) -> list[Iterator[NightHead]]:
         return [self.nights(each) for each in self._chosen(project)]
 
-    def histories(self, night: Night, cells: Sequence[Cell], *, later: bool) -> dict[Key, list[Point]]:
-        """These cells over a year of nights, oldest first. The night itself need not be stored yet."""
+    def histories(
+        self, night: Night, cells: Sequence[Cell], days: int, *, later: bool
+    ) -> dict[Key, list[Point]]:
+        """These cells since some days before the night, oldest first. The night need not be stored yet."""
+        since = night.created_at - timedelta(days=days)
         own = dict(points_of(summarize(night.to_dict())))
         found = {cell.key: [own[cell.key]] for cell in cells}
         count = 0
         for row in self._night_rows(night.project):
-            if row["id"] < night.id and count >= HISTORY_NIGHTS:
+            if row["id"] < night.id and (count >= _MOST_NIGHTS or time_of(row["id"]) < since):
                 break
             if row["id"] < night.id or (later and row["id"] > night.id):
                 points = dict(points_among(row, found))

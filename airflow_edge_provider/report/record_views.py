@@ -73,9 +73,11 @@ def _chain(reader: Reader, record: Record, artifact_id: str | None) -> list[Arti
     return chain
 
 
-def cell_views(reader: Reader, night: Night, cells: Sequence[Cell], *, later: bool) -> list[CellView]:
-    """``later``: whether the history goes on past this night."""
-    histories = reader.histories(night, cells, later=later)
+def cell_views(
+    reader: Reader, night: Night, cells: Sequence[Cell], *, days: int = 365, later: bool = True
+) -> list[CellView]:
+    """``days``: how far back the history goes; ``later``: whether it goes on past this night."""
+    histories = reader.histories(night, cells, days, later=later)
 
     def view(cell: Cell) -> CellView:
         profile = reader.related(night, cell.profile_id, Profile)

@@ -1,0 +1,143 @@
+"""Models from MLflow's registry and nights as its runs, against a real store on SQLite."""
+
+import socket
+from pathlib import Path
+
+import pytest
+
+from airflow_edge_provider.agent.blobs import file_hash
+from airflow_edge_provider.errors import InputError, StoreError
+from airflow_edge_provider.report.mlflow_runs import log_night, log_nights
+from airflow_edge_provider.report.night import NightStep
+from airflow_edge_provider.steps.export import ExportStep
+from airflow_edge_provider.steps.invoke import InvokeStep
+from airflow_edge_provider.store.sources import download
+from tests.support import models
+from tests.support.mlflow_store import MlflowStore
+from tests.support.nights import Nights, keys
+
+pytestmark = pytest.mark.xdist_group("mlflow")
+
+CELLS = keys(1, 2)
+
+
+@pytest.fixture(scope="module")
+def shared_store(tmp_path_factory):
+    return MlflowStore(tmp_path_factory.mktemp("mlflow"))
+
+
+@pytest.fixture
+def mlflow(shared_store, monkeypatch, tmp_path):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", shared_store.uri)
+    monkeypatch.chdir(tmp_path)
+    return shared_store
+
+
+@pytest.fixture
+def dead_server(monkeypatch):
+    """A port of our own that refuses connections."""
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield f"http://user:hunter2@127.0.0.1:{held.getsockname()[1]}"
+
+
+def test_an_alias_is_followed_and_its_version_recorded(mlflow, run_step, tmp_path):
+    source = "models:/net.v2@champion"
+    for seed in (1, 2):
+        path = models.cnn(tmp_path / "model.onnx", seed=seed)
+        version = mlflow.register("net.v2", "champion", {"model.onnx": path})
+        artifact = run_step(ExportStep.of(model=source))
+        assert (artifact.model, artifact.sha256, artifact.tags) == (
+            "net.v2",
+            file_hash(path),
+            {source: version},
+        )
+    assert run_step(ExportStep.of(model="models:/net.v2/1")).sha256 != artifact.sha256
+
+
+def test_a_registered_model_runs_directly_with_its_external_weights(mlflow, run_step, tmp_path, images):
+    path = models.cnn(tmp_path / "model.onnx", external=True)
+    mlflow.register("big", "a", {"data/model.onnx": path, "data/model.onnx.data": f"{path}.data"})
+    invocation = run_step(InvokeStep.of(model="models:/big@a", inputs=images, reference=path))
+    assert (invocation.model, invocation.accuracy.passed) == ("big", True)
+
+
+def test_a_saved_model_is_its_folder(mlflow, cnn, tmp_path):
+    mlflow.register("tf", "a", {"tf2model/saved_model.pb": cnn})
+    assert download("models:/tf@a", tmp_path / "into", {}) == tmp_path / "into" / "tf2model"
+
+
+@pytest.mark.parametrize(
+    ("source", "files", "says"),
+    [
+        ("models:/absent@a", [], "absent"),
+        ("models:/plain", [], "models:/name@alias"),
+        ("models:/one@other", ["model.onnx"], "alias other"),
+        ("models:/pickled@a", ["model.pkl"], "pickles are never loaded"),
+        ("models:/two@a", ["a.onnx", "b.onnx"], "several models .found: a.onnx, b.onnx"),
+    ],
+)
+def test_a_source_that_is_no_model_is_bad_input(mlflow, run_step, cnn, source, files, says):
+    if files:
+        mlflow.register(source.removeprefix("models:/").partition("@")[0], "a", dict.fromkeys(files, cnn))
+    with pytest.raises(InputError, match=says):
+        run_step(ExportStep.of(model=source))
+
+
+def test_without_a_server_named_no_database_is_made(mlflow, monkeypatch, tmp_path):
+    monkeypatch.delenv("MLFLOW_TRACKING_URI")
+    with pytest.raises(InputError, match="set MLFLOW_TRACKING_URI"):
+        download("models:/net@a", tmp_path, {})
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_night_is_a_run_with_its_report_and_a_run_for_each_cell(mlflow, store, run_step, cli):
+    made = Nights(store).add(CELLS, {CELLS[0]: "slower", CELLS[3]: "offline"})
+    night = run_step(NightStep.of(cells=made.cells, pin_baselines=False), tags={"odd key!": "x"})
+    mlflow.experiment("whole")
+    cli("report", "--mlflow-experiment", "whole")
+    parent_id = log_night(store, night, "whole")
+
+    runs = {run.info.run_name: run for run in mlflow.runs("whole")}
+    assert len(mlflow.runs("whole")) == 1 + len(CELLS)
+    parent = mlflow.client.get_run(parent_id)
+    assert (parent.info.status, parent.data.params["project"]) == ("FAILED", "default")
+    assert parent.data.metrics == {"passed": 0, "cells": 4, "cells_with_errors": 1, "cells_with_warnings": 1}
+    report = mlflow.client.download_artifacts(parent_id, "report.html")
+    assert Path(report).read_bytes() == store.files.read(night.files["report"])
+    for cell in night.cells:
+        data = runs[cell.label].data
+        assert (data.params["model"], data.params["device"], data.params["variant"]) == cell.key
+        assert (data.metrics.get("median_ms"), data.metrics.get("ratio")) == (cell.median_ms, cell.ratio)
+        assert (data.tags["mlflow.parentRunId"], data.tags["edgebench.status"]) == (parent_id, cell.status)
+
+
+def test_nights_that_a_dead_server_missed_follow_with_the_next(mlflow, store, dead_server, monkeypatch):
+    nights = [Nights(store).add(CELLS[:1], days_ago=days_ago) for days_ago in (2, 1, 0)]
+    mlflow.experiment("outage")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", dead_server)
+    for night in nights[:2]:
+        with pytest.raises(StoreError, match="is up") as raised:
+            log_nights(store, night, "outage")
+        assert "hunter2" not in str(raised.value)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", mlflow.uri)
+    log_nights(store, nights[2], "outage")
+    logged = sorted(run.data.tags["edgebench.night"] for run in mlflow.runs("outage"))
+    assert logged == [night.id for night in nights for _ in ("the night", "its cell")]
+
+
+def test_a_night_that_broke_off_is_logged_whole_and_once(mlflow, store, monkeypatch):
+    night = Nights(store).add(CELLS)
+    mlflow.experiment("broken")
+
+    def drop(*_):
+        raise ConnectionError("reset")
+
+    with monkeypatch.context() as patch, pytest.raises(StoreError):
+        patch.setattr("mlflow.MlflowClient.set_tag", drop)
+        log_night(store, night, "broken")
+    broken = {run.info.run_id for run in mlflow.runs("broken")}
+    log_night(store, night, "broken")
+    mended = {run.info.run_id for run in mlflow.runs("broken")}
+    assert (len(broken), len(mended), broken & mended) == (5, 5, set())
