@@ -2,6 +2,8 @@
 PYTHON ?= python3
 export AWS_EC2_METADATA_DISABLED = true
 export ORT_DISABLE_TELEMETRY = 1
+# Without cached bytecode, every Airflow process spends seconds compiling.
+unexport PYTHONDONTWRITEBYTECODE
 
 EXTRAS = aws,demo,mlflow,netron,tflite
 PYTEST = .venv/bin/python -m pytest --numprocesses 2 --dist loadgroup --durations 15
@@ -18,7 +20,7 @@ test: .venv/ready
 	$(PYTEST) -m "not system"
 
 test-system: .venv/ready
-	tests/install-programs sshd ssh-keygen openssl libnss-wrapper postgres redis-server chromium docker-compose
+	tests/install-programs sshd ssh-keygen openssl libnss-wrapper postgres redis-server chromium docker-compose qemu-x86_64
 	$(PYTEST) -m system
 
 lint: .venv/ready

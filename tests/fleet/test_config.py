@@ -45,7 +45,7 @@ def test_every_model_runs_on_every_device_in_every_variant(load, tmp_path):
             variants: {fp16: {}, dla: {precision: int8, dla_core: 0}}
           s24:
             phone: Samsung Galaxy S24
-            project_arn: arn:aws:devicefarm:us-west-2:123456789012:project:5e01a8c7-c861-4c0a-b1d5-5ec6e6c6dd23
+            project_arn: arn:aws:devicefarm:us-west-2:123456789012:project:5e01a8c7-c861-4c0a-b1d5-5ec6e6c6dd2
             target: gpu
     """)
     cells = {(c.model, name, c.variant): c for name, device in fleet.devices.items() for c in device.cells}
@@ -132,7 +132,8 @@ def test_files_from_other_editors_mean_the_same(load, content):
 def test_names_and_versions_stay_as_written(load):
     fleet = load("""
         models: {007: {source: n.onnx}}
-        devices: {no: {device: orin, runtime: tensorrt, tensorrt_version: 10.10, threshold: 5e-2, models: [007]}}
+        devices:
+          no: {device: orin, runtime: tensorrt, tensorrt_version: 10.10, threshold: 5e-2, models: [007]}
     """)
     (cell,) = fleet.devices["no"].cells
     assert (cell.model, cell.options) == ("007", {"tensorrt_version": "10.10", "threshold": 0.05})

@@ -67,7 +67,8 @@ def test_parsing_a_dag_touches_no_network_and_imports_no_runtime(path):
     code = f"""
         import sys, airflow.sdk
         used = []
-        sys.addaudithook(lambda event, _: event in ("socket.connect", "socket.getaddrinfo") and used.append(event))
+        network = ("socket.connect", "socket.getaddrinfo")
+        sys.addaudithook(lambda event, _: event in network and used.append(event))
         before = set(sys.modules)
         from airflow_edge_provider import fleet, operators
         for name in operators.__all__:

@@ -122,9 +122,12 @@ def test_a_profile_that_never_ran_is_missing_and_fails_the_gate(airflow, cnn):
         with DAG("wired"):
             quick = {QUICK!r}
             skipped = ops.ProfileOperator(task_id="skipped", model={str(cnn)!r})
-            task.short_circuit(lambda: False, task_id="no", ignore_downstream_trigger_rules=False)() >> skipped
-            compare = ops.CompareOperator(task_id="compare", baseline={str(cnn)!r}, candidate={str(cnn)!r}, **quick)
-            [skipped, compare] >> ops.FleetReportOperator(task_id="report") >> ops.RegressionGateOperator(task_id="gate")
+            no = task.short_circuit(lambda: False, task_id="no", ignore_downstream_trigger_rules=False)
+            no() >> skipped
+            same = dict(baseline={str(cnn)!r}, candidate={str(cnn)!r})
+            compare = ops.CompareOperator(task_id="compare", **same, **quick)
+            report = ops.FleetReportOperator(task_id="report")
+            [skipped, compare] >> report >> ops.RegressionGateOperator(task_id="gate")
     """)
     run = airflow.test("wired")
     assert run.state == "failed" and run.xcom("compare")["verdict"] == "same"
