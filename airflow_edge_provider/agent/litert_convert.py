@@ -16,10 +16,8 @@ from .batches import Batches, write_batches
 from .task import WorkError, crash
 
 TOOLS = ("onnx2tf", "ai-edge-litert", "ai-edge-quantizer")
-_INT8_RECIPES = {
-    "full": ["ALL_SUPPORTED"],
-    "convolutions": ["CONV_2D", "DEPTHWISE_CONV_2D", "CONV_2D_TRANSPOSE", "FULLY_CONNECTED"],
-}
+# onnx2tf writes a transformer's dense layers as BATCH_MATMUL.
+_WEIGHTED = ["CONV_2D", "DEPTHWISE_CONV_2D", "CONV_2D_TRANSPOSE", "FULLY_CONNECTED", "BATCH_MATMUL"]
 _UNSUPPORTED = (
     "replace that operator or export with another opset; or profile the ONNX model with ONNX Runtime"
 )
@@ -83,35 +81,35 @@ def to_float16(source: str, target: str) -> None:
 
 
 def to_int8(source: str, calibration: str, recipe: str, target: str) -> None:
-    """Per-channel INT8 weights and INT8 activations, between float32 inputs and outputs.
+    """Per-channel INT8 weights, between float32 inputs and outputs.
 
-    The recipe ``full`` takes every operator that it can; ``convolutions`` leaves the others in float.
+    The recipe ``full`` gives INT8 activations to every operator that it can, and ``convolutions`` only
+    to those with weights. With ``dynamic``, these scale their activations as they run.
     """
     from ai_edge_litert.interpreter import Interpreter
     from ai_edge_quantizer import qtyping, quantizer
-    from ai_edge_quantizer.utils.calibration_utils import min_max_update
 
     from . import litert_rewrite as rewrite
 
+    model = rewrite.load(Path(source))
+    rewrite.make_pad_values_scalar(model)
+    rewrite.save(model, Path(target))
     operators = qtyping.TFLOperationName
-    tool = quantizer.Quantizer(source)
-    for name in _INT8_RECIPES[recipe]:
-        tool.add_static_config(".*", operators[name], activation_num_bits=8, weight_num_bits=8)
+    tool = quantizer.Quantizer(target)
+    for name in ["ALL_SUPPORTED"] if recipe == "full" else _WEIGHTED:
+        if recipe == "dynamic":
+            tool.add_dynamic_config(".*", operators[name], num_bits=8)
+        else:
+            tool.add_static_config(".*", operators[name], activation_num_bits=8, weight_num_bits=8)
     for edge in (operators.INPUT, operators.OUTPUT):
         tool.update_quantization_recipe(".*", edge, algorithm_key="no_quantize")
     interpreter = Interpreter(source)
-    signature = next(iter(interpreter.get_signature_list()))
-    dtypes = {each["name"]: each["dtype"] for each in interpreter.get_input_details()}
-    # Given all samples at once, the tool holds them in memory and keeps a moving average of their
-    # ranges, which depends on their order. So the ranges are merged here.
-    ranges: dict[str, Any] = {}
-    for feed in Batches(Path(calibration)):
-        sample = {name: feed[name].astype(dtype) for name, dtype in dtypes.items()}
-        for name, seen in tool.calibrate({signature: [sample]}, num_threads=1).items():
-            ranges[name] = min_max_update(ranges[name], seen) if ranges.get(name) else seen
+    ranges = None if recipe == "dynamic" else _ranges(tool, interpreter, calibration)
     Path(target).write_bytes(tool.quantize(ranges).quantized_model)
     # The tool renames the tensors at the model's edges.
     model = rewrite.load(Path(target))
+    if not rewrite.has_int8(model):
+        raise WorkError("the model has no operator that this recipe quantizes", "use fp16")
     for side, details in (
         ("inputs", interpreter.get_input_details()),
         ("outputs", interpreter.get_output_details()),
@@ -120,6 +118,21 @@ def to_int8(source: str, calibration: str, recipe: str, target: str) -> None:
             model, side, getattr(model.subgraphs[0], side), [each["name"] for each in details]
         )
     rewrite.save(model, Path(target))
+
+
+def _ranges(tool: Any, interpreter: Any, calibration: str) -> dict[str, Any]:
+    """Given all samples at once, the tool holds them in memory and keeps a moving average of their
+    ranges, which depends on their order. So the ranges are merged here."""
+    from ai_edge_quantizer.utils.calibration_utils import min_max_update
+
+    signature = next(iter(interpreter.get_signature_list()))
+    dtypes = {each["name"]: each["dtype"] for each in interpreter.get_input_details()}
+    ranges: dict[str, Any] = {}
+    for feed in Batches(Path(calibration)):
+        sample = {name: feed[name].astype(dtype) for name, dtype in dtypes.items()}
+        for name, seen in tool.calibrate({signature: [sample]}, num_threads=1).items():
+            ranges[name] = min_max_update(ranges[name], seen) if ranges.get(name) else seen
+    return ranges
 
 
 def run(model: str, inputs: list[str], outputs: list[str], samples: str, target: str) -> None:

@@ -86,7 +86,7 @@ def halve_weights(model: Any) -> None:
 
     onnx2tf's own float16 file changes the type of every tensor, and older LiteRT cannot run it.
     """
-    codes = [max(code.builtinCode, code.deprecatedBuiltinCode) for code in model.operatorCodes]
+    codes = _codes(model)
     for graph in model.subgraphs:
         weights = {i for op in graph.operators if codes[op.opcodeIndex] in _WEIGHTED for i in op.inputs}
         added = []
@@ -109,6 +109,26 @@ def halve_weights(model: Any) -> None:
     for index, buffer in enumerate(model.buffers):
         if index not in used:
             buffer.data = None
+
+
+def make_pad_values_scalar(model: Any) -> None:
+    """onnx2tf pads before a max pool with a constant of the shape [1], on which the quantizer fails."""
+    codes = _codes(model)
+    for graph in model.subgraphs:
+        for op in graph.operators:
+            if codes[op.opcodeIndex] == _OPS.PADV2:
+                value = graph.tensors[op.inputs[2]]
+                if (data := model.buffers[value.buffer].data) is not None:
+                    name = value.name + f"_{len(graph.tensors)}".encode()
+                    op.inputs = [*op.inputs[:2], _add_tensor(model, graph, name, value.type, [], data)]
+
+
+def has_int8(model: Any) -> bool:
+    return any(tensor.type == _TYPES.INT8 for graph in model.subgraphs for tensor in graph.tensors)
+
+
+def _codes(model: Any) -> list[int]:
+    return [max(code.builtinCode, code.deprecatedBuiltinCode) for code in model.operatorCodes]
 
 
 def _add_buffer(model: Any, values: np.ndarray | None) -> int:

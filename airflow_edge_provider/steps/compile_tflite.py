@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import random
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
@@ -11,7 +12,7 @@ from pydantic import Field
 
 from airflow_edge_provider import __version__
 from airflow_edge_provider.analysis.gate import AccuracyOptions, describe_accuracy
-from airflow_edge_provider.errors import InputError, RejectedError
+from airflow_edge_provider.errors import InputError, JobError, RejectedError
 from airflow_edge_provider.records import Accuracy, Artifact, Shapes, TensorSpec
 from airflow_edge_provider.runtimes import runtime_for
 from airflow_edge_provider.steps.artifacts import add_artifact, cached_artifact, remember_artifact, resolve
@@ -29,7 +30,12 @@ log = logging.getLogger(__name__)
 RANDOM_SAMPLES = 4
 # Of the calibration data, where there is no validation data.
 HELD_OUT_SHARE, MIN_HELD_OUT, MAX_HELD_OUT = 0.25, 8, 256
-INT8_RECIPES = ("full", "convolutions")
+# In the order in which they are tried, each with what its user must know.
+INT8_RECIPES = {
+    "full": None,
+    "convolutions": "only convolutions and dense layers are int8",
+    "dynamic": "only weights are int8, and activations are scaled at run time; an NPU may refuse that",
+}
 
 
 class TfliteStep(Step, AccuracyOptions):
@@ -178,11 +184,9 @@ class TfliteStep(Step, AccuracyOptions):
         details: dict[str, Any] = {"mapping": {"transposed_outputs": transposed}}
         if calibration:
             write_batches(folder / "calibration.npz", calibration.batches())
-            for recipe in INT8_RECIPES:
-                path, details["recipe"] = folder / f"int8-{recipe}.tflite", recipe
-                converter.call("to_int8", float32, folder / "calibration.npz", recipe, path)
-                if (accuracy := check(path)).passed:
-                    break
+            path, accuracy, details["recipe"] = _quantize(
+                converter, float32, folder / "calibration.npz", check
+            )
         else:
             if self.precision == "fp16":
                 path = folder / "fp16.tflite"
@@ -204,13 +208,31 @@ class TfliteStep(Step, AccuracyOptions):
 
     def _warnings(self, details: dict[str, Any]) -> list[str]:
         warnings = []
-        if details.get("recipe") == "convolutions":
-            warnings.append(
-                "full int8 failed the accuracy gate, so only convolutions and dense layers are int8"
-            )
+        if limit := INT8_RECIPES.get(details.get("recipe", "")):
+            warnings.append(f"full int8 did not pass, so {limit}")
         if self.precision == "int8" and not self.validation and "held_out" not in details:
             warnings.append("accuracy was checked on the calibration data; give validation for a fair figure")
         return warnings
+
+
+def _quantize(
+    converter: Converter, float32: Path, calibration: Path, check: Callable[[Path], Accuracy]
+) -> tuple[Path, Accuracy, str]:
+    """The first recipe that passes the gate; or else the last that ran."""
+    built, errors = None, []
+    for recipe in INT8_RECIPES:
+        path = float32.with_name(f"int8-{recipe}.tflite")
+        try:
+            converter.call("to_int8", float32, calibration, recipe, path)
+            built = path, check(path), recipe
+        except (InputError, JobError) as error:
+            log.warning("the int8 recipe %s does not work on this model: %s", recipe, error.cause)
+            errors.append(error)
+        if built and built[1].passed:
+            break
+    if built is None:
+        raise InputError(f"no int8 recipe works on this model: {errors[-1].cause}", "use fp16")
+    return built
 
 
 def _hold_out(samples: int) -> list[int]:

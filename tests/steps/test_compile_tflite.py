@@ -78,6 +78,7 @@ def mobilenet(tmp_path_factory):
 
 
 @pytest.mark.system
+@pytest.mark.xdist_group("mobilenet")
 @pytest.mark.parametrize(("precision", "share", "cosine"), [("fp16", 0.52, 0.9999), ("int8", 0.31, 0.99)])
 def test_mobilenet_v2_runs_in_litert_and_matches_onnx_runtime(precision, share, cosine, mobilenet, run_step):
     path, data = mobilenet
@@ -134,12 +135,39 @@ def test_names_layouts_and_the_source_survive(tmp_path, run_step):
 
 @pytest.mark.system
 def test_int8_that_fails_the_gate_is_rejected_and_not_stored(cnn, images, tmp_path, run_step):
-    np.savez(tmp_path / "dark.npz", image=np.load(images)["image"] / 100)
     with pytest.raises(RejectedError, match=r"(?s)fails the accuracy gate.*use fp16"):
-        run_step(
-            TfliteStep.of(model=cnn, precision="int8", calibration=tmp_path / "dark.npz", validation=images)
-        )
+        run_step(TfliteStep.of(model=cnn, precision="int8", calibration=images, max_relative_error=1e-4))
     assert not list(Path(tmp_path, "store").rglob("*.tflite"))
+
+
+@pytest.mark.system
+def test_a_padded_max_pool_as_in_resnet_is_fully_int8(images, tmp_path, run_step):
+    nodes = [
+        helper.make_node("Conv", ["image", "w"], ["conv"], pads=[1] * 4),
+        helper.make_node("MaxPool", ["conv"], ["y"], kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4),
+    ]
+    weights = {"w": np.random.default_rng(0).normal(size=(8, 3, 3, 3)).astype("f")}
+    ends = [models.tensor("image", [1, 3, 16, 16])], [models.tensor("y", [1, 8, 8, 8])]
+    path = models.save(tmp_path / "stem.onnx", nodes, *ends, weights)
+    artifact = run_step(TfliteStep.of(model=path, precision="int8", calibration=images))
+    assert (artifact.details["recipe"], artifact.warnings) == ("full", [])
+    assert "PADV2" in [each["op_name"] for each in Interpreter(artifact.uri)._get_ops_details()]
+
+
+@pytest.mark.system
+def test_dense_layers_whose_activations_have_no_one_range_get_int8_weights(tmp_path, run_step):
+    random = np.random.default_rng(0)
+    ends = [models.tensor("x", [1, 4, 64])], [models.tensor("y", [1, 4, 64])]
+    weights = {"w": random.normal(size=(64, 64)).astype("f")}
+    path = models.save(
+        tmp_path / "dense.onnx", [helper.make_node("MatMul", ["x", "w"], ["y"])], *ends, weights
+    )
+    samples = random.normal(size=(8, 4, 64)).astype("f")
+    samples[0] *= 1000
+    np.savez(data := tmp_path / "outlier.npz", x=samples)
+    artifact = run_step(TfliteStep.of(model=path, precision="int8", calibration=data, validation=data))
+    assert artifact.details["recipe"] == "dynamic" and "only weights are int8" in artifact.warnings[0]
+    assert artifact.size_bytes < path.stat().st_size / 2
 
 
 @pytest.mark.system

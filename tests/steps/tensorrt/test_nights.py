@@ -12,7 +12,7 @@ QUICK = {"processes": 2, "runs": 20, "settle_s": 0, "layers": False}
 
 
 def night(jetson, engine, **options):
-    """The night's status, its one cell, and that cell's findings by kind. Notes depend on the machine's load."""
+    """The night's status, its one cell, and its findings by kind; without notes, which depend on load."""
     spec = {"model": "net", "device": "orin", "variant": engine.precision, "options": QUICK | options}
     measured = jetson.run(CellsStep.of(cells=[spec], models=[engine]))
     record = jetson.run(NightStep.of(cells=measured.cells))
