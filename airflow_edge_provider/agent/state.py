@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Callable
 
 HOT_C = 80.0
-BUSY_PERCENT = 35.0
+_PLAUSIBLE_MILLI_C = range(-40_000, 150_000)  # a sensor that is off reads far outside
 # Waiting cools a device, but rarely ends someone else's work.
 BUSY_WAIT_S = 5.0
 _WINDOW_S = 0.1
@@ -68,7 +68,9 @@ def read(sys_root: Path = Path("/sys")) -> dict[str, Any]:
         "load": round(os.getloadavg()[0], 2),
         "governor": ",".join(governors) or None,
         "frequency_mhz": max((each / 1000 for each in kilohertz if each), default=None),
-        "temperature_c": max((each / 1000 for each in degrees if each), default=None),
+        "temperature_c": max(
+            (each / 1000 for each in degrees if each and each in _PLAUSIBLE_MILLI_C), default=None
+        ),
         "throttling": throttled,
     }
 
@@ -86,6 +88,11 @@ def busy_percent() -> float | None:
     return round(100 - 100 * (later_idle - idle) / (later_total - total)) if later_total > total else None
 
 
+def is_busy(percent: float | None, cpus: int) -> bool:
+    """On a board, one core in other hands holds up every thread of a model, so that much counts."""
+    return (percent or 0) > min(max(70 / cpus, 15), 35)
+
+
 def _heat(now: dict[str, Any]) -> list[str]:
     found = [f"throttling ({', '.join(now['throttling'])})"] if now["throttling"] else []
     return found + ([f"hot ({now['temperature_c']:.0f} °C)"] if (now["temperature_c"] or 0) >= HOT_C else [])
@@ -98,7 +105,8 @@ def settle(limit_s: float, say: Callable[[str], None]) -> tuple[dict[str, Any], 
     while True:
         now = {**read(), "busy_percent": busy_percent()}
         heat = _heat(now)
-        busy = [f"busy ({now['busy_percent']}% CPU)"] if (now["busy_percent"] or 0) > BUSY_PERCENT else []
+        percent = now["busy_percent"]
+        busy = [f"busy ({percent}% CPU)"] if is_busy(percent, os.cpu_count() or 1) else []
         waited = time.monotonic() - started
         troubles = " and ".join(heat + busy)
         if not troubles:

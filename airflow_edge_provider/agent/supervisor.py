@@ -83,6 +83,7 @@ class Supervisor:
     def _acquire(self) -> None:
         """Return holding the lock, with every file in place."""
         work_dir, parts = self.folder.work_dir, cache.parts_of(self.job)
+        lease_s = self.job["settings"]["lease_s"]
         while True:
             if not self._try_lock():
                 print("waiting for the device's lock", flush=True)
@@ -91,17 +92,19 @@ class Supervisor:
             for ref in cache.drop_damaged(work_dir, parts):
                 print(f"the cached {parts[ref]['name']} is damaged and will be sent again", flush=True)
             cache.evict(work_dir, self.limit_bytes, self.job, spare=True)
-            if self._await_files(list(parts)):
+            if self._await_files(list(parts), lease_s):
                 return
             write_json(self.folder.state, {"state": "waiting"})
             fcntl.flock(self.lock, fcntl.LOCK_UN)
             seen = modified(self.folder.polled)
             while modified(self.folder.polled) == seen:
                 time.sleep(0.2)
+            # The controller is slow, not gone. Where every worker is late, equal turns would all lapse.
+            lease_s *= 2
 
-    def _await_files(self, refs: list[str]) -> bool:
+    def _await_files(self, refs: list[str], lease_s: float) -> bool:
         asked: list[str] = []
-        lease = _Lease(self.folder, self.job["settings"]["lease_s"])
+        lease = _Lease(self.folder, lease_s)
         while missing := [ref for ref in refs if not cache.path_of(self.folder.work_dir, ref).exists()]:
             if missing != asked:
                 write_json(self.folder.state, {"state": "needs_files", "needs": missing})

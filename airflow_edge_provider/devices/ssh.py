@@ -6,11 +6,9 @@ import asyncio
 import re
 from contextlib import AsyncExitStack
 
-import asyncssh
-
 from airflow_edge_provider.devices.agent import AgentDevice
 from airflow_edge_provider.devices.channel import PYTHON_ARGUMENTS, Channel, LinkError
-from airflow_edge_provider.devices.ssh_login import connect
+from airflow_edge_provider.devices.ssh_login import SSHError, connect
 from airflow_edge_provider.devices.ssh_settings import SSHSettings
 from airflow_edge_provider.errors import InputError
 
@@ -38,6 +36,6 @@ class SSHDevice(AgentDevice):
             try:
                 async with asyncio.timeout(_LOGIN_S):
                     process = await connection.create_process(command, encoding=None, request_pty=False)
-            except (asyncssh.Error, OSError) as error:
+            except (SSHError, OSError) as error:
                 raise LinkError(f"it opened no session ({error})", answered=True) from error
-            return Channel(self.name, process, stack.pop_all().aclose, (asyncssh.Error,))
+            return Channel(self.name, process, stack.pop_all().aclose, (SSHError,))

@@ -6,14 +6,20 @@ import asyncio
 import logging
 import os
 import re
+import warnings
 from contextlib import AsyncExitStack
 from typing import Any
-
-import asyncssh
 
 from airflow_edge_provider.devices.channel import LinkError
 from airflow_edge_provider.devices.ssh_settings import SSHSettings
 from airflow_edge_provider.errors import InputError
+
+with warnings.catch_warnings():
+    # It imports ciphers that cryptography has deprecated. We use none, and users can do nothing about it.
+    warnings.simplefilter("ignore")
+    import asyncssh
+
+SSHError = asyncssh.Error
 
 log = logging.getLogger(__name__)
 logging.getLogger("asyncssh").setLevel(logging.WARNING)  # else a dozen lines per connection
@@ -23,9 +29,15 @@ _CIPHERS = "^aes128-gcm@openssh.com,aes256-gcm@openssh.com,aes128-ctr"
 
 
 class _Client(asyncssh.SSHClient):
-    """Notes the key of a host that is not trusted, for the error message."""
+    """Notes the key of a host that is not trusted, and closes the jump host's connection after its own."""
 
-    offered: asyncssh.SSHKey | None = None
+    def __init__(self, tunnel: asyncssh.SSHClientConnection | None) -> None:
+        self.offered: asyncssh.SSHKey | None = None
+        self._tunnel = tunnel
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self._tunnel:
+            self._tunnel.close()
 
     def validate_host_public_key(self, host: str, addr: str, port: int, key: asyncssh.SSHKey) -> bool:
         self.offered = key
@@ -41,7 +53,7 @@ def _host_key(text: str) -> asyncssh.SSHKey:
 def _from_config(host: str, options: dict[str, Any]) -> dict[str, Any]:
     """The SSH config's files, as ssh takes them.
 
-    Left to itself, asyncssh fails on one that is missing, and trusts any host with ``UserKnownHostsFile none``.
+    Left to itself, asyncssh fails on a missing one, and trusts any host with ``UserKnownHostsFile none``.
     """
     login = {key: options[key] for key in ("port", "username") if key in options}
     config: Any = asyncssh.SSHClientConnectionOptions(config=(), host=host, client_keys=None, **login).config
@@ -133,7 +145,7 @@ async def connect(settings: SSHSettings, stack: AsyncExitStack) -> asyncssh.SSHC
     options = await asyncio.to_thread(_options, settings)  # decrypting a key takes a while
     if jump := settings.jump_host():
         options["tunnel"] = await connect(jump, stack)
-    client = _Client()
+    client = _Client(options.get("tunnel"))
     try:
         connection = await asyncssh.connect(settings.host, client_factory=lambda: client, **options)
     except asyncssh.HostKeyNotVerifiable:

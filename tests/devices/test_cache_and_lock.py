@@ -1,11 +1,13 @@
 """The device's cache of files, and its one lock."""
 
+import asyncio
 import os
 import shutil
 import time
 from types import SimpleNamespace
 
 from airflow_edge_provider.agent import cache
+from airflow_edge_provider.devices.addresses import direct_device
 from tests.support.drill import retrying_journal
 from tests.support.sshd import Sshd, wait_for
 
@@ -103,6 +105,19 @@ def test_a_job_whose_files_do_not_come_lets_others_by_and_then_goes_on(
     run_step(drill.step(), drill)
     assert run_step(drill.step(files=[path]), drill, journal=journal).hashes == [sha256]
     assert drill.starts()[2:] == [absent]
+
+
+def test_a_worker_that_is_always_later_than_the_lease_still_gets_its_turn(drill, run_step, monkeypatch):
+    monkeypatch.setattr("airflow_edge_provider.devices.agent.LEASE_S", 0.1)
+    device, (path, sha256) = direct_device(drill.url), drill.payload(100)
+    send = device.send
+
+    async def send_late(*arguments):
+        await asyncio.sleep(0.3)
+        await send(*arguments)
+
+    device.send = send_late
+    assert run_step(drill.step(files=[path]), device, lock_timeout_s=60).hashes == [sha256]
 
 
 def test_thirty_steps_at_once_pass_a_low_max_startups_one_by_one(make_drill, run_step, background, tmp_path):

@@ -108,9 +108,9 @@ class Cluster(AirflowHome):
         own |= {"EDGEBENCH_WORK_DIR": home / "work", "CLUSTER_WORKER": name}
         command = ["celery", "worker", "--skip-serve-logs", "--without-mingle", "--without-gossip"]
         command += ["--concurrency", self.slots, "--queues", queues, "--celery-hostname", f"{name}@localhost"]
-        self._run(
-            name, [*command, "--pid", home / "pid"], self.env | {key: str(each) for key, each in own.items()}
-        )
+        env = {key: str(each) for key, each in (self.env | own).items()}
+        del env["AIRFLOW__CORE__FERNET_KEY"], env["AIRFLOW__API_AUTH__JWT_SECRET"]
+        self._run(name, [*command, "--pid", home / "pid"], env)
 
     def _run(self, name, arguments, env):
         inherited = {

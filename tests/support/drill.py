@@ -1,4 +1,4 @@
-"""A step for fault drills. It takes the whole job path, but loads no runtime, and waits while a test holds it."""
+"""A step for fault drills. It takes the whole job path, loads no runtime, and waits while it is held."""
 
 import fcntl
 import hashlib
@@ -50,7 +50,7 @@ class DrillStep(Step):
 
 
 class Drill:
-    """A device that can run a ``DrillStep``, and the means to watch it. ``before`` runs in its Python's shell."""
+    """A device that can run a ``DrillStep``. ``before`` is shell text to run ahead of its Python."""
 
     def __init__(self, server, folder, before="", **extras):
         self.folder = Path(folder)

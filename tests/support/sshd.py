@@ -48,6 +48,12 @@ def make_key(path, passphrase=""):
     return " ".join(Path(f"{path}.pub").read_text().split()[:2])
 
 
+def privilege_separation_folder():
+    """As root, sshd needs this empty folder, which its service would make at each boot."""
+    if os.geteuid() == 0:
+        os.makedirs("/run/sshd", exist_ok=True)
+
+
 def kill_tree(pid, spare_jobs=False):
     with suppress(psutil.NoSuchProcess):
         parent = psutil.Process(pid)
@@ -79,8 +85,7 @@ class Sshd:
         )
 
     def command(self):
-        if os.geteuid() == 0:
-            os.makedirs("/run/sshd", exist_ok=True)
+        privilege_separation_folder()
         return [program("sshd"), "-D", "-f", self.folder / "config", "-E", self.log]
 
     def start(self):
@@ -99,7 +104,7 @@ class Sshd:
         self.stop()
 
     def with_account(self, shell="/bin/sh", password=None):
-        """Serve the user ``board``, who exists only for this server: nss_wrapper gives it its own passwd."""
+        """Serve the user ``board``, who exists only in this server's own passwd, through nss_wrapper."""
         library = next(Path("/usr/lib").glob("*/libnss_wrapper.so"), None)
         assert library, "libnss-wrapper is not installed; `make test` installs it"
         hashing = ["openssl", "passwd", "-6", "-stdin"]
