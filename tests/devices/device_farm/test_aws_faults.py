@@ -13,6 +13,7 @@ from airflow_edge_provider.devices.device_farm.apk import PACKAGE, write_apk
 from airflow_edge_provider.errors import DeviceOfflineError, EdgebenchError, InputError, JobError
 from airflow_edge_provider.steps.profile import ProfileStep
 from tests.standins.device_farm import ACCOUNT, Refusal, catalogue_entry
+from tests.standins.tflite_models import write_tflite
 
 THROTTLED = Refusal("ThrottlingException", "Rate exceeded")
 
@@ -138,11 +139,14 @@ def test_a_url_that_always_fails_is_never_shown(farm, phone, step, run_step):
 
 
 @pytest.mark.system
-def test_the_command_lists_phones_and_profiles_on_one(farm, cli, model):
+def test_the_command_lists_phones_and_measures_on_one(farm, cli, model, tmp_path):
     assert "Samsung Galaxy S24 Ultra" in cli("list-devices", "--phones").stdout
     address = ["--project-arn", farm.project_arn, "--benchmark-model", farm.benchmark_model]
     profile = cli.json("profile", model, "--phone", "Samsung Galaxy S24", *address, "--processes", 1)
     assert profile["details"]["device_farm"]["run_arn"] == farm.runs[0]["arn"]
+    other = write_tflite(tmp_path / "other.tflite", ["TANH"])
+    result = cli.json("compare", model, other, "--phone", "Samsung Galaxy S24", *address, "--processes", 2)
+    assert (result["kind"], result["processes"], len(farm.runs)) == ("comparison", 2, 2)
     assert "did you mean" in cli("profile", model, "--phone", "Galaxy S24", *address, code=2).stderr
 
 
