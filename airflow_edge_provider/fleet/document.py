@@ -68,6 +68,13 @@ def _syntax_error(path: Path, text: str, error: yaml.YAMLError) -> InputError:
         return InputError(
             f"{path}, line {mark.line + 1}: YAML does not allow a tab here", "indent with spaces"
         )
+    if "\xa0" in text:
+        number = text.count("\n", 0, text.index("\xa0")) + 1
+        return InputError(
+            f"{path}, line {number}: it has a non-breaking space", "type an ordinary space there"
+        )
+    if line.startswith("```"):
+        return InputError(f"{path}, line {mark.line + 1}: it is a Markdown fence", "remove the ``` lines")
     remedy = "check the indentation, and put quotes around text that has : # * or {"
     return InputError(f"{path}, line {mark.line + 1}: {getattr(error, 'problem', error)}", remedy)
 

@@ -106,6 +106,8 @@ def test_a_variant_overrides_its_device_then_its_model_then_the_defaults(load):
         ("    device: pi", "\tdevice: pi", "line 7: YAML does not allow a tab", "spaces"),
         ("device: pi", "device: pi\n  pi: {device: b}", "duplicate key; it is also on line 6", "rename"),
         ("net.onnx", "!!python/object/apply:os.getpid []", "line 4", ""),
+        ("project: ", "project:\xa0", "line 1: it has a non-breaking space", "ordinary space"),
+        ("project:", "```yaml\nproject:", "line 1: it is a Markdown fence", "remove"),
         (PLAIN, "", "it is empty", "models and devices"),
     ],
 )
