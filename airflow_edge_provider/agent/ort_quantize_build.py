@@ -71,7 +71,7 @@ class Quantizer:
         return len(chosen)
 
     def tune(self) -> Feed:
-        """Balance the model's channels, once and before any range is taken. Returns the layers' covariances."""
+        """Balance the channels, once and before any range is taken. Returns the layers' covariances."""
         if self._covariances is None:
             picked = range(0, len(self._calibration), len(self._calibration) // _TUNING_BATCHES + 1)
             balance_channels(self.model, (self._calibration[index] for index in picked))

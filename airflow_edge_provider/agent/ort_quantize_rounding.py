@@ -10,7 +10,7 @@ import math
 from typing import Iterable
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from .batches import Feed
 from .ort_quantize_graph import layers
@@ -34,20 +34,21 @@ def patch_covariances(model: ModelProto, batches: Iterable[Feed]) -> Feed:
     extra = ModelProto()
     for node in nodes:
         _add_sampler(extra, model, node, dims[node.input[1]][1:])
-    counts, sums, products = ([0.0] * len(nodes) for _ in range(3))
+    counts = [0] * len(nodes)
+    sums, products = ([np.zeros(1) for _ in nodes] for _ in range(2))
     for results in watch(model, extra, batches):
         for index, (node, array) in enumerate(zip(nodes, results.values())):
             size = math.prod(dims[node.input[1]][1:])
             patches = np.moveaxis(array, 1, 0).reshape(array.shape[1] // size, size, -1).astype(np.float64)
             counts[index] += patches.shape[2]
-            sums[index] += patches.sum(2, keepdims=True)
-            products[index] += patches @ patches.swapaxes(1, 2)
-    found = {}
-    for node, count, total, product in zip(nodes, counts, sums, products):
-        if count and np.isfinite(product).all():
-            mean = np.asarray(total) / count  # the bias makes up for what the errors do to the mean
-            found[node.name] = _steadied(product / count - mean @ mean.swapaxes(1, 2), count)
-    return found
+            with np.errstate(invalid="ignore"):  # calibration names a tensor that is not finite
+                sums[index] = sums[index] + patches.sum(2, keepdims=True)
+                products[index] = products[index] + patches @ patches.swapaxes(1, 2)
+    return {
+        node.name: _covariance(product / count, total / count, count)
+        for node, count, total, product in zip(nodes, counts, sums, products)
+        if count and np.isfinite(product).all()
+    }
 
 
 def round_together(levels: np.ndarray, covariance: np.ndarray, limit: int) -> np.ndarray:
@@ -67,22 +68,24 @@ def round_together(levels: np.ndarray, covariance: np.ndarray, limit: int) -> np
     return result.swapaxes(1, 2).reshape(levels.shape)
 
 
-def _steadied(covariance: np.ndarray, count: float) -> np.ndarray:
-    """Scaled, and drawn towards its diagonal the more, the fewer patches it rests on."""
+def _covariance(moments: np.ndarray, mean: np.ndarray, count: int) -> np.ndarray:
+    """Drawn towards its diagonal the more, the fewer patches it rests on. It always has an inverse."""
+    covariance = moments - mean @ mean.swapaxes(1, 2)  # the bias makes up for errors in the mean
     size = covariance.shape[1]
     variances = np.maximum(np.diagonal(covariance, axis1=1, axis2=2), 0)
-    typical = variances.mean(1, keepdims=True)
     doubt = min(1.0, size / count / 4)
-    diagonal = doubt * variances + 2e-3 * typical + 1e-12
-    return (1 - doubt) * covariance + diagonal[:, :, None] * np.eye(size)
+    floor = 2e-3 * variances.mean(1, keepdims=True) + 1e-9 * (mean**2).sum(1) + 1e-20
+    return (1 - doubt) * covariance + (doubt * variances + floor)[:, :, None] * np.eye(size)
 
 
 def _add_sampler(extra: ModelProto, model: ModelProto, node: NodeProto, filter_shape: list[int]) -> None:
     """The same convolution with a long stride and filters that copy one value each."""
     attributes = {each.name: helper.get_attribute_value(each) for each in node.attribute}
     values = (*model.graph.input, *model.graph.value_info, *model.graph.output)
-    shape = next((each.type.tensor_type.shape.dim for each in values if each.name == node.input[0]), [])
-    sizes = [each.dim_value for each in shape[2:]] or [0] * (len(filter_shape) - 1)
+    source = next((each for each in values if each.name == node.input[0]), ValueInfoProto())
+    sizes = [each.dim_value for each in source.type.tensor_type.shape.dim[2:]] or [0] * (
+        len(filter_shape) - 1
+    )
     attributes["strides"] = [max(size // _PATCHES_ALONG_AXIS, 1) if size > 0 else _STRIDE for size in sizes]
     copiers = np.tile(np.eye(math.prod(filter_shape), dtype=np.float32), (attributes.get("group", 1), 1))
     weight, patches = f"{node.name}/edgebench_copiers", f"{node.name}/edgebench_patches"

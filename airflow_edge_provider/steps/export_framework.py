@@ -68,9 +68,9 @@ def export_framework(work: Workspace, step: ExportStep, source: ModelSource) -> 
             feed = examples.feeds[0]
             used = {spec.name: feed[spec.name] for spec in facts.input_specs}
             with model.explaining("failed while it was timed", "leave compare_speed out"):
-                fields["details"]["speed"] = compare_speed(
-                    lambda seconds: model.time(feed, seconds), path, used
-                )
+                speed, warnings = compare_speed(lambda seconds: model.time(feed, seconds), path, used)
+            fields["details"]["speed"] = speed
+            fields["warnings"] += warnings
     blob = work.add_file(path, "model.onnx", facts.companions)
     artifact = artifacts.add_artifact(
         work, blob, facts, model=source.name, format="onnx", build=step.build(), **fields

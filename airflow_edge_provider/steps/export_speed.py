@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from airflow_edge_provider.agent import onnxruntime_driver
+from airflow_edge_provider.agent import onnxruntime_driver, state
 from airflow_edge_provider.agent.batches import Feed
 from airflow_edge_provider.steps.exporters.exporter import time_block
 
@@ -17,11 +17,16 @@ log = logging.getLogger(__name__)
 
 ROUNDS = 6
 _BLOCK_S = 0.15
+_SETTLE_S = 1.0
 _PAUSE_S = 0.1  # an idle thread pool spins for a while, and would slow the other side
 
 
-def compare_speed(time_source: Callable[[float], list[float]], model: Path, feed: Feed) -> dict[str, Any]:
-    """The two take turns in short blocks, so that a busy moment falls on both."""
+def compare_speed(
+    time_source: Callable[[float], list[float]], model: Path, feed: Feed
+) -> tuple[dict[str, Any], list[str]]:
+    """The figures, and warnings. The two take turns in short blocks, so that a busy moment falls on both."""
+    # Steady load does not cancel out: PyTorch's threads suffer from it far more than ONNX Runtime's.
+    _, troubles = state.settle(_SETTLE_S, log.debug)
     bound = {name: array.astype(object) if array.dtype.kind == "U" else array for name, array in feed.items()}
     run = onnxruntime_driver.open_session({"model": str(model)}, bound)
     sides = [time_source, lambda seconds: time_block(run, seconds)]
@@ -45,4 +50,4 @@ def compare_speed(time_source: Callable[[float], list[float]], model: Path, feed
         "Source %(source_fps).1f runs/s, ONNX Runtime %(onnxruntime_fps).1f runs/s: speed-up %(speedup).2f",
         speed,
     )
-    return speed
+    return speed, [f"the speed comparison is unreliable: {each}" for each in troubles]

@@ -161,7 +161,7 @@ def test_a_loud_channel_between_two_convolutions_does_not_drown_the_others(tmp_p
     first, second = pointwise(0, 16, 16), pointwise(2, 16, 16)
     first[0][0] *= 100
     second[0][:, 0] /= 100
-    # With one scale for the unbalanced channels, the error is 0.3.
+    # With one scale for the unbalanced channels, the error is 0.37.
     assert error(convolutions(tmp_path / "m.onnx", first, second), normal(0, 16, 16, 8, 8)) < 0.06
 
 
@@ -223,3 +223,24 @@ def test_rounding_errors_cancel_on_smooth_images_and_reach_the_file_unchanged(tm
 
     quantizer.build(recipe, tmp_path / "int8.onnx")
     assert stored_weight(tmp_path / "int8.onnx") == pytest.approx(tuned, rel=1e-5)
+
+
+@pytest.mark.parametrize("level", [0, 1234.567])
+@pytest.mark.parametrize(
+    ("size", "attributes"),
+    [
+        ([40], {"dilations": [2]}),
+        (["H", "W"], {"auto_pad": "SAME_UPPER", "strides": [2, 2]}),
+        ([4, 4, 4], {"pads": [1] * 6}),
+    ],
+)
+def test_any_convolution_survives_calibration_data_that_never_varies(tmp_path, size, attributes, level):
+    nodes = [
+        helper.make_node("Conv", ["image", "w"], ["hidden"], **attributes),
+        helper.make_node("Conv", ["hidden", "v"], ["y"]),
+    ]
+    weights = {"w": normal(0, 4, 2, *[3] * len(size)), "v": normal(1, 4, 4, *[1] * len(size))}
+    model = save(tmp_path / "m.onnx", nodes, [tensor("image", ["N", 2, *size])], [tensor("y", None)], weights)
+    samples = np.full((8, 2, *(each if isinstance(each, int) else 40 for each in size)), level, np.float32)
+    expected = run(model, image=samples)
+    assert np.abs(run(build(model, samples), image=samples) - expected).max() <= 0.1 * np.abs(expected).max()

@@ -9,9 +9,13 @@ from collections.abc import Mapping, Sequence
 from onnx import GraphProto, ModelProto, NodeProto
 
 from airflow_edge_provider.records import TensorSpec
-from airflow_edge_provider.runtimes.onnx.graph import (
-    all_graphs,
-)
+from airflow_edge_provider.runtimes.onnx.graph import all_graphs
+
+# tf2onnx merges equal nodes, which are mostly these, and the name that survives is left to chance.
+_PLUMBING_OPS = {
+    "Cast", "Concat", "Constant", "ConstantOfShape", "Expand", "Gather", "Identity",
+    "Reshape", "Shape", "Slice", "Squeeze", "Transpose", "Unsqueeze",
+}  # fmt: skip
 
 
 def strip_traces(model: ModelProto) -> None:
@@ -62,7 +66,8 @@ def renumber(model: ModelProto, names: Mapping[str, str]) -> None:
         for value in graph.input:
             value.name = renamed(value.name)
         for node in nodes:
-            stem = re.sub(r"__\d+", "", node.name) or node.op_type
+            own = "" if node.op_type in _PLUMBING_OPS else re.sub(r"__\d+|_\d+(?=(__\d+)?$)", "", node.name)
+            stem = own or node.op_type
             counts[stem] += 1
             node.name = stem if counts[stem] == 1 else f"{stem}__{counts[stem]}"
             node.input[:] = [renamed(each) for each in node.input]

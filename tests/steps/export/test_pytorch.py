@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 
+from airflow_edge_provider.agent import state
 from airflow_edge_provider.errors import InputError, JobError, RejectedError
 from tests.steps.export import torch_models
 from tests.steps.export.torch_models import Encoder, Function, classifier
@@ -197,10 +198,13 @@ def test_inputs_without_a_common_batch_and_unused_ones_export(export, tmp_path):
     assert artifact.warnings == ["no output depends on spare, so the ONNX model does not take it"]
 
 
-def test_the_speed_comparison_times_both_sides(export):
+def test_the_speed_comparison_times_both_sides_and_warns_of_a_busy_worker(export, monkeypatch):
+    monkeypatch.setattr(state, "busy_percent", lambda: 90)
     calls = []
     module = Function(lambda x: calls.append(1) or x.relu())
-    speed = export(model_factory=lambda: module, shapes={"x": [1, 4]}, compare_speed=True).details["speed"]
+    artifact = export(model_factory=lambda: module, shapes={"x": [1, 4]}, compare_speed=True)
+    speed = artifact.details["speed"]
+    assert "unreliable: the device was busy (90% CPU)" in artifact.warnings[0]
     assert len(calls) > 25
     assert speed["speedup"] == pytest.approx(speed["onnxruntime_fps"] / speed["source_fps"])
 
