@@ -7,6 +7,7 @@ Airflow's login. For the requests, the same folder is opened as an object store 
 """
 
 import argparse
+import logging
 import math
 import os
 import statistics
@@ -108,6 +109,7 @@ def measure(folder, night):
 
 
 def main():
+    logging.disable(logging.INFO)
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--nights", type=int, default=365)
     parser.add_argument("--cells", type=int, default=200)

@@ -31,6 +31,6 @@ with DAG("edgebench_deploy", schedule=[PROMOTED], tags=["edgebench"]):
         """Yours would copy the file to the devices."""
         artifact = max(triggering_asset_events[PROMOTED], key=lambda event: event.timestamp).extra
         print(f"deploying {artifact['uri']}, with the SHA-256 {artifact['sha256']}")
-        return artifact["id"]
+        return artifact
 
     deploy()

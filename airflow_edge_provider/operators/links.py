@@ -48,4 +48,5 @@ def _record_id(operator: Any) -> str | None:
             return operator.outcome.id if operator.open_store().find(operator.outcome.id) else None
         return None
     cells = getattr(outcome, "cells", [])  # of a fleet's task, which has no record of its own
-    return getattr(outcome, "id", cells[0].profile_id or cells[0].failure_id if len(cells) == 1 else None)
+    only = (cells[0].profile_id or cells[0].failure_id) if len(cells) == 1 else None
+    return getattr(outcome, "id", only)

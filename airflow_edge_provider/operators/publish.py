@@ -34,7 +34,8 @@ def publish_promotion(operator: BaseOperator, context: Context, artifact: Artifa
         return
     uri = f"edgebench://promoted/{quote(artifact.project, safe='')}/{quote(artifact.model, safe='')}"
     fields = {"id", "project", "model", "format", "precision", "uri", "sha256", "size_bytes"}
-    extra = artifact.model_dump(include=fields) | {"device": artifact.device and artifact.device.name}
+    extra = artifact.model_dump(include=fields)
+    extra["device"] = artifact.device.name if artifact.device else None
     context["outlet_events"][AssetAlias(_PROMOTIONS)].add(Asset(uri), extra=extra)
     operator.log.info("Emitted an event on the asset %s", uri)
 
@@ -47,7 +48,7 @@ def publish_night(operator: BaseOperator, context: Context, store: Store, night:
     page = page_url(f"/records/{night.id}")
     where = page if "://" in page else without_secrets(night.report_uri)
     context["ti"].xcom_push(key="message", value=f"{night.summary}\n{where}")
-    _send_gauges(night)
+    send_gauges(night)
     if experiment := getattr(operator, "mlflow_experiment", None):
         try:
             log_nights(store, night, experiment)
@@ -56,7 +57,7 @@ def publish_night(operator: BaseOperator, context: Context, store: Store, night:
             operator.log.warning("The night is in the store. The next one will log it to MLflow too.")
 
 
-def _send_gauges(night: Night) -> None:
+def send_gauges(night: Night) -> None:
     from airflow.sdk.observability import stats
 
     from airflow_edge_provider.report.formats import cell_figures, night_figures

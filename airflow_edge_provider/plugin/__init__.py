@@ -27,11 +27,11 @@ class LazyPages:
         await self._app(scope, receive, send)
 
 
-def _icon(colour: str) -> str:
+def _icon(colour: str, fill: str) -> str:
     svg = (
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 24 24" fill="none" stroke="{colour}" '
         'stroke-width="2" stroke-linecap="round" stroke-linejoin="round">'
-        '<rect x="4" y="4" width="16" height="16" rx="2"/>'
+        f'<rect x="4" y="4" width="16" height="16" rx="2" fill="{fill}"/>'
         '<path d="M9 1v3m6-3v3M9 20v3m6-3v3M1 9h3m-3 6h3m16-6h3m-3 6h3M8 14l3-4 2 4 3-4"/></svg>'
     )
     return f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"
@@ -43,8 +43,8 @@ def _view(destination: str, url_route: str, query: str = "") -> dict[str, str]:
         "destination": destination,
         "url_route": url_route,
         "href": f"{pages_path()}/{query}",
-        "icon": _icon("#3f4a5e"),
-        "icon_dark_mode": _icon("#d5dbe7"),
+        "icon": _icon("#2b3b57", "#fff"),  # filled, since the chosen entry has a dark ground
+        "icon_dark_mode": _icon("#d5dbe7", "none"),
     }
 
 

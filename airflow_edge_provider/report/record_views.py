@@ -101,7 +101,7 @@ def _night_of(reader: Reader, record: Record) -> Night | None:
     since = takewhile(lambda each: age_key(each.id) > age_key(record.id), reader.nights(record.project))
     same_run = (each for each in since if (each.dag_id, each.run_id) == (record.dag_id, record.run_id))
     head = next(same_run, None) if record.run_id else None
-    return reader.related(record, head and head.id, Night)
+    return reader.related(record, head.id if head else None, Night)
 
 
 def record_view(reader: Reader, record: Record) -> RecordView:

@@ -41,7 +41,7 @@ def cell_folder(cell: CellKey) -> str:
 
 def points_of(night: Row, only: CellKey | None = None) -> Iterator[tuple[Key, Point]]:
     """Each cell's key and point in a night's index row."""
-    return points_among(night, only and {only.key})
+    return points_among(night, {only.key} if only else None)
 
 
 def points_among(night: Row, keys: Collection[Key] | None) -> Iterator[tuple[Key, Point]]:

@@ -1,6 +1,7 @@
 """The example DAGs for assets, MLflow and Slack on a running Airflow, with its gauges and task links."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from tests.support.airflow_home import Run
 from tests.support.browser import chromium
 from tests.support.cluster import Cluster
 from tests.support.mlflow_store import MlflowStore
+from tests.support.nights import Nights
 from tests.support.sshd import wait_for
 
 system = pytest.mark.system
@@ -97,7 +99,7 @@ def test_a_new_model_is_measured_promoted_and_deployed(platform):
     release = started_by_asset(platform.cluster, "edgebench_release")
     deploy = started_by_asset(platform.cluster, "edgebench_deploy")
     assert (
-        deploy.xcom("deploy")
+        deploy.xcom("deploy")["id"]
         == release.xcom("promote")["id"]
         == release.xcom("fleet.classifier.export")["id"]
     )
@@ -161,6 +163,28 @@ def test_each_task_links_to_its_result(platform):
         for unstored in ("fleet.channel.fp32_on_gone", "fleet.gate"):
             page.goto(link(unstored))
             expect(frame.locator("h1")).to_have_text("2 of 2 cells failed")
+
+
+def test_a_backend_with_tags_gets_the_names_as_tags(store):
+    night = Nights(store).add([("res,net=50", "pi5", "int8")])
+    code = f"""if True:
+        from airflow.sdk.observability import stats
+        from airflow.sdk.observability.metrics.stats_utils import get_stats_factory
+        from airflow_edge_provider.hooks.store import get_store
+        from airflow_edge_provider.operators.publish import send_gauges
+
+        stats.initialize(factory=get_stats_factory(), export_legacy_names=False)
+        send_gauges(get_store().find({night.id!r}))
+    """
+    with socket.socket(type=socket.SOCK_DGRAM) as statsd:
+        statsd.bind(("127.0.0.1", 0))
+        statsd.settimeout(60)
+        options = {"ON": True, "INFLUXDB_ENABLED": True, "HOST": "127.0.0.1", "PORT": statsd.getsockname()[1]}
+        env = {f"AIRFLOW__METRICS__STATSD_{key}": str(value) for key, value in options.items()}
+        subprocess.run([sys.executable, "-c", code], env=os.environ | env, check=True)
+        first = next(line for line in iter(lambda: statsd.recv(4096).decode(), "") if "median_ms" in line)
+    tags = "project=default,model=res_net_50,device=pi5,variant=int8"
+    assert first == f"airflow.edgebench.cell.median_ms,{tags}:{night.cells[0].median_ms}|g"
 
 
 def test_the_plugin_costs_other_processes_nothing():

@@ -91,7 +91,7 @@ def test_a_fleet_that_stopped_does_not_look_fine(store, client, days, overdue):
     for days_ago in days:
         Nights(store).add(CELLS[:1], days_ago=days_ago)
     page = Page(client.get("/"))
-    assert ("No night since" in page.text) == overdue
+    assert ("Overdue: the last night was" in page.text) == overdue
     assert ("header", {"class": "banner warning" if overdue else "banner fine"}) in page.tags
 
 

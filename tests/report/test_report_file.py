@@ -85,6 +85,8 @@ def test_any_latencies_make_charts_since_a_report_that_fails_loses_its_night(nig
     if chart:
         dots = ElementTree.fromstring(chart).findall(".//{*}g[@class='median']//{*}circle")
         assert len(dots) == sum(bool(each.median_ms) for each in points)
+        intervals = ElementTree.fromstring(chart).findall(".//{*}g[@class='interval']/{*}path")
+        assert len(intervals) == sum(bool(each.median_ci95) for each in points)
         assert all(0 <= float(dot.get("cy")) <= 250 and 0 <= float(dot.get("cx")) <= 620 for dot in dots)
     assert 'class="runs"' in charts.distribution(distribution([only_ms]))
 
