@@ -6,7 +6,7 @@ import asyncio
 import json
 from collections import Counter
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
 from airflow.triggers.base import BaseTrigger, TriggerEvent
@@ -50,6 +50,7 @@ class JobTrigger(BaseTrigger):
         self.address = address
         self.job_id = job_id
         self.log_offset = log_offset
+        self._held = AsyncExitStack()
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
         arguments = {"address": self.address, "job_id": self.job_id, "log_offset": self.log_offset}
@@ -58,17 +59,22 @@ class JobTrigger(BaseTrigger):
     async def run(self) -> AsyncIterator[TriggerEvent]:
         problem = None
         try:
-            async with _shared(self.address) as device:
-                while True:
-                    status = await device.poll(self.job_id, self.log_offset)
-                    self.log_offset = status.log_offset
-                    relay(self.log, device.name, status.log)
-                    if status.state not in ("waiting", "running"):
-                        break
-                    await asyncio.sleep(device.poll_interval_s)
+            device = await self._held.enter_async_context(_shared(self.address))
+            while True:
+                status = await device.poll(self.job_id, self.log_offset)
+                self.log_offset = status.log_offset
+                relay(self.log, device.name, status.log)
+                if status.state not in ("waiting", "running"):
+                    break
+                await asyncio.sleep(device.poll_interval_s)
         except EdgebenchError as error:
             problem = {"kind": type(error).__name__, "cause": error.cause, "remedy": error.remedy}
+        await self.cleanup()
         yield TriggerEvent({"log_offset": self.log_offset, "problem": problem})
+
+    async def cleanup(self) -> None:
+        """Airflow calls it after ``on_kill``, which so finds the connection open. It never stops the job."""
+        await self._held.aclose()
 
     async def on_kill(self) -> None:
         # Airflow cancels this method after about a second. A shielded task of its own goes on.

@@ -77,8 +77,9 @@ class Sshd:
         (self.folder / "authorized_keys").write_text(make_key(self.key_file) + "\n")
         # The first value of a keyword wins, so the test's own lines go first. For MaxStartups the last does.
         (self.folder / "config").write_text(
-            f"MaxStartups 200\n{config}\nListenAddress 127.0.0.1:{self.port}\nHostKey {self.folder}/host_key\n"
-            f"AuthorizedKeysFile {self.folder}/authorized_keys\nPidFile none\nStrictModes no\nUsePAM no\n"
+            f"MaxStartups 200\n{config}\nListenAddress 127.0.0.1:{self.port}\n"
+            f"HostKey {self.folder}/host_key\nAuthorizedKeysFile {self.folder}/authorized_keys\n"
+            "PidFile none\nStrictModes no\nUsePAM no\n"
             "PasswordAuthentication no\nKbdInteractiveAuthentication no\n"
             # An empty home keeps the developer's own login scripts, and their time, out of the tests.
             f"SetEnv HOME={self.folder} ORT_DISABLE_TELEMETRY=1 AWS_EC2_METADATA_DISABLED=true\n"
