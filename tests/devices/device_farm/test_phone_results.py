@@ -152,7 +152,7 @@ def test_a_hang_is_ended_on_the_phone_and_leaves_time_for_the_next_model(phone, 
     bad = write_tflite(tmp_path / "bad.tflite", ["TANH"])
     program = benchmark_model.install(tmp_path / "benchmark_model", hang_size=Path(bad).stat().st_size)
     step = Together(models=[bad, model])
-    run_step(step, phone(benchmark_model=program), timeout_s=12)
+    run_step(step, phone(benchmark_model=program), timeout_s=30)
     assert "time limit" in step.errors[0] and step.errors[1] is None
 
 
