@@ -9,9 +9,12 @@ from airflow_edge_provider.agent.blobs import file_hash
 from airflow_edge_provider.errors import InputError, StoreError
 from airflow_edge_provider.report.mlflow_runs import log_night, log_nights
 from airflow_edge_provider.report.night import NightStep
+from airflow_edge_provider.steps.artifacts import resolve
 from airflow_edge_provider.steps.export import ExportStep
 from airflow_edge_provider.steps.invoke import InvokeStep
+from airflow_edge_provider.steps.workspace import Workspace
 from airflow_edge_provider.store.sources import download
+from tests.standins.tflite_models import write_tflite
 from tests.support import models
 from tests.support.mlflow_store import MlflowStore
 from tests.support.nights import Nights, keys
@@ -61,6 +64,12 @@ def test_a_registered_model_runs_directly_with_its_external_weights(mlflow, run_
     mlflow.register("big", "a", {"data/model.onnx": path, "data/model.onnx.data": f"{path}.data"})
     invocation = run_step(InvokeStep.of(model="models:/big@a", inputs=images, reference=path))
     assert (invocation.model, invocation.accuracy.passed) == ("big", True)
+
+
+def test_a_registered_model_has_the_format_of_its_file(mlflow, store, tmp_path):
+    write_tflite(tmp_path / "small.tflite")
+    mlflow.register("lite", "a", {"small.tflite": tmp_path / "small.tflite"})
+    assert resolve(Workspace(store, tmp_path), "models:/lite@a").format == "tflite"
 
 
 def test_a_saved_model_is_its_folder(mlflow, cnn, tmp_path):
