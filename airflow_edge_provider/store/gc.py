@@ -11,7 +11,7 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from airflow_edge_provider.errors import StoreError
-from airflow_edge_provider.records import ID_PATTERN, KINDS, Value, new_id
+from airflow_edge_provider.records import ID_PATTERN, Value, new_id
 from airflow_edge_provider.store.backend import Entry
 from airflow_edge_provider.store.baselines import Baselines, standing
 from airflow_edge_provider.store.store import Store, age_key
@@ -93,8 +93,8 @@ def prune(store: Store, older_than_days: float, *, dry_run: bool = False) -> Pru
     if not dry_run:
         for entry in garbage:
             store.backend.delete(entry.key)
-        for kind in [*KINDS, "tag"] if doomed else []:
-            store.shelf(kind).forget_index()
+        for kind, month in {(name.partition("-")[0], age_key(name)[:6]) for name in doomed}:
+            store.shelf(kind).forget_month(month)
     return Pruned(
         dry_run=dry_run,
         records=[name for name in doomed if name not in tags],

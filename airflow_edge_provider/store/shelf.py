@@ -67,9 +67,9 @@ class Shelf:
         for month in self._backend.names(self._root)[-2:]:
             self._month(month, save_after=1)
 
-    def forget_index(self) -> None:
-        for name in self._backend.names(self._index_root):
-            self._backend.delete(f"{self._index_root}/{name}")
+    def forget_month(self, month: str) -> None:
+        """Drop the index of a month, yyyymm, whose documents were deleted."""
+        self._backend.delete(f"{self._index_root}/{month}.json")
 
     def _month(self, month: str, save_after: int = _SAVE_AFTER) -> dict[str, Row]:
         index = self._load_index(month)
