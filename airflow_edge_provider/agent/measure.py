@@ -31,20 +31,22 @@ PROCESSES = 3
 # A process times for about this many runs, within these bounds in seconds.
 TARGET_RUNS = 340
 MIN_S, MAX_S = 0.3, 2.0
-MIN_RUNS = 10
-PAIRED_PROCESS_S = 0.6
-BUDGET_S, BUDGET_PROCESSES, MAX_BUDGET_S = 12.0, 6, 300.0
-BLOCK_S = 0.01
+MIN_RUNS, MAX_RUNS = 10, 20_000
+PAIRED_S = 1.5  # for a pair of processes
+BUDGET_S, BUDGET_PROCESSES, MAX_BUDGET_S = 30.0, 6, 300.0
+BLOCK_S = 0.003  # noise comes by the block, so many short ones say more than a few long ones
 EXTERNAL_PROCESS_S = 1.0
 
 
 def run(task: Task, args: dict[str, Any]) -> dict[str, Any]:
     subjects = [task.resolve(subject) for subject in args["subjects"]]
     drivers = [driver(subject["runtime"]) for subject in subjects]
-    before, warnings = state.settle(args["settle_s"], task.say)
+    interleave = len(subjects) == 2 and not any(hasattr(module, "time_process") for module in drivers)
+    # Interleaved models meet the same load, so the time is better spent measuring than waiting it out.
+    before, warnings = state.settle(args["settle_s"], task.say, 0 if interleave else state.BUSY_WAIT_S)
     watch = getattr(drivers[-1], "watch", None)
     with watch(task) if watch else nullcontext({}) as telemetry:
-        rounds, interleaved = _time(task, subjects, args)
+        rounds, interleaved = _time(task, subjects, args, interleave)
     after = state.read()
     layers = []
     for subject, module in zip(subjects, drivers):
@@ -65,9 +67,10 @@ def run(task: Task, args: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _time(task: Task, subjects: list[dict[str, Any]], args: dict[str, Any]) -> tuple[list[Any], bool]:
+def _time(
+    task: Task, subjects: list[dict[str, Any]], args: dict[str, Any], interleave: bool
+) -> tuple[list[Any], bool]:
     paired = len(subjects) == 2
-    interleave = paired and not any(hasattr(driver(s["runtime"]), "time_process") for s in subjects)
     started = time.monotonic()
     rounds: list[list[dict[str, Any]]] = []
     order = list(range(len(subjects)))
@@ -110,8 +113,7 @@ def _alone(task: Task, subject: dict[str, Any], runs: int | None) -> dict[str, A
         run_s = worker.call("timing:warm_up")
         if not runs:
             seconds = min(max(TARGET_RUNS * run_s, MIN_S), MAX_S)
-            runs = max(MIN_RUNS, round(seconds / run_s))
-            runs = min(runs, 20_000)
+            runs = min(max(MIN_RUNS, round(seconds / run_s)), MAX_RUNS)
         return {**facts, "blocks": [worker.call("timing:block", runs)], **worker.call("timing:finish")}
 
 
@@ -129,11 +131,13 @@ def _interleave(task: Task, subjects: list[dict[str, Any]], runs: int | None) ->
                 run_s = max(run_s, worker.call("timing:warm_up"))
                 worker.process.send_signal(signal.SIGSTOP)
             size = max(1, min(round(BLOCK_S / run_s), 500))
-            left = runs or max(MIN_RUNS, min(round(PAIRED_PROCESS_S / run_s), 20_000))
-            while left > 0:
+            most, until = runs or MAX_RUNS, time.monotonic() + PAIRED_S
+            for done in range(0, most, size):
+                if not runs and done >= MIN_RUNS and time.monotonic() > until:
+                    break
                 for index in random.sample(range(len(workers)), len(workers)):
-                    results[index]["blocks"].append(_awake(workers[index], "timing:block", min(size, left)))
-                left -= size
+                    block = _awake(workers[index], "timing:block", min(size, most - done))
+                    results[index]["blocks"].append(block)
             return [{**each, **_awake(worker, "timing:finish")} for each, worker in zip(results, workers)]
         except WorkError:
             if results and any(worker.process.poll() == -signal.SIGKILL for worker in workers):

@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import math
 import statistics
-from typing import Any, Sequence
+from typing import Any, NamedTuple, Sequence
 
 MIN_PROCESSES = 4
-# Looking after every process would let chance end a measurement early, so stopping asks for more
-# than the 95% that the verdict does.
-STOP_CONFIDENCE = 0.99
+STRETCH = 30  # neighbouring pairs of blocks that share one estimate of the noise
+REACH = 4  # in standard deviations: a pair further out than this was disturbed, and does not count
+MAD_TO_SD = 1.4826
 
 
 def t_cdf(t: float, df: int) -> float:
@@ -36,11 +36,22 @@ def t_quantile(probability: float, df: int) -> float:
     return high
 
 
-def interval(logs: Sequence[float], confidence: float = 0.95) -> tuple[float, float]:
-    """The interval of the geometric mean, from one logarithm per process. Needs two."""
-    half = t_quantile(0.5 + confidence / 2, len(logs) - 1) * statistics.stdev(logs) / math.sqrt(len(logs))
-    centre = statistics.fmean(logs)
-    return math.exp(centre - half), math.exp(centre + half)
+class Estimate(NamedTuple):
+    """A logarithm and its standard error. One process has no degree of freedom, and so no error."""
+
+    centre: float
+    error: float
+    df: int
+
+    def interval(self, confidence: float = 0.95) -> tuple[float, float]:
+        half = t_quantile(0.5 + confidence / 2, self.df) * self.error
+        return math.exp(self.centre - half), math.exp(self.centre + half)
+
+
+def mean_of(logs: Sequence[float]) -> Estimate:
+    """From one logarithm per process."""
+    error = statistics.stdev(logs) / math.sqrt(len(logs)) if len(logs) > 1 else math.nan
+    return Estimate(statistics.fmean(logs), error, len(logs) - 1)
 
 
 def process_median(process: dict[str, Any]) -> float:
@@ -50,24 +61,95 @@ def process_median(process: dict[str, Any]) -> float:
     return process["summary"]["median"] or process["summary"]["mean"]
 
 
-def log_ratio(baseline: dict[str, Any], candidate: dict[str, Any]) -> float:
-    """One pair of processes as one number. Neighbouring blocks met the same machine, so they are paired."""
+def log_ratios(baseline: dict[str, Any], candidate: dict[str, Any]) -> list[float]:
+    """Of one pair of processes. Neighbouring blocks met the same machine, so they are paired."""
     if len(baseline["blocks"]) > 1 and len(baseline["blocks"]) == len(candidate["blocks"]):
-        return statistics.median(
-            math.log(statistics.median(theirs) / statistics.median(ours))
-            for ours, theirs in zip(baseline["blocks"], candidate["blocks"])
-        )
-    return math.log(process_median(candidate) / process_median(baseline))
+        pairs = zip(baseline["blocks"], candidate["blocks"])
+        return [
+            math.log(statistics.median_low(theirs) / statistics.median_low(ours)) for ours, theirs in pairs
+        ]
+    return [math.log(process_median(candidate) / process_median(baseline))]
+
+
+def estimate(rounds: Sequence[Sequence[dict[str, Any]]]) -> Estimate:
+    """The candidate over the baseline: Tukey's biweight of all pairs, with its error from a jackknife
+    over the processes, so that more runs never pass for more processes.
+    """
+    groups = [log_ratios(*pair) for pair in rounds]
+    medians = [statistics.median(group) for group in groups]
+    if len(groups) < 3 or min(map(len, groups)) < 2:
+        return mean_of(medians)
+    centre = statistics.median(each for group in groups for each in group)
+    between = _between_processes(groups, medians)
+    scaled = [_with_reach(group, centre, between) for group in groups]
+    for _ in range(10):
+        pulls, squares, slopes, weights = zip(*(_biweight(group, centre) for group in scaled))
+        centre += sum(pulls) / sum(weights)
+    if sum(slopes) <= max(*slopes, 0):
+        return mean_of(medians)  # one process alone would decide
+    shifts = [pull / (sum(slopes) - slope) for pull, slope in zip(pulls, slopes)]
+    jackknife = math.sqrt((len(groups) - 1) * statistics.pvariance(shifts))
+    # A few processes can agree by luck, so the error is at least what the pairs' own scatter implies.
+    error = max(jackknife, math.sqrt(sum(squares)) / sum(slopes))
+    return Estimate(centre, error, len(groups) - 1)
+
+
+def _variance(logs: Sequence[float], centre: float) -> float:
+    """By the median deviation. A coarse clock can make that zero."""
+    return max(MAD_TO_SD * statistics.median(abs(each - centre) for each in logs), 1e-4) ** 2
+
+
+def _between_processes(groups: Sequence[Sequence[float]], medians: Sequence[float]) -> float:
+    """The variance among processes that their pairs' scatter does not explain (DerSimonian and Laird)."""
+    weights = [len(group) / (math.pi / 2 * _variance(group, at)) for group, at in zip(groups, medians)]
+    usual = statistics.median_low(weights)
+    weights = [min(weight, usual) for weight in weights]  # or the two that look quietest would decide
+    mean = sum(weight * at for weight, at in zip(weights, medians)) / sum(weights)
+    excess = sum(weight * (at - mean) ** 2 for weight, at in zip(weights, medians)) - (len(groups) - 1)
+    return max(0, excess / (sum(weights) - sum(weight**2 for weight in weights) / sum(weights)))
+
+
+def _with_reach(logs: Sequence[float], centre: float, between: float) -> list[tuple[float, float]]:
+    """Each pair with the reach of its stretch. Load comes in bursts, so a quiet stretch says far more.
+
+    What a process's pairs have in common does not average out, so it counts once for each of them.
+    """
+    count = max(1, round(len(logs) / STRETCH))
+    scaled = []
+    for index in range(count):
+        stretch = logs[index * len(logs) // count : (index + 1) * len(logs) // count]
+        own = _variance(stretch, statistics.median(stretch)) + len(logs) * between
+        reach = REACH * math.sqrt(max(own, _variance(stretch, centre)))
+        scaled += [(each, reach) for each in stretch]
+    return scaled
+
+
+def _biweight(pairs: Sequence[tuple[float, float]], centre: float) -> tuple[float, float, float, float]:
+    """Sums over these pairs: their pull on the centre, its square, its slope, and their weight."""
+    pulls = squares = slopes = weights = 0.0
+    for each, reach in pairs:
+        near = 1 - ((each - centre) / reach) ** 2
+        if near > 0:
+            weight = (near / reach) ** 2
+            pulls += weight * (each - centre)
+            squares += (weight * (each - centre)) ** 2
+            slopes += near * (5 * near - 4) / reach**2
+            weights += weight
+    return pulls, squares, slopes, weights
 
 
 def enough(
     rounds: Sequence[Sequence[dict[str, Any]]], threshold: float, alpha: float, out_of_time: bool
 ) -> bool:
-    """Whether to stop. A slowdown must be clear at the one-sided level ``alpha`` too."""
+    """Whether to stop. A slowdown must be clear at the one-sided level ``alpha`` too.
+
+    Looking after every process gives chance many tries. So to end early, a change needs its whole
+    interval beyond the threshold, which is more than its verdict asks.
+    """
     if len(rounds) < MIN_PROCESSES:
         return out_of_time and len(rounds) >= 3
-    logs = [log_ratio(*pair) for pair in rounds]
-    low, high = interval(logs, STOP_CONFIDENCE)
+    found = estimate(rounds)
+    low, high = found.interval()
     within = low >= 1 - threshold and high <= 1 + threshold
-    slower = low > 1 + threshold and interval(logs, 1 - 2 * alpha)[0] > 1
+    slower = low > 1 + threshold and found.interval(1 - 2 * alpha)[0] > 1
     return out_of_time or within or slower or high < 1 - threshold

@@ -98,7 +98,9 @@ def _heat(now: dict[str, Any]) -> list[str]:
     return found + ([f"hot ({now['temperature_c']:.0f} °C)"] if (now["temperature_c"] or 0) >= HOT_C else [])
 
 
-def settle(limit_s: float, say: Callable[[str], None]) -> tuple[dict[str, Any], list[str]]:
+def settle(
+    limit_s: float, say: Callable[[str], None], busy_limit_s: float = BUSY_WAIT_S
+) -> tuple[dict[str, Any], list[str]]:
     """Wait, within the limit, for a cool and idle device. Returns its state, and warnings if it is not."""
     started = time.monotonic()
     announced = False
@@ -111,7 +113,7 @@ def settle(limit_s: float, say: Callable[[str], None]) -> tuple[dict[str, Any], 
         troubles = " and ".join(heat + busy)
         if not troubles:
             return now, []
-        if waited >= (limit_s if heat else min(limit_s, BUSY_WAIT_S)):
+        if waited >= (limit_s if heat else min(limit_s, busy_limit_s)):
             return now, [f"the device was {troubles} when measuring began, after a wait of {waited:.0f} s"]
         if not announced:
             say(f"the device is {troubles}: waiting")

@@ -7,6 +7,7 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
+from airflow_edge_provider.agent.pairing import MAD_TO_SD
 from airflow_edge_provider.records import Profile
 
 # Separate nights differ far more than paired runs do, so only large moves count.
@@ -15,7 +16,6 @@ SHORT_HISTORY_BAND = 0.25
 MIN_MOVE_MS = 0.02  # a model of a few microseconds moves by half from one process to the next
 _NIGHTS_FOR_SPREAD = 3
 _SPREADS = 4
-_MAD_TO_SD = 1.4826
 
 _EXACT_STATE = (
     "governor",
@@ -43,7 +43,7 @@ def direction(history_ms: Sequence[float], now_ms: float) -> int:
     centre = statistics.median(logs)
     band = math.log1p(SHORT_HISTORY_BAND)
     if len(logs) >= _NIGHTS_FOR_SPREAD:
-        spread = _MAD_TO_SD * statistics.median(abs(each - centre) for each in logs)
+        spread = MAD_TO_SD * statistics.median(abs(each - centre) for each in logs)
         band = max(math.log1p(MIN_BAND), _SPREADS * spread)
     move = math.log(now_ms) - centre
     return 0 if abs(move) <= band else 1 if move > 0 else -1

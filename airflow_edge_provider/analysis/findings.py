@@ -78,7 +78,7 @@ def of_latency(contrast: Contrast) -> Iterator[Finding]:
     figure = words.change(contrast.ratio, contrast.ci95)
     layers = ", ".join(map(words.layer_change, contrast.layer_changes[:3]))
     if contrast.verdict == "inconclusive":
-        detail = f"no verdict after {contrast.processes} processes: {figure}; raise compare_budget_s"
+        detail = f"no verdict: {figure}; raise compare_budget_s, or processes if it is set"
         yield finding("inconclusive", detail)
     elif contrast.verdict != "same":
         detail = f"latency against the baseline is {figure}" + (f": {layers}" if layers else "")

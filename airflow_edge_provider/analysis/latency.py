@@ -31,7 +31,7 @@ def summarize(processes: Sequence[Process]) -> Latency:
     median = statistics.median(medians)
     ci95 = None
     if len(medians) > 1:
-        low, high = pairing.interval([math.log(each) for each in medians])
+        low, high = pairing.mean_of([math.log(each) for each in medians]).interval()
         spread = math.sqrt(high / low)
         ci95 = (median / spread, median * spread)
     samples = samples_of(processes)
@@ -71,11 +71,9 @@ def verdict_of(ratio: float, ci95: tuple[float, float] | None, threshold: float)
 
 
 def judge(baseline: Sequence[Process], candidate: Sequence[Process], threshold: float) -> Judgement:
-    logs = [pairing.log_ratio(*pair) for pair in zip(baseline, candidate, strict=True)]
-    centre = statistics.fmean(logs)
-    ci95 = p_slower = None
-    if len(logs) > 1:
-        ci95 = pairing.interval(logs)
-        error = max(statistics.stdev(logs) / math.sqrt(len(logs)), 1e-12)
-        p_slower = 1 - pairing.t_cdf(centre / error, len(logs) - 1)
-    return Judgement(math.exp(centre), ci95, verdict_of(math.exp(centre), ci95, threshold), p_slower)
+    found = pairing.estimate(list(zip(baseline, candidate, strict=True)))
+    ratio, ci95, p_slower = math.exp(found.centre), None, None
+    if found.df:
+        ci95 = found.interval()
+        p_slower = 1 - pairing.t_cdf(found.centre / max(found.error, 1e-12), found.df)
+    return Judgement(ratio, ci95, verdict_of(ratio, ci95, threshold), p_slower)

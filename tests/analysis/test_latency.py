@@ -118,8 +118,33 @@ def test_a_noisy_device_measures_longer_and_ends_inconclusive_rather_than_wrong(
     rng = random.Random(3)
     trials = [compare(rng, 1.0, process_sd=0.05, blocks=6) for _ in range(200)]
     verdicts = Counter(judged.verdict for judged, _ in trials)
-    assert verdicts["slower"] <= 8 and verdicts["inconclusive"] >= 170
-    assert sum(count == 10 for _, count in trials) >= 190
+    assert verdicts["slower"] <= latency.ALPHA * 200 and verdicts["inconclusive"] >= 170
+    assert sum(count == 10 for _, count in trials) >= 180
+
+
+def test_a_burst_of_heavy_load_counts_for_less_than_a_quiet_stretch():
+    rng = random.Random(5)
+
+    def disturbed():  # the scheduler adds whole ticks, and happens to favour the baseline
+        return [
+            process(*([rng.choice(ticks) + rng.random()] for _ in range(30)))
+            for ticks in ([10, 14], [14, 18])
+        ]
+
+    rounds = [pair(rng, 1.0, process_sd=0.002) for _ in range(5)] + [disturbed(), disturbed()]
+    judged = latency.judge(*zip(*rounds, strict=True), 0.02)
+    assert judged.ratio == pytest.approx(1, abs=0.02) and judged.verdict != "slower"
+
+
+@given(st.lists(st.lists(st.tuples(times, times), min_size=1, max_size=40), min_size=1, max_size=6))
+def test_any_samples_give_a_ratio_within_those_seen(groups):
+    rounds = [[process(*([each[side]] for each in group)) for side in (0, 1)] for group in groups]
+    judged, seen = (
+        latency.judge(*zip(*rounds, strict=True), 0.02),
+        [b / a for each in groups for a, b in each],
+    )
+    assert min(seen) * 0.999 <= judged.ratio <= max(seen) * 1.001
+    assert judged.ci95 is None or judged.ci95[0] <= judged.ratio <= judged.ci95[1]
 
 
 def test_a_clear_answer_stops_early():

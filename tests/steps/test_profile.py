@@ -4,6 +4,7 @@ import numpy as np
 import onnxruntime
 import pytest
 
+from airflow_edge_provider.analysis import latency
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.records import Profile
 from airflow_edge_provider.steps.invoke import InvokeStep
@@ -22,10 +23,10 @@ def test_a_profile_has_every_figure_and_keeps_its_raw_samples(run_step, store, b
 
     processes = [each["blocks"][0] for each in raw(store, profile, "samples")["processes"]]
     assert list(map(len, processes)) == [50] * 3 and (profile.runs, profile.processes) == (150, 3)
-    latency = profile.latency_ms
-    assert latency.median == np.median(np.median(processes, axis=1)) == pytest.approx(1000 / profile.fps)
-    assert latency.min == np.min(processes) and latency.p90 == pytest.approx(np.percentile(processes, 90))
-    assert latency.p99 is None and latency.ci95[0] <= latency.median <= latency.ci95[1]
+    figures = profile.latency_ms
+    assert figures.median == np.median(np.median(processes, axis=1)) == pytest.approx(1000 / profile.fps)
+    assert figures.min == np.min(processes) and figures.p90 == pytest.approx(np.percentile(processes, 90))
+    assert figures.p99 is None and figures.ci95[0] <= figures.median <= figures.ci95[1]
     assert profile.load_ms > 0 and profile.first_inference_ms > 0 and profile.peak_memory_mb > 10
 
     layers = raw(store, profile, "layers")
@@ -60,14 +61,11 @@ def test_a_comparison_pairs_blocks_in_fresh_processes(run_step, store, board, cn
 
     ids = comparison.baseline_profile_id, comparison.candidate_profile_id
     ours, theirs = (raw(store, store.get(each, Profile), "samples")["processes"] for each in ids)
-    logs = []
     for one, another in zip(ours, theirs, strict=True):
         sizes = list(map(len, one["blocks"]))
         assert sizes == list(map(len, another["blocks"])) and sum(sizes) == 2000 and len(sizes) >= 4
-        pairs = zip(one["blocks"], another["blocks"], strict=True)
-        logs.append(np.median([np.log(np.median(b) / np.median(a)) for a, b in pairs]))
-    assert (len(logs), comparison.interleaved, comparison.identical) == (3, True, False)
-    assert comparison.ratio == pytest.approx(np.exp(np.mean(logs)))
+    assert (len(ours), comparison.interleaved, comparison.identical) == (3, True, False)
+    assert (comparison.ratio, comparison.ci95, comparison.verdict) == latency.judge(ours, theirs, 0.02)[:3]
 
 
 def test_processes_take_turns_where_both_models_do_not_fit(run_step, store, sshd, cnn, tmp_path):
