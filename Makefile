@@ -34,10 +34,11 @@ bench: .venv/bench-ready
 	.venv/bin/python -m benchmarks.$(or $(BENCH),overhead) $(ARGS)
 
 # Pins what .venv holds now. Upgrade packages there and pass the tests first.
+# soupsieve stays free, because its latest release refuses Debian 12's Python.
 constraints: .venv/bench-ready
 	{ echo "# The versions that the tests pass with. Written by \`make constraints\`."; \
 	  .venv/bin/python -m uv pip freeze --quiet --python .venv --exclude-editable \
-	  | sed -e 's/+cpu$$//' -e '/^pip==/d'; } > constraints.txt
+	  | sed -e 's/+cpu$$//' -e '/^pip==/d' -e '/^soupsieve==/d'; } > constraints.txt
 
 .venv-demo/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-demo
