@@ -37,6 +37,11 @@ def counting(folder):
             Path(path).parent.mkdir(parents=True, exist_ok=True)
             local.pipe_file(path, content)
 
+        def _open(self, path, mode, **options):
+            count("PUT")
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+            return local._open(path, mode, **options)
+
         def info(self, path, **_):
             count("HEAD")
             return local.info(path)
