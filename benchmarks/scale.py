@@ -92,9 +92,7 @@ def main():
                 print(f"| {size} | {seconds[size]:.0f} s | {peak_mb:.0f} MB |", flush=True)
     costs = [(seconds[more] - seconds[less]) / (more - less) for less, more in pairwise(sizes)]
     for (less, more), cost in zip(pairwise(sizes), costs, strict=True):
-        print(
-            f"From {less} to {more} devices an added cell costs {cost:.2f} s: {cost / costs[0]:.2f} times the first"
-        )
+        print(f"{less} to {more} devices: {cost:.2f} s an added cell, {cost / costs[0]:.2f} times the first")
 
 
 if __name__ == "__main__":

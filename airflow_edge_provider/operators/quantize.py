@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from airflow_edge_provider.operators.accuracy import AccuracyOperator
 from airflow_edge_provider.operators.base import DeviceOperator
 
 
-class OrtQuantizeOperator(DeviceOperator):
+class OrtQuantizeOperator(DeviceOperator, AccuracyOperator):
     """Quantize with ONNX Runtime and check the accuracy on ``device``. Returns an ``artifact`` record.
 
     The task fails as ``rejected`` where the model misses the gate. An unchanged model comes from the cache.
+
+    It also takes the limits of ``AccuracyOperator``.
 
     :param model: An FP32 ONNX model: an upstream task's output, a path or URL, or a record id.
     :param calibration: Typical inputs. Without any data, random inputs are used and the result is unverified.
@@ -23,11 +26,6 @@ class OrtQuantizeOperator(DeviceOperator):
     :param exclude_nodes: Names of nodes to keep in float.
     :param shapes: Sizes for inputs with dynamic dimensions, for random data.
     :param time_budget_s: When ``auto`` starts no further candidate.
-    :param min_agreement: Lowest share of samples whose top class equals FP32's.
-    :param min_cosine: Lowest mean cosine similarity of an output.
-    :param max_relative_error: Highest relative error of an output. Default: follows ``min_cosine``.
-    :param max_accuracy_drop: Largest fall in real accuracy, where there are labels or a metric.
-    :param metric: ``function(outputs, labels)``, or its name as ``package.module:function``.
     """
 
     template_fields: Sequence[str] = (
@@ -53,11 +51,6 @@ class OrtQuantizeOperator(DeviceOperator):
         exclude_nodes: Sequence[str] | None = None,
         shapes: Mapping[str, Sequence[int]] | None = None,
         time_budget_s: float = 240,
-        min_agreement: float = 0.9,
-        min_cosine: float = 0.99,
-        max_relative_error: float | None = None,
-        max_accuracy_drop: float = 0.02,
-        metric: str | Callable[..., float] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -71,8 +64,3 @@ class OrtQuantizeOperator(DeviceOperator):
         self.exclude_nodes = exclude_nodes
         self.shapes = shapes
         self.time_budget_s = time_budget_s
-        self.min_agreement = min_agreement
-        self.min_cosine = min_cosine
-        self.max_relative_error = max_relative_error
-        self.max_accuracy_drop = max_accuracy_drop
-        self.metric = metric

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from airflow_edge_provider.operators.accuracy import AccuracyOperator
 from airflow_edge_provider.operators.base import DeviceOperator
 
 
-class TrtexecCompileOperator(DeviceOperator):
+class TrtexecCompileOperator(DeviceOperator, AccuracyOperator):
     """Build an engine with trtexec, on the device that will run it. Returns an ``artifact`` record.
+
+    It also takes the limits of ``AccuracyOperator``.
 
     :param model: The ONNX model: an upstream task's output, a path or URL, or a record id.
     :param precision: ``fp16``, ``fp32`` or ``int8``.
@@ -23,11 +26,6 @@ class TrtexecCompileOperator(DeviceOperator):
     :param plugins: Plugin libraries, built for the device, as paths on the worker or URLs.
     :param tensorrt_version: Which install to use, such as ``"10.3"``.
     :param trtexec_args: Further flags for the build, such as ``["--builderOptimizationLevel=4"]``.
-    :param min_agreement: Lowest share of samples whose top class equals the ONNX model's.
-    :param min_cosine: Lowest mean cosine similarity of an output.
-    :param max_relative_error: Highest relative error of an output. Default: follows ``min_cosine``.
-    :param max_accuracy_drop: Largest fall in real accuracy, where there are labels or a metric.
-    :param metric: ``function(outputs, labels)``, or its name as ``package.module:function``.
     """
 
     template_fields: Sequence[str] = (
@@ -59,11 +57,6 @@ class TrtexecCompileOperator(DeviceOperator):
         plugins: Sequence[Any] | None = None,
         tensorrt_version: str | None = None,
         trtexec_args: Sequence[str] | None = None,
-        min_agreement: float = 0.9,
-        min_cosine: float = 0.99,
-        max_relative_error: float | None = None,
-        max_accuracy_drop: float = 0.02,
-        metric: str | Callable[..., float] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -79,8 +72,3 @@ class TrtexecCompileOperator(DeviceOperator):
         self.plugins = plugins
         self.tensorrt_version = tensorrt_version
         self.trtexec_args = trtexec_args
-        self.min_agreement = min_agreement
-        self.min_cosine = min_cosine
-        self.max_relative_error = max_relative_error
-        self.max_accuracy_drop = max_accuracy_drop
-        self.metric = metric

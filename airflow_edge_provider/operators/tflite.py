@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from airflow_edge_provider.operators.base import StepOperator
+from airflow_edge_provider.operators.accuracy import AccuracyOperator
 
 
-class TfliteCompileOperator(StepOperator):
+class TfliteCompileOperator(AccuracyOperator):
     """Convert an ONNX model on the worker, and check it in LiteRT. Returns an ``artifact`` record.
+
+    It also takes the limits of ``AccuracyOperator``.
 
     :param model: An upstream task's output, a path or URL, or a record id.
     :param precision: ``fp16``, ``fp32`` or ``int8``. Inputs and outputs stay float32.
@@ -17,15 +19,10 @@ class TfliteCompileOperator(StepOperator):
     :param validation: Samples for the accuracy check. Default: from ``calibration``, or else random.
     :param shapes: Sizes for dynamic inputs. Default: those of the data, at batch 1.
     :param python: The interpreter of an environment with onnx2tf. Default: one made on first use.
-    :param min_agreement: Lowest share of samples whose top class equals the ONNX model's.
-    :param min_cosine: Lowest mean cosine similarity of an output.
-    :param max_relative_error: Highest relative error of an output. Default: follows ``min_cosine``.
-    :param max_accuracy_drop: Largest fall in real accuracy, where there are labels or a metric.
-    :param metric: ``function(outputs, labels)``, or its ``package.module:function``; higher is better.
     """
 
     template_fields: Sequence[str] = (
-        *StepOperator.template_fields,
+        *AccuracyOperator.template_fields,
         "model",
         "precision",
         "calibration",
@@ -44,11 +41,6 @@ class TfliteCompileOperator(StepOperator):
         validation: Any = None,
         shapes: Mapping[str, Sequence[int]] | None = None,
         python: str | None = None,
-        min_agreement: float = 0.9,
-        min_cosine: float = 0.99,
-        max_relative_error: float | None = None,
-        max_accuracy_drop: float = 0.02,
-        metric: str | Callable[..., float] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -58,8 +50,3 @@ class TfliteCompileOperator(StepOperator):
         self.validation = validation
         self.shapes = shapes
         self.python = python
-        self.min_agreement = min_agreement
-        self.min_cosine = min_cosine
-        self.max_relative_error = max_relative_error
-        self.max_accuracy_drop = max_accuracy_drop
-        self.metric = metric

@@ -66,3 +66,14 @@ def test_airflow_lists_the_provider_and_its_config_section(airflow):
     providers = json.loads(listed[listed.index("[{") :].splitlines()[0])
     assert "airflow-edge-provider" in [each["package_name"] for each in providers]
     assert "store_conn_id" in airflow.command("config", "list", "--section", "edgebench").stdout
+
+
+def test_inherited_arguments_reach_the_step_and_can_be_mapped():
+    from airflow.sdk import DAG
+
+    with DAG("mapped", default_args={"min_agreement": 0.5}):
+        task = operators.InvokeOperator(task_id="one", model="m.onnx", device="pi", threads=2, min_cosine=0.7)
+        mapped = operators.OrtQuantizeOperator.partial(task_id="many", model="m").expand(min_cosine=[0.9])
+    step = task.build_step({})
+    assert (step.min_agreement, step.min_cosine, step.threads, task.device) == (0.5, 0.7, 2, "pi")
+    assert mapped.partial_kwargs["min_agreement"] == 0.5
