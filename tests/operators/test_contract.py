@@ -76,4 +76,4 @@ def test_inherited_arguments_reach_the_step_and_can_be_mapped():
         mapped = operators.OrtQuantizeOperator.partial(task_id="many", model="m").expand(min_cosine=[0.9])
     step = task.build_step({})
     assert (step.min_agreement, step.min_cosine, step.threads, task.device) == (0.5, 0.7, 2, "pi")
-    assert mapped.partial_kwargs["min_agreement"] == 0.5
+    assert mapped.unmap({"min_cosine": 0.9}).build_step({}).min_cosine == 0.9
