@@ -108,7 +108,7 @@ def test_a_device_is_judged_against_its_own_spread():
 def test_what_differs_about_a_device_is_listed():
     def profile(version, **state):
         device = DeviceInfo(name="pi", runtimes={"onnxruntime": RuntimeInfo(version=version)})
-        return SimpleNamespace(device=device, device_state=state)
+        return SimpleNamespace(device=device, device_state=state, settings={})
 
     before = profile("1.16", governor="performance", throttling=[], temperature_c=50, frequency_mhz=1500)
     after = profile(
