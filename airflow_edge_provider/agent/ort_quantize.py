@@ -16,7 +16,7 @@ MODEL, REFERENCE, OUTPUTS = "model.onnx", "reference.npz", "outputs.npz"
 
 
 def quantize(task: Task, args: dict[str, Any]) -> dict[str, Any]:
-    """With ``built``, an earlier result is only run again. Each part has a process, to free its memory."""
+    """With ``built``, an earlier result is only run again. A build has its own process, to free memory."""
     source, validation = (str(task.file(args[key])) for key in ("model", "validation"))
     value: dict[str, Any] = {}
     if args["built"]:
@@ -28,10 +28,9 @@ def quantize(task: Task, args: dict[str, Any]) -> dict[str, Any]:
         value = task.call("ort_quantize:build", source, calibration, args["recipe"], model)
         task.keep(MODEL)
     task.say("running the float and the INT8 model on the validation data")
-    task.call("ort_quantize:write_outputs", source, None, validation, str(task.out / REFERENCE))
-    task.call(
-        "ort_quantize:write_outputs", model, args["recipe"]["kind"], validation, str(task.out / OUTPUTS)
-    )
+    with task.worker() as worker:
+        for path, kind, name in ((source, None, REFERENCE), (model, args["recipe"]["kind"], OUTPUTS)):
+            worker.call("ort_quantize:write_outputs", path, kind, validation, str(task.out / name))
     return value
 
 
@@ -41,7 +40,7 @@ def build(source: str, calibration: str | None, values: dict[str, Any], path: st
 
     recipe = Recipe.from_dict(values)
     batches = Batches(Path(calibration)) if calibration else []
-    quantizer = Quantizer(Path(source), batches, Path.cwd(), recipe.calibration_method != "minmax")
+    quantizer = Quantizer(Path(source), batches, Path.cwd())
     return {"int8_layers": quantizer.build(recipe, Path(path))}
 
 

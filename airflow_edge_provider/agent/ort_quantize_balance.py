@@ -9,14 +9,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Iterable, Sequence
+from typing import Mapping, Sequence
 
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, numpy_helper
 
 from .batches import Feed
 from .ort_quantize_graph import all_nodes, layers
-from .ort_quantize_ranges import channel_peaks
+from .ort_quantize_ranges import Observed
 
 _COMMUTING_OPS = frozenset(("Add", "AveragePool", "GlobalAveragePool", "LeakyRelu", "MaxPool", "Relu"))
 # A channel that is silent on the calibration data may not be on other data, and must keep some room.
@@ -26,19 +26,18 @@ _STRENGTH = 0.75
 
 
 @dataclass
-class _Span:
+class Span:
     """Tensors that must share their factors, such as one stage's residual stream."""
 
     tensors: list[str] = field(default_factory=list)
+    rounded: list[str] = field(default_factory=list)  # those of them whose loudness matters
     writers: list[NodeProto] = field(default_factory=list)
     readers: list[NodeProto] = field(default_factory=list)
 
 
-def balance_channels(model: ModelProto, batches: Iterable[Feed]) -> None:
-    spans = _spans(model)
-    if not spans:
-        return
-    peaks = channel_peaks(model, [name for span in spans for name in span.tensors], batches)
+def balance_channels(model: ModelProto, spans: Sequence[Span], observed: Mapping[str, Observed]) -> Feed:
+    """Change the weights, and return what each tensor's channels are now divided by."""
+    divisors = {}
     stored = {each.name: each for each in model.graph.initializer}
 
     def read(name: str) -> np.ndarray:
@@ -48,12 +47,14 @@ def balance_channels(model: ModelProto, batches: Iterable[Feed]) -> None:
         stored[name].CopyFrom(numpy_helper.from_array(array.astype(np.float32), name))
 
     for span in spans:
-        loudness = [peaks[name] for name in span.tensors]
-        if not all(np.isfinite(each).all() and each.any() for each in loudness):
+        seen = [observed[name] for name in span.rounded]
+        loudness = [np.maximum(each.highs, -each.lows) for each in seen]
+        if not (all(each.finite for each in seen) and all(each.any() for each in loudness)):
             continue  # calibration names the tensor that is at fault
         channels = len(loudness[0])
         gains = [_gains(_by_input(read(node.input[1]), channels)) for node in span.readers]
         factors = _relative(loudness) ** _STRENGTH / _relative(gains) ** (1 - _STRENGTH)
+        factors = factors.astype(np.float32)
         for node in span.writers:
             for name in filter(None, node.input[1:]):
                 write(name, (read(name).T / factors).T)
@@ -61,6 +62,8 @@ def balance_channels(model: ModelProto, batches: Iterable[Feed]) -> None:
             weight = read(node.input[1])
             view = _by_input(weight, channels)
             write(node.input[1], (view * factors.reshape(len(view), 1, -1, 1)).reshape(weight.shape))
+        divisors.update(dict.fromkeys(span.tensors, factors))
+    return divisors
 
 
 def _by_input(weight: np.ndarray, channels: int) -> np.ndarray:
@@ -80,7 +83,7 @@ def _relative(rows: Sequence[np.ndarray]) -> np.ndarray:
     return np.maximum(np.max([row / (row.max() or 1) for row in rows], axis=0), _QUIETEST)
 
 
-def _spans(model: ModelProto) -> list[_Span]:
+def find_spans(model: ModelProto) -> list[Span]:
     graph = model.graph
     uses = _uses(graph)
     stored = {each.name: each for each in graph.initializer}
@@ -98,12 +101,13 @@ def _spans(model: ModelProto) -> list[_Span]:
     makers = {name: node for node in graph.node for name in node.output}
     found, seen = [], set()
     for start in (node.output[0] for node in graph.node if node.name in convolutions):
-        span, closed, pending = _Span(), True, [start]
+        span, closed, pending = Span(), True, [start]
         while pending:
             name = pending.pop()
             if name in seen:
                 continue
             seen.add(name)
+            span.tensors.append(name)
             for node, side in [
                 (makers.get(name), span.writers),
                 *((each, span.readers) for each in uses[name]),
@@ -116,7 +120,7 @@ def _spans(model: ModelProto) -> list[_Span]:
                     closed = False
             # What only a ReLU reads is never rounded on its own.
             if [node and node.op_type for node in uses[name]] != ["Relu"]:
-                span.tensors.append(name)
+                span.rounded.append(name)
         # An Add may broadcast one channel over many.
         if closed and span.readers and len({stored[node.input[1]].dims[0] for node in span.writers}) == 1:
             found.append(span)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import inspect
+from collections import Counter
 from pathlib import Path
 from typing import Any, Collection, Sequence
 
@@ -16,7 +17,7 @@ from onnxruntime.quantization.qdq_quantizer import QDQQuantizer
 from onnxruntime.quantization.quant_utils import add_infer_metadata
 
 from .batches import Feed
-from .ort_quantize_balance import balance_channels
+from .ort_quantize_balance import balance_channels, find_spans
 from .ort_quantize_graph import (
     LAYER_OPS,
     biased_layers,
@@ -26,13 +27,13 @@ from .ort_quantize_graph import (
     tidy_versions,
     with_glue,
 )
-from .ort_quantize_ranges import Observed, observe
+from .ort_quantize_ranges import Observed, Survey, watch
 from .ort_quantize_recipe import Recipe
 from .ort_quantize_repair import protect_float_nodes, repair_layer
-from .ort_quantize_rounding import patch_covariances
+from .ort_quantize_rounding import PatchSurvey
 from .task import WorkError
 
-_TUNING_BATCHES = 64  # at most; ranges are taken from all
+_PATCH_BATCHES = 64  # at most; ranges are taken from all
 _TENSORRT_OPTIONS = {
     "ActivationSymmetric": True,
     "WeightSymmetric": True,
@@ -47,11 +48,11 @@ _TENSORRT_OPTIONS = {
 class Quantizer:
     """One float model. It is prepared once and calibrated once, however many recipes are applied."""
 
-    def __init__(self, source: Path, calibration: Sequence[Feed], scratch: Path, histograms: bool) -> None:
+    def __init__(self, source: Path, calibration: Sequence[Feed], scratch: Path) -> None:
         self.model, self._names = prepare(source, scratch)
         self._calibration = calibration
-        self._histograms = histograms
         self.observed: dict[str, Observed] = {}
+        self._counted: set[str] = set()  # the tensors that have histograms
         self._covariances: Feed | None = None
         self._ranges: dict[tuple[str, str], tuple[float, float]] = {}
 
@@ -70,12 +71,22 @@ class Quantizer:
             ) from error
         return len(chosen)
 
-    def tune(self) -> Feed:
-        """Balance the channels, once and before any range is taken. Returns the layers' covariances."""
+    def tune(self, tensors: Collection[str] = ()) -> Feed:
+        """Balance the channels, once, in a pass that also observes these. Returns the layers' covariances."""
         if self._covariances is None:
-            picked = range(0, len(self._calibration), len(self._calibration) // _TUNING_BATCHES + 1)
-            balance_channels(self.model, (self._calibration[index] for index in picked))
-            self._covariances = patch_covariances(self.model, (self._calibration[index] for index in picked))
+            spans = find_spans(self.model)
+            watched = {*tensors, *(name for span in spans for name in span.rounded)}
+            survey = Survey(self.model, watched, [name for span in spans for name in span.tensors], False)
+            patches, every = PatchSurvey(self.model), len(self._calibration) // _PATCH_BATCHES + 1
+            batches = self._calibration if watched or patches.extra.graph.output else []
+            for index, results in enumerate(watch(self.model, [survey.extra, patches.extra], batches)):
+                survey.add(results)
+                if index % every == 0:
+                    patches.add(results)
+            divisors = balance_channels(self.model, spans, survey.observed)
+            for name in watched & divisors.keys():
+                survey.observed[name].divide(divisors[name])
+            self.observed, self._covariances = survey.observed, patches.covariances(divisors)
         return self._covariances
 
     def chosen(self, recipe: Recipe) -> set[str]:
@@ -96,12 +107,7 @@ class Quantizer:
         return found - set(recipe.float_layers)
 
     def _write(self, recipe: Recipe, chosen: Collection[str], path: Path) -> None:
-        if recipe.kind != "dynamic":
-            self.tune()
-        model = ModelProto()
-        model.CopyFrom(self.model)
-        add_infer_metadata(model)
-        quantizer = (self._dynamic if recipe.kind == "dynamic" else self._static)(model, recipe, chosen)
+        quantizer = (self._dynamic if recipe.kind == "dynamic" else self._static)(recipe, chosen)
         quantizer.quantize_model()
         if recipe.kind == "static":
             protect_float_nodes(quantizer.model.graph(), set(quantizer.nodes_to_quantize))
@@ -110,10 +116,16 @@ class Quantizer:
         tidy_versions(quantizer.model.model)
         path.write_bytes(quantizer.model.model.SerializeToString())
 
-    def _dynamic(self, model: ModelProto, recipe: Recipe, chosen: Collection[str]) -> ONNXQuantizer:
+    def _copy(self) -> ModelProto:
+        model = ModelProto()
+        model.CopyFrom(self.model)
+        add_infer_metadata(model)
+        return model
+
+    def _dynamic(self, recipe: Recipe, chosen: Collection[str]) -> ONNXQuantizer:
         return _construct(
             ONNXQuantizer,
-            model,
+            self._copy(),
             recipe,
             mode=QuantizationMode.IntegerOps,
             static=False,
@@ -125,7 +137,7 @@ class Quantizer:
             extra_options={"MatMulConstBOnly": True},
         )
 
-    def _static(self, model: ModelProto, recipe: Recipe, chosen: Collection[str]) -> QDQQuantizer:
+    def _static(self, recipe: Recipe, chosen: Collection[str]) -> QDQQuantizer:
         if recipe.kind == "tensorrt":
             nodes = [node for node in self.model.graph.node if node.name in chosen]
             activations, options = QuantType.QInt8, _TENSORRT_OPTIONS
@@ -137,6 +149,7 @@ class Quantizer:
                 {"OpTypesToExcludeOutputQuantization": ["Gemm", "MatMul"]},
             )
         ranges = self.ranges(nodes, recipe.calibration_method)
+        model = self._copy()  # only now, since calibrating balances the weights
         for node in biased_layers(node for node in model.graph.node if node.name in chosen):
             if (seen := self.observed.get(node.input[0])) and seen.batches:
                 low, high = ranges[node.input[0]]
@@ -159,13 +172,35 @@ class Quantizer:
     def ranges(self, nodes: Sequence[NodeProto], method: str) -> dict[str, tuple[float, float]]:
         """Of the tensors around these nodes. Only those not yet seen cost a pass over the data."""
         floats = float_activations(self.model)
-        tensors = sorted({name for node in nodes for name in [*node.input, *node.output]} & floats)
-        if missing := [name for name in tensors if name not in self.observed]:
-            self.observed.update(observe(self.model, missing, self._calibration, self._histograms))
-        for name in tensors:
+        readers = Counter(name for node in self.model.graph.node for name in node.input)
+        # What only a clamp reads gets the clamp's range. Unwatched, the two also run as one kernel.
+        folded = {
+            node.input[0]: node.output[0]
+            for node in nodes
+            if node.op_type in ("Relu", "Clip") and readers[node.input[0]] == 1 and node.output[0] in floats
+        }
+        folded = {name: output for name, output in folded.items() if output not in folded}
+        tensors = {name for node in nodes for name in [*node.input, *node.output]} & floats
+        self._observe(tensors - folded.keys(), histograms=method != "minmax")
+        for name in sorted(tensors - folded.keys()):
+            if not self.observed[name].finite:
+                raise WorkError(
+                    f"the tensor {name!r} becomes NaN or infinite on the calibration data",
+                    "check the data's scale, or keep the nodes around it in float with exclude_nodes",
+                    "input",
+                )
             if (name, method) not in self._ranges:
                 self._ranges[name, method] = self.observed[name].range(method)
-        return {name: self._ranges[name, method] for name in tensors}
+        return {name: self._ranges[folded.get(name, name), method] for name in tensors}
+
+    def _observe(self, tensors: set[str], histograms: bool) -> None:
+        self.tune(() if histograms else tensors)  # histograms are of the balanced model
+        if missing := tensors - (self._counted if histograms else self.observed.keys()):
+            survey = Survey(self.model, missing, (), histograms)
+            for results in watch(self.model, [survey.extra], self._calibration):
+                survey.add(results)
+            self.observed.update(survey.observed)
+            self._counted |= missing if histograms else set()
 
 
 def _construct(kind: type, model: ModelProto, recipe: Recipe, **arguments: Any) -> Any:

@@ -5,19 +5,20 @@ ONNX Runtime's own histogram calibrators keep every activation of every sample.
 
 from __future__ import annotations
 
-from typing import Iterable, Iterator, Sequence
+from typing import Collection, Iterable, Iterator
 
 import numpy as np
 import onnxruntime
-from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from .batches import Feed
 from .ort_quantize_graph import biased_layers, layers, open_session
-from .task import WorkError, run_error
+from .task import run_error
 
 PERCENTILE = 99.99
 
 _PREFIX = "edgebench_calibration"
+_KINDS = ("high", "depth", "means", "values")  # depth: how far below zero
 _VALUES_PER_BATCH = 1 << 16  # of one tensor, that reach its histogram
 # A value's bin is the top bits of its float32 form. So no range is needed in advance, and a bin is
 # never wider than 1.6% of its values.
@@ -27,18 +28,48 @@ _CENTRES = ((np.arange(_BINS, dtype=np.uint32) << _DROPPED_BITS) | (1 << _DROPPE
 
 
 class Observed:
-    """What one tensor held."""
+    """What one tensor held: in each channel where it is a feature map, and otherwise in all."""
 
     def __init__(self) -> None:
-        self.low = self.high = 0.0  # INT8 must hold zero exactly, so every range includes it
+        self.lows = self.highs = np.zeros(1)  # INT8 must hold zero exactly, so every range includes it
         self.counts: np.ndarray | None = None
         self.batches = 0
         self.sum_of_means = np.zeros(1)
 
     @property
+    def low(self) -> float:
+        return float(self.lows.min())
+
+    @property
+    def high(self) -> float:
+        return float(self.highs.max())
+
+    @property
     def means(self) -> np.ndarray:
         """Of each channel, where the tensor is the input of a Conv or a Gemm."""
         return self.sum_of_means / max(self.batches, 1)
+
+    @property
+    def finite(self) -> bool:
+        return bool(np.isfinite([self.low, self.high]).all() and not np.isnan(self.sum_of_means).any())
+
+    def add(self, found: Feed) -> None:
+        """One batch's summaries, by kind."""
+        rows = {kind: array.reshape(array.shape[:2] or (1, 1)) for kind, array in found.items()}
+        self.highs = np.maximum(self.highs, rows["high"].max(0, initial=0))
+        if "depth" in rows:
+            self.lows = np.minimum(self.lows, -rows["depth"].max(0, initial=0))
+        if "means" in rows and len(rows["means"]):
+            self.batches += 1
+            with np.errstate(invalid="ignore"):  # ``finite`` tells
+                self.sum_of_means = self.sum_of_means + rows["means"].mean(0)
+        if "values" in found:
+            self.add_values(found["values"][np.isfinite(found["values"])])
+
+    def divide(self, factors: np.ndarray) -> None:
+        """Follow a change of the model that divides each channel. Histograms cannot."""
+        self.lows, self.highs = self.lows / factors, self.highs / factors
+        self.sum_of_means = self.sum_of_means / factors
 
     def add_values(self, values: np.ndarray) -> None:
         counts = np.bincount(values.view(np.uint32) >> _DROPPED_BITS, minlength=_BINS)
@@ -73,57 +104,47 @@ class Observed:
         return float(lows[low]), float(highs[high])
 
 
-def observe(
-    model: ModelProto, tensors: Sequence[str], batches: Iterable[Feed], histograms: bool
-) -> dict[str, Observed]:
-    """Run the float model on the batches, and watch these tensors."""
-    found = {name: Observed() for name in tensors}
-    for results in watch(model, _summaries(model, tensors, histograms), batches):
-        for index, (name, seen) in enumerate(found.items()):
-            low, high = (results[f"{_PREFIX}/{index}/{kind}"] for kind in ("low", "high"))
-            values, means = (results.get(f"{_PREFIX}/{index}/{kind}") for kind in ("values", "means"))
-            if low > high:  # an empty tensor
-                continue
-            if not np.isfinite([low, high]).all() or (means is not None and np.isnan(means).any()):
-                raise WorkError(
-                    f"the tensor {name!r} becomes NaN or infinite on the calibration data",
-                    "check the data's scale, or keep the nodes around it in float with exclude_nodes",
-                    "input",
-                )
-            seen.low, seen.high = min(seen.low, float(low)), max(seen.high, float(high))
-            if values is not None:
-                seen.add_values(values[np.isfinite(values)])
-            if means is not None:
-                seen.batches += 1
-                seen.sum_of_means = seen.sum_of_means + means.reshape(*means.shape[:2]).mean(0)
-    return found
+class Survey:
+    """Watches tensors. ``extra`` adds their small summaries to the model, and ``add`` takes the results."""
+
+    def __init__(
+        self, model: ModelProto, tensors: Collection[str], maps: Collection[str], histograms: bool
+    ) -> None:
+        """``maps`` are tensors known to have channels, beside those that a Conv reads or writes."""
+        self.observed = {name: Observed() for name in sorted(tensors)}
+        self.extra = ModelProto()
+        self._outputs: dict[str, dict[str, str]] = {}
+        graph, biased = self.extra.graph, biased_layers(layers(model, "static"))
+        maps = {*maps, *(name for n in biased if n.op_type == "Conv" for name in (n.input[0], n.output[0]))}
+        averaged, unsigned = {node.input[0] for node in biased}, _never_negative(model)
+        constants = {"flat": -1, "start": 0, "two": 2, "one": 1, "share": _VALUES_PER_BATCH * 2}
+        for name, value in constants.items() if histograms else ():
+            graph.initializer.append(
+                numpy_helper.from_array(np.array([value], np.int64), f"{_PREFIX}/{name}")
+            )
+        for index, name in enumerate(self.observed):
+            here = f"{_PREFIX}/{index}"
+            nodes = _summary(name, here, name in maps, name not in unsigned, name in averaged)
+            nodes += _sample(name, here) if histograms else []
+            graph.node.extend(nodes)
+            kinds = {node.output[0].rpartition("/")[2]: node.output[0] for node in nodes}
+            self._outputs[name] = {kind: kinds[kind] for kind in _KINDS if kind in kinds}
+            for output in self._outputs[name].values():
+                graph.output.append(helper.make_tensor_value_info(output, TensorProto.FLOAT, None))
+
+    def add(self, results: Feed) -> None:
+        for name, seen in self.observed.items():
+            seen.add({kind: results[output] for kind, output in self._outputs[name].items()})
 
 
-def channel_peaks(model: ModelProto, tensors: Sequence[str], batches: Iterable[Feed]) -> Feed:
-    """The largest magnitude in each channel of these feature maps."""
-    extra = ModelProto()
-    for index, name in enumerate(tensors):
-        size, peak = f"{_PREFIX}/{index}/size", f"{_PREFIX}/{index}/peak"
-        extra.graph.node.extend(
-            [helper.make_node("Abs", [name], [size]), helper.make_node("GlobalMaxPool", [size], [peak])]
-        )
-        extra.graph.output.append(helper.make_tensor_value_info(peak, TensorProto.FLOAT, None))
-    peaks = dict.fromkeys(tensors, np.zeros(1, np.float32))
-    for results in watch(model, extra, batches):
-        for name, array in zip(tensors, results.values()):
-            peaks[name] = np.maximum(peaks[name], array.max(0, initial=0).reshape(-1))
-    return peaks
-
-
-def watch(model: ModelProto, extra: ModelProto, batches: Iterable[Feed]) -> Iterator[Feed]:
-    """For each batch, the outputs that ``extra`` adds to the model."""
+def watch(model: ModelProto, extras: Collection[ModelProto], batches: Iterable[Feed]) -> Iterator[Feed]:
+    """For each batch, the outputs that ``extras`` add to the model."""
     options = onnxruntime.SessionOptions()
-    # In file order each tensor is reduced and freed at once. Fusions are lost anyway with all watched.
+    # In this order each tensor is reduced and freed at once.
     options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     # Protobuf merges concatenated messages, which spares a copy of the weights.
-    session = open_session(model.SerializeToString() + extra.SerializeToString(), options)
-    wanted = [value.name for value in extra.graph.output]
+    session = open_session(b"".join(each.SerializeToString() for each in (model, *extras)), options)
+    wanted = [value.name for extra in extras for value in extra.graph.output]
     for batch in batches:
         try:
             results = session.run(wanted, runnable(batch))
@@ -136,47 +157,45 @@ def runnable(batch: Feed) -> Feed:
     return {name: array.astype(object) if array.dtype.kind == "U" else array for name, array in batch.items()}
 
 
-def _summaries(model: ModelProto, tensors: Sequence[str], histograms: bool) -> ModelProto:
-    """What to add to the model, so that it also gives small summaries of the tensors."""
-    biased = biased_layers(layers(model, "static"))
-    pools = {node.input[0]: "GlobalAveragePool" if node.op_type == "Conv" else "Identity" for node in biased}
-    extra = ModelProto()
-    graph = extra.graph
-    for name, value in {"flat": -1, "start": 0, "two": 2, "one": 1, "share": _VALUES_PER_BATCH * 2}.items():
-        graph.initializer.append(numpy_helper.from_array(np.array([value], np.int64), f"{_PREFIX}/{name}"))
-    for index, tensor in enumerate(tensors):
-        nodes, outputs = _summary(tensor, f"{_PREFIX}/{index}", histograms, pools.get(tensor))
-        graph.node.extend(nodes)
-        graph.output.extend(outputs)
-    return extra
+def _never_negative(model: ModelProto) -> set[str]:
+    graph = model.graph
+    stored = {each.name: each for each in graph.initializer}
+    stored.update((node.output[0], node.attribute[0].t) for node in graph.node if node.op_type == "Constant")
+    zeros = {
+        name
+        for name, each in stored.items()
+        if each.data_type == TensorProto.FLOAT and not each.dims and numpy_helper.to_array(each) == 0
+    }
+    return {
+        node.output[0]
+        for node in graph.node
+        if node.op_type == "Relu" or (node.op_type == "Clip" and zeros.intersection(node.input[1:2]))
+    }
 
 
-def _summary(
-    tensor: str, here: str, histograms: bool, pool: str | None
-) -> tuple[list[NodeProto], list[ValueInfoProto]]:
+def _summary(tensor: str, here: str, is_map: bool, signed: bool, averaged: bool) -> list[NodeProto]:
     make = helper.make_node
-    nodes = [
-        make("ReduceMin", [tensor], [f"{here}/low"], keepdims=0),
-        make("ReduceMax", [tensor], [f"{here}/high"], keepdims=0),
-    ]
-    outputs = ["low", "high"]
-    if pool:
-        outputs.append("means")
-        nodes.append(make(pool, [tensor], [f"{here}/means"]))
-    if histograms:
-        outputs.append("values")
-        start = f"{_PREFIX}/start"
+    # Pooling works on the blocked layout of the CPU's fast convolutions. A reduction would convert it first.
+    largest, options = ("GlobalMaxPool", {}) if is_map else ("ReduceMax", {"keepdims": 0})
+    nodes = [make(largest, [tensor], [f"{here}/high"], **options)]
+    if signed:
         nodes += [
-            make("Reshape", [tensor, f"{_PREFIX}/flat"], [f"{here}/flat"]),
-            make("Shape", [f"{here}/flat"], [f"{here}/size"]),
-            # An odd stride, since an even one would meet the same few channels every time.
-            make("Div", [f"{here}/size", f"{_PREFIX}/share"], [f"{here}/half"]),
-            make("Mul", [f"{here}/half", f"{_PREFIX}/two"], [f"{here}/even"]),
-            make("Add", [f"{here}/even", f"{_PREFIX}/one"], [f"{here}/stride"]),
-            make(
-                "Slice", [f"{here}/flat", start, f"{here}/size", start, f"{here}/stride"], [f"{here}/values"]
-            ),
+            make("Neg", [tensor], [f"{here}/negated"]),
+            make(largest, [f"{here}/negated"], [f"{here}/depth"], **options),
         ]
-    return nodes, [
-        helper.make_tensor_value_info(f"{here}/{each}", TensorProto.FLOAT, None) for each in outputs
+    if is_map or averaged:  # also since a maximum can pass over a NaN
+        nodes.append(make("GlobalAveragePool" if is_map else "Identity", [tensor], [f"{here}/means"]))
+    return nodes
+
+
+def _sample(tensor: str, here: str) -> list[NodeProto]:
+    make, start = helper.make_node, f"{_PREFIX}/start"
+    return [
+        make("Reshape", [tensor, f"{_PREFIX}/flat"], [f"{here}/flat"]),
+        make("Shape", [f"{here}/flat"], [f"{here}/size"]),
+        # An odd stride, since an even one would meet the same few channels every time.
+        make("Div", [f"{here}/size", f"{_PREFIX}/share"], [f"{here}/half"]),
+        make("Mul", [f"{here}/half", f"{_PREFIX}/two"], [f"{here}/even"]),
+        make("Add", [f"{here}/even", f"{_PREFIX}/one"], [f"{here}/stride"]),
+        make("Slice", [f"{here}/flat", start, f"{here}/size", start, f"{here}/stride"], [f"{here}/values"]),
     ]

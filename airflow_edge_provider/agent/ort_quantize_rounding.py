@@ -7,48 +7,88 @@ Neighbouring pixels are alike, so the error of one weight can be made up for by 
 from __future__ import annotations
 
 import math
-from typing import Iterable
 
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from .batches import Feed
 from .ort_quantize_graph import layers
-from .ort_quantize_ranges import watch
 
 _MAX_PATCH = 640  # values under one filter. Cost goes with its square, and larger filters gain little.
-_PATCHES_ALONG_AXIS = 16
+# At most. A grouped convolution has many small filters, and each needs few patches.
+_PATCHES_ALONG_AXIS, _GROUPED_PATCHES_ALONG_AXIS = 16, 5
+_PATCHES_AT_ONCE = 1024
 _STRIDE = 7  # where the size of an axis is not known
 
 
-def patch_covariances(model: ModelProto, batches: Iterable[Feed]) -> Feed:
-    """By layer name: how the values under its filter vary together, as [group, value, value]."""
-    dims = {each.name: list(each.dims) for each in model.graph.initializer}
-    nodes = [
-        node
-        for node in layers(model, "static")
-        if node.op_type == "Conv" and 1 < math.prod(dims[node.input[1]][1:]) <= _MAX_PATCH
-    ]
-    if not nodes:
-        return {}
-    extra = ModelProto()
-    for node in nodes:
-        _add_sampler(extra, model, node, dims[node.input[1]][1:])
-    counts = [0] * len(nodes)
-    sums, products = ([np.zeros(1) for _ in nodes] for _ in range(2))
-    for results in watch(model, extra, batches):
-        for index, (node, array) in enumerate(zip(nodes, results.values())):
+class _Moments:
+    """Sums over one layer's patches, which come as [group, value, patch]."""
+
+    def __init__(self) -> None:
+        self._waiting: list[np.ndarray] = []
+        self._origin: np.ndarray | None = None  # near their mean, or float32 would lose the variation
+        self._count = 0
+        self._sums = self._products = np.zeros(1)
+
+    def add(self, patches: np.ndarray) -> None:
+        self._waiting += [patches] if patches.size else []
+        if sum(each.shape[2] for each in self._waiting) >= _PATCHES_AT_ONCE:
+            self._multiply()
+
+    def _multiply(self) -> None:
+        patches, self._waiting = np.concatenate(self._waiting, 2), []
+        with np.errstate(all="ignore"):  # calibration names a tensor that is not finite
+            if self._origin is None:
+                self._origin = patches.mean(2, keepdims=True)
+            patches -= self._origin
+            self._count += patches.shape[2]
+            self._sums = self._sums + patches.sum(2, keepdims=True)
+            self._products = self._products + patches @ patches.swapaxes(1, 2)
+
+    def covariance(self, divisors: np.ndarray | None) -> np.ndarray | None:
+        """Drawn towards its diagonal the more, the fewer patches it rests on. It always has an inverse."""
+        if self._waiting:
+            self._multiply()
+        if not (self._count and np.isfinite(self._products).all()):
+            return None
+        offset = self._sums / self._count
+        # The bias makes up for errors in the mean.
+        covariance, mean = (
+            self._products / self._count - offset @ offset.swapaxes(1, 2),
+            offset + self._origin,
+        )
+        if divisors is not None:
+            by_value = np.repeat(divisors, mean.size // len(divisors)).reshape(mean.shape)
+            covariance, mean = covariance / by_value / by_value.swapaxes(1, 2), mean / by_value
+        size = covariance.shape[1]
+        variances = np.maximum(np.diagonal(covariance, axis1=1, axis2=2), 0)
+        doubt = min(1.0, size / self._count / 4)
+        floor = 2e-3 * variances.mean(1, keepdims=True) + 1e-9 * (mean**2).sum(1) + 1e-20
+        return (1 - doubt) * covariance + (doubt * variances + floor)[:, :, None] * np.eye(size)
+
+
+class PatchSurvey:
+    """Watches the values under small filters. ``extra`` adds samplers to the model; ``add`` takes results."""
+
+    def __init__(self, model: ModelProto) -> None:
+        dims = {each.name: list(each.dims) for each in model.graph.initializer}
+        self.extra = ModelProto()
+        self._layers = []
+        for node in layers(model, "static"):
             size = math.prod(dims[node.input[1]][1:])
-            patches = np.moveaxis(array, 1, 0).reshape(array.shape[1] // size, size, -1).astype(np.float64)
-            counts[index] += patches.shape[2]
-            with np.errstate(invalid="ignore"):  # calibration names a tensor that is not finite
-                sums[index] = sums[index] + patches.sum(2, keepdims=True)
-                products[index] = products[index] + patches @ patches.swapaxes(1, 2)
-    return {
-        node.name: _covariance(product / count, total / count, count)
-        for node, count, total, product in zip(nodes, counts, sums, products)
-        if count and np.isfinite(product).all()
-    }
+            if node.op_type == "Conv" and 1 < size <= _MAX_PATCH:
+                output = _add_sampler(self.extra, model, node, dims[node.input[1]][1:])
+                self._layers.append((node, output, size, _Moments()))
+
+    def add(self, results: Feed) -> None:
+        for _, output, size, moments in self._layers:
+            array = np.moveaxis(results[output], 1, 0)
+            moments.add(array.reshape(len(array) // size, size, array[0].size))
+
+    def covariances(self, divisors: Feed) -> Feed:
+        """By layer name, as [group, value, value], once the tensors' channels are divided by these."""
+        found = {node.name: each.covariance(divisors.get(node.input[0])) for node, *_, each in self._layers}
+        return {name: each for name, each in found.items() if each is not None}
 
 
 def round_together(levels: np.ndarray, covariance: np.ndarray, limit: int) -> np.ndarray:
@@ -68,27 +108,25 @@ def round_together(levels: np.ndarray, covariance: np.ndarray, limit: int) -> np
     return result.swapaxes(1, 2).reshape(levels.shape)
 
 
-def _covariance(moments: np.ndarray, mean: np.ndarray, count: int) -> np.ndarray:
-    """Drawn towards its diagonal the more, the fewer patches it rests on. It always has an inverse."""
-    covariance = moments - mean @ mean.swapaxes(1, 2)  # the bias makes up for errors in the mean
-    size = covariance.shape[1]
-    variances = np.maximum(np.diagonal(covariance, axis1=1, axis2=2), 0)
-    doubt = min(1.0, size / count / 4)
-    floor = 2e-3 * variances.mean(1, keepdims=True) + 1e-9 * (mean**2).sum(1) + 1e-20
-    return (1 - doubt) * covariance + (doubt * variances + floor)[:, :, None] * np.eye(size)
-
-
-def _add_sampler(extra: ModelProto, model: ModelProto, node: NodeProto, filter_shape: list[int]) -> None:
-    """The same convolution with a long stride and filters that copy one value each."""
-    attributes = {each.name: helper.get_attribute_value(each) for each in node.attribute}
+def _add_sampler(extra: ModelProto, model: ModelProto, node: NodeProto, filter_shape: list[int]) -> str:
+    """The same convolution with a long stride and filters that copy one value each. Returns its output."""
     values = (*model.graph.input, *model.graph.value_info, *model.graph.output)
     source = next((each for each in values if each.name == node.input[0]), ValueInfoProto())
-    sizes = [each.dim_value for each in source.type.tensor_type.shape.dim[2:]] or [0] * (
-        len(filter_shape) - 1
-    )
-    attributes["strides"] = [max(size // _PATCHES_ALONG_AXIS, 1) if size > 0 else _STRIDE for size in sizes]
-    copiers = np.tile(np.eye(math.prod(filter_shape), dtype=np.float32), (attributes.get("group", 1), 1))
+    kernel = filter_shape[1:]
+    sizes = [each.dim_value for each in source.type.tensor_type.shape.dim[2:]] or [0] * len(kernel)
+    attributes = {each.name: helper.get_attribute_value(each) for each in node.attribute}
+    groups = attributes.get("group", 1)
+    along = _PATCHES_ALONG_AXIS if groups == 1 else _GROUPED_PATCHES_ALONG_AXIS
+    strides = [math.ceil(size / along) if size > 0 else _STRIDE for size in sizes]
     weight, patches = f"{node.name}/edgebench_copiers", f"{node.name}/edgebench_patches"
-    extra.graph.initializer.append(numpy_helper.from_array(copiers.reshape(-1, *filter_shape), weight))
-    extra.graph.node.append(helper.make_node("Conv", [node.input[0], weight], [patches], **attributes))
+    if math.prod(kernel) == 1:  # there is nothing to multiply
+        sampler = helper.make_node("MaxPool", node.input[:1], [patches], kernel_shape=kernel, strides=strides)
+    else:
+        copiers = np.tile(np.eye(math.prod(filter_shape), dtype=np.float32), (groups, 1))
+        extra.graph.initializer.append(numpy_helper.from_array(copiers.reshape(-1, *filter_shape), weight))
+        sampler = helper.make_node(
+            "Conv", [node.input[0], weight], [patches], **{**attributes, "strides": strides}
+        )
+    extra.graph.node.append(sampler)
     extra.graph.output.append(helper.make_tensor_value_info(patches, TensorProto.FLOAT, None))
+    return patches

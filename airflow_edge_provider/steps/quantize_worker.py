@@ -42,8 +42,7 @@ def build(
         searching = step.recipe == "auto" and data.verified  # on random data there is nothing to search for
         settings = {name: value for name, value in _OTHER_SETTINGS.items() if getattr(step, name) is None}
         recipe = step.first_recipe()
-        histograms = recipe.calibration_method != "minmax" or (searching and "calibration_method" in settings)
-        quantizer = Quantizer(source, data.calibration.batches(), scratch, histograms)
+        quantizer = Quantizer(source, data.calibration.batches(), scratch)
         if step.recipe == "auto":
             recipe = replace(recipe, kind=suitable_kinds(quantizer)[0])
         quantizer.chosen(recipe)  # refuse before the slow part

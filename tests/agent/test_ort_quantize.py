@@ -20,7 +20,7 @@ from tests.support.quantize_models import convolutions, normal, pointwise, run
 
 
 def build(model, samples, name="image", **options):
-    quantizer = Quantizer(model, [{name: each[None]} for each in samples], model.parent, False)
+    quantizer = Quantizer(model, [{name: each[None]} for each in samples], model.parent)
     quantizer.build(Recipe("static", **options), model.with_name("int8.onnx"))
     return model.with_name("int8.onnx")
 
@@ -44,7 +44,7 @@ def stored_weight(model):
 
 def observed(values):
     seen = Observed()
-    seen.low, seen.high = min(float(values.min()), 0), max(float(values.max()), 0)
+    seen.add({"high": values.max(), "depth": -values.min()})
     for part in np.array_split(values, 3):
         seen.add_values(part)
     return seen
@@ -137,7 +137,7 @@ from airflow_edge_provider.agent.ort_quantize_recipe import Recipe
 model = pathlib.Path(sys.argv[1])
 batch = {"image": np.random.default_rng(0).normal(size=(64, 4, 8, 8)).astype(np.float32)}
 for count in (4, 100):
-    quantizer = Quantizer(model, [batch] * count, model.parent, True)
+    quantizer = Quantizer(model, [batch] * count, model.parent)
     quantizer.build(Recipe("static", calibration_method="percentile"), model.with_name("int8.onnx"))
     print(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
 """
@@ -193,7 +193,7 @@ def test_balancing_never_changes_what_the_float_model_computes(tmp_path_factory,
     path = tmp_path_factory.getbasetemp() / "block.onnx"
     model = save(path, nodes, [tensor("image", ["N", 4, 8, 8])], outputs, weights)
     feed = {"image": normal(seed, 2, 4, 8, 8)}
-    quantizer = Quantizer(model, [feed], path.parent, False)
+    quantizer = Quantizer(model, [feed], path.parent)
     quantizer.tune()
     before, after = (
         open_session(each).run(None, feed) for each in (model, quantizer.model.SerializeToString())
@@ -213,7 +213,7 @@ def test_rounding_errors_cancel_on_smooth_images_and_reach_the_file_unchanged(tm
         return save(tmp_path / name, [node], *ends, {"w": values})
 
     seen, unseen = (normal(seed, 32, 4, 16, 16).cumsum(2).cumsum(3) for seed in (1, 2))
-    quantizer = Quantizer(model("m.onnx", weight), [{"image": each[None]} for each in seen], tmp_path, False)
+    quantizer = Quantizer(model("m.onnx", weight), [{"image": each[None]} for each in seen], tmp_path)
     tuned = rounded(node, weight, recipe, quantizer.tune()["conv"])
     nearest, together = (
         run(model("error.onnx", each - weight), image=unseen).std()
