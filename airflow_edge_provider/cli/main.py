@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import os
 import signal
@@ -112,6 +113,8 @@ def main() -> None:
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
     sys.path.append(os.getcwd())  # for package.module:function
+    # Imports make many objects and no garbage. Walking them, on the way and at exit, slows every command.
+    gc.set_threshold(100_000)
     try:
         app(prog_name="edgebench")
     except EdgebenchError as error:
@@ -119,3 +122,5 @@ def main() -> None:
 
         print_error(error)
         sys.exit(error.exit_code)
+    finally:
+        gc.freeze()

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from airflow_edge_provider.agent.blobs import file_hash
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.records import ID_PATTERN, Artifact, Blob, parse_record
 from airflow_edge_provider.runtimes import FORMATS, format_of, runtime_for
@@ -47,7 +46,7 @@ def take_file(work: Workspace, source: str, model_format: str | None = None) -> 
         raise InputError(f"{source} is {state}", "give the model file itself; export or copy it again")
     runtime = runtime_for(model_format or format_of(path.name))
     # Parsing a large model costs more than hashing it, so the facts are remembered by content.
-    key = cache_key("facts", 1, runtime.format, file_hash(path))
+    key = cache_key("facts", 1, runtime.format, work.hash(path))
     if known := work.recall(key):
         facts = ModelFacts.model_validate(known)
     else:

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any, Literal
 from pydantic import Field, PositiveFloat
 
 from airflow_edge_provider.agent import ort_quantize
-from airflow_edge_provider.agent.blobs import file_hash
 from airflow_edge_provider.agent.ort_quantize_recipe import Recipe
 from airflow_edge_provider.analysis.gate import AccuracyOptions, describe_accuracy
 from airflow_edge_provider.data.functions import load_function
@@ -205,7 +204,7 @@ class _Build:
         """A file is known by its bytes, so that a cache hit needs no numpy."""
         found = locate(self.work, source)
         if isinstance(found, Path) and found.is_file():
-            return file_hash(found)
+            return self.work.hash(found)
         return load_dataset(self.work, source, self.source.input_specs, shapes=self.step.shapes).sha256
 
     def _key(self, tools: Any) -> str:

@@ -48,6 +48,7 @@ class Workspace:
         self._records: dict[str, Record] = {}
         self._cache: dict[str, Any] = {}
         self._registered: dict[str, Path] = {}
+        self._hashes: dict[tuple[Path, int, int], str] = {}
 
     def folder(self) -> Path:
         """A new empty folder that lasts as long as the step."""
@@ -62,11 +63,19 @@ class Workspace:
             return self._registered[source]
         return download(source, self.folder(), self.store.options_for(source))
 
+    def hash(self, path: Path) -> str:
+        """Read once in a step, unless the file changes. Storing and sending check it again."""
+        stat = path.stat()
+        key = path, stat.st_size, stat.st_ctime_ns
+        if key not in self._hashes:
+            self._hashes[key] = file_hash(path)
+        return self._hashes[key]
+
     def add_file(self, path: Path, name: str, companions: Sequence[str] = ()) -> Blob:
         """Take a file, under ``name``, with the files beside it that belong to it. None is changed."""
         paths = {name: path} | {each: path.parent / each for each in sorted(companions)}
         parts = [
-            FilePart(name=each, sha256=file_hash(source), size_bytes=source.stat().st_size)
+            FilePart(name=each, sha256=self.hash(source), size_bytes=source.stat().st_size)
             for each, source in paths.items()
         ]
         blob = Blob(sha256=blob_hash([(each.name, each.sha256) for each in parts]), parts=parts)
