@@ -1,6 +1,6 @@
 """What the provider costs beside the least that an engineer could write: scp, and by_hand/*.py over ssh.
 
-Both take turns on one loopback sshd. Each ratio is the median over the rounds, with its range.
+Both take turns on one loopback sshd. Each ratio is the median over the turns, with its 95% interval.
 """
 
 import argparse
@@ -15,16 +15,19 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 import yaml
 
 from airflow_edge_provider.agent.hardware import physical_cores
 from airflow_edge_provider.devices.addresses import direct_device
 from airflow_edge_provider.devices.blocking import BlockingDevice
+from airflow_edge_provider.devices.channel import PYTHON_ARGUMENTS
 from airflow_edge_provider.jobs import Job
 from airflow_edge_provider.steps.workspace import Workspace
 from airflow_edge_provider.store import Store
 from benchmarks import models
+from benchmarks.quantization import interval
 from tests.support import models as small_models
 from tests.support.relay import Relay
 from tests.support.sshd import Sshd
@@ -51,7 +54,7 @@ def timed(function, *arguments):
 def report(work, pairs, target, unit="s"):
     ratios = [ours / theirs for ours, theirs in pairs]
     ours, theirs = map(statistics.median, zip(*pairs, strict=True))
-    ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+    ratio = "{:.2f} ({:.2f} to {:.2f})".format(*interval(ratios, np.median))
     print(f"| {work} | {ours:.3g} {unit} | {theirs:.3g} {unit} | {ratio} | {target} |", flush=True)
 
 
@@ -162,7 +165,9 @@ def send(url, path):
             pass
         blocking.call(device.send, job.id, status.needs, lambda _: path)
         seconds = time.perf_counter() - started
-        (agent,) = (each for each in psutil.process_iter(["cmdline"]) if "import sys;i=" in str(each.info))
+        (agent,) = (
+            each for each in psutil.process_iter(["cmdline"]) if PYTHON_ARGUMENTS[-1] in each.info["cmdline"]
+        )
         blocking.call(device.discard, job.id)
         peaks = [
             Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]
@@ -191,11 +196,11 @@ def medians(sshd, rounds):
     with Bench(sshd) as bench:
         tiny = small_models.cnn(bench.folder / "tiny.onnx", size=12)
         for name, model, runs, target in (
-            ("ResNet-50", models.resnet50(), 50, 3),
+            ("ResNet-50", models.resnet50(), 30, 3),
             ("a tiny model", tiny, 20000, 15),
         ):
             pairs = []
-            for _ in range(5 * rounds):
+            for _ in range(12 * rounds):
                 record = bench.edgebench("profile", model, "--runs", runs, "--processes", 1, "--no-layers")
                 pairs.append(
                     (record["latency_ms"]["median"], float(bench.ssh("measure.py", model, runs, THREADS)))
@@ -250,7 +255,7 @@ def main():
         send(options.send[0], Path(options.send[1]))
         return
     print("| Work | Provider | Baseline | Ratio | Target |\n|---|---|---|---|---|")
-    with tempfile.TemporaryDirectory() as folder, Sshd(folder) as sshd:
+    with tempfile.TemporaryDirectory() as folder, Sshd(folder, "Subsystem sftp internal-sftp") as sshd:
         for name in options.parts or PARTS:
             PARTS[name](sshd, options.rounds)
 
