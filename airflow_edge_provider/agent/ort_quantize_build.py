@@ -27,7 +27,7 @@ from .ort_quantize_graph import (
     tidy_versions,
     with_glue,
 )
-from .ort_quantize_ranges import Observed, Survey, watch
+from .ort_quantize_ranges import Observed, Survey, observe, require_finite, watch
 from .ort_quantize_recipe import Recipe
 from .ort_quantize_repair import protect_float_nodes, repair_layer
 from .ort_quantize_rounding import PatchSurvey
@@ -183,12 +183,6 @@ class Quantizer:
         tensors = {name for node in nodes for name in [*node.input, *node.output]} & floats
         self._observe(tensors - folded.keys(), histograms=method != "minmax")
         for name in sorted(tensors - folded.keys()):
-            if not self.observed[name].finite:
-                raise WorkError(
-                    f"the tensor {name!r} becomes NaN or infinite on the calibration data",
-                    "check the data's scale, or keep the nodes around it in float with exclude_nodes",
-                    "input",
-                )
             if (name, method) not in self._ranges:
                 self._ranges[name, method] = self.observed[name].range(method)
         return {name: self._ranges[folded.get(name, name), method] for name in tensors}
@@ -196,11 +190,9 @@ class Quantizer:
     def _observe(self, tensors: set[str], histograms: bool) -> None:
         self.tune(() if histograms else tensors)  # histograms are of the balanced model
         if missing := tensors - (self._counted if histograms else self.observed.keys()):
-            survey = Survey(self.model, missing, (), histograms)
-            for results in watch(self.model, [survey.extra], self._calibration):
-                survey.add(results)
-            self.observed.update(survey.observed)
+            self.observed.update(observe(self.model, missing, self._calibration, histograms))
             self._counted |= missing if histograms else set()
+        require_finite(self.observed, tensors)
 
 
 def _construct(kind: type, model: ModelProto, recipe: Recipe, **arguments: Any) -> Any:

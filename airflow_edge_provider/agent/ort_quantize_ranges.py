@@ -5,7 +5,8 @@ ONNX Runtime's own histogram calibrators keep every activation of every sample.
 
 from __future__ import annotations
 
-from typing import Collection, Iterable, Iterator
+from functools import partial
+from typing import Collection, Iterable, Iterator, Mapping
 
 import numpy as np
 import onnxruntime
@@ -13,7 +14,7 @@ from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from .batches import Feed
 from .ort_quantize_graph import biased_layers, layers, open_session
-from .task import run_error
+from .task import WorkError, run_error
 
 PERCENTILE = 99.99
 
@@ -137,6 +138,26 @@ class Survey:
             seen.add({kind: results[output] for kind, output in self._outputs[name].items()})
 
 
+def observe(
+    model: ModelProto, tensors: Collection[str], batches: Iterable[Feed], histograms: bool
+) -> dict[str, Observed]:
+    survey = Survey(model, tensors, (), histograms)
+    for results in watch(model, [survey.extra], batches):
+        survey.add(results)
+    require_finite(survey.observed, tensors)
+    return survey.observed
+
+
+def require_finite(observed: Mapping[str, Observed], tensors: Collection[str]) -> None:
+    for name in sorted(tensors):
+        if not observed[name].finite:
+            raise WorkError(
+                f"the tensor {name!r} becomes NaN or infinite on the calibration data",
+                "check the data's scale, or keep the nodes around it in float with exclude_nodes",
+                "input",
+            )
+
+
 def watch(model: ModelProto, extras: Collection[ModelProto], batches: Iterable[Feed]) -> Iterator[Feed]:
     """For each batch, the outputs that ``extras`` add to the model."""
     options = onnxruntime.SessionOptions()
@@ -176,12 +197,12 @@ def _never_negative(model: ModelProto) -> set[str]:
 def _summary(tensor: str, here: str, is_map: bool, signed: bool, averaged: bool) -> list[NodeProto]:
     make = helper.make_node
     # Pooling works on the blocked layout of the CPU's fast convolutions. A reduction would convert it first.
-    largest, options = ("GlobalMaxPool", {}) if is_map else ("ReduceMax", {"keepdims": 0})
-    nodes = [make(largest, [tensor], [f"{here}/high"], **options)]
+    largest = partial(make, "GlobalMaxPool") if is_map else partial(make, "ReduceMax", keepdims=0)
+    nodes = [largest([tensor], [f"{here}/high"])]
     if signed:
         nodes += [
             make("Neg", [tensor], [f"{here}/negated"]),
-            make(largest, [f"{here}/negated"], [f"{here}/depth"], **options),
+            largest([f"{here}/negated"], [f"{here}/depth"]),
         ]
     if is_map or averaged:  # also since a maximum can pass over a NaN
         nodes.append(make("GlobalAveragePool" if is_map else "Identity", [tensor], [f"{here}/means"]))

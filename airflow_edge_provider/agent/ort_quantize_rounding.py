@@ -17,7 +17,7 @@ from .ort_quantize_graph import layers
 _MAX_PATCH = 640  # values under one filter. Cost goes with its square, and larger filters gain little.
 # At most. A grouped convolution has many small filters, and each needs few patches.
 _PATCHES_ALONG_AXIS, _GROUPED_PATCHES_ALONG_AXIS = 16, 5
-_PATCHES_AT_ONCE = 1024
+_BYTES_AT_ONCE = 1 << 18  # of patches, since a few make a poor matrix product
 _STRIDE = 7  # where the size of an axis is not known
 
 
@@ -26,19 +26,19 @@ class _Moments:
 
     def __init__(self) -> None:
         self._waiting: list[np.ndarray] = []
-        self._origin: np.ndarray | None = None  # near their mean, or float32 would lose the variation
+        self._origin = np.zeros(1)  # near their mean, or float32 would lose the variation
         self._count = 0
         self._sums = self._products = np.zeros(1)
 
     def add(self, patches: np.ndarray) -> None:
         self._waiting += [patches] if patches.size else []
-        if sum(each.shape[2] for each in self._waiting) >= _PATCHES_AT_ONCE:
+        if sum(each.nbytes for each in self._waiting) >= _BYTES_AT_ONCE:
             self._multiply()
 
     def _multiply(self) -> None:
         patches, self._waiting = np.concatenate(self._waiting, 2), []
         with np.errstate(all="ignore"):  # calibration names a tensor that is not finite
-            if self._origin is None:
+            if not self._count:
                 self._origin = patches.mean(2, keepdims=True)
             patches -= self._origin
             self._count += patches.shape[2]

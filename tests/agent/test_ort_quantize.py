@@ -12,9 +12,10 @@ from onnx import helper, numpy_helper
 
 from airflow_edge_provider.agent.ort_quantize_build import Quantizer
 from airflow_edge_provider.agent.ort_quantize_graph import open_session
-from airflow_edge_provider.agent.ort_quantize_ranges import PERCENTILE, Observed
+from airflow_edge_provider.agent.ort_quantize_ranges import PERCENTILE, Observed, observe, watch
 from airflow_edge_provider.agent.ort_quantize_recipe import Recipe
 from airflow_edge_provider.agent.ort_quantize_repair import rounded
+from airflow_edge_provider.agent.ort_quantize_rounding import PatchSurvey
 from tests.support.models import save, tensor
 from tests.support.quantize_models import convolutions, normal, pointwise, run
 
@@ -106,6 +107,25 @@ def test_rounded_weights_do_not_shift_the_outputs(tmp_path, operator, shape, att
     assert np.abs(shift.mean(0)).max() < 0.01
 
 
+@pytest.mark.parametrize(("method", "passes"), [("minmax", 1), ("mse", 2)])
+def test_calibration_reads_the_data_once_and_again_only_for_histograms(tmp_path, method, passes):
+    class Counted(list):
+        passes = 0
+
+        def __iter__(self):
+            self.passes += 1
+            return super().__iter__()
+
+    model = convolutions(tmp_path / "m.onnx", *(pointwise(2 * index, 8, 8) for index in range(3)))
+    batches = Counted({"image": each[None]} for each in normal(0, 4, 8, 8, 8))
+    quantizer = Quantizer(model, batches, tmp_path)
+    for float_layers in ((), ("conv0",)):
+        quantizer.build(
+            Recipe("static", calibration_method=method, float_layers=float_layers), tmp_path / "q"
+        )
+    assert batches.passes == passes
+
+
 def test_a_dead_channel_keeps_its_bias(tmp_path):
     weight, bias = pointwise(0, 8, 64)
     weight[3], bias[3] = 1e-12, 2
@@ -194,12 +214,23 @@ def test_balancing_never_changes_what_the_float_model_computes(tmp_path_factory,
     model = save(path, nodes, [tensor("image", ["N", 4, 8, 8])], outputs, weights)
     feed = {"image": normal(seed, 2, 4, 8, 8)}
     quantizer = Quantizer(model, [feed], path.parent)
-    quantizer.tune()
+    covariances = quantizer.tune(set("abcdefg"))
     before, after = (
         open_session(each).run(None, feed) for each in (model, quantizer.model.SerializeToString())
     )
     for expected, actual in zip(before, after, strict=True):
         assert np.abs(actual - expected).max() <= 1e-4 * np.abs(expected).max()
+
+    # What was seen before the weights changed is what a second pass over the balanced model sees.
+    for name, seen in observe(quantizer.model, set("abcdefg"), [feed], False).items():
+        ours = quantizer.observed[name]
+        assert (ours.low, ours.high) == pytest.approx((seen.low, seen.high), rel=1e-3, abs=1e-4)
+        if name in "bdg":
+            assert ours.means == pytest.approx(seen.means, rel=1e-3, abs=1e-3)
+    patches = PatchSurvey(quantizer.model)
+    patches.add(next(watch(quantizer.model, [patches.extra], [feed])))
+    for name, again in patches.covariances({}).items():
+        assert np.abs(covariances[name] - again).max() <= 1e-3 * np.abs(again).max() + 1e-6
 
 
 @pytest.mark.parametrize("groups", [1, 4])
