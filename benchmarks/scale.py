@@ -31,7 +31,7 @@ def memory_mb(pid):
 
 
 def night(cluster, dag_id):
-    """Its seconds, and the triggerer's peak memory."""
+    """Its seconds, the triggerer's peak memory, and how many tasks needed a retry."""
     peaks, done = [], threading.Event()
 
     def watch():
@@ -44,7 +44,9 @@ def night(cluster, dag_id):
     run = cluster.finish(cluster.trigger(dag_id), seconds=3600).assert_green()
     done.set()
     assert all(each["status"] == "ok" for each in run.xcom("report")["cells"])
-    return time.monotonic() - started, max(peaks)
+    seconds = time.monotonic() - started
+    retried = cluster.query("select 1 from task_instance where dag_id = ? and try_number > 1", dag_id)
+    return seconds, max(peaks), len(retried)
 
 
 def count_requests(folder, sshd):
@@ -85,11 +87,11 @@ def main():
             cluster.add_dag(source, f"fleet{size}.py")
         with cluster:
             night(cluster, "edgebench_fleet1")  # warms every component up
-            print("| Devices | Night | Triggerer's peak memory |\n|---|---|---|")
+            print("| Devices | Night | Triggerer's peak memory | Retries |\n|---|---|---|---|")
             seconds = {}
             for size in sizes:
-                seconds[size], peak_mb = night(cluster, f"edgebench_fleet{size}")
-                print(f"| {size} | {seconds[size]:.0f} s | {peak_mb:.0f} MB |", flush=True)
+                seconds[size], peak_mb, retries = night(cluster, f"edgebench_fleet{size}")
+                print(f"| {size} | {seconds[size]:.0f} s | {peak_mb:.0f} MB | {retries} |", flush=True)
     costs = [(seconds[more] - seconds[less]) / (more - less) for less, more in pairwise(sizes)]
     for (less, more), cost in zip(pairwise(sizes), costs, strict=True):
         print(f"{less} to {more} devices: {cost:.2f} s an added cell, {cost / costs[0]:.2f} times the first")

@@ -25,6 +25,7 @@ for _name in [name for name in os.environ if name.startswith("AIRFLOW")]:
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     ORT_DISABLE_TELEMETRY="1",
+    AIRFLOW__WORKERS__MIN_HEARTBEAT_INTERVAL="0",  # so triggers fire at once. A Cluster has the default.
     AIRFLOW_HOME=tempfile.mkdtemp(prefix="airflow-home-"),  # for tests that import Airflow themselves
 )
 atexit.register(shutil.rmtree, os.environ["AIRFLOW_HOME"], ignore_errors=True)

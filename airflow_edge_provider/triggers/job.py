@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import json
+import time
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
+from airflow.sdk import conf
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from airflow_edge_provider.devices.base import Device
@@ -37,6 +39,13 @@ async def _shared(address: Address) -> AsyncIterator[Device]:
             await _devices.pop(key).close()
 
 
+def _least_deferral_s() -> float:
+    """A worker may report a task's deferral a heartbeat late. If the task has resumed by then, Airflow 3.3
+    takes the report for the end of the resumed task, and fails it (apache/airflow issue 72716).
+    """
+    return 2 * conf.getfloat("workers", "min_heartbeat_interval", fallback=5)
+
+
 class JobTrigger(BaseTrigger):
     """Fires when the job ends or needs files, or its device is out of reach.
 
@@ -57,7 +66,7 @@ class JobTrigger(BaseTrigger):
         return f"{__name__}.{type(self).__name__}", arguments
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
-        problem = None
+        problem, earliest = None, time.monotonic() + _least_deferral_s()
         try:
             device = await self._held.enter_async_context(_shared(self.address))
             while True:
@@ -69,6 +78,7 @@ class JobTrigger(BaseTrigger):
                 await asyncio.sleep(device.poll_interval_s)
         except EdgebenchError as error:
             problem = {"kind": type(error).__name__, "cause": error.cause, "remedy": error.remedy}
+        await asyncio.sleep(earliest - time.monotonic())
         await self.cleanup()
         yield TriggerEvent({"log_offset": self.log_offset, "problem": problem})
 

@@ -1,6 +1,7 @@
 """An Airflow connection as a device, for the hook and for the trigger."""
 
 import asyncio
+import time
 
 import pytest
 
@@ -50,6 +51,17 @@ def test_a_command_names_an_unknown_connection(cli, cnn, tmp_path):
     done = cli("invoke", cnn, "--device", "nowhere", code=2)
     assert "no connection 'nowhere'" in done.stderr and "airflow connections add" in done.stderr
     assert not (tmp_path / "store").exists()
+
+
+def test_a_trigger_does_not_fire_before_the_worker_can_have_reported_the_deferral(connect, monkeypatch):
+    async def fire():
+        return await anext(JobTrigger(address="pi", job_id="long-gone").run())
+
+    connect("pi")
+    monkeypatch.setenv("AIRFLOW__WORKERS__MIN_HEARTBEAT_INTERVAL", "1")
+    started = time.monotonic()
+    assert asyncio.run(fire()).payload["problem"] is None
+    assert time.monotonic() - started > 1.9
 
 
 def test_the_triggers_of_one_device_share_one_connection(connect, sshd):
