@@ -45,6 +45,7 @@ class Saved(Value):
     attempt: int
     job: Job
     notes: dict[str, Any]
+    tags: dict[str, str] = {}  # planning can add some, such as a registered model's version
 
 
 class Waiting(Value):
@@ -169,6 +170,7 @@ class Runner:
             return None
         if saved:
             self._job = saved.job
+            self._work.add_tags(saved.tags | self._work.labels.tags)
             if saved.attempt != self._journal.attempt:
                 log.info("reattaching to job %s on %s", saved.job.id, self._device.name)
         return saved
@@ -187,7 +189,13 @@ class Runner:
     def _start(self, job: Job, notes: dict[str, Any]) -> Saved:
         expires_at = self._limits.expires_at
         job = job.model_copy(update={"expires_s": expires_at and max(expires_at - time.time(), 0.001)})
-        saved = Saved(fingerprint=self._fingerprint, attempt=self._journal.attempt, job=job, notes=notes)
+        saved = Saved(
+            fingerprint=self._fingerprint,
+            attempt=self._journal.attempt,
+            job=job,
+            notes=notes,
+            tags=self._work.labels.tags,
+        )
         self._journal.save(saved)
         self._job, self._offset = job, 0
         self._check_not_stopped()

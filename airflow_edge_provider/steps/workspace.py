@@ -59,9 +59,12 @@ class Workspace:
         if is_registered(source):
             if source not in self._registered:  # once, since an alias may move
                 self._registered[source], version = download_registered(source, self.folder())
-                self.labels = self.labels.model_copy(update={"tags": {**self.labels.tags, source: version}})
+                self.add_tags({source: version})
             return self._registered[source]
         return download(source, self.folder(), self.store.options_for(source))
+
+    def add_tags(self, tags: Mapping[str, str]) -> None:
+        self.labels = self.labels.model_copy(update={"tags": {**self.labels.tags, **tags}})
 
     def hash(self, path: Path) -> str:
         """Read once in a step, unless the file changes. Storing and sending check it again."""

@@ -6,12 +6,15 @@ from pathlib import Path
 import pytest
 
 from airflow_edge_provider.agent.blobs import file_hash
+from airflow_edge_provider.devices.addresses import direct_device
 from airflow_edge_provider.errors import InputError, StoreError
 from airflow_edge_provider.report.mlflow_runs import log_night, log_nights
 from airflow_edge_provider.report.night import NightStep
 from airflow_edge_provider.steps.artifacts import resolve
 from airflow_edge_provider.steps.export import ExportStep
 from airflow_edge_provider.steps.invoke import InvokeStep
+from airflow_edge_provider.steps.profile import ProfileStep
+from airflow_edge_provider.steps.runner import Journal, Waiting, open_runner
 from airflow_edge_provider.steps.workspace import Workspace
 from airflow_edge_provider.store.sources import download
 from tests.standins.tflite_models import write_tflite
@@ -57,6 +60,15 @@ def test_an_alias_is_followed_and_its_version_recorded(mlflow, run_step, tmp_pat
             {source: version},
         )
     assert run_step(ExportStep.of(model="models:/net.v2/1")).sha256 != artifact.sha256
+
+
+def test_the_version_is_recorded_by_the_worker_that_collects_the_job(mlflow, run_step, store, board, cnn):
+    version = mlflow.register("net", "a", {"model.onnx": cnn})
+    step, journal = ProfileStep.of(model="models:/net@a", runs=3, processes=1, settle_s=0), Journal()
+    with open_runner(step, store, direct_device(board.url), journal=journal) as runner:
+        assert isinstance(runner.run(defer=True), Waiting)
+    mlflow.register("net", "a", {"model.onnx": cnn})
+    assert run_step(step, board, journal=journal).tags == {"models:/net@a": version}
 
 
 def test_a_registered_model_runs_directly_with_its_external_weights(mlflow, run_step, tmp_path, images):
