@@ -33,7 +33,7 @@ TARGET_RUNS = 340
 MIN_S, MAX_S = 0.3, 2.0
 MIN_RUNS, MAX_RUNS = 10, 20_000
 PAIRED_S = 1.5  # for a pair of processes
-BUDGET_S, BUDGET_PROCESSES, MAX_BUDGET_S = 30.0, 6, 300.0
+BUDGET_S, BUDGET_PROCESSES, MAX_BUDGET_S = 45.0, 6, 300.0
 BLOCK_S = 0.003  # noise comes by the block, so many short ones say more than a few long ones
 EXTERNAL_PROCESS_S = 1.0
 

@@ -51,7 +51,7 @@ class MeasureOperator(RunOperator):
     :param processes: Fresh processes. Default: 3; with a baseline, until the verdict is clear.
     :param layers: Also time each layer, in a separate pass.
     :param threshold: The smallest change against a baseline that counts, as a fraction.
-    :param compare_budget_s: When an unclear comparison gives up. Default: 30 s, or longer for a slow model.
+    :param compare_budget_s: When an unclear comparison gives up. Default: 45 s, or longer for a slow model.
     :param settle_s: How long to wait for a hot or busy device.
     """
 

@@ -32,7 +32,7 @@ class MeasureOptions(RunOptions):
     layers: bool = Field(True, description="Also time each layer, in a separate pass.")
     threshold: float = Field(0.02, gt=0, lt=1, description="The smallest change that counts, as a fraction.")
     compare_budget_s: PositiveFloat | None = Field(
-        None, description="When an unclear comparison gives up. Default: 30 s, or longer for a slow model."
+        None, description="When an unclear comparison gives up. Default: 45 s, or longer for a slow model."
     )
     settle_s: NonNegativeFloat = Field(30, description="How long to wait for a hot or busy device.")
 
