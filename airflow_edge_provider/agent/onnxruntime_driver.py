@@ -90,7 +90,7 @@ def load_error(text: str, version: str) -> WorkError:
     return WorkError(f"ONNX Runtime {version} cannot load the model: {text}", remedy, "input")
 
 
-def _bind(feed: Feed) -> Feed:
+def runnable(feed: Feed) -> Feed:
     return {name: array.astype(object) if array.dtype.kind == "U" else array for name, array in feed.items()}
 
 
@@ -120,7 +120,7 @@ def run_batches(subject: dict[str, Any], batches: Iterable[Feed]) -> Iterator[Fe
     session = new_session(subject)
     names = [output.name for output in session.get_outputs()]
     for feed in batches:
-        values = zip(names, _run(session, _bind(feed)))
+        values = zip(names, _run(session, runnable(feed)))
         yield {key: array for name, value in values for key, array in _arrays(name, value).items()}
 
 
@@ -129,7 +129,7 @@ def prepare(subject: dict[str, Any]) -> Feed:
 
     from .batches import Batches
 
-    return _bind(Batches(Path(subject["inputs"]))[0])
+    return runnable(Batches(Path(subject["inputs"]))[0])
 
 
 def open_session(subject: dict[str, Any], feed: Feed) -> Callable[[], object]:

@@ -68,11 +68,10 @@ def _simulate(subject: dict[str, Any], batches: Iterable[Feed]) -> Iterator[Feed
     import onnxruntime
 
     from .ort_quantize_graph import open_session
-    from .ort_quantize_ranges import runnable
 
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.disable_quant_qdq", "1")
     session = open_session(Path(subject["model"]), options)
     names = [output.name for output in session.get_outputs()]
     for batch in batches:
-        yield dict(zip(names, session.run(None, runnable(batch))))
+        yield dict(zip(names, session.run(None, onnxruntime_driver.runnable(batch))))

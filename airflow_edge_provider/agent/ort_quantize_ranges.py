@@ -13,6 +13,7 @@ import onnxruntime
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from .batches import Feed
+from .onnxruntime_driver import runnable
 from .ort_quantize_graph import biased_layers, layers, open_session
 from .task import WorkError, run_error
 
@@ -172,10 +173,6 @@ def watch(model: ModelProto, extras: Collection[ModelProto], batches: Iterable[F
         except Exception as error:  # its exceptions share no narrower base class
             raise run_error(error) from error
         yield dict(zip(wanted, results))
-
-
-def runnable(batch: Feed) -> Feed:
-    return {name: array.astype(object) if array.dtype.kind == "U" else array for name, array in batch.items()}
 
 
 def _never_negative(model: ModelProto) -> set[str]:
