@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -24,11 +25,13 @@ from airflow_edge_provider.devices.addresses import direct_device
 from airflow_edge_provider.devices.blocking import BlockingDevice
 from airflow_edge_provider.devices.channel import PYTHON_ARGUMENTS
 from airflow_edge_provider.jobs import Job
+from airflow_edge_provider.steps.profile import ProfileStep
 from airflow_edge_provider.steps.workspace import Workspace
 from airflow_edge_provider.store import Store
 from benchmarks import models
 from benchmarks.quantization import interval
 from tests.support import models as small_models
+from tests.support.cells import artifact_of, run_step
 from tests.support.relay import Relay
 from tests.support.sshd import Sshd
 
@@ -166,7 +169,9 @@ def send(url, path):
         blocking.call(device.send, job.id, status.needs, lambda _: path)
         seconds = time.perf_counter() - started
         (agent,) = (
-            each for each in psutil.process_iter(["cmdline"]) if PYTHON_ARGUMENTS[-1] in each.info["cmdline"]
+            each
+            for each in psutil.process_iter(["cmdline"], ad_value=[])
+            if PYTHON_ARGUMENTS[-1] in each.info["cmdline"]
         )
         blocking.call(device.discard, job.id)
         peaks = [
@@ -195,16 +200,18 @@ def upload(sshd, rounds):
 def medians(sshd, rounds):
     with Bench(sshd) as bench:
         tiny = small_models.cnn(bench.folder / "tiny.onnx", size=12)
-        for name, model, runs, target in (
-            ("ResNet-50", models.resnet50(), 30, 3),
-            ("a tiny model", tiny, 20000, 15),
+        store = Store(str(bench.folder / "store"))
+        for name, model, runs, turns, target in (
+            ("ResNet-50", models.resnet50(), 15, 40, 3),
+            ("a tiny model", tiny, 20000, 8, 15),
         ):
             pairs = []
-            for _ in range(12 * rounds):
-                record = bench.edgebench("profile", model, "--runs", runs, "--processes", 1, "--no-layers")
-                pairs.append(
-                    (record["latency_ms"]["median"], float(bench.ssh("measure.py", model, runs, THREADS)))
-                )
+            step = ProfileStep.of(model=artifact_of(store, model).id, runs=runs, processes=1, layers=False)
+            for turn in range(turns * rounds):  # many short ones, since a machine's speed wanders
+                bare = partial(bench.ssh, "measure.py", model, runs, THREADS)
+                theirs = bare() if turn % 2 else None
+                ours = run_step(step, store, bench.url).latency_ms.median
+                pairs.append((ours, float(theirs or bare())))
             report(f"median of {name}, against a bare loop", pairs, f"within {target}%", "ms")
 
 
