@@ -11,6 +11,7 @@ import typer
 from airflow_edge_provider.cli.output import print_json, print_line, print_table, working
 from airflow_edge_provider.cli.settings import JsonOption, ProjectOption, StoreOption, open_store
 from airflow_edge_provider.errors import InputError
+from airflow_edge_provider.records import ID_PATTERN, Artifact
 from airflow_edge_provider.steps.promote import PromoteStep
 from airflow_edge_provider.steps.workspace import Workspace
 from airflow_edge_provider.store import Store
@@ -64,6 +65,8 @@ def promote(
     if history:
         _print_history(opened, as_json)
         return
+    if project is None and ID_PATTERN.fullmatch(str(model)):  # as a night's summary prints it
+        opened = opened.for_project(opened.get(str(model), Artifact).project)
     step = PromoteStep.of(model=model, devices=devices or [], variants=variants or [], force=force)
     with tempfile.TemporaryDirectory(prefix="edgebench-") as scratch, working():
         work = Workspace(opened, Path(scratch))

@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -87,3 +88,11 @@ def test_shapes_are_read_as_they_are_written(shapes, between):
 @given(st.dictionaries(st.text(min_size=1).filter(lambda key: "=" not in key), st.text()))
 def test_a_tags_value_is_any_text(tags):
     assert parse_pairs([f"{key}={value}" for key, value in tags.items()]) == tags
+
+
+def test_an_id_is_promoted_in_its_own_project(cli, cnn):
+    artifact_id = json.loads(cli("export", cnn, "--project", "vision", "--json").stdout)["id"]
+    cli("promote", artifact_id)
+    assert artifact_id in cli("promote", "--history", "--project", "vision").stdout
+    assert artifact_id not in cli("promote", "--history").stdout
+    cli("promote", artifact_id, "--undo")
