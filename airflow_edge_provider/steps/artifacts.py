@@ -15,8 +15,13 @@ from airflow_edge_provider.store.registry import is_registered, registered_name
 from airflow_edge_provider.store.sources import download_beside
 
 
-def resolve(work: Workspace, model: str | dict[str, Any], formats: Sequence[str] = FORMATS) -> Artifact:
-    """The artifact behind a record, a record id, ``latest``, a path or a URL."""
+def resolve(
+    work: Workspace, model: str | dict[str, Any], formats: Sequence[str] = FORMATS, *, yardstick: bool = False
+) -> Artifact:
+    """The artifact behind a record, a record id, ``latest``, a path or a URL.
+
+    A ``yardstick`` is a baseline or a reference: its file does not become ``latest``.
+    """
     if isinstance(model, dict):
         artifact = parse_record(model)
         if not isinstance(artifact, Artifact):
@@ -29,7 +34,7 @@ def resolve(work: Workspace, model: str | dict[str, Any], formats: Sequence[str]
     elif model == "latest":
         artifact = work.store.latest_artifact(formats)
     else:
-        artifact = _import_file(work, model)
+        artifact = _import_file(work, model, yardstick)
     if artifact.format not in formats:
         raise InputError(
             f"{artifact.model} is a {artifact.format} model; this step takes {' or '.join(formats)}",
@@ -110,12 +115,17 @@ def recall_artifact(work: Workspace, key: str) -> Artifact | None:
     return artifact if isinstance(artifact, Artifact) and work.has(artifact.files["model"]) else None
 
 
-def _import_file(work: Workspace, source: str) -> Artifact:
+def _import_file(work: Workspace, source: str, yardstick: bool) -> Artifact:
     blob, facts = take_file(work, source)
     name = model_name(source)
     kind = format_of(work.localize(source).name if is_registered(source) else source)
     # One record serves every later use of the file, but never across DAGs: they have different readers.
     key = cache_key("import", blob.sha256, name, work.labels.dag_id)
+    if known := recall_artifact(work, key):
+        return known
+    key, details = (cache_key("yardstick", key), {"yardstick": True}) if yardstick else (key, {})
     return recall_artifact(work, key) or remember_artifact(
-        work, key, add_artifact(work, blob, facts, model=name, format=kind, name=None, tags={})
+        work,
+        key,
+        add_artifact(work, blob, facts, model=name, format=kind, name=None, tags={}, details=details),
     )

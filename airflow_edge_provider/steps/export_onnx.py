@@ -81,7 +81,9 @@ def export_onnx(work: Workspace, step: ExportStep, source: ModelSource) -> Artif
         format="onnx",
         # INT8 that arrives as a file is not a lossy build of ours, so it is not ours to call unverified.
         build={} if facts.precision == "int8" and not (parent and parent.build) else step.build(),
-        details=(parent.details if parent else {})
+        details={
+            key: value for key, value in (parent.details if parent else {}).items() if key != "yardstick"
+        }
         | result_facts.details
         | details
         | fields.pop("details", {}),

@@ -111,7 +111,8 @@ class ProfileStep(_MeasureStep):
 
     def plan(self, work: Workspace, device: DeviceView) -> Plan:
         candidate = resolve(work, self.model)
-        return self._plan(work, device, candidate, resolve(work, self.baseline) if self.baseline else None)
+        baseline = resolve(work, self.baseline, yardstick=True) if self.baseline else None
+        return self._plan(work, device, candidate, baseline)
 
     def read(self, work: Workspace, device: DeviceView, notes: dict[str, Any], result: JobResult) -> Profile:
         return self._read(work, notes, result)
@@ -125,7 +126,7 @@ class CompareStep(_MeasureStep):
 
     def plan(self, work: Workspace, device: DeviceView) -> Plan:
         candidate = resolve(work, self.candidate)
-        return self._plan(work, device, candidate, resolve(work, self.baseline))
+        return self._plan(work, device, candidate, resolve(work, self.baseline, yardstick=True))
 
     def read(
         self, work: Workspace, device: DeviceView, notes: dict[str, Any], result: JobResult

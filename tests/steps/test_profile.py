@@ -100,3 +100,13 @@ def test_python_38_with_onnxruntime_116_and_no_onnx_profiles_and_invokes(
     (direct,) = onnxruntime.InferenceSession(cnn).run(None, dict(np.load(images)))
     np.testing.assert_allclose(np.load(invocation.uri)["logits"], direct, atol=1e-4)
     assert "pip install onnx" in cli("quantize", cnn, "--device", board.url, code=2).stderr
+
+
+def test_a_baseline_or_a_reference_does_not_become_the_latest_model(run_step, store, tmp_path):
+    old, new, other = (models.cnn(tmp_path / f"{name}.onnx", seed=len(name)) for name in ("a", "bb", "ccc"))
+    quick = {"runs": 3, "processes": 1, "layers": False, "settle_s": 0}
+    run_step(CompareStep.of(baseline=old, candidate=new, **quick))
+    run_step(InvokeStep.of(model="latest", reference=other))
+    assert run_step(ProfileStep.of(model="latest", baseline=other, **quick)).model == "bb"
+    run_step(InvokeStep.of(model=old))
+    assert store.latest_artifact(["onnx"]).model == "a"
