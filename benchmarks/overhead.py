@@ -19,6 +19,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import yaml
+from onnx import helper
 
 from airflow_edge_provider.agent.hardware import physical_cores
 from airflow_edge_provider.devices.addresses import direct_device
@@ -30,8 +31,8 @@ from airflow_edge_provider.steps.workspace import Workspace
 from airflow_edge_provider.store import Store
 from benchmarks import models
 from benchmarks.quantization import interval
-from tests.support import models as small_models
 from tests.support.cells import artifact_of, run_step
+from tests.support.models import save, tensor
 from tests.support.relay import Relay
 from tests.support.sshd import Sshd
 
@@ -199,7 +200,9 @@ def upload(sshd, rounds):
 
 def medians(sshd, rounds):
     with Bench(sshd) as bench:
-        tiny = small_models.cnn(bench.folder / "tiny.onnx", size=12)
+        nodes = [helper.make_node("MatMul", ["x", "w"], ["h"]), helper.make_node("Relu", ["h"], ["y"])]
+        ends = [tensor("x", ["N", 64])], [tensor("y", ["N", 128])]
+        tiny = save(bench.folder / "tiny.onnx", nodes, *ends, {"w": np.ones((64, 128), np.float32)})
         store = Store(str(bench.folder / "store"))
         for name, model, runs, turns, target in (
             ("ResNet-50", models.resnet50(), 15, 40, 3),
