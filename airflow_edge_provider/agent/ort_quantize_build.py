@@ -52,7 +52,6 @@ class Quantizer:
         self.model, self._names = prepare(source, scratch)
         self._calibration = calibration
         self.observed: dict[str, Observed] = {}
-        self._counted: set[str] = set()  # the tensors that have histograms
         self._covariances: Feed | None = None
         self._ranges: dict[tuple[str, str], tuple[float, float]] = {}
 
@@ -78,8 +77,8 @@ class Quantizer:
             watched = {*tensors, *(name for span in spans for name in span.rounded)}
             survey = Survey(self.model, watched, [name for span in spans for name in span.tensors], False)
             patches, every = PatchSurvey(self.model), len(self._calibration) // _PATCH_BATCHES + 1
-            batches = self._calibration if watched or patches.extra.graph.output else []
-            for index, results in enumerate(watch(self.model, [survey.extra, patches.extra], batches)):
+            extras = [survey.extra, patches.extra]
+            for index, results in enumerate(watch(self.model, extras, self._calibration)):
                 survey.add(results)
                 if index % every == 0:
                     patches.add(results)
@@ -189,9 +188,9 @@ class Quantizer:
 
     def _observe(self, tensors: set[str], histograms: bool) -> None:
         self.tune(() if histograms else tensors)  # histograms are of the balanced model
-        if missing := tensors - (self._counted if histograms else self.observed.keys()):
+        known = {name for name, seen in self.observed.items() if not histograms or seen.counts is not None}
+        if missing := tensors - known:
             self.observed.update(observe(self.model, missing, self._calibration, histograms))
-            self._counted |= missing if histograms else set()
         require_finite(self.observed, tensors)
 
 

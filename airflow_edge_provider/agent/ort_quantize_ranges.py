@@ -161,12 +161,14 @@ def require_finite(observed: Mapping[str, Observed], tensors: Collection[str]) -
 
 def watch(model: ModelProto, extras: Collection[ModelProto], batches: Iterable[Feed]) -> Iterator[Feed]:
     """For each batch, the outputs that ``extras`` add to the model."""
+    wanted = [value.name for extra in extras for value in extra.graph.output]
+    if not wanted:
+        return
     options = onnxruntime.SessionOptions()
     # In this order each tensor is reduced and freed at once.
     options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
     # Protobuf merges concatenated messages, which spares a copy of the weights.
     session = open_session(b"".join(each.SerializeToString() for each in (model, *extras)), options)
-    wanted = [value.name for extra in extras for value in extra.graph.output]
     for batch in batches:
         try:
             results = session.run(wanted, runnable(batch))
