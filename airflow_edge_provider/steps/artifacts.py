@@ -121,11 +121,12 @@ def _import_file(work: Workspace, source: str, yardstick: bool) -> Artifact:
     kind = format_of(work.localize(source).name if is_registered(source) else source)
     # One record serves every later use of the file, but never across DAGs: they have different readers.
     key = cache_key("import", blob.sha256, name, work.labels.dag_id)
-    if known := recall_artifact(work, key):
+    known = recall_artifact(work, key)
+    if yardstick and not known:  # a record of its own, so that a later use as the model makes the latest
+        key = cache_key("yardstick", key)
+        known = recall_artifact(work, key)
+    if known:
         return known
-    key, details = (cache_key("yardstick", key), {"yardstick": True}) if yardstick else (key, {})
-    return recall_artifact(work, key) or remember_artifact(
-        work,
-        key,
-        add_artifact(work, blob, facts, model=name, format=kind, name=None, tags={}, details=details),
-    )
+    details = {"yardstick": True} if yardstick else {}
+    artifact = add_artifact(work, blob, facts, model=name, format=kind, name=None, tags={}, details=details)
+    return remember_artifact(work, key, artifact)
