@@ -143,8 +143,10 @@ class Store:
 
     def latest_artifact(self, formats: Sequence[str]) -> Artifact:
         rows = (row for row in self.rows(kind="artifact") if row["format"] in formats)
-        for record in (self.find(row["id"]) for row in rows):
-            if isinstance(record, Artifact) and not record.details.get("yardstick"):
+        while opened := self.open_rows(rows, 1):
+            (record,) = opened
+            assert isinstance(record, Artifact)
+            if not record.details.get("yardstick"):
                 return record
         raise InputError(
             f"project {self.project!r} has no {' or '.join(formats)} artifact yet",

@@ -110,3 +110,5 @@ def test_a_baseline_or_a_reference_does_not_become_the_latest_model(run_step, st
     assert run_step(ProfileStep.of(model="latest", baseline=other, **quick)).model == "bb"
     run_step(InvokeStep.of(model=old))
     assert store.latest_artifact(["onnx"]).model == "a"
+    store.tag(store.latest_artifact(["onnx"]).id, {"stage": "old"})
+    assert store.latest_artifact(["onnx"]).tags == {"stage": "old"}
