@@ -8,20 +8,25 @@ from collections.abc import Iterable
 from types import ModuleType
 from typing import ClassVar, Literal
 
+from airflow_edge_provider.urls import redact
+
 FailureStatus = Literal["rejected", "failed", "offline"]
 
 
 class EdgebenchError(Exception):
-    """A failure that is shown as its cause and remedy, never as a traceback."""
+    """A failure that is shown as its cause and remedy, never as a traceback.
+
+    URLs in the cause lose their secrets, whoever quoted them. A remedy is our own text, and may hold a link.
+    """
 
     status: ClassVar[FailureStatus] = "failed"
     exit_code: ClassVar[int] = 1
     retry: ClassVar[bool] = True
 
     def __init__(self, cause: str, remedy: str = "") -> None:
-        super().__init__(cause, remedy)
-        self.cause = cause
+        self.cause: str = redact(cause)
         self.remedy = remedy
+        super().__init__(self.cause, remedy)
 
     def __str__(self) -> str:
         return f"{self.cause}\nRemedy: {self.remedy}" if self.remedy else self.cause

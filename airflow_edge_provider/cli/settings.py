@@ -12,7 +12,7 @@ import typer
 from airflow_edge_provider.cli.output import print_json, print_pairs
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.store import DEFAULT_PROJECT, Store, default_location
-from airflow_edge_provider.store.backend import without_secrets
+from airflow_edge_provider.urls import without_secrets
 
 StoreOption = Annotated[str | None, typer.Option("--store", help="A folder or an object-store URL.")]
 ProjectOption = Annotated[str | None, typer.Option("--project", help="The project in the store.")]

@@ -13,6 +13,7 @@ from airflow_edge_provider.runtimes.base import ModelFacts
 from airflow_edge_provider.steps.workspace import Workspace, cache_key
 from airflow_edge_provider.store.registry import is_registered, registered_name
 from airflow_edge_provider.store.sources import download_beside
+from airflow_edge_provider.urls import without_secrets
 
 
 def resolve(
@@ -58,7 +59,7 @@ def take_file(work: Workspace, source: str, model_format: str | None = None) -> 
         facts = runtime.read_model(path)
         work.remember(key, facts.to_dict())
     for name in facts.companions:
-        download_beside(source, path, name, work.store.options_for(source))
+        download_beside(work.store.with_login(source), path, name, work.store.options_for(source))
     name = runtime.file_name if runtime.file_name not in facts.companions else f"_{runtime.file_name}"
     return work.add_file(path, name, facts.companions), facts
 
@@ -87,7 +88,7 @@ def model_name(source: str | Path) -> str:
     """A model's name from its file's. ``minilm/onnx/model.onnx`` is ``minilm``."""
     if registered := registered_name(str(source)):
         return registered
-    path = PurePosixPath(str(source).split("?")[0])
+    path = PurePosixPath(without_secrets(str(source)))
     names = [path.stem, *(parent.name for parent in path.parents)]
     return next((name for name in names if name not in ("model", "onnx", "", "..")), path.stem)
 

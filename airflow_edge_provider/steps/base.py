@@ -10,11 +10,12 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Protocol, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from airflow_edge_provider.errors import InputError, nearest
 from airflow_edge_provider.jobs import Item, JobResult
 from airflow_edge_provider.records import Blob, DeviceInfo, Record, Value
+from airflow_edge_provider.urls import redact
 
 if TYPE_CHECKING:
     from airflow_edge_provider.steps.workspace import Workspace
@@ -51,7 +52,7 @@ def validated(kind: type[M], values: Mapping[str, Any]) -> M:
         message = first["msg"].removeprefix("Value error, ")
         if not name:
             raise InputError(message, "correct the arguments") from error
-        given = "" if first["type"] == "missing" else f" (got {str(first['input'])[:80]!r})"
+        given = "" if first["type"] == "missing" else f" (got {str(redact(first['input']))[:80]!r})"
         about = kind.model_fields[name].description if name in kind.model_fields else None
         raise InputError(f"{name}: {message}{given}", f"correct {name}. {about or ''}".strip()) from error
 
@@ -70,7 +71,7 @@ class Plan(Value):
 
     items: list[Item]
     files: list[Blob] = []
-    notes: dict[str, Any] = {}
+    notes: Annotated[dict[str, Any], AfterValidator(redact)] = {}  # Airflow's database keeps them
 
     @classmethod
     def join(cls, parts: Mapping[str, Plan], **notes: Any) -> Plan:

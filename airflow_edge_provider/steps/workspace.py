@@ -19,6 +19,7 @@ from airflow_edge_provider.records import Blob, FilePart, Record, Value, new_id
 from airflow_edge_provider.store import Store
 from airflow_edge_provider.store.registry import download_registered, is_registered
 from airflow_edge_provider.store.sources import download
+from airflow_edge_provider.urls import redact
 
 R = TypeVar("R", bound=Record)
 
@@ -61,7 +62,7 @@ class Workspace:
                 self._registered[source], version = download_registered(source, self.folder())
                 self.add_tags({source: version})
             return self._registered[source]
-        return download(source, self.folder(), self.store.options_for(source))
+        return download(self.store.with_login(source), self.folder(), self.store.options_for(source))
 
     def add_tags(self, tags: Mapping[str, str]) -> None:
         self.labels = self.labels.model_copy(update={"tags": {**self.labels.tags, **tags}})
@@ -119,7 +120,9 @@ class Workspace:
         return self.keep(kind(**{**self.stamp(kind.model_fields["kind"].default), **fields}))
 
     def keep(self, record: R) -> R:
-        self._records[record.id] = record
+        """Every record of a step passes through here, so this is where its URLs lose their secrets."""
+        text = {name: value for name, value in record if name not in Labels.model_fields}
+        self._records[record.id] = record = record.model_copy(update=redact(text))
         return record
 
     def get(self, record_id: str, kind: type[R]) -> R:
@@ -140,7 +143,7 @@ class Workspace:
         return self._cache[key] if key in self._cache else self.store.recall(key)
 
     def remember(self, key: str, value: Mapping[str, Any]) -> None:
-        self._cache[key] = dict(value)
+        self._cache[key] = redact(dict(value))
 
     def commit(self, files: Sequence[Blob] = ()) -> None:
         """Write the records, the files that they name, and these further files.

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from airflow_edge_provider.errors import EdgebenchError, InputError, StoreError, install_command
+from airflow_edge_provider.urls import without_secrets
 
 _CHUNK_BYTES = 1 << 20
 
@@ -28,13 +29,6 @@ def is_url(location: str) -> bool:
 
 def local_path(location: str) -> Path:
     return Path(location.removeprefix("file://")).expanduser().absolute()
-
-
-def without_secrets(url: str) -> str:
-    """A URL that is safe to show: no login, and no query, where a presigned URL keeps its signature."""
-    scheme, _, rest = url.partition("://")
-    host, slash, path = rest.split("?")[0].partition("/")
-    return f"{scheme}://{host.rpartition('@')[2]}{slash}{path}" if rest else url
 
 
 def open_filesystem(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
@@ -166,6 +160,9 @@ class ObjectBackend(Backend):
         super().__init__(location)
         self._fs, root = open_filesystem(location, options)
         self._root = root.rstrip("/")
+
+    def uri(self, key: str) -> str:
+        return f"{without_secrets(self.location)}/{key}"
 
     def _path(self, key: str) -> str:
         return f"{self._root}/{key}"

@@ -39,7 +39,7 @@ def mlflow_client(doing: str) -> Iterator[Any]:
     except EdgebenchError:
         raise
     except Exception as error:  # noqa: BLE001 - each of MLflow's stores has its own, and they may quote a login
-        cause = f"cannot {doing}: {re.sub(r'(?<=://)[^/ ]*@', '', str(error))}"
+        cause = f"cannot {doing}: {error}"
         if getattr(error, "error_code", "") in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
             raise InputError(cause, "check the name in MLflow") from None
         raise StoreError(cause, "check that the server in MLFLOW_TRACKING_URI is up, and its login") from None

@@ -15,10 +15,11 @@ from typing import Any, TypeVar
 
 from airflow_edge_provider.errors import InputError, nearest
 from airflow_edge_provider.records import ID_PATTERN, KINDS, Artifact, Record, new_id, parse_record
-from airflow_edge_provider.store.backend import open_backend, without_secrets
+from airflow_edge_provider.store.backend import open_backend
 from airflow_edge_provider.store.files import Files
 from airflow_edge_provider.store.rows import summarize
 from airflow_edge_provider.store.shelf import Row, Shelf
+from airflow_edge_provider.urls import without_secrets
 
 R = TypeVar("R", bound=Record)
 
@@ -88,6 +89,11 @@ class Store:
     def options_for(self, url: str) -> Mapping[str, Any]:
         """The store's credentials also serve the user's URLs of the same kind."""
         return self.options if url.partition("://")[0] == self.location.partition("://")[0] else {}
+
+    def with_login(self, url: str) -> str:
+        """A stored file's ``uri`` lacks any login that the store's own URL holds. This puts it back."""
+        root = self.backend.uri("")
+        return f"{self.location}/{url.removeprefix(root)}" if url.startswith(root) else url
 
     def shelf(self, kind: str, summary: Callable[[Row], Row] = summarize) -> Shelf:
         return Shelf(self.backend, self.key, kind, summary)

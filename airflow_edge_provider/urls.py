@@ -1,0 +1,52 @@
+"""URLs without their secrets. It imports only the standard library, so a DAG file may use it."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+_SCHEME = r"[A-Za-z][A-Za-z0-9+]{0,20}://"
+# A URL in a sentence ends at white space. One that is the whole text may have spaces before its query.
+_IN_TEXT = re.compile(rf"\A{_SCHEME}[^?\n]*\?\S+\Z|{_SCHEME}\S*[^\s.,:;)\]}}>'\"`]")
+_CHAIN = re.compile(rf"::(?={_SCHEME})")  # as in fsspec's zip://model.onnx::https://host/models.zip
+_HOST_AND_PORT = re.compile(r"(\[[^\]]*\]|[^:]*)(:\d*)?")
+_REGION = re.compile(r"[^?]*\?region=[\w-]+(#[\w/-]*)?")  # links to the AWS console need this query
+
+
+def without_secrets(url: str) -> str:
+    """A URL without its password and its query, where a presigned URL keeps its signature.
+
+    Anything that is not a URL comes back unchanged.
+    """
+    return "::".join(map(_clean, _CHAIN.split(url)))
+
+
+def redact(value: Any) -> Any:
+    """Text, or lists and dicts that hold text, with ``without_secrets`` applied to every URL in it."""
+    if isinstance(value, str):
+        return _IN_TEXT.sub(lambda url: without_secrets(url.group()), value) if "://" in value else value
+    if isinstance(value, dict):
+        return {key: redact(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(redact, value))
+    return value
+
+
+def _clean(url: str) -> str:
+    scheme, _, rest = url.partition("://")
+    if not rest or scheme == "file":
+        return url
+    authority = re.split(r"[/?#]", rest, maxsplit=1)[0]
+    end = authority.rfind("@")
+    if (
+        end < 0
+        and not _HOST_AND_PORT.fullmatch(authority)
+        and (found := re.search(r"@[^@/?]*([/?]|$)", rest))
+    ):
+        end = found.start()  # a password with an unescaped / ? or #
+    user, colon, _ = rest[: max(end, 0)].partition(":")
+    # A lone name is a token in a web URL. Elsewhere it is a user, a container or a connection's id.
+    public = scheme == "ssh" or not (colon or scheme.lower().startswith("http"))
+    login = f"{user}@" if user and public else ""
+    place = rest[end + 1 :]
+    return f"{scheme}://{login}{place if _REGION.fullmatch(place) else place.partition('?')[0]}"
