@@ -4,13 +4,58 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from airflow_edge_provider.records import Cell, LayerChange, TensorSpec
+from airflow_edge_provider.records import Cell, LayerChange, Shapes, TensorSpec
+
+_KIND_LABELS = {"budget": "over budget", "off_accelerator": "off the accelerator"}
+
+
+def label_of(kind: str) -> str:
+    """A kind of finding, or a cell's outcome."""
+    return _KIND_LABELS.get(kind, kind.replace("_", " "))
+
+
+def limit(value: float) -> str:
+    """A limit as the user wrote it, never rounded."""
+    return repr(float(value)).removesuffix(".0")
+
+
+def beside(value: float, other: float, digits: int = 4) -> str:
+    """The value, with as many more digits as it takes to show which side of the other it is on."""
+    side = (value > other, value < other)
+    for shown in range(digits, 17):
+        rounded = float(f"{value:.{shown}g}")
+        if (rounded > other, rounded < other) == side:
+            return limit(rounded)
+    return limit(value)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 def ms(value: float | None) -> str | None:
     if value is None:
         return None
     return f"{value:.0f} ms" if abs(value) >= 100 else f"{value:.3g} ms"
+
+
+def throughput(samples_per_s: float | None) -> str | None:
+    if samples_per_s is None:
+        return None
+    return f"{samples_per_s:,.0f} samples/s" if samples_per_s >= 100 else f"{samples_per_s:.3g} samples/s"
+
+
+def shapes(sizes: Shapes) -> str:
+    """Inputs of one shape share it: ``ids, mask 1x128``."""
+    names: dict[str, list[str]] = {}
+    for name, shape in sizes.items():
+        names.setdefault("x".join(map(str, shape)) or "scalar", []).append(name)
+    return "; ".join(f"{', '.join(group)} {shape}" for shape, group in names.items())
+
+
+def run_settings(sizes: Shapes | None, threads: int | None) -> str | None:
+    """What a latency means little without."""
+    return ", ".join(filter(None, [shapes(sizes or {}), count(threads, "thread") if threads else ""])) or None
 
 
 def megabytes(size_bytes: int | None) -> str | None:
