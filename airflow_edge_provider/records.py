@@ -90,6 +90,7 @@ class Accuracy(Value):
     verified: bool  # false on random data
     samples: int = 0
     reasons: list[str] = []  # why it did not pass
+    warnings: list[str] = []  # how the labels were read, and what the check could not judge
     outputs: dict[str, dict[str, float | None]] = {}
 
 
@@ -145,8 +146,8 @@ class Artifact(Record):
 
     @property
     def verified(self) -> bool:
-        """False for a lossy build whose accuracy was never checked on real data."""
-        if self.precision == "int8" and self.build:
+        """False for an INT8 build or an engine whose accuracy was never checked on real data."""
+        if self.build and (self.precision == "int8" or self.format == "tensorrt"):
             return self.accuracy is not None and self.accuracy.verified
         return True
 
