@@ -11,9 +11,9 @@ import re
 import secrets
 from collections.abc import Mapping
 from datetime import UTC, datetime
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, computed_field
 
 from airflow_edge_provider.errors import FailureStatus, InputError
 
@@ -204,6 +204,7 @@ class Measured(Record):
     precision: str
     sha256: str
     verified: bool = True
+    is_baseline: bool = False  # run only to compare another model with it
     settings: dict[str, Any] = {}  # target, provider, threads, shapes: all that shaped the run
 
 
@@ -213,6 +214,7 @@ class Profile(Measured):
     kind: Literal["profile"] = "profile"
     latency_ms: Latency
     fps: float | None
+    samples_per_s: float | None = None  # fps times the samples in the timed batch
     load_ms: float | None
     first_inference_ms: float | None = None
     peak_memory_mb: float | None
@@ -266,6 +268,15 @@ class Finding(Value):
     detail: str
 
 
+class Loss(Value):
+    """What a cell has lost over promotions that no finding stood against."""
+
+    promotions: int = 0
+    log_ratio: float = 0.0  # of its latency
+    log_ratio_error: float = 0.0  # the standard error
+    accuracy: dict[str, float] = {}  # the fall in score, top1_agreement and cosine
+
+
 class Cell(CellKey):
     status: CellStatus
     median_ms: float | None = None
@@ -293,6 +304,33 @@ class Cell(CellKey):
     baseline_profile_id: str | None = None
     invocation_id: str | None = None
     failure_id: str | None = None
+    samples_per_s: float | None = None
+    shapes: Shapes = {}
+    threads: int | None = None
+    baseline_score: float | None = None  # on the same data, tonight
+    baseline_agreement: float | None = None  # the share of answers that equal the baseline's
+    loss: Loss | None = None  # with tonight's change
+    pinned: bool = False  # tonight's artifact became the cell's first baseline
+    promote_id: str | None = None  # what accepts the whole change: the source, where that changed too
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def outcome(self) -> str:
+        """One word: the status of a cell without a result, else its gravest finding, else ``ok``."""
+        if self.status != "ok":
+            return self.status
+        found = [item for item in self.findings if (item.kind, item.severity) != ("note", "info")]
+        if found:
+            return min(found, key=lambda item: get_args(Severity).index(item.severity)).kind
+        if not self.verified:
+            return "unverified"
+        return self.verdict if self.verdict and self.verdict != "same" else "ok"
+
+    @property
+    def passed_on_real_data(self) -> bool:
+        """Use this to show a cell: older nights have ``verified`` set where nothing was checked."""
+        figures = (self.top1_agreement, self.cosine, self.score)
+        return self.status == "ok" and self.verified and any(figure is not None for figure in figures)
 
 
 class Night(Record):
