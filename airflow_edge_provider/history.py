@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from itertools import islice
 from os import PathLike
 from typing import Any
 
@@ -16,7 +15,8 @@ from airflow_edge_provider.cli.settings import open_store
 from airflow_edge_provider.errors import InputError, nearest
 from airflow_edge_provider.records import Night, Profile, Record
 from airflow_edge_provider.report.formats import flat_cell
-from airflow_edge_provider.store.backend import without_secrets
+from airflow_edge_provider.store import history
+from airflow_edge_provider.urls import without_secrets
 
 __all__ = ["History"]
 
@@ -45,12 +45,17 @@ class History:
         variant: str | None = None,
         nights: int | None = 90,
     ) -> list[dict[str, Any]]:
-        """A row for each cell on each of the last nights, oldest first. ``nights=None`` reads them all."""
+        """A row for each cell on each of the last nights, oldest run first. ``nights=None`` reads them all.
+
+        A run that was cleared counts once, with its last report.
+        """
         rows = []
-        for row in list(islice(self._store.rows(kind="night"), nights))[::-1]:
-            night = self._store.get(row["id"], Night)
+        in_order = ({"tags": {}, **row} for row in history.nights(self._store))
+        for night in reversed(self._store.open_rows(in_order, nights)):
+            assert isinstance(night, Night)
+            when = {"night_id": night.id, "run_at": history.run_time(night), "created_at": night.created_at}
             rows += [
-                {"night_id": night.id, "created_at": night.created_at, **flat_cell(cell)}
+                when | flat_cell(cell)
                 for cell in night.cells
                 if all(
                     wanted in (None, name)

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import logging
-import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from airflow_edge_provider.devices.base import Device
@@ -25,6 +23,7 @@ from airflow_edge_provider.errors import (
 )
 from airflow_edge_provider.jobs import Job, JobResult, JobStatus
 from airflow_edge_provider.records import Failure, Value
+from airflow_edge_provider.scratch import scratch_folder
 from airflow_edge_provider.steps.base import Plan, Step
 from airflow_edge_provider.steps.deadline import deadline
 from airflow_edge_provider.steps.failures import add_failure, failure_of
@@ -297,6 +296,6 @@ def open_runner(
     limits: Limits | None = None,
     journal: Journal | None = None,
 ) -> Iterator[Runner]:
-    with tempfile.TemporaryDirectory(prefix="edgebench-") as scratch, BlockingDevice(device) as blocking:
-        work = Workspace(store, Path(scratch), labels)
+    with scratch_folder() as scratch, BlockingDevice(device) as blocking:
+        work = Workspace(store, scratch, labels)
         yield Runner(step, work, blocking, limits or Limits(), journal or Journal())

@@ -1,20 +1,39 @@
-"""A cell over the nights, from the index of night records."""
+"""A project's nights in the order of their runs, and a cell over those nights.
+
+Clearing a task makes its run report again. Both reports stay in the store, and readers see the later one.
+"""
 
 from __future__ import annotations
 
+import heapq
 import json
+import re
+from bisect import insort
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from functools import cache
+
+from pydantic import Field
 
 from airflow_edge_provider.records import KINDS, CellKey, Night, Value
 from airflow_edge_provider.store.rows import POINT_KEYS, summarize
 from airflow_edge_provider.store.shelf import Row
-from airflow_edge_provider.store.store import Store, folder_name
+from airflow_edge_provider.store.store import Store, age_key, folder_name
 
 RECENT_NIGHTS = 14
+_REBUILT_FROM = timedelta(days=31)  # other fleets' nights may lie between those of a cell
+# Airflow names a run for its type and its time, unless the user names it.
+_TIME_IN_RUN_ID = re.compile(r"[a-z_]+__(\d{4}-\d\d-\d\dT[\d:.]+[+-]\d\d:\d\d)")
 
 Key = tuple[str, str, str]
+Run = tuple[str | None, str | None]  # a DAG's id and a run's
+Report = tuple[str | None, str | None, str]  # the ids of a DAG, its report task and a run
+
+
+def _reported_at(night_id: str) -> datetime:
+    return datetime.strptime(age_key(night_id)[:21], "%Y%m%d-%H%M%S%f").replace(tzinfo=UTC)
 
 
 class Point(Value):
@@ -22,6 +41,8 @@ class Point(Value):
 
     night_id: str
     dag_id: str | None = None
+    run_id: str | None = None
+    run_at: datetime = Field(default_factory=lambda fields: _reported_at(fields["night_id"]))
     status: str
     median_ms: float | None = None
     median_ci95: tuple[float, float] | None = None
@@ -32,7 +53,100 @@ class Point(Value):
     baseline_sha256: str | None = None
     profile_id: str | None = None
     baseline_profile_id: str | None = None
+    artifact_id: str | None = None
+    invocation_id: str | None = None
+    failure_id: str | None = None
     findings: list[str] = []  # their kinds
+    notes: list[str] = []  # the text of those of the kind "note"
+
+
+def _due_at(night: Row) -> datetime | None:
+    """When the night's run was due. Older nights have no ``run_after``, but most run ids hold it."""
+    named = _TIME_IN_RUN_ID.match(night.get("run_id") or "")
+    with suppress(ValueError):
+        due = datetime.fromisoformat(night.get("run_after") or (named[1] if named else ""))
+        return min(due, _reported_at(night["id"]))
+    return None
+
+
+def _run_at(night: Row) -> datetime:
+    return night.get("run_at") or _due_at(night) or _reported_at(night["id"])
+
+
+def run_time(night: Night) -> datetime:
+    """The date of a night: its run's, however much later it was reported."""
+    return _run_at(json.loads(night.model_dump_json(include={"id", "run_id", "run_after"})))
+
+
+def _report_of(night: Row) -> Report:
+    """The task instance that reported it. A DAG may hold several fleets, each with its own report."""
+    return night.get("dag_id"), night.get("task_id"), night.get("run_id") or night["id"]
+
+
+def _same_run(earlier: Row, later: Row) -> bool:
+    # A run's id can be used again once the run is deleted.
+    same_time = earlier.get("run_after") in (None, later.get("run_after"))
+    return same_time and _report_of(earlier) == _report_of(later)
+
+
+def _last_reports(store: Store) -> Iterator[Row]:
+    """Each run's last report, the most recently reported first."""
+    seen: dict[Report, list[Row]] = {}
+    for night in store.shelf("night").rows():
+        report = _report_of(night)
+        if any(_same_run(night, later) for later in seen.setdefault(report, [])):
+            continue
+        seen[report].append(night)
+        yield night
+
+
+def _order(night: Row) -> tuple[datetime, str]:
+    return _run_at(night), night["id"]
+
+
+def _in_run_order(reports: Iterator[Row]) -> Iterator[Row]:
+    """No run is due after its report, so the index need not be read to its end to find the newest."""
+    waiting: list[Row] = []
+    for night in reports:
+        while waiting and waiting[-1]["run_at"] >= _reported_at(night["id"]):
+            yield waiting.pop()
+        insort(waiting, night, key=_order)
+    yield from reversed(waiting)
+
+
+def nights(store: Store, including: Night | None = None) -> Iterator[Row]:
+    """Index rows with ``run_at``, one for each run's report, the newest run first.
+
+    ``including`` takes the place of its run's night, even if it is superseded or not yet stored.
+    """
+
+    @cache
+    def first_reports() -> dict[Report, str]:
+        return {_report_of(night): night["id"] for night in store.shelf("night").rows()}
+
+    def dated(night: Row) -> Row:
+        run_at = _due_at(night)
+        if run_at is None and night.get("run_id"):  # its first report is the best date that there is
+            run_at = _reported_at(first_reports().get(_report_of(night), night["id"]))
+        return night | {"run_at": run_at or _reported_at(night["id"])}
+
+    rows = _in_run_order(map(dated, _last_reports(store)))
+    if including is None:
+        return rows
+    own = dated(summarize(including.to_dict()))
+    others = (night for night in rows if not (_same_run(own, night) or _same_run(night, own)))
+    return heapq.merge([own], others, key=_order, reverse=True)
+
+
+def superseded_by(store: Store, night: Night) -> str | None:
+    """The id of the last report of this night's run, unless that is this night."""
+    own = summarize(night.to_dict())
+    for row in store.shelf("night").rows():
+        if row["id"] <= night.id:
+            break
+        if _same_run(own, row):
+            return row["id"]
+    return None
 
 
 def cell_folder(cell: CellKey) -> str:
@@ -45,16 +159,17 @@ def points_of(night: Row, only: CellKey | None = None) -> Iterator[tuple[Key, Po
 
 
 def points_among(night: Row, keys: Collection[Key] | None) -> Iterator[tuple[Key, Point]]:
+    run = {"dag_id": night.get("dag_id"), "run_id": night.get("run_id"), "run_at": _run_at(night)}
     for cell in night["cells"]:
         key = cell[0], cell[1], cell[2]
         if keys is None or key in keys:
-            fields = dict(zip(POINT_KEYS, cell[3:-1], strict=True))
-            yield key, Point(night_id=night["id"], dag_id=night.get("dag_id"), findings=cell[-1], **fields)
+            fields = dict(zip(POINT_KEYS, cell[3:-1], strict=False))
+            yield key, Point(night_id=night["id"], findings=cell[-1], **run, **fields)
 
 
 def history(store: Store, cell: CellKey) -> Iterator[Point]:
     """Newest first. It costs one read a month, however many records there are."""
-    for night in store.shelf("night").rows():
+    for night in nights(store):
         yield from (point for _, point in points_of(night, cell))
 
 
@@ -63,23 +178,39 @@ def _recent_key(store: Store, cell: CellKey) -> str:
 
 
 def _read_recent(store: Store, cell: CellKey) -> list[Point] | None:
-    with suppress(ValueError):
-        content = store.backend.read(_recent_key(store, cell))
-        return [Point.model_validate(each) for each in json.loads(content or b"")]
+    with suppress(ValueError, TypeError):
+        stored = json.loads(store.backend.read(_recent_key(store, cell)) or b"")
+        if all("run_at" in point for point in stored):  # an older index may hold a run twice
+            return list(map(Point.model_validate, stored))
     return None
 
 
-def recent(store: Store, cell: CellKey) -> list[Point]:
-    """The last nights, newest first, in one small read, since every cell's task asks."""
+def _of_other_runs(points: list[Point], run: Run) -> list[Point]:
+    return [point for point in points if not point.run_id or (point.dag_id, point.run_id) != run]
+
+
+def recent(store: Store, cell: CellKey, without_run: Run = (None, None)) -> list[Point]:
+    """The last nights, newest first, in one small read, since every cell's task asks.
+
+    A task passes its own run, whose earlier figure it is about to replace.
+    """
     points = _read_recent(store, cell)
-    return _recent_from_nights(store).get(cell.key, []) if points is None else points
+    if points is None:
+        points = _recent_from_nights(store, {cell.key}).get(cell.key, [])
+    return _of_other_runs(points, without_run)
 
 
-def _recent_from_nights(store: Store) -> dict[Key, list[Point]]:
+def _recent_from_nights(store: Store, keys: Collection[Key]) -> dict[Key, list[Point]]:
     found: dict[Key, list[Point]] = {}
-    for _, night in zip(range(RECENT_NIGHTS), store.shelf("night").rows(), strict=False):
-        for key, point in points_of(night):
+    wanted, oldest = set(keys), None
+    for count, night in enumerate(nights(store)):
+        oldest = oldest or night["run_at"] - _REBUILT_FROM
+        if not wanted or (count >= RECENT_NIGHTS and night["run_at"] < oldest):
+            break
+        for key, point in points_among(night, wanted):
             found.setdefault(key, []).append(point)
+            if len(found[key]) == RECENT_NIGHTS:
+                wanted.remove(key)
     return found
 
 
@@ -88,12 +219,15 @@ def index_night(store: Store, night: Night) -> None:
     tonight = dict(points_of(summarize(night.to_dict())))
     with ThreadPoolExecutor(8) as pool:
         earlier = list(pool.map(lambda cell: _read_recent(store, cell), night.cells))
-        rebuilt = _recent_from_nights(store) if None in earlier else {}
+        missing = [cell.key for cell, points in zip(night.cells, earlier, strict=True) if points is None]
+        rebuilt = _recent_from_nights(store, missing) if missing else {}
 
         def write(cell: CellKey, points: list[Point] | None) -> None:
             before = rebuilt.get(cell.key, []) if points is None else points
-            kept = [tonight[cell.key], *(each for each in before if each.night_id != night.id)]
-            content = json.dumps([each.to_dict() for each in kept[:RECENT_NIGHTS]])
+            others = _of_other_runs(before, (night.dag_id, night.run_id))
+            kept = [tonight[cell.key], *(point for point in others if point.night_id != night.id)]
+            kept.sort(key=lambda point: (point.run_at, point.night_id), reverse=True)
+            content = json.dumps([point.to_dict() for point in kept[:RECENT_NIGHTS]])
             store.backend.write(_recent_key(store, cell), content.encode())
 
         list(pool.map(write, night.cells, earlier))

@@ -16,19 +16,27 @@ POINT_KEYS = (
     "baseline_sha256",
     "profile_id",
     "baseline_profile_id",
+    "artifact_id",
+    "invocation_id",
+    "failure_id",
+    "notes",
 )
+_ROW_KEYS = ("id", "name", "tags", "dag_id", "run_id", "task_id", "run_after", "model", "format")
+_NOTE_CHARS = 200
 
 
 def summarize(record: Row) -> Row:
-    row = {key: record[key] for key in ("id", "name", "tags", "dag_id", "model", "format") if record.get(key)}
+    row = {key: record[key] for key in _ROW_KEYS if record.get(key)}
     if record.get("device"):
         row["device"] = record["device"]["name"]
     if record["kind"] == "night":
         row |= {"run_id": record["run_id"], "status": record["status"]}
-        row["cells"] = [
-            [cell["model"], cell["device"], cell["variant"]]
-            + [cell.get(key) for key in POINT_KEYS]
-            + [[finding["kind"] for finding in cell["findings"]]]
-            for cell in record["cells"]
-        ]
+        row["cells"] = list(map(_summarize_cell, record["cells"]))
     return row
+
+
+def _summarize_cell(cell: Row) -> list[object]:
+    findings = cell["findings"]
+    notes = [finding["detail"][:_NOTE_CHARS] for finding in findings if finding["kind"] == "note"]
+    values = map({**cell, "notes": notes}.get, ("model", "device", "variant", *POINT_KEYS))
+    return [*values, [finding["kind"] for finding in findings]]

@@ -77,7 +77,9 @@ class JobTrigger(BaseTrigger):
                     break
                 await asyncio.sleep(device.poll_interval_s)
         except EdgebenchError as error:
-            problem = {"kind": type(error).__name__, "cause": error.cause, "remedy": error.remedy}
+            # The task looks the class up in errors.py, which lacks the subclasses of a kind of device.
+            kind = next(base for base in type(error).__mro__ if base.__module__ == EdgebenchError.__module__)
+            problem = {"kind": kind.__name__, "cause": error.cause, "remedy": error.remedy}
         await asyncio.sleep(earliest - time.monotonic())
         await self.cleanup()
         yield TriggerEvent({"log_offset": self.log_offset, "problem": problem})
