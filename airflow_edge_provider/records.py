@@ -271,7 +271,6 @@ class Finding(Value):
 class Loss(Value):
     """What a cell has lost over promotions that no finding stood against."""
 
-    promotions: int = 0
     log_ratio: float = 0.0  # of its latency
     log_ratio_error: float = 0.0  # the standard error
     accuracy: dict[str, float] = {}  # the fall in score, top1_agreement and cosine
@@ -340,6 +339,7 @@ class Night(Record):
     status: Literal["passed", "failed"]
     report_uri: str
     cells: list[Cell]
+    run_after: datetime | None = None  # when its Airflow run was due, which orders the nights
     summary: str = ""  # plain text, for a notifier
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 from pathlib import Path
 from typing import Annotated
 
@@ -15,6 +14,7 @@ from airflow_edge_provider.cli.settings import JsonOption, ProjectOption, StoreO
 from airflow_edge_provider.errors import GateError
 from airflow_edge_provider.fleet.config import load_fleet
 from airflow_edge_provider.fleet.embedded import EmbeddedAirflow
+from airflow_edge_provider.scratch import scratch_folder
 
 NameOption = Annotated[str | None, typer.Option("--name", help="A name for the night's record.")]
 TagOption = Annotated[
@@ -36,8 +36,8 @@ def run(
     """
     file = load_fleet(fleet_file).file
     opened = open_store(store or file.store, project or file.project)
-    with tempfile.TemporaryDirectory(prefix="edgebench-") as home, working():
-        night = EmbeddedAirflow(Path(home)).night(fleet_file.absolute(), opened, parse_pairs(tag), name)
+    with scratch_folder() as home, working():
+        night = EmbeddedAirflow(home).night(fleet_file.absolute(), opened, parse_pairs(tag), name)
     print_record(night, as_json)
     if night.status == "failed":
         raise typer.Exit(1)
@@ -57,8 +57,7 @@ def demo(
     from airflow_edge_provider.fleet.demo import train_convnet, write_demo
 
     opened, tags = open_store(store, project or "demo"), parse_pairs(tag)
-    with tempfile.TemporaryDirectory(prefix="edgebench-") as scratch:
-        folder = Path(scratch)
+    with scratch_folder() as folder:
         airflow = EmbeddedAirflow(folder / "airflow")
         print_line("Night 1: two digit classifiers, in FP32 and INT8.", "bold", stderr=as_json)
         with working():

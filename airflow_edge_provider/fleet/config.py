@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,8 +14,9 @@ from airflow_edge_provider.devices.device_farm.phone import Phone
 from airflow_edge_provider.errors import InputError, nearest
 from airflow_edge_provider.fleet import document
 from airflow_edge_provider.fleet.document import Where
-from airflow_edge_provider.fleet.options import Checker, Option, anchored, option_names
+from airflow_edge_provider.fleet.options import Checker, Option, anchored, has_template, option_names
 from airflow_edge_provider.fleet.schema import DeviceEntry, FleetFile, ModelEntry, Options
+from airflow_edge_provider.runtimes.options import refused_options
 from airflow_edge_provider.runtimes.tensorrt.shapes import by_input
 from airflow_edge_provider.steps.builds import build_step
 from airflow_edge_provider.steps.export import ExportStep
@@ -30,6 +32,8 @@ _RUNTIMES: dict[str, tuple[list[str], dict[str, str]]] = {
 _PRECISIONS = ("fp32", "fp16", "int8")
 _DATA = {"calibration", "validation"}
 _PLACES = ("worker", "device")
+_PRECISION_WORD = re.compile(r"(?:b?fp?|float|u?int)(?:4|8|16|32)(?!\d)")
+MAX_CELLS = 100_000
 
 
 @dataclass(frozen=True)
@@ -60,10 +64,15 @@ class Fleet:
     file: FleetFile
     exports: dict[str, Options]  # by model: the arguments of its export
     devices: dict[str, FleetDevice]
+    folder: Path  # where the fleet file lies
 
 
 def load_fleet(path: Path) -> Fleet:
     return _Loader(document.load(path.absolute())).fleet()
+
+
+def _runtime_of(entry: DeviceEntry) -> str:
+    return entry.runtime or ("litert" if entry.phone else "onnxruntime")
 
 
 def _at_opt(options: dict[str, Option]) -> dict[str, Option]:
@@ -93,6 +102,13 @@ class _Loader:
 
     def fleet(self) -> Fleet:
         file, folder = self._file, self._document.path.parent
+        cells = sum(
+            len(entry.models or file.models) * len(entry.variants or _RUNTIMES[_runtime_of(entry)][0])
+            for entry in file.devices.values()
+        )
+        if cells > MAX_CELLS:
+            cause = f"it has {cells:,} cells, and a fleet may have {MAX_CELLS:,}"
+            raise self._document.error((), cause, "split it, or give each device its models")
         defaults = self._check.take(file.defaults, ("defaults",), self._shared_keys)
         exports, shared = {}, {}
         for name, entry in file.models.items():
@@ -107,7 +123,7 @@ class _Loader:
             cause = f"{phones} phones need at least a minute each"
             raise self._document.error(("max_device_minutes",), cause, f"raise it to {phones} or more")
         return Fleet(
-            file.model_copy(update={"store": anchored("store", file.store, folder)}), exports, devices
+            file.model_copy(update={"store": anchored("store", file.store, folder)}), exports, devices, folder
         )
 
     def _device(
@@ -118,7 +134,7 @@ class _Loader:
         models: Mapping[str, dict[str, Option]],
     ) -> FleetDevice:
         where = ("devices", name)
-        runtime = entry.runtime or ("litert" if entry.phone else "onnxruntime")
+        runtime = _runtime_of(entry)
         variants, steps = _RUNTIMES[runtime]
         valid = self._run_keys | option_names(*map(build_step, set(steps.values())))
         valid |= {"build_on"} if runtime == "onnxruntime" else set()
@@ -134,6 +150,7 @@ class _Loader:
                 raise self._document.error(
                     (*where, "models"), f"there is no model {model!r}", nearest(model, models)
                 )
+        refused = refused_options(runtime)
         cells = []
         for variant, values in (entry.variants or {each: {} for each in variants}).items():
             at = (*where, "variants", variant)
@@ -143,9 +160,13 @@ class _Loader:
                 if "budget" in specific
                 else Budget()
             )
-            precision = self._precision(variant, specific, runtime, at)
+            for key in refused:
+                if (option := (own | specific).get(key)) and option.value:
+                    raise self._document.error(option.where, f"it does not apply to {runtime}", "remove it")
+            precision = self._precision(variant, specific, runtime, at, has_options=bool(values))
             for model in entry.models or models:
-                options = defaults | models[model] | own | specific
+                shared = defaults | models[model]
+                options = {key: shared[key] for key in shared if key not in refused} | own | specific
                 budgets = (self._file.models[model].budget, entry.budget, budget)
                 cells.append(
                     FleetCell(
@@ -165,7 +186,7 @@ class _Loader:
             remedy = "give device (local, or an ssh connection's id) or phone, but not both"
             raise self._document.error(where, "it must name one device", remedy)
         if entry.device is not None:
-            if any(mark in entry.device for mark in "@:"):
+            if any(mark in entry.device for mark in "@:") and not has_template(entry.device):
                 self._check_url(entry.device, (*where, "device"))
             return entry.device
         if runtime != "litert":
@@ -181,15 +202,22 @@ class _Loader:
         except InputError as error:
             raise self._document.error(where, error.cause, error.remedy) from None
 
-    def _precision(self, variant: str, options: dict[str, Option], runtime: str, where: Where) -> str:
+    def _precision(
+        self, variant: str, options: dict[str, Option], runtime: str, where: Where, *, has_options: bool
+    ) -> str:
         variants, steps = _RUNTIMES[runtime]
-        given = options.pop("precision", None)
-        precision = (
-            str(given.value) if given else variant if variant in _PRECISIONS or not options else variants[0]
-        )
+        name, given = variant.lower(), options.pop("precision", None)
+        if given:
+            precision = str(given.value)
+        else:
+            precision = name if name in _PRECISIONS or not has_options else variants[0]
         if precision not in steps:
             cause = f"{precision!r} is not a precision that {runtime} offers"
             raise self._document.error(given.where if given else where, cause, nearest(precision, steps))
+        named = _PRECISION_WORD.findall(name) if not given or name in _PRECISIONS else []
+        if named and precision not in named:
+            cause = f"its name says {named[0]}, but it would run as {precision}"
+            raise self._document.error(where, cause, "give it the precision that you mean, or rename it")
         applies = self._run_keys | option_names(build_step(steps[precision])) | {"build_on"}
         for key in options.keys() - applies:
             remedy = "remove it, or give the variant the precision that it belongs to"
@@ -227,4 +255,4 @@ class _Loader:
                 raise self._document.error(
                     options[key].where, "it is not text", "give a path, a URL or a function"
                 )
-            yield key, options[key].value
+            yield key, str(options[key].value)

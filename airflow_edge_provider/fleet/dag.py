@@ -6,14 +6,18 @@ import json
 import os
 import re
 import sys
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any
 
+import pendulum
 from airflow.sdk import DAG, Asset, BaseOperator, TaskGroup
+from airflow.sdk.timezone import coerce_datetime
 
 from airflow_edge_provider import operators
+from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.fleet.config import Fleet, FleetCell, FleetDevice, load_fleet
+from airflow_edge_provider.fleet.options import has_template
 from airflow_edge_provider.operators.cells import CellsOperator
 
 _BUILD_OPERATORS = {
@@ -35,8 +39,8 @@ def _load(path: str | os.PathLike[str]) -> Fleet:
     return load_fleet(Path(path) if Path(path).exists() and not beside.exists() else beside)
 
 
-def _identifier(name: str) -> str:
-    return re.sub(r"[^\w-]+", "_", name).strip("_")[:80] or "unnamed"
+def _identifier(name: str, ascii_only: bool = False) -> str:
+    return re.sub(r"[^\w-]+", "_", name, flags=re.ASCII if ascii_only else 0).strip("_")[:80] or "unnamed"
 
 
 class FleetTaskGroup(TaskGroup):
@@ -68,37 +72,55 @@ def fleet_dag(path: str | os.PathLike[str], *, deferrable: bool = True, **dag_kw
     return build_dag(_load(path), deferrable, dag_kwargs)
 
 
-def build_dag(fleet: Fleet, deferrable: bool, dag_kwargs: dict[str, Any]) -> DAG:
+def build_dag(fleet: Fleet, deferrable: bool, dag_kwargs: dict[str, Any], ascii_ids: bool = False) -> DAG:
+    """``ascii_ids`` is for ``airflow dags test``, which loses the XComs of a task such as ``café.export``."""
     file = fleet.file
+    # A cron schedule is in the time zone of the start date.
+    start = coerce_datetime(datetime(2026, 1, 1), pendulum.timezone(file.timezone) if file.timezone else None)
     arguments = {
         "dag_id": file.dag_id or f"edgebench_{_identifier(file.project or 'fleet')}",
-        "schedule": _schedule(fleet),
-        "start_date": datetime(2026, 1, 1, tzinfo=UTC),
+        "schedule": _schedule(fleet, start),
+        "start_date": start,
         "catchup": False,
         "max_active_runs": 1,
+        "dagrun_timeout": timedelta(seconds=file.night_timeout_s),  # or one stuck task stops all later nights
         "tags": ["edgebench"],
     }
     with DAG(**(arguments | dag_kwargs)) as dag:
-        _Tasks(fleet, dag.task_group, deferrable)
+        _Tasks(fleet, dag.task_group, deferrable, ascii_ids)
     return dag
 
 
-def _schedule(fleet: Fleet) -> Any:
+def _reference(asset: str) -> Any:
+    """A second definition of an asset would clash with its producer's, so a fleet only refers to it."""
+    if "://" not in asset:
+        return Asset.ref(name=asset)
+    try:
+        return Asset.ref(uri=Asset(asset).uri)  # normalized, as the producer's is
+    except ValueError as error:
+        raise InputError(f"assets: {error}", "give the asset's name or URI, as its producer has it") from None
+
+
+def _schedule(fleet: Fleet, start: datetime) -> Any:
     if not fleet.file.assets:
         return fleet.file.schedule
     from airflow.sdk import AssetAny, AssetOrTimeSchedule, CronTriggerTimetable
 
-    assets = AssetAny(*map(Asset, fleet.file.assets))
+    assets = AssetAny(*map(_reference, fleet.file.assets))
     if not fleet.file.schedule:
         return assets
     return AssetOrTimeSchedule(
-        timetable=CronTriggerTimetable(fleet.file.schedule, timezone="UTC"), assets=assets
+        timetable=CronTriggerTimetable(fleet.file.schedule, timezone=start.tzinfo), assets=assets
     )
 
 
 class _Tasks:
-    def __init__(self, fleet: Fleet, root: TaskGroup, deferrable: bool) -> None:
+    def __init__(self, fleet: Fleet, root: TaskGroup, deferrable: bool, ascii_ids: bool = False) -> None:
+        self._ascii_ids = ascii_ids
         self._fleet, self._root, self._deferrable = fleet, root, deferrable
+        # For package.module:function beside the fleet file. A task runs this too, as it parses its DAG.
+        if str(fleet.folder) not in sys.path:
+            sys.path.append(str(fleet.folder))
         self._night_cells = sum(len(device.cells) for device in fleet.devices.values())
         self._taken = {(root.group_id, "report"), (root.group_id, "gate")}
         self._builds: dict[str, BaseOperator] = {}
@@ -136,7 +158,7 @@ class _Tasks:
         self.gate.set_upstream(self.report)
 
     def _name(self, group: TaskGroup, wanted: str) -> str:
-        name = base = _identifier(wanted)
+        name = base = _identifier(wanted, self._ascii_ids)
         count = 1
         while (group.group_id, name) in self._taken:
             count += 1
@@ -145,7 +167,12 @@ class _Tasks:
         return name
 
     def _add(self, kind: type[BaseOperator], group: TaskGroup, wanted: str, /, **arguments: Any) -> Any:
-        return kind(task_id=self._name(group, wanted), task_group=group, **(self._common | arguments))
+        task = kind(task_id=self._name(group, wanted), task_group=group, **(self._common | arguments))
+        # Any option may be a template. The names of models, devices and variants are plain text.
+        templated = [key for key, value in arguments.items() if has_template(value)]
+        fields = dict.fromkeys([*task.template_fields, *templated])
+        task.template_fields = [key for key in fields if key not in ("name", "cells")]
+        return task
 
     def _placement(self, device: FleetDevice) -> dict[str, Any]:
         given = device.entry.model_dump(
@@ -167,7 +194,9 @@ class _Tasks:
                 wanted += f"_for_{name}"
             arguments = build.options | (self._placement(device) if build.on_device else {})
             kind = getattr(operators, _BUILD_OPERATORS[build.step])
-            self._builds[key] = self._add(kind, group, wanted, model=export.output, **arguments)
+            self._builds[key] = self._add(
+                kind, group, wanted, model=export.output, multiple_outputs=False, **arguments
+            )
         return [export, self._builds[key]]
 
     def _device_tasks(self, name: str, device: FleetDevice) -> list[BaseOperator]:

@@ -1,9 +1,14 @@
-"""A fleet file's YAML as plain values, with the line of every key."""
+"""A fleet file's YAML as lists, mappings and text, with the line of every key.
+
+YAML 1.1 reads ``010`` as 8, ``2024.10`` as 2024.1 and ``no`` as false. Here a scalar stays as it was
+written, and the schema of its key turns it into a number or a flag.
+"""
 
 from __future__ import annotations
 
 import codecs
-import re
+import math
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,10 +20,14 @@ from airflow_edge_provider.errors import InputError
 MAX_BYTES = 4 << 20
 MAX_VALUES = 1_000_000  # once aliases are expanded
 _MAX_DEPTH = 20
-_MERGE = "tag:yaml.org,2002:merge"
-_EXPONENT = re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+")
+_TEXT_TAG = "tag:yaml.org,2002:str"
+_CONSTANTS = {"": None, "~": None, "null": None, ".inf": math.inf}
 
 Where = tuple[str, ...]
+
+
+class Unquoted(str):
+    """A scalar without quotes or a tag."""
 
 
 @dataclass(frozen=True)
@@ -34,12 +43,19 @@ class Document:
         return InputError(f"{self.path}{line}:{key} {cause}", remedy)
 
 
-def _is_text(where: Where) -> bool:
-    """Names, tags and versions stay as written: 10.10 is not 10.1, nor is a device called "no" false."""
-    parent, key = ("", "", *where)[-2:]
-    return (
-        key.endswith("_version") or key in ("project", "device") or parent in ("models", "variants", "tags")
-    )
+def settled(value: Any) -> Any:
+    """The value, with YAML's flags and numbers where no schema gave it a type and no digit is lost."""
+    if isinstance(value, dict):
+        return {key: settled(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(settled, value))
+    if not isinstance(value, Unquoted):
+        return value
+    with suppress(yaml.YAMLError, ValueError):
+        read = yaml.safe_load(value)
+        if isinstance(read, bool) or (isinstance(read, int | float) and str(read) == value):
+            return read
+    return str(value)
 
 
 def _text(path: Path) -> str:
@@ -82,7 +98,7 @@ def _syntax_error(path: Path, text: str, error: yaml.YAMLError) -> InputError:
 def load(path: Path) -> Document:
     text = _text(path)
     document = Document(path, {}, {})
-    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)(text)
+    loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)(text)
     budget = MAX_VALUES
 
     def convert(node: yaml.Node, where: Where) -> Any:
@@ -90,21 +106,26 @@ def load(path: Path) -> Document:
         budget -= 1
         if budget < 0 or len(where) > _MAX_DEPTH:
             raise document.error(where[:2], "its aliases expand too far", "write the values out")
+        if not node.tag.startswith("tag:yaml.org,2002:") or "python/" in node.tag:
+            raise document.error(where, f"the tag {node.tag} is not supported", "remove the tag")
         if isinstance(node, yaml.SequenceNode):
             return [convert(each, (*where, str(index))) for index, each in enumerate(node.value)]
         if isinstance(node, yaml.MappingNode):
             return mapping(node, where)
-        if node.tag.endswith("timestamp") or (_is_text(where) and not node.tag.endswith("null")):
-            return node.value
-        if not node.style and _EXPONENT.fullmatch(node.value):  # type: ignore[attr-defined]
-            return float(node.value)
-        return loader.construct_object(node)
+        assert isinstance(node, yaml.ScalarNode)
+        if node.tag == _TEXT_TAG:
+            return node.value if node.style else _CONSTANTS.get(node.value.lower(), Unquoted(node.value))
+        try:
+            return yaml.constructor.SafeConstructor().construct_object(node)
+        except (ValueError, LookupError, AttributeError) as error:
+            cause = f"the value does not fit its tag !!{node.tag.rpartition(':')[2]}"
+            raise document.error(where, cause, "remove the tag") from error
 
     def mapping(node: yaml.MappingNode, where: Where) -> dict[str, Any]:
         merged: dict[str, Any] = {}
         own: dict[str, Any] = {}
         for key, value in node.value:
-            if key.tag == _MERGE:
+            if key.value == "<<" and not key.style:
                 for each in value.value if isinstance(value, yaml.SequenceNode) else [value]:
                     if not isinstance(each, yaml.MappingNode) or each is node:
                         raise document.error(where, "<< must name another mapping", "correct the alias")
@@ -114,7 +135,7 @@ def load(path: Path) -> Document:
                 raise document.error(
                     where, "a key must be plain text", "put quotes around text that starts with {"
                 )
-            name = key.value  # as written: a device may be called "no" or "007"
+            name = key.value
             first = document.lines.get((*where, name))
             document.lines[(*where, name)] = key.start_mark.line + 1
             if name in own:

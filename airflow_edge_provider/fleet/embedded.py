@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import os
+import shutil
 import signal
 import sqlite3
 import subprocess
@@ -13,6 +14,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from airflow_edge_provider.agent.task import tail
+from airflow_edge_provider.devices.local import local_work_dir
 from airflow_edge_provider.errors import JobError
 from airflow_edge_provider.records import Night
 from airflow_edge_provider.store import Store
@@ -50,23 +52,35 @@ class EmbeddedAirflow:
             "tags": tags,
             "name": name,
         }
-        modules = [str(fleet_file.parent), os.getcwd(), *filter(None, [os.environ.get("PYTHONPATH")])]
         earlier = self._query("select run_id from dag_run")
         log.info("starting the night")
         self._airflow(
             ["dags", "test", DAG_ID],
-            {REQUEST_VARIABLE: json.dumps(request), "PYTHONPATH": os.pathsep.join(modules)},
+            {REQUEST_VARIABLE: json.dumps(request)},
         )
-        for run_id, value in self._query(
-            "select run_id, value from xcom where task_id = 'report' and key = 'return_value'"
-        ):
-            if (run_id,) not in earlier:
-                return store.get(json.loads(value)["id"], Night)
-        for (value,) in self._query("select value from xcom where task_id = 'report' and key = 'failure'"):
-            raise JobError(json.loads(value)["cause"], json.loads(value)["remedy"])
+        pushed = {
+            key: json.loads(value)
+            for run_id, key, value in self._query(
+                "select run_id, key, value from xcom where task_id = 'report'"
+            )
+            if (run_id,) not in earlier and key in ("return_value", "failure")
+        }
+        if "return_value" in pushed:
+            return self._with_log(store.get(pushed["return_value"]["id"], Night))
+        if "failure" in pushed:
+            raise JobError(pushed["failure"]["cause"], pushed["failure"]["remedy"])
         raise JobError(
             f"the night ended without a report. Airflow's log ends:\n{tail(self._log)}", "see the log above"
         )
+
+    def _with_log(self, night: Night) -> Night:
+        """Keep the tasks' log where only it says why a cell has no result. This home is temporary."""
+        if all(cell.status == "ok" or cell.failure_id for cell in night.cells):
+            return night
+        kept = local_work_dir() / "logs" / f"{night.id}.log"
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(self._log, kept)
+        return night.model_copy(update={"warnings": [*night.warnings, f"the tasks' log is {kept}"]})
 
     def _query(self, sql: str) -> list[tuple[str, ...]]:
         with (
@@ -79,7 +93,7 @@ class EmbeddedAirflow:
     def _airflow(self, arguments: list[str], more: dict[str, str]) -> None:
         with self._log.open("ab") as output:
             process = subprocess.Popen(
-                [sys.executable, "-m", "airflow", *arguments],
+                [sys.executable, "-P", "-m", "airflow", *arguments],
                 env=self._environment | more,
                 stdin=subprocess.DEVNULL,
                 stdout=output,

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import sys
 from pathlib import Path
 
 from airflow_edge_provider.fleet.config import load_fleet
@@ -16,5 +17,6 @@ if REQUEST_VARIABLE in os.environ:
     changes = {key: request[key] for key in ("store", "project")}
     changes |= {"tags": fleet.file.tags | request["tags"], "retries": 0, "store_conn_id": None}
     fleet = dataclasses.replace(fleet, file=fleet.file.model_copy(update=changes))
-    dag = build_dag(fleet, False, {"dag_id": DAG_ID, "schedule": None})
+    dag = build_dag(fleet, False, {"dag_id": DAG_ID, "schedule": None}, ascii_ids=True)
+    sys.path.append(os.getcwd())  # as every command does, but after the fleet file's folder
     dag.get_task("report").name = request["name"]  # type: ignore[union-attr]

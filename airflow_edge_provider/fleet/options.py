@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterable, Mapping
+from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import Annotated, Any, NamedTuple, get_args
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic_core import ErrorDetails
 
 from airflow_edge_provider.data.functions import is_function
 from airflow_edge_provider.errors import InputError, nearest
-from airflow_edge_provider.fleet.document import Document, Where
+from airflow_edge_provider.fleet.document import Document, Where, settled
 from airflow_edge_provider.fleet.schema import Options
 from airflow_edge_provider.records import ID_PATTERN
+from airflow_edge_provider.urls import redact
 
 _PATH_KEYS = {
     "source",
@@ -24,6 +28,7 @@ _PATH_KEYS = {
     "plugins",
     "benchmark_model",
     "libraries",
+    "custom_ops",
     "python",
     "store",
 }
@@ -39,6 +44,27 @@ def option_names(*kinds: type[BaseModel]) -> set[str]:
     return {name for kind in kinds for name in kind.model_fields} - _WIRING
 
 
+def has_template(value: Any) -> bool:
+    """Whether Airflow renders some of the value, so that it can be checked only when its task runs."""
+    if isinstance(value, dict | list):
+        return any(map(has_template, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str) and bool(re.search(r"\{[{%]", value))
+
+
+@cache
+def _adapter(kind: type[BaseModel], key: str) -> TypeAdapter[Any]:
+    field = kind.model_fields[key]
+    return TypeAdapter(Annotated[field.annotation, None, *field.metadata])
+
+
+def _typed(kind: type[BaseModel], key: str, value: Any) -> Any:
+    """The value as its step reads it: ``4`` is a number for ``threads``, and a folder for ``inputs``."""
+    if not has_template(value):
+        adapter = _adapter(kind, key)
+        value = adapter.dump_python(adapter.validate_python(value))
+    return settled(value)
+
+
 def anchored(key: str, value: Any, folder: Path) -> Any:
     """The value, with a relative path starting at the fleet file."""
     if isinstance(value, list):
@@ -46,10 +72,17 @@ def anchored(key: str, value: Any, folder: Path) -> Any:
     if key not in _PATH_KEYS or not isinstance(value, str) or not value:
         return value
     elsewhere = (
-        ":/" in value or value.startswith(("{{", "~")) or is_function(value) or ID_PATTERN.fullmatch(value)
+        ":/" in value
+        or value.startswith(("{{", "{%", "~"))
+        or is_function(value)
+        or ID_PATTERN.fullmatch(value)
     )
     on_path = key == "python" and "/" not in value
     return value if elsewhere or on_path else str(folder / value)
+
+
+def _waits_for_template(error: ErrorDetails, values: Options) -> bool:
+    return bool(error["loc"]) and has_template(values.get(str(error["loc"][0])))
 
 
 def _keys_at(kind: Any, where: Iterable[str]) -> Iterable[str]:
@@ -80,27 +113,29 @@ class Checker:
         try:
             return kind.model_validate(values)
         except ValidationError as error:
-            raise self._explain(kind, error, where, {}) from None
+            raise self._explain(kind, error.errors(), where, {}) from None
 
     def options_for(self, kind: type[BaseModel], options: Mapping[str, Option], where: Where) -> Options:
         """The options that this step takes, checked once however often a large fleet repeats them."""
         chosen = {key: option.value for key, option in options.items() if key in kind.model_fields}
         signature = json.dumps([kind.__name__, chosen], default=str)
-        if signature not in self._passed and "{{" not in signature.replace('{{"', ""):
+        if signature not in self._passed:
             try:
                 kind.model_validate({**chosen, "model": "a task's output"})
             except ValidationError as error:
-                raise self._explain(kind, error, where, options) from None
+                # A template is checked once it is rendered. The values beside it are checked now.
+                if errors := [found for found in error.errors() if not _waits_for_template(found, chosen)]:
+                    raise self._explain(kind, errors, where, options) from None
             except InputError as error:
                 raise self._document.error(where, error.cause, error.remedy) from None
             self._passed.add(signature)
-        return chosen
+        return {key: _typed(kind, key, value) for key, value in chosen.items()}
 
     def _explain(
-        self, kind: type[BaseModel], error: ValidationError, where: Where, options: Mapping[str, Option]
+        self, kind: type[BaseModel], errors: list[ErrorDetails], where: Where, options: Mapping[str, Option]
     ) -> InputError:
         # A misspelt key also makes the right one missing; the misspelling is the better news.
-        first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+        first = min(errors, key=lambda each: each["type"] != "extra_forbidden")
         path = tuple(str(key) for key in first["loc"] if key != "[key]")
         at = options[path[0]].where if path and path[0] in options else (*where, *path)
         if first["type"] == "extra_forbidden":
@@ -116,5 +151,5 @@ class Checker:
                 at, f"{first['input']!r} is not valid", nearest(str(first["input"]), choices)
             )
         message = first["msg"].removeprefix("Value error, ").partition(" or instance of")[0]
-        given = f" (got {str(first['input'])[:60]!r})" if path else ""
+        given = f" (got {redact(str(first['input']))[:60]!r})" if path else ""
         return self._document.error(at, f"{message}{given}", "correct it; docs/fleet.md lists the keys")

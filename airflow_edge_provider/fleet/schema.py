@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from typing import Annotated, Any, Literal
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from croniter import croniter
 from pydantic import (
@@ -19,6 +20,7 @@ from airflow_edge_provider.analysis.findings import Budget, Kind
 from airflow_edge_provider.records import Severity
 
 Options = dict[str, Any]
+_YEAR_S = 365 * 24 * 3600
 
 
 def _long_form(variants: Any) -> Any:
@@ -38,8 +40,30 @@ def _cron(schedule: str) -> str:
     return schedule
 
 
+def _time_zone(name: str) -> str:
+    try:
+        ZoneInfo(name)
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        raise ValueError("it is not the name of a time zone, such as Europe/Berlin") from None
+    return name
+
+
+def _asset(name: str) -> str:
+    if not name.strip() or len(name) > 1500:
+        raise ValueError("it is not an asset's name or URI, which has 1 to 1,500 characters")
+    return name
+
+
+def _model_names(names: list[str]) -> list[str]:
+    if not names:
+        raise ValueError("it names no model; leave it out to run all of them, or remove the device")
+    return list(dict.fromkeys(names))
+
+
 class _Entry(BaseModel):
-    model_config = ConfigDict(extra="allow", defer_build=True, coerce_numbers_to_str=True)
+    model_config = ConfigDict(
+        extra="allow", defer_build=True, coerce_numbers_to_str=True, allow_inf_nan=False
+    )
 
     budget: Budget = Budget()
     timeout_s: PositiveFloat | None = None
@@ -54,7 +78,7 @@ class DeviceEntry(_Entry):
     phone: str | None = None
     runtime: Literal["onnxruntime", "tensorrt", "litert"] | None = None
     variants: Annotated[dict[str, Options], Field(min_length=1), BeforeValidator(_long_form)] | None = None
-    models: list[str] | None = None
+    models: Annotated[list[str], AfterValidator(_model_names)] | None = None
     optional: bool = False
     queue: str | None = None
     pool: str | None = None
@@ -62,17 +86,21 @@ class DeviceEntry(_Entry):
 
 
 class FleetFile(BaseModel):
-    model_config = ConfigDict(extra="forbid", defer_build=True, coerce_numbers_to_str=True)
+    model_config = ConfigDict(
+        extra="forbid", defer_build=True, coerce_numbers_to_str=True, allow_inf_nan=False
+    )
 
     project: str | None = None
     dag_id: str | None = Field(None, pattern=r"^[\w.-]+$", max_length=250)
     schedule: Annotated[str, AfterValidator(_cron)] | None = None
-    assets: list[str] = []
+    timezone: Annotated[str, AfterValidator(_time_zone)] | None = None
+    night_timeout_s: float = Field(23 * 3600, gt=0, le=_YEAR_S)
+    assets: list[Annotated[str, AfterValidator(_asset)]] = []
     store: str | None = None
     store_conn_id: str | None = None
     tags: dict[str, str] = {}
     retries: NonNegativeInt = 2
-    retry_delay_s: float = Field(60, ge=0)
+    retry_delay_s: float = Field(60, ge=0, le=_YEAR_S)
     max_device_minutes: PositiveFloat | None = None
     severity: dict[Kind, Severity] = {}
     mlflow_experiment: str | None = None

@@ -79,3 +79,54 @@ def test_parsing_a_dag_touches_no_network_and_imports_no_runtime(path):
     """
     done = subprocess.run([sys.executable, "-c", textwrap.dedent(code)], capture_output=True, text=True)
     assert done.stdout.splitlines()[-1:] == ["[] []"], done.stdout + done.stderr
+
+
+def dag_of(tmp_path, text):
+    from airflow_edge_provider.fleet import fleet_dag
+
+    (tmp_path / "fleet.yaml").write_text(textwrap.dedent(text))
+    return fleet_dag(tmp_path / "fleet.yaml")
+
+
+def test_any_option_is_rendered_and_no_name_is(tmp_path):
+    dag = dag_of(
+        tmp_path,
+        """
+        models: {"net {{ 1 }}": {source: n.onnx, min_cosine: "{{ params.cosine }}"}}
+        devices: {"pi {{ 2 }}": {device: "{{ params.board }}", variants: [int8]}}
+        """,
+    )
+    export, build, cell = (dag.get_task(f"net_1.{name}") for name in ("export", "build_int8", "int8_on_pi_2"))
+    build.model = "the export"
+    for task in (export, build, cell):
+        task.render_template_fields({"params": {"cosine": 0.5, "board": "pi5"}})
+    assert (export.name, build.min_cosine, cell.device) == ("net {{ 1 }}", "0.5", "pi5")
+    assert (cell.cells[0]["model"], cell.cells[0]["device"]) == ("net {{ 1 }}", "pi {{ 2 }}")
+
+
+def test_the_schedule_is_in_the_files_time_zone_or_else_in_airflows(tmp_path):
+    from airflow.sdk import timezone
+
+    timezone.initialize("Asia/Tokyo")
+    try:
+        assert dag_of(tmp_path, FLEET).timetable.timezone.name == "Asia/Tokyo"
+    finally:
+        timezone.initialize("UTC")
+    berlin = f"{FLEET}timezone: Europe/Berlin\n"
+    assert dag_of(tmp_path, berlin).timetable.timezone.name == "Europe/Berlin"
+    assert dag_of(tmp_path, f"{berlin}assets: [model]").timetable.timetable.timezone.name == "Europe/Berlin"
+
+
+def test_a_stuck_night_ends_before_the_next_one(tmp_path):
+    assert dag_of(tmp_path, FLEET).dagrun_timeout.total_seconds() == 23 * 3600
+    assert dag_of(tmp_path, f"{FLEET}night_timeout_s: 600").dagrun_timeout.total_seconds() == 600
+
+
+def test_assets_are_referred_to_and_not_defined_again(tmp_path):
+    from airflow.sdk import Asset
+
+    dag = dag_of(tmp_path, f"{FLEET}assets: [trained, 's3://models/net/']")
+    assert list(dag.timetable.asset_condition.objects) == [
+        Asset.ref(name="trained"),
+        Asset.ref(uri=Asset(name="producer", uri="s3://models/net/").uri),
+    ]
