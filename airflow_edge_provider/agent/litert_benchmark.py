@@ -14,8 +14,8 @@ from .task import WorkError
 MIN_RUNS = 10
 MAX_PROCESS_S = 30
 CLASSIC_REMEDY = "use the classic TFLite benchmark_model, built with that delegate (see docs/litert.md)"
-# Builds from before 2025 lack these; layers are then counted from the log.
-_OPTIONAL_FLAGS = {"export_model_runtime_info", "model_runtime_info_output_file"}
+# Older builds lack these. They run the first subgraph anyway, and layers are then counted from the log.
+_OPTIONAL_FLAGS = {"signature_to_run_for", "export_model_runtime_info", "model_runtime_info_output_file"}
 _DELEGATE_NAMES = {"gpu": "GPU", "nnapi": "NNAPI", "external": "EXTERNAL"}
 
 Shape = Sequence[int]
@@ -44,11 +44,15 @@ def unpack_batch(inputs: Path, batch: int, names: Sequence[str], folder: Path) -
 def model_flags(subject: dict[str, Any], graph: str, inputs: Sequence[tuple[str, Shape]]) -> list[str]:
     """What to run, and on what. File names must be free of commas and colons."""
     flags = [f"--graph={graph}", f"--num_threads={subject['threads']}"]
-    if inputs:
+    if subject.get("signature"):
+        flags.append(f"--signature_to_run_for={subject['signature']}")
+    shapes = ":".join(",".join(map(str, shape)) for _, shape in inputs)
+    # The program cannot be told the shape of a lone scalar, and gives that input a random value.
+    if shapes:
         # Inputs are matched by position, and real names may hold the characters that separate them.
         flags += [
             "--input_layer=" + ",".join(f"i{n}" for n in range(len(inputs))),
-            "--input_layer_shape=" + ":".join(",".join(map(str, shape)) for _, shape in inputs),
+            f"--input_layer_shape={shapes}",
             "--input_layer_value_files=" + ",".join(f"i{n}:{file}" for n, (file, _) in enumerate(inputs)),
         ]
     options = {key: _text(value) for key, value in subject["options"].items()}

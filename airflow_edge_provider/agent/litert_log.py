@@ -106,14 +106,16 @@ def parse_table(text: str) -> list[dict[str, Any]]:
     columns = re.findall(r"\[(.*?)\]", lines[0]) if lines else []
     if "avg ms" not in columns or "times called" not in columns:
         return []
-    pattern = re.compile(r"\s*(.+?)" + rf"\s+(-?{_NUMBER}|-?nan)%?" * (len(columns) - 2) + r"(?:\s+(.*))?")
+    # A GPU kernel's type can end in a number, so each column must match its own kind of figure.
+    figures = "".join(rf"\s+({_column_pattern(column)})" for column in columns[1:-1])
+    pattern = re.compile(rf"\s*(.+?){figures}(?:\s+(.*))?")
     rows = []
     for line in lines[1:]:
         if not (match := pattern.fullmatch(line)):
-            break
+            return [] if "%" in line else rows  # part of a table would pass for the whole
         cells = dict(zip(columns, match.groups("")))
         name, _, node = cells[columns[-1]].rpartition(":")
-        if not node.isdigit():
+        if not node.isdecimal():
             name, node = cells[columns[-1]], ""
         rows.append(
             {
@@ -125,3 +127,9 @@ def parse_table(text: str) -> list[dict[str, Any]]:
             }
         )
     return rows
+
+
+def _column_pattern(column: str) -> str:
+    if "%" in column:
+        return r"\S+%"
+    return r"\d+" if column == "times called" else rf"-?{_NUMBER}"

@@ -24,6 +24,9 @@ PROCESSES = 3
 PAIRED_BUDGET_S = 30
 # Of the time that an item may take, the share after which a comparison starts no further process.
 _TIMING_SHARE = 0.6
+# The share that may go to waiting for a hot phone, which is billed like any other time.
+_SETTLE_SHARE = 0.25
+_SETTLE_POLL_S = 2
 
 
 class Bench:
@@ -43,7 +46,8 @@ class Bench:
     def measure(self, args: dict[str, Any], out: Path, share_s: float) -> dict[str, Any]:
         subjects = args["subjects"]
         flags = [self._stage(subject, 0, f"s{index}") for index, subject in enumerate(subjects)]
-        before, started = self.adb.state(), time.monotonic()
+        before = self._settle(min(args["settle_s"], share_s * _SETTLE_SHARE))
+        started = time.monotonic()
         budget_s = min(args["budget_s"] or PAIRED_BUDGET_S, share_s * _TIMING_SHARE)
         rounds: list[list[dict[str, Any]]] = []
         order = random.sample(range(len(subjects)), len(subjects))
@@ -53,8 +57,13 @@ class Bench:
                 i: self._run(subjects[i], flags[i] + benchmark.timing_flags(args["runs"])) for i in order
             }
             rounds.append([benchmark.as_process(reports[i]) for i in sorted(order)])
-        after = self.adb.state()
-        status = max(before["thermal_status"] or 0, after["thermal_status"] or 0)
+        after = self._state()
+        status = max(state.get("thermal_status") or 0 for state in (before, after))
+        warnings = [f"the phone was throttling (thermal status {status} of 6)"] if status else []
+        if not (before and after):
+            warnings.append("the phone's state could not be read, so it may have been throttling")
+        # A layer pass that hangs must not take the time of the next items.
+        self.adb.deadline = min(self.adb.deadline, time.monotonic() + share_s)
         return {
             "subjects": [
                 {
@@ -68,8 +77,23 @@ class Bench:
             "interleaved": False,
             "state": {"before": before, "after": after},
             "telemetry": {},
-            "warnings": [f"the phone was throttling (thermal status {status} of 6)"] if status else [],
+            "warnings": warnings,
         }
+
+    def _state(self) -> dict[str, Any]:
+        try:
+            return self.adb.state()
+        except WorkError as error:
+            print(error, flush=True)
+            return {}
+
+    def _settle(self, limit_s: float) -> dict[str, Any]:
+        """The phone's state, once it has stopped throttling or the time is up."""
+        end = time.monotonic() + limit_s
+        while (state := self._state()).get("thermal_status") and (left_s := end - time.monotonic()) > 0:
+            print(f"waiting for the phone to cool (thermal status {state['thermal_status']})", flush=True)
+            time.sleep(min(_SETTLE_POLL_S, left_s))
+        return state
 
     def invoke(self, subject: dict[str, Any], out: Path) -> dict[str, Any]:
         names = [f"outputs{n}.bin" for n in range(benchmark.batch_count(self._file(subject["inputs"])))]
@@ -85,7 +109,7 @@ class Bench:
             report = self._run(subject, flags + benchmark.layer_flags(info.name))
             if self.adb.run(["test", "-s", info.name])[1] == 0:
                 self.adb.pull(info.name, info)
-        except WorkError as error:  # the timed runs are paid for, and stand without the layers
+        except Exception as error:  # noqa: BLE001 - the timed runs are paid for, and stand without the layers
             return {"problem": str(error)}
         return {"rows": report.rows, "runtime_info": info.name if info.exists() else None}
 
@@ -142,7 +166,7 @@ def main(payload: Path, results: Path, scratch: Path) -> int:
             else:
                 value = bench.invoke(item["args"], out)
             outcome: dict[str, Any] = {"value": {**value, "phone": phone}}
-        except (WorkError, OSError) as error:
+        except Exception as error:  # noqa: BLE001 - it is this item's outcome, and the next items still run
             print(error, flush=True)
             outcome, failed = {"problem": problem_of(error)}, True
         (out / "outcome.tmp").write_text(json.dumps({**outcome, "name": item["name"]}))

@@ -10,7 +10,7 @@ from airflow.sdk import BaseHook
 from airflow_edge_provider.devices.device_farm.api import CLIENT_CONFIG, DeviceFarm, default_client
 from airflow_edge_provider.devices.device_farm.device import PhoneDevice
 from airflow_edge_provider.devices.device_farm.phone import REGION, Listing, Phone
-from airflow_edge_provider.errors import InputError, require
+from airflow_edge_provider.errors import DeviceOfflineError, InputError, require
 from airflow_edge_provider.hooks.connections import aget_connection, get_connection
 from airflow_edge_provider.steps.base import validated
 
@@ -57,7 +57,7 @@ def _client(connection: Any) -> Any:
             f"the connection {connection.conn_id!r} has the type {connection.conn_type}",
             "set aws_conn_id to a connection of the type aws",
         )
-    from botocore.exceptions import BotoCoreError, ClientError
+    from botocore import exceptions
 
     amazon = require("airflow.providers.amazon.aws.hooks.base_aws", "aws")
     settings = amazon.AwsConnectionWrapper(conn=connection, region_name=REGION)
@@ -75,7 +75,11 @@ def _client(connection: Any) -> Any:
                 else CLIENT_CONFIG,
             )
         )
-    except (BotoCoreError, ClientError) as error:
+    except (exceptions.ConnectionError, exceptions.HTTPClientError) as error:  # while assuming a role
+        raise DeviceOfflineError(
+            f"cannot reach AWS: {error}", "check the network; then run it again"
+        ) from error
+    except (exceptions.BotoCoreError, exceptions.ClientError) as error:
         raise InputError(
             f"the connection {connection.conn_id!r} gives no credentials: {error}",
             "check its keys, role and profile",

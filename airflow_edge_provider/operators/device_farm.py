@@ -8,7 +8,16 @@ from typing import Any
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.operators.profile import ProfileOperator
 
-_ADDRESS = ("phone", "os_version", "project_arn", "aws_conn_id", "benchmark_model", "libraries", "test_host")
+_ADDRESS = (
+    "phone",
+    "os_version",
+    "project_arn",
+    "aws_conn_id",
+    "benchmark_model",
+    "libraries",
+    "test_host",
+    "billing_method",
+)
 
 
 class DeviceFarmProfileOperator(ProfileOperator):
@@ -23,7 +32,8 @@ class DeviceFarmProfileOperator(ProfileOperator):
     :param aws_conn_id: An ``aws`` connection. Default: boto3's usual chain.
     :param benchmark_model: Path or URL of benchmark_model for Android. Default: the official nightly build.
     :param libraries: Paths or URLs of an external delegate and what it loads.
-    :param test_host: The Device Farm host that drives the phone. Default: ``amazon_linux_2``.
+    :param test_host: The Device Farm host that drives the phone. Default: AWS picks one that fits.
+    :param billing_method: ``metered`` (default), or ``unmetered`` to use the account's prepaid slots.
     """
 
     template_fields: Sequence[str] = (*ProfileOperator.template_fields, *_ADDRESS)
@@ -38,6 +48,7 @@ class DeviceFarmProfileOperator(ProfileOperator):
         benchmark_model: str | None = None,
         libraries: Sequence[str] | None = None,
         test_host: str | None = None,
+        billing_method: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -48,6 +59,7 @@ class DeviceFarmProfileOperator(ProfileOperator):
         self.benchmark_model = benchmark_model
         self.libraries = libraries
         self.test_host = test_host
+        self.billing_method = billing_method
 
     def address(self) -> dict[str, Any]:
         from airflow_edge_provider.devices.device_farm.phone import Phone

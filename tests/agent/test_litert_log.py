@@ -147,3 +147,20 @@ def test_a_process_that_did_not_do_as_told_is_an_error(text, code, message):
     assert checked(GPU, APPLIED + TIMINGS, 0).summary
     with pytest.raises(WorkError, match=message):
         checked(GPU, text, code)
+
+
+@pytest.mark.parametrize("gap", ["\t", "   "])
+@given(st.lists(st.from_regex(r"[a-z_]{1,9}(2d)? [0-9]{1,3}", fullmatch=True), min_size=1, max_size=3))
+def test_the_gpu_delegates_kernels_may_end_in_a_number(gap, nodes):
+    kernel = " -> ".join(nodes)
+    header = ["[node type]", "[first]", "[avg ms]", "[%]", "[cdf%]", "[mem KB]", "[times called]", "[Name]"]
+    row = [kernel, "0.265", "0.272", "15.773%", "15.773%", "0.000", "1", f"Delegate/{kernel}:3"]
+    assert litert_log.parse_table(f"= Run Order =\n{gap.join(header)}\n{gap.join(row)}\n") == [
+        {"op_type": kernel, "name": f"Delegate/{kernel}", "node": 3, "ms": 0.272, "calls": 1}
+    ]
+
+
+@given(st.lists(st.sampled_from(["1", "0.5", "nan", "-nan%", "7%", "1e+03", "a", "²", "a:²"]), max_size=8))
+def test_no_row_of_the_table_costs_the_timings(cells):
+    table = "= Run Order =\n[node type]\t[avg ms]\t[%]\t[times called]\t[Name]\n" + "\t".join(cells)
+    assert litert_log.parse(TIMINGS + table).summary == litert_log.parse(TIMINGS).summary

@@ -15,6 +15,7 @@ from pathlib import Path
 REFUSED = {"FLOOR": "Operation is not supported."}
 DEFAULTS = {
     "graph": "",
+    "signature_to_run_for": "",
     "num_runs": 50,
     "min_secs": 1.0,
     "max_secs": 150.0,
@@ -42,7 +43,8 @@ NODE_NAMES = {"GPU": "TfLiteGpuDelegateV2", "NNAPI": "TfLiteNnapiDelegate", "EXT
 
 def install(path, **faults):
     """Write an executable. Faults: ``lacks`` (flags), ``old`` (no median), ``crash_size`` and ``hang_size``
-    (for the model file of that size), ``ms_per_layer`` (report this in place of the clock)."""
+    (for the model file of that size), ``ms_per_layer`` (report this in place of the clock), and
+    ``bad_layers`` (a table and a runtime-info file that make no sense)."""
     path.write_text(f"#!/bin/sh\nFAULTS='{json.dumps(faults)}' exec '{sys.executable}' '{__file__}' \"$@\"\n")
     path.chmod(0o755)
     return path
@@ -75,17 +77,33 @@ def read_flags(faults):
     return flags
 
 
+def split(text, separator):
+    """An empty text has no items, so the shape of a single scalar cannot be written."""
+    return text.split(separator) if text else []
+
+
+def check_signature(interpreter, flags, faults):
+    keys = list(interpreter.get_signature_list())
+    chosen = flags["signature_to_run_for"]
+    if "signature_to_run_for" not in faults.get("lacks", []) and (chosen or len(keys) > 1):
+        if chosen not in keys:
+            fail('Signature not specified or incorrect. Pass one to the flag "--signature_to_run_for"')
+        assert interpreter.get_signature_runner(chosen)._subgraph_index == 0, "only the first is simulated"
+
+
 def read_inputs(interpreter, flags):
     import numpy as np
 
-    names, shapes = flags["input_layer"].split(","), flags["input_layer_shape"].split(":")
+    names, shapes = split(flags["input_layer"], ","), split(flags["input_layer_shape"], ":")
+    if not names:
+        return []
     pairs = [each.split(":") for each in flags["input_layer_value_files"].split(",")]
     details = interpreter.get_input_details()
     if not len(names) == len(shapes) == len(details) or any(len(pair) != 2 for pair in pairs):
         fail("Inputs mismatch")
     values = []
     for name, text, each in zip(names, shapes, details, strict=True):
-        shape = [int(size) for size in text.split(",")]
+        shape = [int(size) for size in split(text, ",")]
         interpreter.resize_tensor_input(each["index"], shape)
         array = np.fromfile(dict(pairs)[name], each["dtype"])
         if array.size != np.prod(shape):
@@ -154,6 +172,14 @@ def write_runtime_info(path, interpreter, operators, delegate, taken):
     Path(path).write_bytes(details.SerializeToString())
 
 
+def unknown_tensor_info():
+    from ai_edge_litert import model_runtime_info_pb2
+
+    details = model_runtime_info_pb2.ModelRuntimeDetails()
+    details.subgraphs.add().nodes.add(id=0, name="ADD", outputs=[99])
+    return details.SerializeToString()
+
+
 def print_table(rows):
     print("============================== Run Order ==============================")
     print("\t[node type]\t  [first]\t [avg ms]\t     [%]\t  [cdf%]\t  [mem KB]\t[times called]\t[Name]")
@@ -173,11 +199,14 @@ def main():
         interpreter = Interpreter(flags["graph"], num_threads=1)
     except ValueError:
         fail(f"Failed to load model {flags['graph']}")
+    check_signature(interpreter, flags, faults)
     inputs = read_inputs(interpreter, flags)
     operators = interpreter._get_ops_details()
     delegate, taken = apply_delegate(flags, operators)
     if flags["export_model_runtime_info"]:
         write_runtime_info(flags["model_runtime_info_output_file"], interpreter, operators, delegate, taken)
+        if faults.get("bad_layers"):  # a node whose output is no tensor of the graph
+            Path(flags["model_runtime_info_output_file"]).write_bytes(unknown_tensor_info())
     interpreter.allocate_tensors()
     init_us = round((time.perf_counter() - started) * 1e6)
     if os.path.getsize(flags["graph"]) == faults.get("crash_size"):
@@ -223,7 +252,12 @@ def main():
         names = {tensor["index"]: tensor["name"] for tensor in interpreter.get_tensor_details()}
         left = [op for op in operators if op["op_name"] in REFUSED]
         rows = [(op["op_name"], 0.5, f"[{names[op['outputs'][0]]}]:{op['index']}") for op in left]
-        if taken:
+        if faults.get("bad_layers"):
+            rows = [("ADD", 1, "[a]:0"), ("ADD", float("inf"), "[b]:1")]
+        elif delegate == NODE_NAMES["GPU"]:  # a row for each kernel, named after the nodes that it fuses
+            kernels = [f"{op['op_name'].lower()} {op['index']} -> relu {op['index'] + 1}" for op in taken]
+            rows += [(kernel, 1, f"Delegate/{kernel}:{number}") for number, kernel in enumerate(kernels)]
+        elif taken:
             rows.append((delegate, len(taken), f"[{names[taken[-1]['outputs'][0]]}]:{len(operators)}"))
         print_table(rows)
     if flags["output_filepath"]:

@@ -69,6 +69,7 @@ class DeviceFarm:
         self._model = botocore.session.get_session().get_service_model("devicefarm")
         self._lock = threading.RLock()
         self._contents, self._hosts, self._threads = {}, {}, []
+        self._waiting = set()  # the runs whose job has no handset yet
         self.served = {}  # by URL path
         self.devices = [
             catalogue_entry("Samsung Galaxy S24 Ultra", "14"),
@@ -87,7 +88,9 @@ class DeviceFarm:
         self.reject_uploads = None  # the fields of a failed upload
         self.ending = None  # the fields with which a run ends, without executing
         self.unlisted_for = 0  # calls of list_runs that see no run yet
-        self.thermal_status = 0
+        self.thermal_status = 0  # or several in turn: see android/dumpsys
+        self.queued_run_status = "SCHEDULING"  # a run may be RUNNING while its job still waits for a handset
+        self.reports_start = True  # real answers can lack "started"
         self.handset_free = threading.Event()
         self.handset_free.set()
         self.benchmark_model = str(benchmark_model.install(folder / "benchmark_model"))
@@ -212,7 +215,11 @@ class DeviceFarm:
         self._one(self.devices, *selection["values"])
         key = str(uuid.uuid4())
         run = {"arn": f"{ACCOUNT}:run:{PROJECT_ID}/{key}", "name": request["name"], "platform": "ANDROID_APP"}
-        run |= {"status": "SCHEDULING", "result": "PENDING", "created": time.time()}
+        run |= {"status": self.queued_run_status, "result": "PENDING", "created": time.time()}
+        run["billingMethod"] = request.get("configuration", {}).get("billingMethod", "METERED")
+        if run["status"] == "RUNNING":
+            run["started"] = time.time()
+        self._waiting.add(run["arn"])
         self.runs.append(run)
         self.requests.append(request)
         package, spec = self._contents[test["testPackageArn"]], self._contents[test["testSpecArn"]]
@@ -228,14 +235,16 @@ class DeviceFarm:
         with self._lock:
             runs = run["status"] != "STOPPING" and not self.ending
             if runs:
-                run.update(status="RUNNING", started=time.time())
+                self._waiting.remove(run["arn"])
+                run.update({"status": "RUNNING"} | ({"started": time.time()} if self.reports_start else {}))
         passed, files = self._hosts[run["arn"]].execute() if runs else (False, {})
         with self._lock:
             ending = dict(self.ending or {"result": "PASSED" if passed else "FAILED"})
             files |= ending.pop("files", {})
             self.served |= {f"{run['arn'][-36:]}-{kind}": content for kind, content in files.items()}
             run.update({"result": "STOPPED"} if run["status"] == "STOPPING" else ending)
-            run.update(status="COMPLETED", deviceMinutes={"total": 0.9, "metered": 0.6, "unmetered": 0.0})
+            minutes = {"total": 0.9, "metered": 0.0, "unmetered": 0.0, run["billingMethod"].lower(): 0.6}
+            run.update(status="COMPLETED", deviceMinutes=minutes)
 
     def list_runs(self, arn, nextToken=None):
         self._project(arn)
@@ -255,9 +264,10 @@ class DeviceFarm:
 
     def list_jobs(self, arn):
         run = self._one(self.runs, arn)
+        waits = arn in self._waiting and run["status"] == "RUNNING"
         job = {
             "arn": arn.replace(":run:", ":job:") + "/00000",
-            "status": run["status"],
+            "status": "PENDING_DEVICE" if waits else run["status"],
             "result": run["result"],
         }
         return {"jobs": [] if run["result"] == "SKIPPED" else [job]}
@@ -298,7 +308,7 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(content)
 
     def do_POST(self):
-        operation = self.headers["X-Amz-Target"].removeprefix("DeviceFarm_20150623.")
+        operation = self.headers.get("X-Amz-Target", "").removeprefix("DeviceFarm_20150623.")
         self._answer(
             lambda farm, _, body: farm.handle(operation, json.loads(body), self.headers["Authorization"])
         )

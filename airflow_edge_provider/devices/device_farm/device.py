@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -22,6 +21,7 @@ from airflow_edge_provider.devices.device_farm.runs import QUEUED, Runs, console
 from airflow_edge_provider.errors import DeviceOfflineError, EdgebenchError, InputError, JobError
 from airflow_edge_provider.jobs import Job, JobResult, JobState, JobStatus
 from airflow_edge_provider.records import DeviceInfo, RuntimeInfo
+from airflow_edge_provider.scratch import scratch_folder
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class PhoneDevice(Device):
 
     @cached_property
     def _runs(self) -> Runs:
-        return Runs(api.DeviceFarm(self._client()), self.phone.project_arn)
+        return Runs(api.DeviceFarm(self._client()), self.phone)
 
     @cached_property
     def _listing(self) -> Listing:
@@ -95,8 +95,8 @@ class PhoneDevice(Device):
 
     def _upload(self, job: Job, stem: str, files: FileSource) -> list[str]:
         kinds = {"apk": "ANDROID_APP", "zip": "APPIUM_PYTHON_TEST_PACKAGE", "yml": "APPIUM_PYTHON_TEST_SPEC"}
-        with tempfile.TemporaryDirectory(prefix="edgebench-") as folder:
-            paths = {suffix: Path(folder, f"{stem}.{suffix}") for suffix in kinds}
+        with scratch_folder() as folder:
+            paths = {suffix: folder / f"{stem}.{suffix}" for suffix in kinds}
             package.write_package(paths["zip"], job, files, self.phone, self._listing)
             package.write_spec(paths["yml"], self.phone)
             write_apk(paths["apk"])
@@ -123,8 +123,8 @@ class PhoneDevice(Device):
         run = self._runs.find(job_id)
         if run is None:
             return JobStatus(state="gone")
-        status = run["status"]
-        if overdue(run):
+        status = self._runs.status(run)
+        if overdue(run, waiting=status in QUEUED):
             self._runs.stop(run)
         state: JobState = "done" if status == "COMPLETED" else "waiting" if status in QUEUED else "running"
         offset = _STATUSES.index(status) if status in _STATUSES else log_offset

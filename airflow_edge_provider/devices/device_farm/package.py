@@ -16,8 +16,8 @@ from airflow_edge_provider.devices.base import FileSource
 from airflow_edge_provider.devices.device_farm.phone import Listing, Phone
 from airflow_edge_provider.errors import InputError, StoreError
 from airflow_edge_provider.jobs import Job
-from airflow_edge_provider.store.backend import without_secrets
 from airflow_edge_provider.store.sources import download
+from airflow_edge_provider.urls import without_secrets
 
 RUNNERS = ("measure:run", "litert_driver:invoke")
 RESULTS = "edgebench"  # the folder of the outcomes, in the host's log directory
@@ -47,7 +47,8 @@ def write_spec(path: Path, phone: Phone) -> None:
         f'python3 -m edgebench_agent.litert_phone tests "$DEVICEFARM_LOG_DIR/{RESULTS}"'
     )
     phases = {
-        "install": "devicefarm-cli use python 3.12",
+        # A newer host may drop this version. Its own Python will do: the agent needs only 3.8.
+        "install": "devicefarm-cli use python 3.12 || python3 --version",
         "pre_test": "adb version",
         "test": test,
         "post_test": "true",

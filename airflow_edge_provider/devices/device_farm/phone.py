@@ -40,7 +40,10 @@ class Phone(BaseModel):
     )
     libraries: list[Text] = Field([], description="Paths or URLs of an external delegate and what it loads.")
     test_host: Literal["amazon_linux_2", "amazon_linux_2023", "default"] = Field(
-        "amazon_linux_2", description="The Device Farm host that drives the phone."
+        "default", description="The host that drives the phone. Default: AWS picks one for its Android."
+    )
+    billing_method: Literal["metered", "unmetered"] = Field(
+        "metered", description="metered pays by the minute; unmetered uses the account's prepaid slots."
     )
 
     @field_validator("project_arn")

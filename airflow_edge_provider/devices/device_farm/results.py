@@ -14,7 +14,7 @@ from airflow_edge_provider.agent.task import tail
 from airflow_edge_provider.devices.device_farm import api
 from airflow_edge_provider.devices.device_farm.package import RESULTS
 from airflow_edge_provider.devices.device_farm.runs import Run, console_url, overdue
-from airflow_edge_provider.errors import JobError
+from airflow_edge_provider.errors import EdgebenchError, JobError
 from airflow_edge_provider.jobs import Outcome, Problem
 
 _MEMBER = re.compile(rf"(?:^|/){RESULTS}/(\d+)/(\w[\w.]*)$")
@@ -44,7 +44,10 @@ def collect(farm: api.DeviceFarm, run: Run, folder: Path) -> tuple[Outcomes, Pat
             if farm.download(job["arn"], "CUSTOMER_ARTIFACT", archive):
                 _unpack(archive, folder / "out")
                 break
-        farm.download(job["arn"], "TESTSPEC_OUTPUT", log)
+        try:
+            farm.download(job["arn"], "TESTSPEC_OUTPUT", log)
+        except EdgebenchError as error:  # the results stand without it
+            log.write_text(error.cause)
     otherwise = Outcome(folder / "out", problem=_fate(run, job, log))
     facts = {
         "run_arn": run["arn"],
@@ -53,7 +56,10 @@ def collect(farm: api.DeviceFarm, run: Run, folder: Path) -> tuple[Outcomes, Pat
     }
     found = {}
     for path in folder.glob("out/*/outcome.json"):
-        outcome = json.loads(path.read_text())
+        try:
+            outcome = json.loads(path.read_text())
+        except ValueError:  # its item gets the run's own problem, and the other items stand
+            continue
         problem = None
         if "problem" in outcome:
             cause = f"{outcome['problem']['cause']}\nThe run: {console_url(run)}"
@@ -78,7 +84,8 @@ def _unpack(archive: Path, folder: Path) -> None:
 
 def _fate(run: Run, job: dict[str, Any], log: Path) -> Problem:
     result, link = run.get("result"), f"\nThe run: {console_url(run)}"
-    if result == "STOPPED" and (missed := overdue(run)):
+    # A job that never got a handset has no log. Real jobs can lack a start time either way.
+    if result == "STOPPED" and (missed := overdue(run, waiting=not log.stat().st_size)):
         cause = "no handset became free in time" if missed == "start" else "the run did not end in time"
         remedy = "run it again later, or choose a phone that is HIGHLY_AVAILABLE"
         return Problem(kind="timeout", cause=f"{cause}, so it was stopped{link}", remedy=remedy)

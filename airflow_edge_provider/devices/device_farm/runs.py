@@ -11,7 +11,7 @@ from typing import Any
 
 from airflow_edge_provider.devices.device_farm import api
 from airflow_edge_provider.devices.device_farm.package import job_minutes
-from airflow_edge_provider.devices.device_farm.phone import REGION
+from airflow_edge_provider.devices.device_farm.phone import REGION, Phone
 from airflow_edge_provider.errors import JobError
 from airflow_edge_provider.jobs import Job
 
@@ -34,11 +34,11 @@ def run_name(job: Job, stem: str) -> str:
     return f"edgebench {stem} (start within {job.lock_timeout_s:.0f} s{end})"
 
 
-def overdue(run: Run) -> str | None:
+def overdue(run: Run, waiting: bool) -> str | None:
     """Which of the deadlines in its name the run has missed: ``start`` or ``end``."""
     age_s = (datetime.now(UTC) - run["created"]).total_seconds()
     for what, limit_s in re.findall(r"(start|end) within (\d+) s", run["name"]):
-        if age_s > int(limit_s) and (what == "end" or run["status"] in QUEUED or not run.get("started")):
+        if age_s > int(limit_s) and (what == "end" or waiting):
             return what
     return None
 
@@ -49,9 +49,10 @@ def console_url(run: Run) -> str:
 
 
 class Runs:
-    def __init__(self, farm: api.DeviceFarm, project_arn: str) -> None:
+    def __init__(self, farm: api.DeviceFarm, phone: Phone) -> None:
         self.farm = farm
-        self._project_arn = project_arn
+        self._project_arn = phone.project_arn
+        self._billing_method = phone.billing_method.upper()
         self._arns: dict[str, str] = {}
 
     def find(self, job_id: str) -> Run | None:
@@ -66,6 +67,13 @@ class Runs:
                 self._arns[job_id] = run["arn"]
                 return run
         return None
+
+    def status(self, run: Run) -> str:
+        """The run's status; or its job's while that waits for a handset, which a run need not show."""
+        if run["status"] not in ("PREPARING", "RUNNING"):
+            return run["status"]
+        job = next(self.farm.each("list_jobs", "jobs", arn=run["arn"]), {"status": "PENDING"})
+        return job["status"] if job.get("status") in QUEUED else run["status"]
 
     def _discarded(self, run: Run) -> bool:
         """A run stays in the console for good. Stopped and without its uploads, it is given up."""
@@ -84,6 +92,7 @@ class Runs:
                     "filters": [{"attribute": "ARN", "operator": "IN", "values": [device_arn]}],
                     "maxDevices": 1,
                 },
+                configuration={"billingMethod": self._billing_method},
                 executionConfiguration={"jobTimeoutMinutes": job_minutes(job), "videoCapture": False},
             )["run"]
         except api.NoAnswerError as error:

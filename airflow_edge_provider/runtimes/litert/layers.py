@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 from airflow_edge_provider.errors import require
@@ -25,6 +26,7 @@ def read_rows(rows: list[dict[str, Any]], unit: str) -> list[Layer]:
         delegated = not builtin and "delegate" in f"{op_type} {name}".lower()
         if name.startswith("Delegate"):  # a fused kernel has no name but its number
             name = f"{op_type.removeprefix('Delegate/')}:{row['node']}"
+            op_type = re.sub(r" \d+\b", "", op_type)  # the GPU's "convolution_2d 0 -> relu 1"
         layers.append(
             Layer(
                 name=name,
@@ -36,15 +38,18 @@ def read_rows(rows: list[dict[str, Any]], unit: str) -> list[Layer]:
     return layers
 
 
-def read_placement(runtime_info: bytes, unit: str) -> list[Layer] | None:
-    """Every layer of the model with its compute unit, from the program's runtime-info file."""
+def read_placement(runtime_info: Path, unit: str) -> list[Layer] | None:
+    """Every layer of the model with its compute unit; None where the runtime-info file cannot be read."""
     from google.protobuf.message import DecodeError
 
     messages = require("ai_edge_litert.model_runtime_info_pb2", "tflite")
     try:
-        graph = messages.ModelRuntimeDetails.FromString(runtime_info).subgraphs[0]
-    except (DecodeError, IndexError):
+        return _placed(messages.ModelRuntimeDetails.FromString(runtime_info.read_bytes()).subgraphs[0], unit)
+    except (OSError, DecodeError, LookupError):
         return None
+
+
+def _placed(graph: Any, unit: str) -> list[Layer]:
     edges = {edge.id: edge for edge in graph.edges}
     delegates = {
         node.id: node.delegate_node_details.delegate_name

@@ -56,7 +56,13 @@ def _facts(schema: Any, model: Any, size_bytes: int) -> ModelFacts:
         else:
             layers += 1
 
-    signature = next((each for each in model.signatureDefs or [] if each.subgraphIndex == 0), None)
+    # The first subgraph is the one that runs, so its signature comes first.
+    signatures = sorted(model.signatureDefs or [], key=lambda entry: entry.subgraphIndex)
+    signature = signatures[0] if signatures and signatures[0].subgraphIndex == 0 else None
+    if signatures and not signature:
+        raise InputError(
+            "none of the model's signatures is its first subgraph", "convert it with one signature"
+        )
     specs: dict[str, list[TensorSpec]] = {"inputs": [], "outputs": []}
     quantization = {}
     for side, found in specs.items():
@@ -71,11 +77,14 @@ def _facts(schema: Any, model: Any, size_bytes: int) -> ModelFacts:
             if (scaled := tensor.quantization) and scaled.scale is not None and len(scaled.scale):
                 zero_point = next(iter(_dims(scaled.zeroPoint)), 0)
                 quantization[name] = {"scale": float(scaled.scale[0]), "zero_point": zero_point}
+    details: dict[str, Any] = {"layers": layers, "weight_dequantizes": unpacked, "quantization": quantization}
+    if len(signatures) > 1:
+        details["signatures"] = [(entry.signatureKey or b"").decode() for entry in signatures]
     return ModelFacts(
         precision=weights.most_common(1)[0][0] if weights else "fp32",
         input_specs=specs["inputs"],
         output_specs=specs["outputs"],
-        details={"layers": layers, "weight_dequantizes": unpacked, "quantization": quantization},
+        details=details,
     )
 
 

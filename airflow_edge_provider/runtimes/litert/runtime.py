@@ -47,16 +47,24 @@ class LiteRT(Runtime):
         self.refuse(options, "streams", "tensorrt_version")
         target = (options.target or "cpu").lower()
         delegate, library, settings = _choose_delegate(target, options.target_options, on_phone)
-        if strings := [spec.name for spec in artifact.input_specs if spec.dtype == "string" and on_phone]:
-            raise InputError(f"a phone cannot take the string input {strings[0]!r}", "tokenize beforehand")
+        if on_phone:
+            _check_phone_inputs(artifact)
         threads = options.threads or (PHONE_THREADS if on_phone else device.hardware.get("cores") or 1)
         warnings = []
         if delegate == "nnapi" and "nnapi_accelerator_name" not in settings:
             warnings.append(
                 "NNAPI chooses its own processor; set nnapi_accelerator_name to be sure of an NPU"
             )
+        signature = {}
+        if signatures := artifact.details.get("signatures"):
+            signature = {"signature": signatures[0]}
+            warnings.append(
+                f"only the signature {signatures[0]} was run, not {', '.join(signatures[1:])}; "
+                "convert another on its own to measure it"
+            )
         return Setup(
             args={
+                **signature,
                 "input_names": [spec.name for spec in artifact.input_specs],
                 "output_names": [spec.name for spec in artifact.output_specs],
                 "threads": threads,
@@ -72,6 +80,7 @@ class LiteRT(Runtime):
                 "target_options": options.target_options,
                 "threads": threads,
                 "shapes": shapes,
+                **signature,
             },
             warnings=warnings,
             max_samples=PHONE_SAMPLES if on_phone else None,
@@ -84,10 +93,13 @@ class LiteRT(Runtime):
         delegation = subject["processes"][0].get("delegation", {})
         placement = None
         if raw.get("runtime_info"):
-            placement = read_placement((outcome.folder / raw["runtime_info"]).read_bytes(), unit)
+            placement = read_placement(outcome.folder / raw["runtime_info"], unit)
         counts = count_layers(artifact, unit, placement, delegation)
         fallback = [layer.name for layer in placement or [] if unit != CPU and layer.compute_unit == CPU]
-        warnings = [f"no layer times: {raw['problem']}"] if raw.get("problem") else []
+        warnings = []
+        if raw and not raw.get("rows"):
+            problem = raw.get("problem", "benchmark_model printed no table that can be read")
+            warnings.append(f"no layer times: {problem}")
         if not counts:
             warnings.append("layers per compute unit are unknown; they need a recent benchmark_model")
         if any(each.get("summary") and each["summary"]["median"] is None for each in subject["processes"]):
@@ -135,6 +147,18 @@ class LiteRT(Runtime):
         program = info.details.get("benchmark_model")
         return f"{info.version}, " + (
             f"layers from {program}" if program else "no benchmark_model for layer times"
+        )
+
+
+def _check_phone_inputs(artifact: Artifact) -> None:
+    """Refuse the inputs that benchmark_model cannot be given, before a run is paid for."""
+    specs = artifact.input_specs
+    if strings := [spec.name for spec in specs if spec.dtype == "string"]:
+        raise InputError(f"a phone cannot take the string input {strings[0]!r}", "tokenize beforehand")
+    if [spec.shape for spec in specs] == [[]]:
+        raise InputError(
+            "a phone cannot run a model whose only input is a scalar",
+            f"export the model with the shape [1] for {specs[0].name!r}",
         )
 
 

@@ -109,3 +109,29 @@ def test_the_test_ends_before_the_cap_even_below_the_lowest_that_aws_takes(
     asyncio.run(phone().start(Job(items=[], timeout_s=timeout_s), None))
     assert farm.requests[0]["executionConfiguration"]["jobTimeoutMinutes"] == minutes
     assert farm.plans[0]["time_limit_s"] == own_limit_s
+
+
+def test_the_wait_for_a_handset_is_the_jobs_whatever_the_run_says(farm, phone, step, run_step):
+    farm.handset_free.clear()
+    farm.queued_run_status = "RUNNING"
+    with pytest.raises(JobError, match="no handset became free in time"):
+        run_step(step, phone(), lock_timeout_s=1, expires_at=time.time() + 20)
+
+
+def test_a_job_that_has_its_handset_is_not_stopped_for_waiting(farm, phone, model, run_step, store, journal):
+    farm.reports_start = False
+    job_id = submit(ProfileStep.of(model=model, processes=50), store, phone(), journal)
+    while farm.runs[0]["status"] != "RUNNING":
+        time.sleep(0.01)
+    farm.runs[0]["created"] -= 86400
+    assert (asyncio.run(phone().poll(job_id)).state, farm.calls["stop_run"]) == ("running", 0)
+
+
+@pytest.mark.parametrize(
+    ("address", "billed"), [({}, "METERED"), ({"billing_method": "unmetered"}, "UNMETERED")]
+)
+def test_prepaid_slots_are_used_when_asked_for_and_aws_chooses_the_host(address, billed, farm, phone):
+    farm.handset_free.clear()
+    asyncio.run(phone(**address).start(Job(items=[]), None))
+    assert farm.runs[0]["billingMethod"] == billed
+    assert any(b"android_test_host: default" in content for content in farm._contents.values())

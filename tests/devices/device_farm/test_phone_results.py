@@ -1,8 +1,10 @@
 """What a run measures, through real boto3, the real package and the real spec."""
 
 import hashlib
+import io
 import json
 import logging
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +15,7 @@ from airflow_edge_provider.steps.base import Plan, Step, part
 from airflow_edge_provider.steps.invoke import InvokeStep
 from airflow_edge_provider.steps.profile import ProfileStep
 from tests.standins import benchmark_model
-from tests.standins.device_farm import PROJECT_ID
+from tests.standins.device_farm import PROJECT_ID, Refusal
 from tests.standins.tflite_models import WEIGHTS, WIDTH, write_tflite
 
 
@@ -47,7 +49,9 @@ def test_a_profile_holds_the_phone_and_the_run(farm, phone, run_step, tmp_path, 
     program = benchmark_model.install(tmp_path / "benchmark_model", ms_per_layer=1)
     model = write_tflite(tmp_path / "it's a $(model).tflite", ["FULLY_CONNECTED", "TANH", "FLOOR"])
     farm.thermal_status = 2
-    profile = run_step(ProfileStep.of(model=model, target="gpu", runs=7), phone(benchmark_model=program))
+    profile = run_step(
+        ProfileStep.of(model=model, target="gpu", runs=7, settle_s=0), phone(benchmark_model=program)
+    )
 
     # The stand-in's profiled pass is three times as slow.
     assert profile.latency_ms.median == pytest.approx(3, abs=0.01)
@@ -59,7 +63,11 @@ def test_a_profile_holds_the_phone_and_the_run(farm, phone, run_step, tmp_path, 
     )
     assert profile.layers_by_compute_unit == {"GPU": 2, "CPU": 1}
     assert profile.cpu_fallback_layers == ["scores"]
-    assert [(layer.compute_unit, layer.ms) for layer in profile.slowest_layers] == [("GPU", 2), ("CPU", 0.5)]
+    assert [(layer.op_type, layer.compute_unit, layer.ms) for layer in profile.slowest_layers] == [
+        ("fully_connected -> relu", "GPU", 1),
+        ("tanh -> relu", "GPU", 1),
+        ("FLOOR", "CPU", 0.5),
+    ]
     assert profile.details["delegate_refusals"] == ["FLOOR: Operation is not supported."]
     assert profile.device.os == "Android 14"
     state = profile.device_state
@@ -174,3 +182,63 @@ def test_the_log_of_an_errored_run_is_fetched(farm, phone, model, run_step):
     with pytest.raises(JobError, match=r"(?s)ERRORED.*Device went offline.*adb: gone"):
         run_step(ProfileStep.of(model=model), phone())
     assert farm.uploads == {}
+
+
+def test_layers_state_and_log_that_cannot_be_read_do_not_cost_the_timings(
+    farm, phone, model, run_step, tmp_path, monkeypatch
+):
+    program = benchmark_model.install(tmp_path / "benchmark_model", ms_per_layer=1, bad_layers=True)
+    farm.thermal_status = "0 gone"
+    served = farm.get
+
+    def without_the_log(key):
+        if key.endswith("TESTSPEC_OUTPUT"):
+            raise Refusal("InternalError", "", 500)
+        return served(key)
+
+    monkeypatch.setattr(farm, "get", without_the_log)
+    profile = run_step(ProfileStep.of(model=model, target="gpu", processes=1), phone(benchmark_model=program))
+    assert profile.latency_ms.median == pytest.approx(2, abs=0.01)
+    assert (profile.slowest_layers, profile.layers_by_compute_unit) == (None, {"GPU": 2})
+    assert "no layer times" in str(profile.warnings) and "state could not be read" in str(profile.warnings)
+
+
+def test_a_damaged_outcome_costs_only_its_own_model(farm, phone, model, run_step):
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        archive.writestr("edgebench/0/outcome.json", '{"value": {"subj')
+        problem = {"kind": "failed", "cause": "its own cause", "remedy": ""}
+        archive.writestr("edgebench/1/outcome.json", json.dumps({"name": "1/measure", "problem": problem}))
+    farm.ending = {"result": "FAILED", "files": {"CUSTOMER_ARTIFACT": content.getvalue()}}
+    step = Together(models=[model, model])
+    run_step(step, phone())
+    assert "without this result" in step.errors[0] and "its own cause" in step.errors[1]
+
+
+@pytest.mark.parametrize(("settle_s", "status"), [(0, 2), (30, 0)])
+def test_a_hot_phone_gets_settle_s_to_cool(settle_s, status, farm, phone, model, run_step):
+    farm.thermal_status = "2 0"
+    profile = run_step(ProfileStep.of(model=model, processes=1, layers=False, settle_s=settle_s), phone())
+    assert profile.device_state["thermal_status"] == status
+
+
+def test_of_several_signatures_the_first_subgraphs_runs_and_the_record_says_so(phone, run_step, tmp_path):
+    model = write_tflite(tmp_path / "m.tflite", more=["encode"])
+    for device in (phone(), "local"):
+        invocation = run_step(InvokeStep.of(model=model), device)
+        assert invocation.settings["signature"] == "serving_default"
+        assert any("serving_default" in warning and "encode" in warning for warning in invocation.warnings)
+
+
+def test_a_lone_scalar_input_is_refused_for_free_on_a_phone_and_runs_on_a_board(
+    farm, phone, run_step, tmp_path, monkeypatch
+):
+    model = write_tflite(tmp_path / "m.tflite", ["TANH"], size=())
+    with pytest.raises(InputError, match="only input is a scalar"):
+        run_step(ProfileStep.of(model=model), phone())
+    assert not farm.runs
+    np.savez(tmp_path / "in.npz", **{"pixels:0": np.float32(0.5)})
+    invocation = run_step(InvokeStep.of(model=model, inputs=tmp_path / "in.npz"))
+    assert np.load(invocation.uri)["scores"].item() == pytest.approx(np.tanh(0.5), abs=1e-5)
+    monkeypatch.setenv("PATH", str(Path(farm.benchmark_model).parent), prepend=":")
+    assert run_step(ProfileStep.of(model=model, processes=1, runs=5, settle_s=0)).slowest_layers

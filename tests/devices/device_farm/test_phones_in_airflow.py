@@ -3,7 +3,8 @@ import json
 
 import pytest
 
-from airflow_edge_provider.errors import InputError
+from airflow_edge_provider.errors import DeviceOfflineError, InputError
+from tests.standins.device_farm import Refusal
 
 
 def connection(farm, **fields):
@@ -59,3 +60,30 @@ def test_the_example_dag_converts_defers_and_profiles(farm, airflow, cnn):
     assert profile["layers_by_compute_unit"] == {"GPU": run.xcom("convert")["details"]["layers"]}
     assert "DEFERRED" in run.output.upper()
     assert (len(farm.runs), farm.uploads, farm.keys) == (1, {}, {"from-connection"})
+
+
+def test_a_trigger_that_loses_aws_reports_the_phone_as_offline(farm, phone):
+    from airflow_edge_provider import errors
+    from airflow_edge_provider.triggers.job import JobTrigger
+
+    async def first_event():
+        return await anext(JobTrigger(address=phone().phone.model_dump(), job_id="job").run())
+
+    farm.faults["list_runs"] = [Refusal("", "", None)] * 100
+    problem = asyncio.run(first_event()).payload["problem"]
+    assert getattr(errors, problem["kind"]).status == "offline"
+
+
+def test_losing_aws_while_assuming_a_role_is_offline_too(farm, monkeypatch):
+    from airflow_edge_provider.hooks import DeviceFarmHook
+
+    extra = {
+        "endpoint_url": farm.url,
+        "role_arn": "arn:aws:iam::123456789012:role/lab",
+        "config_kwargs": {"retries": {"total_max_attempts": 1}},
+        "service_config": {"sts": {"endpoint_url": farm.url}},
+    }
+    monkeypatch.setenv("AIRFLOW_CONN_LAB", connection(farm, extra=extra))
+    farm.faults["POST"] = [Refusal("", "", None)] * 100
+    with pytest.raises(DeviceOfflineError, match="cannot reach"):
+        DeviceFarmHook("lab").list_phones()
