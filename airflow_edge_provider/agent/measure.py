@@ -3,7 +3,7 @@
 Arguments: ``subjects`` (one, or baseline then candidate), ``runs``, ``processes``, ``layers``,
 ``threshold``, ``alpha``, ``budget_s`` and ``settle_s``. The value is::
 
-    {"subjects": [{"processes": [Process, ...], "layers": raw or None}, ...],
+    {"subjects": [{"processes": [Process, ...], "layers": raw or None, "warnings": []}, ...],
      "interleaved": bool, "state": {"before": {}, "after": {}}, "telemetry": {}, "warnings": []}
 
     Process = {"blocks": [[ms, ...], ...], "load_ms", "first_ms", "peak_memory_mb", ...}
@@ -21,11 +21,11 @@ from __future__ import annotations
 import random
 import signal
 import time
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from typing import Any
 
 from . import pairing, state
-from .task import Task, Worker, WorkError, driver
+from .task import Task, Worker, WorkError, driver, optional
 
 PROCESSES = 3
 # A process times for about this many runs, within these bounds in seconds.
@@ -42,29 +42,48 @@ def run(task: Task, args: dict[str, Any]) -> dict[str, Any]:
     subjects = [task.resolve(subject) for subject in args["subjects"]]
     drivers = [driver(subject["runtime"]) for subject in subjects]
     interleave = len(subjects) == 2 and not any(hasattr(module, "time_process") for module in drivers)
-    # Interleaved models meet the same load, so the time is better spent measuring than waiting it out.
-    before, warnings = state.settle(args["settle_s"], task.say, 0 if interleave else state.BUSY_WAIT_S)
-    watch = getattr(drivers[-1], "watch", None)
-    with watch(task) if watch else nullcontext({}) as telemetry:
+    before: dict[str, Any] = {}
+    after: dict[str, Any] = {}
+    telemetry: dict[str, Any] = {}
+    warnings: list[str] = []
+    with optional("the device's state before measuring is unknown", warnings):
+        # Interleaved models meet the same load, so the time is better spent measuring than waiting it out.
+        before, troubles = state.settle(args["settle_s"], task.say, 0 if interleave else state.BUSY_WAIT_S)
+        warnings += troubles
+    watching = ExitStack()
+    if hasattr(drivers[-1], "watch") and subjects[-1].get("watch", True):
+        with optional("no GPU telemetry", warnings):
+            telemetry = watching.enter_context(drivers[-1].watch(task))
+    try:
         rounds, interleaved = _time(task, subjects, args, interleave)
-    after = state.read()
-    layers = []
-    for subject, module in zip(subjects, drivers):
-        # Only the layers show whether an accelerator took any of the model.
-        wanted = args["layers"] or subject.get("accelerated")
-        if wanted:
-            task.say("timing the layers")
-        layers.append(module.layers(task, subject) if wanted else None)
+    finally:
+        with optional("no GPU telemetry", warnings):
+            watching.close()
+    with optional("the device's state after measuring is unknown", warnings):
+        after = state.read()
+        warnings += state.troubles_after(after)
     return {
         "subjects": [
-            {"processes": [each[index] for each in rounds], "layers": layers[index]}
-            for index in range(len(subjects))
+            {"processes": [pair[index] for pair in rounds], **_layers(task, subject, args["layers"])}
+            for index, subject in enumerate(subjects)
         ],
         "interleaved": interleaved,
         "state": {"before": before, "after": after},
         "telemetry": telemetry,
-        "warnings": warnings + state.troubles_after(after),
+        "warnings": warnings,
     }
+
+
+def _layers(task: Task, subject: dict[str, Any], wanted: bool) -> dict[str, Any]:
+    layers, loss = None, "no layer times"
+    warnings: list[str] = []
+    if subject.get("accelerated"):  # only the layers show whether an accelerator took any of the model
+        wanted, loss = True, f"{loss}, and it is unknown which layers the accelerator took"
+    if wanted:
+        task.say("timing the layers")
+        with optional(loss, warnings):
+            layers = driver(subject["runtime"]).layers(task, subject)
+    return {"layers": layers, "warnings": warnings}
 
 
 def _time(

@@ -1,26 +1,33 @@
 """ONNX Runtime on the device, from 1.16 on. It needs numpy, but not the onnx package.
 
-A subject holds ``provider``, ``provider_options`` and ``threads``.
+A subject holds ``provider``, ``provider_options`` and ``threads``. It may hold ``fallbacks`` (providers
+to try before the CPU, with their options), ``environment`` and ``custom_ops``.
 """
 
 from __future__ import annotations
 
 import functools
 import json
+import os
 import re
 import statistics
 import time
 from bisect import bisect_right
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, Callable, Iterable, Iterator, Sequence
 
+from .gpu_telemetry import watch as watch
 from .hardware import module_fingerprint
-from .task import Task, WorkError, run_error
+from .task import Task, WorkError, optional, run_error
 
 if TYPE_CHECKING:
     from .batches import Feed
 
 CPU = "CPUExecutionProvider"
+CUDA = "CUDAExecutionProvider"
+TENSORRT = "TensorrtExecutionProvider"
+XNNPACK = "XnnpackExecutionProvider"
+NVIDIA = (CUDA, TENSORRT)
 _SKIPPED_RUNS = 2
 _LAYER_RUNS, _MIN_LAYER_RUNS, _LAYER_S = 30, 3, 1.0
 _KERNEL = "_kernel_time"
@@ -48,29 +55,79 @@ def probe(settings: dict[str, Any]) -> dict[str, Any]:
     return {"version": onnxruntime.__version__, "details": details}
 
 
-def new_session(subject: dict[str, Any], profile_prefix: str | None = None) -> Any:
+def is_ort_format(path: str | Path) -> bool:
+    try:
+        with open(path, "rb") as stream:
+            return stream.read(8)[4:] == b"ORTM"
+    except OSError:  # whoever reads the model says why it cannot be read
+        return False
+
+
+def register_custom_ops(options: Any, paths: Sequence[str | Path]) -> list[str]:
+    """Register the libraries, and return why some did not load: they may be for another kind of machine."""
+    problems = []
+    for path in map(str, paths):
+        try:
+            options.register_custom_ops_library(path)
+        except Exception as error:  # noqa: BLE001 - its exceptions share no narrower base class
+            problems.append(str(error).replace(path, Path(path).name))
+    if problems and len(problems) == len(paths):
+        raise WorkError(
+            f"no library of custom_ops loads: {'; '.join(problems)}",
+            f"add one that is built for {os.uname().machine} and this ONNX Runtime, "
+            "and install the libraries that it needs",
+            "input",
+        )
+    return problems
+
+
+@functools.lru_cache(maxsize=None)
+def _load_cuda_libraries() -> None:
+    """Those that pip installed are not on the loader's path. ONNX Runtime can find them from 1.21 on."""
     import onnxruntime
 
+    if hasattr(onnxruntime, "preload_dlls"):
+        onnxruntime.preload_dlls()
+
+
+def _import_runtime(subject: dict[str, Any]) -> Any:
+    os.environ.update(subject.get("environment", {}))
+    import onnxruntime
+
+    if subject.get("provider") in NVIDIA:
+        _load_cuda_libraries()
+    return onnxruntime
+
+
+def new_session(subject: dict[str, Any], profile_prefix: str | None = None) -> Any:
+    onnxruntime = _import_runtime(subject)
+    provider = subject.get("provider", CPU)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = subject.get("threads") or 0
     options.log_severity_level = 3
+    if provider == XNNPACK:  # it has a thread pool of its own, which a second one would compete with
+        options.intra_op_num_threads = 1
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if is_ort_format(subject["model"]):  # otherwise the file's suffix decides
+        options.add_session_config_entry("session.load_model_format", "ORT")
     if subject.get("as_written"):
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     if profile_prefix:
         options.enable_profiling, options.profile_file_prefix = True, profile_prefix
-    provider = subject.get("provider", CPU)
-    providers = [(provider, subject.get("provider_options") or {})] + ([] if provider == CPU else [(CPU, {})])
+    unloaded = register_custom_ops(options, subject.get("custom_ops", []))
+    providers = {provider: subject.get("provider_options") or {}, **subject.get("fallbacks", {})}
+    providers.setdefault(CPU, {})
     try:
-        session = onnxruntime.InferenceSession(subject["model"], options, providers=providers)
+        session = onnxruntime.InferenceSession(subject["model"], options, providers=list(providers.items()))
     except Exception as error:  # its exceptions share no narrower base class
-        raise load_error(
-            str(error).replace(subject["model"], "the model"), onnxruntime.__version__
-        ) from error
+        text = "; ".join([str(error).replace(subject["model"], "the model"), *unloaded])
+        raise load_error(text, onnxruntime.__version__) from error
     session.disable_fallback()
     if provider not in session.get_providers():
+        used = session.get_providers()[0].replace(CPU, "the CPU")
         raise WorkError(
-            f"{provider} is installed but did not start, and ONNX Runtime would have used the CPU",
-            "check its driver and libraries on the device; the job's log has the reason",
+            f"{provider} is installed but did not start, and ONNX Runtime would have used {used}",
+            "check target_options, and its driver and libraries on the device; the job's log has the reason",
             "input",
         )
     return session
@@ -87,6 +144,8 @@ def load_error(text: str, version: str) -> WorkError:
     if "bad_alloc" in text or "Failed to allocate" in text:
         return WorkError(f"too little memory to load the model: {text}", "free memory on the device")
     remedy = "use a runtime that has the model's operators and opset, or export it with another opset"
+    if re.search(r"\S+:\S+\(-?\d+\) is not a registered function/op", text):  # of a domain that has a name
+        remedy = "give the library that has this custom operator in custom_ops (--custom-ops libmy_ops.so)"
     return WorkError(f"ONNX Runtime {version} cannot load the model: {text}", remedy, "input")
 
 
@@ -125,10 +184,9 @@ def run_batches(subject: dict[str, Any], batches: Iterable[Feed]) -> Iterator[Fe
 
 
 def prepare(subject: dict[str, Any]) -> Feed:
-    import onnxruntime  # noqa: F401 - its import is not the model's load time
-
     from .batches import Batches
 
+    _import_runtime(subject)  # this is not the model's load time
     return runnable(Batches(Path(subject["inputs"]))[0])
 
 
@@ -139,8 +197,12 @@ def open_session(subject: dict[str, Any], feed: Feed) -> Callable[[], object]:
 def invoke(task: Task, subject: dict[str, Any]) -> dict[str, Any]:
     subject = task.resolve(subject)
     # Only the layers show what an accelerator took, and a check of the CPU's outputs says nothing of it.
-    rows = layers(task, subject) if subject["accelerated"] else []
-    _, warnings = cpu_fallback(rows, subject["provider"])
+    rows: list[dict[str, Any]] = []
+    warnings: list[str] = []
+    if subject["accelerated"]:
+        with optional("it is unknown which layers the accelerator took", warnings):
+            rows = layers(task, subject)
+    warnings += cpu_fallback(rows, subject["provider"])[1]
     task.call("onnxruntime_driver:write_outputs", subject, str(task.out / "outputs.npz"))
     return {"warnings": warnings}
 
@@ -149,13 +211,17 @@ def cpu_fallback(rows: list[dict[str, Any]], provider: str) -> tuple[list[str], 
     """The layers that the provider left to the CPU, and a warning of them. It must take at least one."""
     if rows and not any(row["provider"] == provider for row in rows):
         raise WorkError(
-            f"{provider} took no layer of the model, so the results would be the CPU's",
+            f"{provider} took no layer of the model, so the results would be another provider's",
             "use target cpu, or a precision and static shapes that this provider supports",
             "input",
         )
     fallen = [row["name"] for row in rows if row["provider"] == CPU != provider]
-    names = ", ".join(fallen[:_NAMED_LAYERS]) + (", ..." if len(fallen) > _NAMED_LAYERS else "")
-    return fallen, [f"{len(fallen)} of {len(rows)} layers fell back to the CPU: {names}"] if fallen else []
+    warnings = []
+    for other, title in ((CUDA, "CUDA"), (CPU, "the CPU")):
+        if left := [row["name"] for row in rows if row["provider"] == other != provider]:
+            names = ", ".join(left[:_NAMED_LAYERS]) + (", ..." if len(left) > _NAMED_LAYERS else "")
+            warnings.append(f"{len(left)} of {len(rows)} layers fell back to {title}: {names}")
+    return fallen, warnings
 
 
 def write_outputs(subject: dict[str, Any], path: str) -> None:
@@ -169,6 +235,9 @@ def layers(task: Task, subject: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def trace_layers(subject: dict[str, Any]) -> list[dict[str, Any]]:
+    if subject["provider"] in NVIDIA:
+        # A node returns once its kernels are queued. This makes it wait for them, so that they are timed.
+        os.environ["CUDA_LAUNCH_BLOCKING"] = "1"
     feed = prepare(subject)
     session = new_session(subject, profile_prefix="trace")
     started = time.monotonic()

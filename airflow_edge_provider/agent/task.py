@@ -16,9 +16,9 @@ A driver is the module named after a runtime (``onnxruntime_driver``). It has:
 ``prepare`` and ``open_session``, or ``time_process``
     See ``timing.py`` and ``measure.py``.
 ``watch(task) -> ContextManager[dict]`` (optional)
-    Fills its dict with raw telemetry while the timed runs go on.
+    Fills its dict with raw telemetry while the timed runs go on, unless a subject's ``watch`` is false.
 
-A subject is ``Setup.args`` plus ``runtime`` and the files ``model`` and ``inputs``.
+A subject is ``Setup.args`` plus ``runtime`` and the files ``model``, ``inputs`` and ``custom_ops``.
 """
 
 from __future__ import annotations
@@ -31,11 +31,12 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import suppress
+import traceback
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
-from typing import IO, Any, Callable, Sequence
+from typing import IO, Any, Callable, Iterator, Sequence
 
 _PR_SET_PDEATHSIG = 1
 _LOG_TAIL_BYTES = 2000
@@ -65,6 +66,16 @@ def problem_of(error: BaseException) -> dict[str, str]:
     if isinstance(error, MemoryError):
         return {"kind": "crashed", "cause": "the device ran out of memory", "remedy": _MEMORY_REMEDY}
     return {"kind": "failed", "cause": f"{type(error).__name__}: {error}", "remedy": "see the job's log"}
+
+
+@contextmanager
+def optional(loss: str, warnings: list[str]) -> Iterator[None]:
+    """Around the reading of an extra, such as layers: a failure becomes a warning that says what is lost."""
+    try:
+        yield
+    except Exception as error:  # noqa: BLE001 - no extra is worth the measurement
+        traceback.print_exc()
+        warnings.append(f"{loss}: {problem_of(error)['cause'].partition(chr(10))[0][:300]}")
 
 
 def run_error(error: Exception) -> WorkError:
@@ -169,7 +180,9 @@ class Task:
 
     def resolve(self, subject: dict[str, Any]) -> dict[str, Any]:
         """The subject, with paths for its files."""
-        return {**subject, **{key: str(self.file(subject[key])) for key in ("model", "inputs")}}
+        files = {key: str(self.file(subject[key])) for key in ("model", "inputs")}
+        libraries = [str(self.file(ref)) for ref in subject.get("custom_ops", [])]
+        return {**subject, **files, "custom_ops": libraries}
 
     def keep(self, name: str) -> None:
         """Leave ``out / name`` in the device's cache once it is fetched, so it is never sent back."""

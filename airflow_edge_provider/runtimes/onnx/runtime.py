@@ -5,13 +5,14 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from airflow_edge_provider.agent.onnxruntime_driver import cpu_fallback
+from airflow_edge_provider.agent.onnxruntime_driver import NVIDIA, cpu_fallback
 from airflow_edge_provider.agent.task import WorkError
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.jobs import Outcome
 from airflow_edge_provider.records import Artifact, DeviceInfo, Layer, RuntimeInfo, Shapes
 from airflow_edge_provider.runtimes.base import ModelFacts, Reading, RunOptions, Runtime, Setup
 from airflow_edge_provider.runtimes.onnx import targets, tied
+from airflow_edge_provider.runtimes.tensorrt import telemetry
 
 
 class OnnxRuntime(Runtime):
@@ -32,39 +33,62 @@ class OnnxRuntime(Runtime):
     def set_up(self, artifact: Artifact, options: RunOptions, device: DeviceInfo, shapes: Shapes) -> Setup:
         self.refuse(options, "streams", "tensorrt_version")
         tied.require_fit(artifact, device)
-        available = self.installed(device).details["providers"]
+        installed = self.installed(device)
+        available = installed.details["providers"]
         provider, preset = targets.choose(options.target, available, device.name)
-        chosen = {
-            "provider": provider,
-            "provider_options": preset | options.target_options,
-            "threads": options.threads or device.hardware["cores"],
-        }
+        threads = options.threads or device.hardware["cores"]
+        session = targets.configure(
+            provider,
+            preset | options.target_options,
+            precision=artifact.precision,
+            threads=threads,
+            version=str(installed.version),
+            available=available,
+        )
+        chosen = {"provider": provider, "provider_options": session.provider_options, "threads": threads}
+        lowered = artifact.precision == "fp32" and session.float32_as not in (None, "fp32")
         return Setup(
-            args={**chosen, "accelerated": provider != targets.CPU},
-            settings={"target": options.target or "cpu", **chosen},
+            args={
+                **chosen,
+                "fallbacks": session.fallbacks,
+                "environment": session.environment,
+                "accelerated": provider != targets.CPU,
+                "watch": provider in NVIDIA,
+            },
+            settings={"target": options.target or "cpu", **chosen, "float32_as": session.float32_as},
+            warnings=[f"{provider} computes this fp32 model in {session.float32_as}"] if lowered else [],
         )
 
     def read_measurement(
         self, artifact: Artifact, setup: Setup, subject: dict[str, Any], outcome: Outcome
     ) -> Reading:
+        state, warnings = telemetry.device_state(outcome.value["telemetry"])
         rows = subject["layers"]
         if rows is None:
-            return Reading()
+            return Reading(device_state=state, warnings=warnings)
         provider, options = setup.args["provider"], setup.args["provider_options"]
         try:
-            fallen, warnings = cpu_fallback(rows, provider)
+            fallen, fallback_warnings = cpu_fallback(rows, provider)
         except WorkError as error:
             raise InputError(error.problem["cause"], error.problem["remedy"]) from error
+        timed = targets.times_layers(provider)
+        if not timed:
+            warnings.append(f"no layer times: on {provider} the profiler times only the launch of a layer")
         layers = [
             Layer(
                 name=row["name"],
                 op_type=row["op_type"],
                 compute_unit=targets.compute_unit(row["provider"], options),
-                ms=row["ms"],
+                ms=row["ms"] if timed else None,
             )
             for row in rows
         ]
-        return Reading(layers=layers, cpu_fallback_layers=fallen, warnings=warnings)
+        return Reading(
+            layers=layers,
+            cpu_fallback_layers=fallen,
+            device_state=state,
+            warnings=warnings + fallback_warnings,
+        )
 
     def fits(self, artifact: Artifact, device: DeviceInfo) -> bool:
         return tied.fits(artifact, device)

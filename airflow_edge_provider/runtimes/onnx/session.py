@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from airflow_edge_provider.agent.batches import Feed
 
 
-def run_batches(model: Path, batches: Iterable[Feed]) -> Iterator[Feed]:
+def run_batches(model: Path, batches: Iterable[Feed], custom_ops: Sequence[Path] = ()) -> Iterator[Feed]:
     try:
-        yield from onnxruntime_driver.run_batches({"model": str(model)}, batches)
+        yield from onnxruntime_driver.run_batches({"model": str(model), "custom_ops": custom_ops}, batches)
     except WorkError as error:
         raise Problem.model_validate(error.problem).error("the worker") from error

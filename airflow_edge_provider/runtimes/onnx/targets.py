@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+from airflow_edge_provider.agent.onnxruntime_driver import CUDA, NVIDIA, TENSORRT, XNNPACK
 from airflow_edge_provider.errors import InputError, nearest
 
 SUFFIX = "ExecutionProvider"
@@ -47,6 +48,19 @@ _UNITS = {
 }
 
 
+# Their nodes return once the work is queued, and nothing makes them wait for it.
+_ASYNCHRONOUS = ("NvTensorRTRTX", "MIGraphX", "ROCM", "Dml", "WebGpu", "CANN")
+
+
+class Session(NamedTuple):
+    """What the driver needs to run a model on a provider as it was asked to."""
+
+    provider_options: dict[str, Any]
+    fallbacks: dict[str, dict[str, Any]]  # providers to try before the CPU
+    environment: dict[str, str]
+    float32_as: str | None  # what the model's float32 layers compute in, where that is known
+
+
 def choose(target: str | None, available: Sequence[str], device: str) -> tuple[str, dict[str, Any]]:
     """The provider and its default options. Never another than the one asked for."""
     wanted = (target or "cpu").lower()
@@ -63,6 +77,56 @@ def choose(target: str | None, available: Sequence[str], device: str) -> tuple[s
         f"execution provider {target!r} is not available: {has}",
         f"install an ONNX Runtime build with it there, or {nearest(str(target), [*PRESETS, *available])}",
     )
+
+
+def configure(
+    provider: str,
+    options: dict[str, Any],
+    *,
+    precision: str,
+    threads: int,
+    version: str,
+    available: Sequence[str],
+) -> Session:
+    """Add the options that keep a provider to the precision and the threads. The given ones win."""
+    added: dict[str, Any] = {}
+    fallbacks: dict[str, dict[str, Any]] = {}
+    environment = {}
+    float32_as = "fp32" if provider in (CPU, XNNPACK, *NVIDIA) else None
+    if provider == XNNPACK:
+        added["intra_op_num_threads"] = str(threads)
+    elif provider in NVIDIA:
+        # From Ampere on, NVIDIA's libraries round float32 to TF32's 10 bits unless they are told not to.
+        has_option = tuple(map(int, version.split(".")[:2])) >= (1, 18)
+        exact = {"use_tf32": "0"} if has_option else {}
+        if provider == CUDA:
+            added = exact
+        elif CUDA in available:
+            fallbacks[CUDA] = exact | {key: options[key] for key in options.keys() & {"device_id"}}
+        if _is_on(options.get("use_tf32")):
+            float32_as = "tf32"
+        elif provider == TENSORRT or not has_option:
+            environment["NVIDIA_TF32_OVERRIDE"] = "0"
+        for lower in ("bf16", "fp16", "int8"):
+            if _is_on(options.get(f"trt_{lower}_enable")):
+                float32_as = lower
+    elif provider == f"OpenVINO{SUFFIX}":
+        device, _, suffix = str(options.get("device_type", "")).partition("_")  # GPU_FP16 is the old form
+        if device.startswith("GPU") and not suffix and precision == "fp32":
+            added["precision"] = "FP32"
+        default = "FP16" if device.startswith(("GPU", "NPU")) else ""
+        float32_as = str((added | options).get("precision", suffix or default)).lower()
+        float32_as = float32_as if float32_as in ("fp32", "fp16") else None
+    return Session(added | options, fallbacks, environment, float32_as)
+
+
+def _is_on(value: object) -> bool:
+    return str(value).lower() in ("1", "true")
+
+
+def times_layers(provider: str) -> bool:
+    """Whether the profiler's time for one of the provider's nodes covers the node's work."""
+    return provider.removesuffix(SUFFIX) not in _ASYNCHRONOUS
 
 
 def compute_unit(provider: str, options: dict[str, Any]) -> str:

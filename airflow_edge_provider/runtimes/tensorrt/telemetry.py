@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 # The rail that feeds the whole module, or else the rails that add up to it (AGX Orin, AGX Xavier).
 _TOTAL_RAILS = (
     ("VDD_IN",),
+    ("VIN",),
     ("POM_5V_IN",),
     ("VDD_GPU_SOC", "VDD_CPU_CV", "VIN_SYS_5V0"),
     ("GPU", "CPU", "SOC", "CV", "VDDRQ", "SYS5V"),
@@ -92,12 +93,15 @@ def _nvidia_smi_row(row: Mapping[str, str]) -> Sample:
 
 
 def _tegrastats_line(line: str) -> Sample:
-    rails = {name: int(now) for name, now in re.findall(r"\b(\w+) (\d+)(?:mW)?/\d+(?:mW)?(?= |$)", line)}
+    # A rail's first value is the present one. The mean follows, and in newer releases the peak.
+    rails = {
+        name: int(now) for name, now in re.findall(r"\b(\w+) (\d+)(?:mW)?(?:/\d+(?:mW)?)+(?=\s|$)", line)
+    }
     total = next((names for names in _TOTAL_RAILS if set(names) <= set(rails)), None)
     ram, swap = (re.search(rf"\b{name} (\d+)/(\d+)MB", line) for name in ("RAM", "SWAP"))
     return Sample(
         load_percent=_number(r"GR3D_FREQ (\d+)%", line),
-        clock_mhz=_number(r"GR3D_FREQ \d+%@\[?(\d+)[\], ]", line),
+        clock_mhz=_number(r"GR3D_FREQ (?:\d+%)?@\[?(\d+)[\], ]", line),
         # A sensor that is powered down reads -256C, and does not match.
         temperature_c=_number(r"\b(?:GPU|gpu)@(\d+(?:\.\d+)?)C", line),
         power_w=sum(rails[name] for name in total) / 1000 if total else None,
