@@ -11,6 +11,19 @@ import numpy as np
 Feed = Dict[str, np.ndarray]
 
 
+class Outputs(Dict[str, np.ndarray]):
+    """One batch's outputs, each with its sample axis first.
+
+    ``axes`` says where the model has that axis. It is ``None`` for an output without one, such as the
+    rows that NMS keeps, which is left as it is.
+    """
+
+    def __init__(self, arrays: Feed, axes: dict[str, int | None], samples: int) -> None:
+        super().__init__(arrays)
+        self.axes = axes
+        self.samples = samples
+
+
 def write_npz(path: Path, arrays: Iterable[tuple[str, Any]]) -> None:
     """Unlike ``numpy.savez``, this takes any name, streams, and gives equal bytes for equal arrays."""
     with zipfile.ZipFile(path, "w") as archive:

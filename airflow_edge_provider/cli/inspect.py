@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import shutil
 import sys
-import tempfile
 import time
 import webbrowser
 from contextlib import suppress
@@ -20,6 +19,7 @@ from airflow_edge_provider.data.shapes import show
 from airflow_edge_provider.errors import require
 from airflow_edge_provider.records import Artifact
 from airflow_edge_provider.runtimes.onnx import graph
+from airflow_edge_provider.scratch import scratch_folder
 from airflow_edge_provider.steps.artifacts import resolve
 from airflow_edge_provider.steps.workspace import Workspace
 
@@ -35,8 +35,8 @@ def inspect(
 ) -> None:
     """Show an ONNX model's inputs, outputs, opset, parameters and operators."""
     viewer = require("netron", "netron") if netron else None
-    with tempfile.TemporaryDirectory(prefix="edgebench-") as scratch:
-        work = Workspace(open_store(store, project), Path(scratch))
+    with scratch_folder() as scratch:
+        work = Workspace(open_store(store, project), scratch)
         artifact = resolve(work, model, ["onnx"])
         summary = _summary(artifact, work.path(artifact.files["model"]))
         if as_json:

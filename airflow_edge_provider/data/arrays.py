@@ -83,6 +83,36 @@ class StoredArray:
             return self.path, member.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
 
 
+@dataclass(frozen=True)
+class SamplesFirst:
+    """An array whose samples lie along an inner axis, seen with that axis first. Reads are whole samples."""
+
+    array: Array
+    axis: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape = self.array.shape
+        return shape[self.axis], *shape[: self.axis], *shape[self.axis + 1 :]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.array.dtype
+
+    def read(self, start: int, count: int) -> np.ndarray:
+        if count == 0:
+            return np.empty(0, self.dtype)
+        outer, inner = math.prod(self.array.shape[: self.axis]), math.prod(self.array.shape[self.axis + 1 :])
+        stride = self.shape[0] * inner
+        if count == outer * stride:
+            values = self.array.read(0, count)
+        else:
+            values = np.stack(
+                [self.array.read(row * stride + start // outer, count // outer) for row in range(outer)]
+            )
+        return values.reshape(outer, -1, inner).swapaxes(0, 1).ravel()
+
+
 def check_size(size_bytes: int, label: str) -> None:
     if size_bytes > MAX_DATA_BYTES:
         raise InputError(
@@ -124,7 +154,13 @@ def open_arrays(path: Path, scratch: Path, label: str) -> dict[str, Array]:
         start = file.read(6)
         file.seek(0)
         if start == np.lib.format.MAGIC_PREFIX:
-            return {"arr_0": described(file, size, None, label)}
+            array = described(file, size, None, label)
+            if array.header_bytes + size_of(array) < size:
+                raise InputError(
+                    f"{label} holds more after its first array, as when numpy.save appends to an open file",
+                    "join the arrays and save them once, or save each in a file of its own in one folder",
+                )
+            return {"arr_0": array}
         if start.startswith(b"\x80"):
             raise InputError(f"{label} is a pickle, and pickles are never loaded", _SAVE)
         if not start.startswith(b"PK"):
@@ -139,6 +175,8 @@ def open_arrays(path: Path, scratch: Path, label: str) -> dict[str, Array]:
             for member in archive.infolist():
                 if member.filename.endswith(".npy"):
                     name = member.filename.removesuffix(".npy")
+                    if name in arrays:
+                        raise InputError(f"{label} holds several arrays named {name!r}", _SAVE)
                     with archive.open(member) as stream:
                         arrays[name] = described(stream, member.file_size, member, f"{name!r} in {label}")
         if not arrays:

@@ -6,15 +6,17 @@ import hashlib
 import json
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from airflow_edge_provider.agent.batches import Feed
-from airflow_edge_provider.data.arrays import Array, size_of
+from airflow_edge_provider.agent.batches import Feed, Outputs
+from airflow_edge_provider.data.axes import Hints, input_axes, named_axes, output_axis, rows_may_vary
 from airflow_edge_provider.data.casting import numpy_type
+from airflow_edge_provider.data.labels import holds_labels, label_key, read_labels, read_text_labels
 from airflow_edge_provider.data.layout import Block, Column, arrange, fit_group
 from airflow_edge_provider.data.shapes import check_shapes, resolve_shapes, show
 from airflow_edge_provider.data.sources import Contents, read_source
@@ -25,6 +27,7 @@ from airflow_edge_provider.records import Shapes, TensorSpec
 BATCH_BYTES = 64 * 2**20  # what batches(None) stays under, unless one sample is larger
 MAX_RUN_BYTES = 2 * 2**30  # the inputs of one run
 _CHUNK_VALUES = 1 << 20
+_MAX_NAMED = 8
 
 
 class Dataset:
@@ -38,13 +41,17 @@ class Dataset:
         sha256: str,
         synthetic: bool,
         shapes: Shapes,
+        hints: Hints,
         labels: np.ndarray | None = None,
+        warnings: Sequence[str] = (),
         indices: Sequence[int] | None = None,
     ) -> None:
         self.name = name
         self.sha256 = sha256
         self.synthetic = synthetic
         self.labels = labels
+        self.warnings = list(warnings)
+        self._hints = hints
         self._blocks = blocks
         self._shapes = shapes
         self._starts = np.cumsum([0, *(block.count for block in blocks)])
@@ -60,13 +67,27 @@ class Dataset:
         """
         return _Batches(self, self._cut(size))
 
+    @property
+    def example_size(self) -> int:
+        """The samples in ``example``: 1, unless the model or ``shapes`` says otherwise."""
+        block = self._block_of(self._indices)
+        stated = (
+            shape[column.axis]
+            for column in block.columns
+            if column.kind == "rows" and (shape := self._shapes.get(column.spec.name))
+        )
+        return block.fixed_batch or next(stated, 1) or 1
+
+    @property
+    def rows_may_vary(self) -> bool:
+        """Whether only a run for each sample would tell whose rows an output holds."""
+        return rows_may_vary(self._hints)
+
     def example(self) -> Feed:
-        """The input of one run: batch 1, unless the model or ``shapes`` says otherwise."""
-        block = self._blocks[self._locate(self._indices[:1])[0]]
-        stated = [self._shapes.get(each.spec.name) for each in block.columns if each.kind == "rows"]
-        size = block.fixed_batch or next((shape[0] for shape in stated if shape), 1) or 1
+        """The input of one run."""
+        block, size = self._block_of(self._indices), self.example_size
         for column in block.columns:
-            shape = [size, *column.item_shape] if column.kind == "rows" else list(column.item_shape)
+            shape = column.run_shape(size)
             if self._shapes.get(column.spec.name, shape) != shape:
                 raise InputError(
                     f"shapes gives {show(self._shapes[column.spec.name])} for input {column.spec.name!r}, "
@@ -76,38 +97,27 @@ class Dataset:
         _check_run(block, size, self.name)
         return self._feed(self._cut(size)[0], size)
 
-    def trim(self, outputs: Iterable[Feed], size: int | None = 1) -> Iterator[Feed]:
-        """The outputs of ``batches(size)``, without the rows that answer padding."""
+    def trim(self, outputs: Iterable[Feed], size: int | None = 1) -> Iterator[Outputs]:
+        """The outputs of ``batches(size)``, samples first, without the rows that answer padding."""
         for indices, feed in zip(self._cut(size), outputs, strict=True):
-            batch = self._blocks[self._locate(indices[:1])[0]].fixed_batch or len(indices)
-            if batch == len(indices):
-                yield feed
-                continue
-            for name, array in feed.items():
-                if array.shape[:1] != (batch,):
+            block, count = self._block_of(indices), len(indices)
+            batch = block.fixed_batch or count
+            inputs = {column.axis for column in block.columns if column.kind == "rows"}
+            hints = self._hints if inputs else replace(self._hints, stated=frozenset())
+            axes = {
+                name: output_axis(name, array.shape, batch, inputs, hints) for name, array in feed.items()
+            }
+            arrays = dict(feed)
+            for name, axis in axes.items():
+                if axis is not None:
+                    arrays[name] = np.moveaxis(feed[name], axis, 0)[:count]
+                elif count < batch:
                     raise InputError(
-                        f"the model takes {batch} samples at a time, and {self.name} leaves {len(indices)} "
+                        f"the model takes {batch} samples at a time, and {self.name} leaves {count} "
                         f"over; output {name!r} has no batch axis, so padding would change it",
-                        f"give a multiple of {batch} samples",
+                        f"give a multiple of {batch} samples, or the output's axis in batch_axes",
                     )
-            yield {name: array[: len(indices)] for name, array in feed.items()}
-
-    def join(self, outputs: Iterable[Feed]) -> Feed:
-        """Trimmed batches as one array an output. Where their shapes differ: ``<name>/<batch number>``."""
-        feeds = list(outputs)
-        if len(feeds) == 1:
-            return feeds[0]
-        joined = {}
-        for name in dict.fromkeys(name for feed in feeds for name in feed):
-            arrays = {number: feed[name] for number, feed in enumerate(feeds) if name in feed}
-            if (
-                len(arrays) == len(feeds)
-                and len({np.atleast_1d(each).shape[1:] for each in arrays.values()}) == 1
-            ):
-                joined[name] = np.concatenate([np.atleast_1d(each) for each in arrays.values()])
-            else:
-                joined.update({f"{name}/{number}": array for number, array in arrays.items()})
-        return joined
+            yield Outputs(arrays, axes, count)
 
     def subset(self, indices: Iterable[int]) -> Dataset:
         chosen = np.fromiter(indices, np.int64)
@@ -117,9 +127,14 @@ class Dataset:
             sha256=hashlib.sha256(self.sha256.encode() + chosen.tobytes()).hexdigest(),
             synthetic=self.synthetic,
             shapes=self._shapes,
+            hints=self._hints,
+            warnings=self.warnings,
             labels=None if self.labels is None else self.labels[chosen],
             indices=self._indices[chosen].tolist(),
         )
+
+    def _block_of(self, indices: np.ndarray) -> Block:
+        return self._blocks[self._locate(indices[:1])[0]]
 
     def _locate(self, indices: np.ndarray) -> list[int]:
         return (np.searchsorted(self._starts, indices, side="right") - 1).tolist()
@@ -137,7 +152,7 @@ class Dataset:
         return cuts
 
     def _feed(self, indices: np.ndarray, size: int | None = None) -> Feed:
-        block = self._blocks[self._locate(indices[:1])[0]]
+        block = self._block_of(indices)
         indices = np.resize(indices, block.fixed_batch or (size if block.batchable else 1) or len(indices))
         spans: list[list[int]] = []  # block, first item, items: neighbours are read at once
         for number, index in zip(self._locate(indices), indices.tolist(), strict=True):
@@ -152,10 +167,11 @@ class Dataset:
                 pieces = [
                     self._blocks[number].columns[position].read(at, count) for number, at, count in spans
                 ]
-                feed[column.spec.name] = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+                values = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
             else:
                 item = spans[0][1] if column.kind == "runs" else 0
-                feed[column.spec.name] = column.read(item, 1).reshape(column.item_shape)
+                values = column.read(item, 1).reshape(column.item_shape)
+            feed[column.spec.name] = column.for_model(values)
         return feed
 
 
@@ -182,61 +198,85 @@ def open_dataset(
     scratch: Path,
     *,
     shapes: Shapes | None = None,
+    hints: Hints | None = None,
     name: str = "",
 ) -> Dataset:
     """Check a file, a folder or (a string) ``package.module:function`` against a model's inputs."""
     name = name or (source if isinstance(source, str) else source.name)
     check_shapes(specs, shapes or {})
-    return fit_dataset(read_source(source, scratch, name, [spec.name for spec in specs]), specs, name, shapes)
+    optional = {spec.name for spec in hints.optional} if hints else set()
+    required = [spec.name for spec in specs if spec.name not in optional]
+    return fit_dataset(read_source(source, scratch, name, required), specs, name, shapes, hints=hints)
 
 
 def fit_dataset(
-    contents: Contents, specs: Sequence[TensorSpec], name: str, shapes: Shapes | None = None
+    contents: Contents,
+    specs: Sequence[TensorSpec],
+    name: str,
+    shapes: Shapes | None = None,
+    *,
+    hints: Hints | None = None,
 ) -> Dataset:
-    blocks = [fit_group(group, specs) for group in contents.groups]
+    hints = hints or Hints(named_axes(specs))
+    blocks = [fit_group(group, specs, hints) for group in contents.groups]
     for block in blocks:
         _check_run(block, block.fixed_batch or 1, name)
-    if contents.labels is not None:
-        labels: np.ndarray | None = _read_labels(contents.labels, sum(block.count for block in blocks), name)
-    else:
-        labels = _gather_labels(blocks, [group.label for group in contents.groups])
-    sha256 = _checked_hash(blocks, labels)
-    return Dataset(blocks, name=name, sha256=sha256, synthetic=False, shapes=shapes or {}, labels=labels)
+    labels, unused = _find_labels(contents, blocks, name)
+    left_out = dict.fromkeys(
+        [*(key for block in blocks for key in block.left_out), *unused, *contents.left_out]
+    )
+    return Dataset(
+        blocks,
+        name=name,
+        sha256=_checked_hash(blocks, labels),
+        synthetic=False,
+        shapes=shapes or {},
+        hints=hints,
+        labels=labels,
+        warnings=[*_left_out_warning(list(left_out), name), *_byte_warnings(blocks, name)],
+    )
 
 
 def random_dataset(
-    specs: Sequence[TensorSpec], *, shapes: Shapes | None = None, samples: int = 1, seed: int = 0
+    specs: Sequence[TensorSpec],
+    *,
+    shapes: Shapes | None = None,
+    hints: Hints | None = None,
+    samples: int = 1,
+    seed: int = 0,
 ) -> Dataset:
     """At least ``samples`` random samples: whole batches, where the model or ``shapes`` fixes one."""
     name = "random data"
+    hints = hints or Hints(named_axes(specs))
     types = [numpy_type(spec) for spec in specs]  # first, since no shape would make a sequence feedable
-    resolved = resolve_shapes(specs, shapes or {})
+    resolved = resolve_shapes(specs, shapes or {}, hints.axes)
+    axes = input_axes(specs, resolved, hints, None)
 
-    def column(index: int, spec: TensorSpec, kind: Any, count: int, item: Sequence[int]) -> Column:
+    def column(index: int, spec: TensorSpec, kind: Any, count: int, item: Sequence[int], axis: int) -> Column:
         array = RandomArray(spec.name, (count, *item), types[index], (seed, index))
-        return Column(spec, array, name, kind, count, tuple(item))
+        return Column(spec, array, name, kind, count, tuple(item), axis)
 
     # One run's inputs show which of them have a batch axis.
-    run = [
-        column(index, spec, "rows", shape[0], shape[1:])
-        if (shape := resolved[spec.name]) and spec.shape
-        else column(index, spec, "shared", 1, shape)
-        for index, spec in enumerate(specs)
-    ]
-    one = arrange(run, name)
+    run = []
+    for index, spec in enumerate(specs):
+        shape, axis = resolved[spec.name], axes[spec.name]
+        if spec.shape and axis is not None:
+            run.append(column(index, spec, "rows", shape[axis], shape[:axis] + shape[axis + 1 :], axis))
+        else:
+            run.append(column(index, spec, "shared", 1, shape, 0))
+    one = arrange(run, name, hints)
     _check_run(one, one.count, name)
     count = math.ceil(samples / one.count) * one.count
     columns = [
-        column(index, each.spec, "shared", 1, each.item_shape)
+        column(index, each.spec, "shared", 1, each.item_shape, each.axis)
         if one.batchable and each.kind != "rows"
-        else column(index, each.spec, "rows" if one.batchable else "runs", count, each.item_shape)
+        else column(index, each.spec, "rows" if one.batchable else "runs", count, each.item_shape, each.axis)
         for index, each in enumerate(one.columns)
     ]
     block = Block(columns, count, one.count if one.count > 1 else one.fixed_batch)
     key = json.dumps(["random", 1, seed, count, resolved, [spec.dtype for spec in specs]])
-    return Dataset(
-        [block], name=name, sha256=hashlib.sha256(key.encode()).hexdigest(), synthetic=True, shapes={}
-    )
+    sha256 = hashlib.sha256(key.encode()).hexdigest()
+    return Dataset([block], name=name, sha256=sha256, synthetic=True, shapes={}, hints=hints)
 
 
 def _run_bytes(block: Block, batch: int) -> int:
@@ -257,14 +297,24 @@ def _check_run(block: Block, batch: int, name: str) -> None:
         )
 
 
-def _read_labels(array: Array, count: int, label: str) -> np.ndarray:
-    shape = array.shape if count > 1 or array.shape[:1] == (1,) else (1, *array.shape)
-    if shape[:1] != (count,) or size_of(array) > MAX_RUN_BYTES:
-        raise InputError(
-            f"the labels in {label} are {show(array.shape)}, for {count} samples",
-            "give one label for each sample, along the first axis, and at most 2 GiB of them",
-        )
-    return array.read(0, math.prod(shape)).reshape(shape)
+def _find_labels(
+    contents: Contents, blocks: Sequence[Block], name: str
+) -> tuple[np.ndarray | None, list[str]]:
+    """The labels, and those of a folder's label files that were not used."""
+    count, text = sum(block.count for block in blocks), contents.labels_file
+    unused = [f"{key}.npy" for key in contents.labels]
+    if (key := label_key(contents.labels)) and holds_labels(key, contents.labels[key], count):
+        unused.remove(f"{key}.npy")
+        labels: np.ndarray | None = read_labels(contents.labels[key], count, name)
+    else:
+        labels = _gather_labels(blocks, [group.label for group in contents.groups])
+    if text and labels is None:
+        files = [group.label.rpartition("/")[2] for group in contents.groups]
+        if (labels := read_text_labels(text, f"{name.rstrip('/')}/{text.name}", count, files)) is None:
+            unused.append(f"{text.name} (it does not hold one label for each of the {count} samples)")
+    elif text:
+        unused.append(text.name)
+    return labels, unused
 
 
 def _gather_labels(blocks: Sequence[Block], names: Sequence[str]) -> np.ndarray | None:
@@ -274,12 +324,35 @@ def _gather_labels(blocks: Sequence[Block], names: Sequence[str]) -> np.ndarray 
     for block, name in zip(blocks, names, strict=True):
         if block.labels is None:
             raise InputError(f"{name} has no labels, but other samples do", "label every sample, or none")
-        found.append(_read_labels(block.labels, block.count, name))
+        found.append(read_labels(block.labels, block.count, name))
         if found[-1].shape[1:] != found[0].shape[1:]:
             raise InputError(
                 f"the labels in {name} and {names[0]} differ in shape", "give them all one shape"
             )
     return np.concatenate(found)
+
+
+def _left_out_warning(names: list[str], label: str) -> list[str]:
+    listed = ", ".join(map(repr, names[:_MAX_NAMED])) + (", ..." if len(names) > _MAX_NAMED else "")
+    return (
+        [f"left out of {label}, as neither an input that this step feeds nor its labels: {listed}"]
+        if names
+        else []
+    )
+
+
+def _byte_warnings(blocks: Sequence[Block], label: str) -> list[str]:
+    names = dict.fromkeys(
+        column.spec.name
+        for block in blocks
+        for column in block.columns
+        if column.array.dtype == np.uint8 and column.spec.dtype.startswith("float")
+    )
+    return [
+        f"input {name!r} in {label} holds bytes (0 to 255), which reach the model unscaled; "
+        "apply the model's preprocessing, or save them as float32 if it takes this range"
+        for name in names
+    ]
 
 
 def _checked_hash(blocks: Sequence[Block], labels: np.ndarray | None) -> str:
@@ -288,6 +361,7 @@ def _checked_hash(blocks: Sequence[Block], labels: np.ndarray | None) -> str:
     for block in blocks:
         for column in block.columns:
             digest.update(repr((column.spec.name, column.kind, column.count, column.item_shape)).encode())
+            digest.update(bytes(column.axis))  # nothing for axis 0, so hashes in stored jobs still match
             step = max(1, _CHUNK_VALUES // max(1, math.prod(column.item_shape)))
             for start in range(0, column.count, step):
                 digest.update(column.read(start, min(step, column.count - start)).tobytes())

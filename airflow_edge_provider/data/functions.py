@@ -32,10 +32,8 @@ def load_function(text: str) -> Callable[..., Any]:
     try:
         found: Any = importlib.import_module(module)
     except Exception as error:
-        raise InputError(
-            f"{text} cannot be imported: {type(error).__name__}: {error}",
-            f"make {module} importable where this runs: install it, or add its folder to PYTHONPATH",
-        ) from error
+        cause = f"{text} cannot be imported: {type(error).__name__}: {error}"
+        raise InputError(cause, _import_remedy(module, error)) from error
     for name in path.split("."):
         if not hasattr(found, name):
             public = [each for each in dir(found) if not each.startswith("_")]
@@ -44,3 +42,11 @@ def load_function(text: str) -> Callable[..., Any]:
     if not callable(found):
         raise InputError(f"{text} is a {type(found).__name__}, not a function", "name a function")
     return found
+
+
+def _import_remedy(module: str, error: Exception) -> str:
+    if not (isinstance(error, ModuleNotFoundError) and error.name):
+        return f"correct {module}: it was found, but raises this error when it is imported"
+    if f"{module}.".startswith(f"{error.name}."):
+        return f"make {module} importable where this runs: install it, or add its folder to PYTHONPATH"
+    return f"install {error.name}, which {module} needs, where this runs"

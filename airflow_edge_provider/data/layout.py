@@ -10,10 +10,12 @@ from typing import Literal
 
 import numpy as np
 
-from airflow_edge_provider.data.arrays import Array
+from airflow_edge_provider.data.arrays import Array, SamplesFirst
+from airflow_edge_provider.data.axes import Hints, input_axes
 from airflow_edge_provider.data.casting import cast, numpy_type
-from airflow_edge_provider.data.shapes import fits, is_batch, show
-from airflow_edge_provider.data.sources import LABELS, Group
+from airflow_edge_provider.data.labels import LABEL_NAMES, holds_labels, label_key
+from airflow_edge_provider.data.shapes import fits, show
+from airflow_edge_provider.data.sources import Group
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.records import TensorSpec
 
@@ -23,7 +25,7 @@ class Column:
     """One input's values, as ``count`` consecutive items of one shape.
 
     An item is one sample of a batch (``rows``), the whole input of one run (``runs``), or the one
-    value that every run gets (``shared``).
+    value that every run gets (``shared``). Samples are always read first; the model has them along ``axis``.
     """
 
     spec: TensorSpec
@@ -32,11 +34,20 @@ class Column:
     kind: Literal["rows", "runs", "shared"]
     count: int
     item_shape: tuple[int, ...]
+    axis: int = 0
 
     def read(self, start: int, count: int) -> np.ndarray:
         size = math.prod(self.item_shape)
         values = self.array.read(start * size, count * size)
         return cast(values, self.spec, self.label).reshape(count, *self.item_shape)
+
+    def run_shape(self, batch: int) -> list[int]:
+        """The shape that the model gets."""
+        shape = [batch, *self.item_shape] if self.kind == "rows" else list(self.item_shape)
+        return [*shape[1 : self.axis + 1], *shape[:1], *shape[self.axis + 1 :]]
+
+    def for_model(self, values: np.ndarray) -> np.ndarray:
+        return np.ascontiguousarray(np.moveaxis(values, 0, self.axis)) if self.axis else values
 
     def whole(self) -> Column:
         return replace(self, kind="shared", count=1, item_shape=(self.count, *self.item_shape))
@@ -50,6 +61,7 @@ class Block:
     count: int
     fixed_batch: int | None = None
     labels: Array | None = None
+    left_out: Sequence[str] = ()  # arrays that are neither an input nor the labels
 
     @cached_property
     def batchable(self) -> bool:
@@ -59,38 +71,54 @@ class Block:
     @cached_property
     def batch_key(self) -> Hashable:
         """Samples of blocks with equal keys can be in one batch."""
-        return tuple(each.item_shape if each.kind == "rows" else id(self) for each in self.columns)
+        return tuple(
+            (column.spec.name, column.axis, column.item_shape) if column.kind == "rows" else id(self)
+            for column in self.columns
+        )
 
 
-def fit_group(group: Group, specs: Sequence[TensorSpec]) -> Block:
-    arrays, labels = _by_input(group, specs)
-    block = arrange([_column(spec, arrays[spec.name], group.label) for spec in specs], group.label)
+def fit_group(group: Group, specs: Sequence[TensorSpec], hints: Hints) -> Block:
+    optional = {spec.name: spec for spec in hints.optional}
+    required = [spec for spec in specs if spec.name not in optional] or list(specs)
+    arrays = _by_input(group, required)
+    fed = {spec.name: spec for spec in specs if spec.name in arrays}
+    fed |= {name: spec for name, spec in optional.items() if name in arrays and name not in fed}
+    for name in hints.stated & fed.keys():
+        rank = len(arrays[name].shape)
+        if fed[name].shape is None and (hints.axes[name] or 0) < rank:  # a model that states no rank
+            fed[name] = fed[name].model_copy(update={"shape": [None] * rank})
+    axes = input_axes(list(fed.values()), {name: arrays[name].shape for name in fed}, hints, group.label)
+    columns = [column_of(spec, arrays[name], group.label, axes[name]) for name, spec in fed.items()]
+    block = arrange(columns, group.label, hints)
     if block.count == 0:
         raise InputError(f"{group.label} holds no samples", "give at least one")
-    return replace(block, labels=labels)
+    others = [name for name in arrays if name not in fed]
+    if (key := label_key(others)) and holds_labels(key, arrays[key], block.count):
+        others.remove(key)
+        block = replace(block, labels=arrays[key])
+    return replace(block, left_out=others)
 
 
-def arrange(columns: list[Column], label: str) -> Block:
-    """Decide, over all inputs, which first axes count samples."""
+def arrange(columns: list[Column], label: str, hints: Hints) -> Block:
+    """Decide, over all inputs, which of them are cut into samples."""
     rows = [each for each in columns if each.kind == "rows"]
     runs = [each for each in columns if each.kind == "runs"]
     batch = None
     if rows and all(_fixed(each) is not None for each in rows):
         batch = _fixed(max(rows, key=lambda each: (each.count != _fixed(each), len(each.item_shape))))
-    batched = [each for each in rows if _fixed(each) == batch and is_batch(each.spec, 0)]
+    batched = [each for each in rows if _fixed(each) == batch]
     count = max((each.count for each in batched), default=1)
     # A lone number such as a threshold, stored as [1], goes with every sample.
     batched = [
         each for each in batched if each.count == count or each.item_shape or _fixed(each) != each.count
     ]
 
-    names = [_first(each) for each in batched]
     uneven = any(each.count != count for each in batched)
-    if uneven and (batch is not None or len(set(names)) == 1):
+    names = {_dimension(each) for each in batched}
+    stated = any(each.spec.name in hints.stated for each in batched)
+    if uneven and (batch is not None or len(names) == 1 or stated):
         raise _uneven(batched, label)
-    # Where the batch also shows on an inner axis, as in an LSTM's state, the inputs cannot be cut apart.
-    inner = {each for column in columns for each in (column.spec.shape or ())[1:] if isinstance(each, str)}
-    if uneven or inner.intersection(names) or batch == 0:
+    if uneven or batch == 0:  # axes of different names and sizes are no batch
         batched = []
 
     def settled(column: Column) -> Column:
@@ -107,7 +135,7 @@ def arrange(columns: list[Column], label: str) -> Block:
             if column.count != size:
                 raise _uneven([column, *runs], label)
         if _fixed(column) not in (None, column.count):
-            raise _wrong_shape(column.spec, column.array.shape, label)
+            raise _wrong_shape(column.spec, tuple(column.run_shape(column.count)), label)
         return column.whole()
 
     if len({each.count for each in runs}) > 1:
@@ -118,24 +146,25 @@ def arrange(columns: list[Column], label: str) -> Block:
     return Block(columns, count, batch)
 
 
-def _first(column: Column) -> int | str | None:
-    return column.spec.shape[0] if column.spec.shape else None
+def _dimension(column: Column) -> int | str | None:
+    return column.spec.shape[column.axis] if column.spec.shape else None
 
 
 def _fixed(column: Column) -> int | None:
-    first = _first(column)
-    return first if isinstance(first, int) else None
+    size = _dimension(column)
+    return size if isinstance(size, int) else None
 
 
-def _by_input(group: Group, specs: Sequence[TensorSpec]) -> tuple[dict[str, Array], Array | None]:
+def _by_input(group: Group, specs: Sequence[TensorSpec]) -> dict[str, Array]:
+    """The group's arrays, with names for those that have none."""
     names = [spec.name for spec in specs]
     arrays = dict(group.arrays)
-    labels = None if LABELS in names else arrays.pop(LABELS, None)
-    if len(names) == 1 and list(arrays) == ["arr_0"]:
-        return {names[0]: arrays["arr_0"]}, labels
+    if len(names) == 1 and [key for key in arrays if not label_key([key]) or key in names] == ["arr_0"]:
+        return {names[0]: arrays.pop("arr_0"), **arrays}
     # Several unnamed arrays in a file could be in any order, but a function's tuple has one.
     if group.ordered and len(arrays) - len(names) in (0, 1):
-        return dict(zip(names, arrays.values(), strict=False)), arrays.get(f"arr_{len(names)}")
+        spare = next((key for key in LABEL_NAMES if key not in names), "")
+        return dict(zip([*names, spare], arrays.values(), strict=False))
     for name in names:
         if name not in arrays:
             raise InputError(
@@ -143,21 +172,25 @@ def _by_input(group: Group, specs: Sequence[TensorSpec]) -> tuple[dict[str, Arra
                 f"the model takes {', '.join(names)}",
                 f"key each array by its input's name: numpy.savez(path, **{{{name!r}: array}})",
             )
-    return arrays, labels
+    return arrays
 
 
-def _column(spec: TensorSpec, array: Array, label: str) -> Column:
+def column_of(spec: TensorSpec, array: Array, label: str, axis: int | None) -> Column:
     numpy_type(spec)
     shape, wanted = array.shape, spec.shape
-    if wanted is None or not wanted:
-        if wanted is None or not shape:
-            return Column(spec, array, label, "shared", 1, shape)
-        if shape == (1,):
-            return Column(spec, array, label, "shared", 1, ())
-    elif len(shape) == len(wanted) and fits(shape[1:], wanted[1:]):
-        return Column(spec, array, label, "rows", shape[0], shape[1:])
-    elif fits(shape, wanted[1:]):
-        return Column(spec, array, label, "rows", 1, shape)
+    if wanted is None:
+        return Column(spec, array, label, "shared", 1, shape)
+    if axis is None or not wanted:
+        if fits(shape, wanted) or (shape == (1,) and not wanted):
+            return Column(spec, array, label, "shared", 1, shape[: len(wanted)])
+    else:
+        sample = [*wanted[:axis], *wanted[axis + 1 :]]
+        if len(shape) == len(wanted) and fits(item := shape[:axis] + shape[axis + 1 :], sample):
+            return Column(
+                spec, SamplesFirst(array, axis) if axis else array, label, "rows", shape[axis], item, axis
+            )
+        if fits(shape, sample):
+            return Column(spec, array, label, "rows", 1, shape, axis)
     if shape and fits(shape[1:], wanted):
         return Column(spec, array, label, "runs", shape[0], shape[1:])
     raise _wrong_shape(spec, shape, label)
@@ -173,12 +206,14 @@ def _wrong_shape(spec: TensorSpec, shape: tuple[int, ...], label: str) -> InputE
                 return InputError(
                     f"{cause}: the data is {given} and the model is {wanted}", f"save array.transpose{axes}"
                 )
-    return InputError(cause, "save it in the model's shape, with samples along the first axis")
+    return InputError(
+        cause, "save it in the model's shape; if the samples are not on the first axis, give batch_axes"
+    )
 
 
 def _uneven(columns: Sequence[Column], label: str) -> InputError:
     counts = ", ".join(f"{each.spec.name!r} has {each.count}" for each in columns)
     return InputError(
         f"the inputs in {label} have different numbers of samples: {counts}",
-        "give every input the same samples, along the first axis",
+        "give every input the same samples; if they are not on the first axis, give batch_axes",
     )

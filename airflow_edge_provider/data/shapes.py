@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 from airflow_edge_provider.errors import InputError, nearest
 from airflow_edge_provider.records import Shapes, TensorSpec
 
 Dimension = int | str | None
+Axes = dict[str, int | None]  # by tensor: the axis that counts samples, or None where it has none
+
+_TIME = re.compile(r"seq|time|token|frame|step|len(gth)?(?![a-z])|^t$", re.IGNORECASE)
 
 
 def show(shape: Sequence[Dimension] | None) -> str:
@@ -22,10 +26,21 @@ def fits(shape: Sequence[int], wanted: Sequence[Dimension]) -> bool:
     )
 
 
+def named_batch_axis(shape: Sequence[Dimension]) -> int | None:
+    """The axis that is named as the batch. A product such as ``batch*heads`` is not."""
+    names = (str(dimension).lower() for dimension in shape)
+    return next((axis for axis, name in enumerate(names) if "batch" in name and "*" not in name), None)
+
+
+def is_time(dimension: Dimension) -> bool:
+    return isinstance(dimension, str) and "batch" not in dimension.lower() and bool(_TIME.search(dimension))
+
+
 def is_batch(spec: TensorSpec, axis: int) -> bool:
-    """The first axis is the batch, unless another one is named so, as in [sequence, batch, features]."""
-    named = [index for index, each in enumerate(spec.shape or ()) if "batch" in str(each).lower()]
-    return axis in named if named else axis == 0
+    """By names alone: the axis named so, as in [sequence, batch, features]; else the first, if not time."""
+    shape = spec.shape or [None]
+    named = named_batch_axis(shape)
+    return axis == named if named is not None else axis == 0 and not is_time(shape[0])
 
 
 def check_shapes(specs: Sequence[TensorSpec], shapes: Shapes) -> None:
@@ -43,9 +58,14 @@ def check_shapes(specs: Sequence[TensorSpec], shapes: Shapes) -> None:
             )
 
 
-def resolve_shapes(specs: Sequence[TensorSpec], shapes: Shapes) -> Shapes:
+def resolve_shapes(specs: Sequence[TensorSpec], shapes: Shapes, axes: Axes) -> Shapes:
     """A full shape for every input. A named dimension has one size everywhere; an unstated batch is 1."""
     check_shapes(specs, shapes)
+
+    def counts_samples(spec: TensorSpec, axis: int) -> bool:
+        known = axes.get(spec.name)
+        return is_batch(spec, axis) if known is None else axis == known
+
     sizes: dict[Dimension, int] = {}
     batch = 1
     for spec in specs:
@@ -54,11 +74,11 @@ def resolve_shapes(specs: Sequence[TensorSpec], shapes: Shapes) -> Shapes:
         ):
             if isinstance(dimension, str):
                 sizes.setdefault(dimension, size)
-            if not isinstance(dimension, int) and is_batch(spec, axis):
+            if not isinstance(dimension, int) and counts_samples(spec, axis):
                 batch = size
     for spec in specs:
         for axis, dimension in enumerate(spec.shape or ()):
-            if isinstance(dimension, str) and is_batch(spec, axis):
+            if isinstance(dimension, str) and counts_samples(spec, axis):
                 sizes.setdefault(dimension, batch)
 
     def resolved(spec: TensorSpec) -> list[int]:
@@ -70,7 +90,7 @@ def resolve_shapes(specs: Sequence[TensorSpec], shapes: Shapes) -> Shapes:
         shape = []
         for axis, dimension in enumerate(spec.shape):
             size = dimension if isinstance(dimension, int) else sizes.get(dimension)
-            if size is None and not is_batch(spec, axis):
+            if size is None and not counts_samples(spec, axis):
                 raise InputError(
                     f"input {spec.name!r} is {show(spec.shape)}; dimension {dimension or axis!r} has no size",
                     remedy,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,11 @@ import numpy as np
 
 from airflow_edge_provider.data.arrays import Array, check_size, open_arrays, size_of
 from airflow_edge_provider.data.functions import load_function
+from airflow_edge_provider.data.labels import LABEL_NAMES, label_key
 from airflow_edge_provider.errors import EdgebenchError, InputError
 
 LABELS = "labels"
+_SUFFIXES = (".npz", ".npy")
 MAX_GROUPS = 100_000  # files in a folder, or items from a function
 
 
@@ -31,7 +33,9 @@ class Group:
 @dataclass(frozen=True)
 class Contents:
     groups: list[Group]
-    labels: Array | None = None  # a folder's labels.npy, for all its samples
+    labels: dict[str, Array] = field(default_factory=dict)  # a folder's labels.npy, for all its samples
+    labels_file: Path | None = None  # a folder's labels.txt
+    left_out: list[str] = field(default_factory=list)  # what else in a folder looks like data
 
 
 def read_source(source: Path | str, scratch: Path, label: str, input_names: Sequence[str] = ()) -> Contents:
@@ -40,31 +44,60 @@ def read_source(source: Path | str, scratch: Path, label: str, input_names: Sequ
         return Contents(_within_limits(_from_function(source, scratch), label))
     if not source.is_dir():
         return Contents([Group(label, open_arrays(source, scratch, label))])
+    return _read_folder(source, scratch, label.rstrip("/"), input_names)
 
-    files = [
-        each for each in source.iterdir() if each.suffix.lower() in (".npz", ".npy") and each.name[0] != "."
-    ]
+
+def _read_folder(folder: Path, scratch: Path, label: str, input_names: Sequence[str]) -> Contents:
+    entries = [path for path in folder.iterdir() if not path.name.startswith(".")]
+    files = sorted((path for path in entries if path.suffix.lower() in _SUFFIXES), key=_natural)
     _check_count(len(files), label)
-    groups = _within_limits(
-        (
-            Group(
-                f"{label.rstrip('/')}/{each.name}",
-                open_arrays(each, scratch, f"{label.rstrip('/')}/{each.name}"),
-            )
-            for each in sorted(files, key=_natural)
-        ),
-        label,
+    names = {path: f"{label}/{path.name}" for path in files}
+    opened = _within_limits(
+        (Group(names[path], open_arrays(path, scratch, names[path])) for path in files), label
     )
     named = {
-        file.stem: group.arrays["arr_0"]
-        for file, group in zip(sorted(files, key=_natural), groups, strict=True)
-        if file.suffix.lower() == ".npy" and "arr_0" in group.arrays
+        path.stem: group.arrays["arr_0"]
+        for path, group in zip(files, opened, strict=True)
+        if path.suffix.lower() == ".npy" and "arr_0" in group.arrays
     }
-    if len(named) == len(groups) and (len(input_names) > 1 or set(input_names) & set(named)):
-        return Contents([Group(label, named)])
-    labels = named.get(LABELS)
-    samples = [group for group in groups if labels is None or group.arrays.get("arr_0") is not labels]
-    return Contents(_within_limits(samples, label), labels)
+    labels = {key: named[key] for key in named if key.lower() in LABEL_NAMES and key not in input_names}
+    if len(named) == len(files) and (len(input_names) > 1 or set(input_names) & set(named)):
+        groups = _by_number(named, label, input_names)
+        key = label_key(labels)
+        if key and len(groups) > 1 and not any(key in group.arrays for group in groups[1:]):
+            groups[0].arrays.pop(key)
+        else:
+            labels = {}
+    else:
+        apart = {id(array) for array in labels.values()}
+        groups = [group for group in opened if id(group.arrays.get("arr_0")) not in apart]
+    texts = {path.stem: path for path in entries if path.suffix.lower() == ".txt"}
+    text = texts.get(label_key(texts) or "")
+    left_out = [
+        path.name
+        for path in sorted(set(entries) - {*files, text})
+        if path.stem.lower() in LABEL_NAMES or (path.is_dir() and any(path.glob("*.np[yz]")))
+    ]
+    return Contents(_within_limits(groups, label), labels, text, left_out)
+
+
+def _by_number(named: dict[str, Array], label: str, input_names: Sequence[str]) -> list[Group]:
+    """One file for each input. ``x_2.npy`` goes with ``mask_2.npy``, after ``x.npy`` and ``mask.npy``."""
+    keys = "|".join(map(re.escape, sorted({*input_names, *LABEL_NAMES}, key=len, reverse=True)))
+    parts: dict[int, dict[str, Array]] = {}
+    for stem, array in named.items():
+        match = None if stem in input_names else re.fullmatch(rf"({keys})[ _.-]?\(?([0-9]+)\)?", stem)
+        number, key = (int(match[2]), match[1]) if match else (-1, stem)
+        if key in parts.get(number, {}):
+            raise InputError(f"{label} has two files for part {number} of {key!r}", "rename one of them")
+        parts.setdefault(number, {})[key] = array
+    # Files that belong to no input are reported with the first part.
+    if len(parts) > 1 and not set(input_names) & set(parts.get(-1, input_names)):
+        others = parts.pop(-1)
+        parts[min(parts)] |= others
+    return [
+        Group(label if number < 0 else f"part {number} of {label}", parts[number]) for number in sorted(parts)
+    ]
 
 
 def _natural(path: Path) -> list[Any]:

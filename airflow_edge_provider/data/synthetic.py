@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass
 
 import numpy as np
 
 _WORDS = np.array(["red", "green", "blue", "small", "large", "fast", "slow", "edge"])
+# The masks of torch.nn's attention layers, in which True hides a token.
+_HIDING_MASK = re.compile(r"(^|_)(attn|src|tgt|memory)_mask")
 
 
 @dataclass(frozen=True)
@@ -31,8 +34,8 @@ class RandomArray:
         generator = np.random.default_rng([*self.seed, index])
         if self.dtype.kind == "U":
             return generator.choice(_WORDS, size)
-        if "mask" in self.name.lower():  # a random mask can hide every token
-            return np.ones(size, self.dtype)
+        if "mask" in self.name.lower():
+            return self._mask(size)
         if self.dtype.kind in "fc":
             return generator.standard_normal(size, np.float32).astype(self.dtype, copy=False)
         if self.dtype.kind in "iu" and self.dtype.itemsize == 1:  # pixels
@@ -40,3 +43,12 @@ class RandomArray:
             return generator.integers(limits.min, limits.max + 1, size).astype(self.dtype)
         # Wider integers are mostly indices into tables of unknown size, where only 0 and 1 are safe.
         return generator.integers(0, 2, size).astype(self.dtype)
+
+    def _mask(self, size: int) -> np.ndarray:
+        """Never random, since a mask that hides every token gives NaN."""
+        name = self.name.lower()
+        if "key_padding" in name or (self.dtype.kind == "b" and _HIDING_MASK.search(name)):
+            return np.zeros(size, self.dtype)
+        if "pad" in name:  # 1 hides in some libraries and keeps in others, so every row gets both
+            return (np.arange(size) % self.shape[-1] % 2 == 0).astype(self.dtype)
+        return np.ones(size, self.dtype)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt
+from pydantic import BeforeValidator, Field, PositiveInt
 
+from airflow_edge_provider.data.options import DataOptions
 from airflow_edge_provider.errors import EdgebenchError, InputError
 from airflow_edge_provider.jobs import Outcome
 from airflow_edge_provider.records import (
@@ -22,15 +23,14 @@ from airflow_edge_provider.records import (
     TensorSpec,
     Value,
 )
+from airflow_edge_provider.runtimes.options import refused_options
 
 if TYPE_CHECKING:
     from airflow_edge_provider.agent.batches import Feed
 
 
-class RunOptions(BaseModel):
+class RunOptions(DataOptions):
     """How to run a model. A runtime refuses the options that it cannot honour."""
-
-    model_config = ConfigDict(extra="forbid", defer_build=True)
 
     target: str | None = Field(
         None, description="cpu, gpu, igpu or npu; or an execution provider or delegate by name."
@@ -38,6 +38,9 @@ class RunOptions(BaseModel):
     target_options: dict[str, Any] = Field({}, description="Options of that provider or delegate.")
     threads: PositiveInt | None = Field(None, description="CPU threads. Default: one per physical core.")
     shapes: Shapes = Field({}, description="Sizes for inputs with dynamic dimensions.")
+    custom_ops: list[Annotated[str, BeforeValidator(str)]] = Field(
+        [], description="ONNX Runtime: libraries of custom operators."
+    )
     streams: PositiveInt | None = Field(None, description="TensorRT: also measure throughput on N streams.")
     tensorrt_version: str | None = Field(None, description="TensorRT: which install to use, such as 10.3.")
 
@@ -69,6 +72,8 @@ class Reading:
     layers: list[Layer] | None = None
     layers_by_compute_unit: dict[str, int] | None = None  # by default, counted from the layers
     cpu_fallback_layers: list[str] = field(default_factory=list)
+    # By layer name, in the model's order: digests of its structure and of its weights.
+    layer_digests: dict[str, tuple[str, str]] = field(default_factory=dict)
     load_ms: float | None = None  # where the driver leaves these two to a parser
     peak_memory_mb: float | None = None
     device_state: dict[str, Any] = field(default_factory=dict)
@@ -98,6 +103,10 @@ class Runtime(ABC):
         self, artifact: Artifact, setup: Setup, subject: dict[str, Any], outcome: Outcome
     ) -> Reading:
         """Read one subject of the agent's ``measure`` item."""
+
+    def name_layers(self, reading: Reading, source: Callable[[], Path]) -> Reading:
+        """Give the layers the names that they have in the model that the artifact was built from."""
+        return reading
 
     def default_shapes(self, artifact: Artifact) -> Shapes:
         """Input shapes to use where the user gives neither shapes nor data."""
@@ -135,7 +144,7 @@ class Runtime(ABC):
         return info
 
     def refuse(self, options: RunOptions, *names: str) -> None:
-        """Fail where one of these options is set, since ignoring it would measure something else."""
-        for name in names:
+        """Fail on an option that this runtime lacks, since ignoring it would measure something else."""
+        for name in refused_options(self.name):
             if getattr(options, name):
                 raise InputError(f"{name} does not apply to {self.title}", f"leave {name} out")

@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING
 
 from airflow_edge_provider.data.functions import is_function
 from airflow_edge_provider.records import Shapes, TensorSpec
-from airflow_edge_provider.store.backend import is_url, without_secrets
+from airflow_edge_provider.store.backend import is_url
+from airflow_edge_provider.urls import without_secrets
 
 if TYPE_CHECKING:
+    from airflow_edge_provider.data.axes import Hints
     from airflow_edge_provider.data.dataset import Dataset
     from airflow_edge_provider.steps.workspace import Workspace
 
@@ -26,9 +28,16 @@ def data_name(source: str) -> str:
 
 
 def load_dataset(
-    work: Workspace, source: str, specs: Sequence[TensorSpec], *, shapes: Shapes | None = None
+    work: Workspace,
+    source: str,
+    specs: Sequence[TensorSpec],
+    *,
+    shapes: Shapes | None = None,
+    hints: Hints | None = None,
 ) -> Dataset:
     """The samples at a path, a URL or ``package.module:function``, checked against a model's inputs."""
     from airflow_edge_provider.data.dataset import open_dataset
 
-    return open_dataset(locate(work, source), specs, work.folder(), shapes=shapes, name=data_name(source))
+    return open_dataset(
+        locate(work, source), specs, work.folder(), shapes=shapes, hints=hints, name=data_name(source)
+    )

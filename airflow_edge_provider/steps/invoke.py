@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from pydantic import Field
 
 from airflow_edge_provider.analysis.gate import AccuracyOptions, describe_accuracy
+from airflow_edge_provider.data.axes import hints_for
 from airflow_edge_provider.errors import InputError, RejectedError
-from airflow_edge_provider.jobs import Item, JobResult
+from airflow_edge_provider.jobs import Item, JobResult, Outcome
 from airflow_edge_provider.records import Accuracy, Artifact, Invocation, TensorSpec
 from airflow_edge_provider.runtimes.base import RunOptions
 from airflow_edge_provider.steps.artifacts import resolve
@@ -19,13 +20,14 @@ from airflow_edge_provider.steps.subjects import Subject, input_data
 from airflow_edge_provider.steps.workspace import Workspace
 
 if TYPE_CHECKING:
-    from airflow_edge_provider.agent.batches import Feed
+    from airflow_edge_provider.agent.batches import Feed, Outputs
     from airflow_edge_provider.data.dataset import Dataset
 
 _ITEM = "invoke"
 _RANDOM_CHECK_SAMPLES = 4
 # A few MB of inputs can need gigabytes of activations, which a small board does not have.
 _BATCH_BYTES = 2 << 20
+_WITHOUT_RANDOMNESS = "export the model without sampling, or with its noise as an input"
 
 
 class InvokeStep(RunOptions, AccuracyOptions, Step):
@@ -70,22 +72,10 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
     def record(self, work: Workspace, notes: dict[str, Any], result: JobResult) -> Invocation:
         """The invocation, whether or not it passed its check."""
         from airflow_edge_provider.agent.batches import write_npz
+        from airflow_edge_provider.data.outputs import join_outputs
 
-        subject = Subject.from_note(work, notes["subject"])
-        outcome = subject.outcome(result, _ITEM)
-        data = _first(self.dataset(work, subject.artifact), subject.setup.max_samples)
-        if data.sha256 != notes["data"]:
-            raise InputError(
-                f"the data in {data.name} changed while the job ran",
-                "run the step again; a function must give the same data each time",
-            )
-
-        def outputs() -> Iterator[Feed]:
-            return data.trim(
-                subject.runtime.read_outputs(subject.artifact, subject.setup, outcome), notes["size"]
-            )
-
-        joined = data.join(outputs())
+        subject, outcome, data = self._finished(work, notes, result)
+        joined = join_outputs(_outputs(subject, outcome, data, notes["size"]))
         path = work.folder() / "outputs.npz"
         write_npz(path, joined.items())
         blob = work.add_file(path, path.name)
@@ -100,7 +90,12 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
         if notes["reference"]:
             fields["parents"].append(notes["reference"])
             reference = work.get(notes["reference"], Artifact)
-            fields["accuracy"] = self._check(work, reference, data, notes["size"], outputs())
+            fields["accuracy"] = accuracy = self._check(
+                work, subject, reference, data, notes["size"], outcome
+            )
+            fields["warnings"] += accuracy.warnings
+            if not accuracy.passed:
+                fields["warnings"] += _randomness(subject.artifact, reference)
         return work.add(
             Invocation,
             **fields,
@@ -109,31 +104,55 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
             files={"outputs": blob, "inputs": subject.inputs, "log": work.add_file(result.log, "job.log")},
         )
 
+    def outputs(self, work: Workspace, notes: dict[str, Any], result: JobResult) -> Iterator[Outputs]:
+        """The device's outputs, a batch at a time."""
+        return _outputs(*self._finished(work, notes, result), notes["size"])
+
     def dataset(self, work: Workspace, artifact: Artifact) -> Dataset:
         samples = _RANDOM_CHECK_SAMPLES if self.reference else 1
-        return input_data(work, artifact, self.inputs, self.shapes, samples)
+        return input_data(work, artifact, self.inputs, self.shapes, samples, batch_axes=self.batch_axes)
+
+    def _finished(
+        self, work: Workspace, notes: dict[str, Any], result: JobResult
+    ) -> tuple[Subject, Outcome, Dataset]:
+        subject = Subject.from_note(work, notes["subject"])
+        outcome = subject.outcome(result, _ITEM)
+        data = _first(self.dataset(work, subject.artifact), subject.setup.max_samples)
+        if data.sha256 != notes["data"]:
+            raise InputError(
+                f"the data in {data.name} changed while the job ran",
+                "run the step again; a function must give the same data each time",
+            )
+        return subject, outcome, data
 
     def _batch_size(self, subject: Subject, data: Dataset) -> int:
         """A check runs the batch that is profiled, since dynamic quantization depends on the batch."""
         if subject.setup.max_batch and not self.shapes:
             return subject.setup.max_batch  # an engine, which is loaded anew for each batch
-        example = data.example()
-        rows = max(1, min((len(array) for array in example.values() if array.ndim), default=1))
-        if self.reference or self.shapes:
-            size = rows
-        else:
-            size = max(1, _BATCH_BYTES * rows // max(1, sum(array.nbytes for array in example.values())))
+        size = data.example_size
+        if not (self.reference or self.shapes or data.rows_may_vary):
+            size = max(
+                1, _BATCH_BYTES * size // max(1, sum(array.nbytes for array in data.example().values()))
+            )
         return min(size, subject.setup.max_batch or size)
 
     def _check(
-        self, work: Workspace, reference: Artifact, data: Dataset, size: int, outputs: Iterator[Feed]
+        self,
+        work: Workspace,
+        subject: Subject,
+        reference: Artifact,
+        data: Dataset,
+        size: int,
+        outcome: Outcome,
     ) -> Accuracy:
         from airflow_edge_provider.analysis.accuracy import compare_outputs
         from airflow_edge_provider.runtimes.onnx.session import run_batches
 
-        expected = data.trim(run_batches(work.path(reference.files["model"]), data.batches(size)), size)
+        feeds = _for_reference(data.batches(size), reference, data.name)
+        expected = data.trim(run_batches(work.path(reference.files["model"]), feeds), size)
+        actual = _outputs(subject, outcome, data, size)
         with worker_lock():
-            return compare_outputs(expected, outputs, self, labels=data.labels, verified=not data.synthetic)
+            return compare_outputs(expected, actual, self, labels=data.labels, verified=not data.synthetic)
 
 
 def rejection_of(invocation: Invocation) -> RejectedError | None:
@@ -144,8 +163,41 @@ def rejection_of(invocation: Invocation) -> RejectedError | None:
     return RejectedError(
         f"{invocation.model} ({invocation.precision}) does not match its reference on "
         f"{invocation.device.name}: {'; '.join(accuracy.reasons)} ({describe_accuracy(accuracy)})",
-        "use a higher precision on this device, build it there, or lower the limit that it missed",
+        _remedy(invocation),
     )
+
+
+def _remedy(invocation: Invocation) -> str:
+    if found := [warning for warning in invocation.warnings if warning.endswith(_WITHOUT_RANDOMNESS)]:
+        return found[0]
+    if invocation.precision == "fp32":
+        return (
+            "check that the reference is the model that this one was built from; if it is, try the "
+            "device's CPU or another version of its runtime; or ease the limit that it missed"
+        )
+    return "use a higher precision on this device, build it there, or lower the limit that it missed"
+
+
+def _randomness(*models: Artifact) -> list[str]:
+    names = sorted({name for model in models for name in model.details.get("random_operators", [])})
+    return (
+        [f"{', '.join(names)} draws random values, so two runs differ; {_WITHOUT_RANDOMNESS}"]
+        if names
+        else []
+    )
+
+
+def _outputs(subject: Subject, outcome: Outcome, data: Dataset, size: int) -> Iterator[Outputs]:
+    return data.trim(subject.runtime.read_outputs(subject.artifact, subject.setup, outcome), size)
+
+
+def _for_reference(feeds: Sequence[Feed], reference: Artifact, label: str) -> Iterator[Feed]:
+    """The same values in the reference's own types, as when a float16 model is checked against float32."""
+    from airflow_edge_provider.data.casting import cast
+
+    specs = [*reference.input_specs, *hints_for(reference, override_defaults=True).optional]
+    for feed in feeds:
+        yield {spec.name: cast(feed[spec.name], spec, label) for spec in specs if spec.name in feed}
 
 
 def _first(data: Dataset, most: int | None) -> Dataset:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from airflow_edge_provider.data.axes import hints_for
+from airflow_edge_provider.data.shapes import Axes
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.jobs import JobResult, Outcome
 from airflow_edge_provider.records import Artifact, Blob, DeviceInfo, Shapes, Value
@@ -17,11 +19,17 @@ from airflow_edge_provider.steps.workspace import Workspace
 if TYPE_CHECKING:
     from airflow_edge_provider.data.dataset import Dataset
 
-UNVERIFIED = "unverified: this INT8 model's accuracy was never checked on real data"
+UNVERIFIED = "unverified: this model's accuracy was never checked on real data"
 
 
 def input_data(
-    work: Workspace, artifact: Artifact, source: str | None, shapes: Shapes, samples: int = 1
+    work: Workspace,
+    artifact: Artifact,
+    source: str | None,
+    shapes: Shapes,
+    samples: int = 1,
+    *,
+    batch_axes: Axes | None = None,
 ) -> Dataset:
     """The user's data, or else seeded random data."""
     from airflow_edge_provider.data.dataset import random_dataset
@@ -32,14 +40,15 @@ def input_data(
             "pass the record of the step that built it, not its file",
         )
     tuned = runtime_for(artifact.format).default_shapes(artifact)
+    hints = hints_for(artifact, batch_axes, override_defaults=True)
     if source is None:
-        return random_dataset(artifact.input_specs, shapes=tuned | shapes, samples=samples)
+        return random_dataset(artifact.input_specs, shapes=tuned | shapes, hints=hints, samples=samples)
     if tuned and not shapes:
         with suppress(InputError):  # samples of another size run as they are
-            data = load_dataset(work, source, artifact.input_specs, shapes=tuned)
+            data = load_dataset(work, source, artifact.input_specs, shapes=tuned, hints=hints)
             data.example()
             return data
-    return load_dataset(work, source, artifact.input_specs, shapes=shapes)
+    return load_dataset(work, source, artifact.input_specs, shapes=shapes, hints=hints)
 
 
 class Subject(Value):
@@ -48,6 +57,9 @@ class Subject(Value):
     setup: Setup
     shapes: Shapes
     inputs: Blob | None = None
+    libraries: list[Blob] = []  # of custom operators
+    samples: int | None = None  # in one run of these shapes
+    data_warnings: list[str] = []
 
     @classmethod
     def prepare(
@@ -57,9 +69,17 @@ class Subject(Value):
         shapes = options.shapes
         if data:
             shapes = {name: list(array.shape) for name, array in data.example().items()}
+        runtime.refuse(options)
         info = device.describe(runtime.name)
         setup = runtime.set_up(artifact, options, info, shapes)
-        return cls(artifact=artifact, device=info, setup=setup, shapes=shapes)
+        return cls(
+            artifact=artifact,
+            device=info,
+            setup=setup,
+            shapes=shapes,
+            samples=data.example_size if data else None,
+            data_warnings=data.warnings if data else [],
+        )
 
     def with_inputs(self, work: Workspace, batches: Any) -> Subject:
         path = work.folder() / "inputs.npz"
@@ -73,11 +93,12 @@ class Subject(Value):
     @property
     def files(self) -> list[Blob]:
         assert self.inputs
-        return [self.artifact.files["model"], self.inputs]
+        return [self.artifact.files["model"], self.inputs, *self.libraries]
 
     def arguments(self) -> dict[str, Any]:
-        model, inputs = self.files
-        return {**self.setup.args, "runtime": self.runtime.name, "model": model.ref, "inputs": inputs.ref}
+        model, inputs, *libraries = (blob.ref for blob in self.files)
+        files = {"model": model, "inputs": inputs} | ({"custom_ops": libraries} if libraries else {})
+        return {**self.setup.args, "runtime": self.runtime.name, **files}
 
     def note(self) -> dict[str, Any]:
         """The subject for a plan's notes, without the parts of the artifact that may be long."""
@@ -96,6 +117,9 @@ class Subject(Value):
     def record_fields(self, warnings: list[str]) -> dict[str, Any]:
         """What every record of running this subject holds."""
         artifact = self.artifact
+        settings = self.setup.settings | {"shapes": self.shapes}
+        if self.libraries:
+            settings["custom_ops"] = {blob.parts[0].name: blob.sha256 for blob in self.libraries}
         return {
             "model": artifact.model,
             "format": artifact.format,
@@ -104,6 +128,11 @@ class Subject(Value):
             "verified": artifact.verified,
             "parents": [artifact.id],
             "device": self.device,
-            "settings": self.setup.settings | {"shapes": self.shapes},
-            "warnings": [*([] if artifact.verified else [UNVERIFIED]), *self.setup.warnings, *warnings],
+            "settings": settings,
+            "warnings": [
+                *([] if artifact.verified else [UNVERIFIED]),
+                *self.setup.warnings,
+                *self.data_warnings,
+                *warnings,
+            ],
         }

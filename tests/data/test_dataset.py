@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from airflow_edge_provider.data import arrays
 from airflow_edge_provider.data.dataset import open_dataset, random_dataset
 from airflow_edge_provider.data.functions import is_function
+from airflow_edge_provider.data.outputs import join_outputs
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.records import TensorSpec
 
@@ -94,7 +95,7 @@ def test_samples_of_different_lengths_are_batched_apart(tmp_path):
         np.savez(tmp_path / f"{number}.npz", x=np.ones((1, length)), labels=number)
     data = open_dataset(tmp_path, [spec(shape=["N", "tokens"])], tmp_path)
     assert shapes_in(data.batches(8)) == [{"x": (2, 2)}, {"x": (1, 3)}]
-    assert list(data.join(data.batches(8))) == ["x/0", "x/1"]
+    assert list(join_outputs(data.trim(data.batches(8), 8))) == ["x/0", "x/1"]
     assert data.labels.tolist() == [0, 1, 2]
 
 
@@ -125,7 +126,7 @@ def test_batching_trimming_and_joining_give_back_the_samples(folder, samples, ba
     data = open_dataset(folder / "x.npy", [spec(shape=[batch, 3])], folder)
     assert len(data) == samples
     assert all(len(feed["x"]) == batch or batch is None for feed in data.batches(size))
-    assert np.array_equal(data.join(data.trim(data.batches(size), size))["x"], values)
+    assert np.array_equal(join_outputs(data.trim(data.batches(size), size))["x"], values)
 
 
 def test_padding_never_leaks_into_an_output_without_a_batch_axis(opened):
@@ -151,8 +152,8 @@ def test_a_scalar_for_each_sample_means_a_run_for_each(opened):
     "shapes",
     [
         {"x": ([3, 4], (3, 4)), "y": ([4, 5], (4, 5))},
-        {"x": (["T", "batch", 2], (7, 3, 2))},
-        {"x": (["N", 2], (3, 2)), "state": ([2, "N", 4], (2, 3, 4))},
+        {"x": (["T", 2], (7, 2))},
+        {"x": (["N", 2], (3, 2)), "adjacency": (["N", "N"], (3, 3))},
     ],
 )
 def test_inputs_whose_first_axes_are_not_one_batch_stay_whole(opened, shapes):
@@ -258,7 +259,9 @@ def test_memory_does_not_grow_with_the_number_of_samples(tmp_path):
 
 def test_random_data_is_seeded_however_it_is_batched():
     data = random_dataset([spec()], samples=5)
-    assert data.synthetic and np.array_equal(data.join(data.batches(2))["x"], data.batches(None)[0]["x"])
+    assert data.synthetic and np.array_equal(
+        join_outputs(data.trim(data.batches(2), 2))["x"], data.batches(None)[0]["x"]
+    )
     assert len(np.unique(data.batches(None)[0]["x"])) == 15
     assert not np.array_equal(data.example()["x"], random_dataset([spec()], seed=1).example()["x"])
 

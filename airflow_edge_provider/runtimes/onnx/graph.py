@@ -11,6 +11,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 
+from airflow_edge_provider.data.axes import is_unnamed
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.records import TensorSpec
 from airflow_edge_provider.runtimes.base import ModelFacts
@@ -20,6 +21,10 @@ DEFAULT_DOMAINS = ("", "ai.onnx")
 
 _INTEGER_OPS = ("QLinear", "QGemm", "QAttention", "DynamicQuantize", "MatMulInteger", "ConvInteger")
 _QDQ_OPS = {"QuantizeLinear", "DequantizeLinear"}
+_RANDOM_OPS = ("Random", "Bernoulli", "Multinomial")
+_PACKED_OPS = {"MatMulNBits", "MatMulBnb4", "MatMulFpQ4", "GatherBlockQuantized"}
+_NARROW_TYPES = {TensorProto.INT4, TensorProto.UINT4}
+_MAX_DEFAULTS = 32  # some exporters list every weight as an input, and the record travels through XCom
 _EXPORT_FIRST = "export it to ONNX first: edgebench export, or ExportOnnxOperator"
 _LOOKALIKES = {
     b"version https://git-lfs": ("a Git LFS pointer", "fetch the real file: git lfs pull"),
@@ -32,21 +37,34 @@ _LOOKALIKES = {
 
 def read_facts(path: Path) -> ModelFacts:
     """Check an ONNX file and describe it. Its external weights need not have arrived yet."""
-    model = load_graph(path)
+    return facts_of(load_graph(path), path)
+
+
+def facts_of(model: ModelProto, path: Path) -> ModelFacts:
     operators = operator_counts(model)
-    weights = {each.name for each in model.graph.initializer}
-    weights |= {each.values.name for each in model.graph.sparse_initializer}
+    weights = {tensor.name: math.prod(tensor.dims) for tensor in model.graph.initializer}
+    weights |= {sparse.values.name: math.prod(sparse.dims) for sparse in model.graph.sparse_initializer}
+    # Before IR 4 every weight is listed as an input too. Since then, such a weight is the input's default.
+    defaults = [value for value in model.graph.input if value.name in weights and model.ir_version >= 4]
+    optional = [value for value in model.graph.input if value.type.HasField("optional_type")]
+    optional += sorted(defaults, key=lambda value: weights[value.name])[:_MAX_DEFAULTS]
+    outputs = [_spec(value) for value in model.graph.output]
+    where_present = {
+        "optional_inputs": [_spec(value).to_dict() for value in optional],
+        "batch_axes": _recurrent_axes(model) | _detection_axes(outputs, operators),
+        "random_operators": random_operators(model),
+    }
     return ModelFacts(
         precision=_precision(model, operators),
-        # Before IR 4 every weight is listed as an input too.
-        input_specs=[_spec(each) for each in model.graph.input if each.name not in weights],
-        output_specs=[_spec(each) for each in model.graph.output],
+        input_specs=[_spec(value) for value in model.graph.input if value.name not in weights],
+        output_specs=outputs,
         companions=_companions(model, path),
         details={
             "opset": opset_of(model),
             "ir_version": model.ir_version,
             "nodes": operators.total(),
             "qdq": "DequantizeLinear" in operators,
+            **{key: value for key, value in where_present.items() if value},
         },
     )
 
@@ -115,6 +133,11 @@ def operator_counts(model: ModelProto) -> Counter[str]:
     return Counter(node.op_type for node in all_nodes(model))
 
 
+def random_operators(model: ModelProto) -> list[str]:
+    """The operators that give other values on every run, or in every runtime."""
+    return sorted(name for name in operator_counts(model) if name.startswith(_RANDOM_OPS))
+
+
 def domains(model: ModelProto) -> set[str]:
     """The operator sets that its nodes really use."""
     return {node.domain or "ai.onnx" for node in all_nodes(model)}
@@ -142,6 +165,11 @@ def _names_are_text(model: ModelProto) -> bool:
 
 
 def _not_onnx(path: Path, content: bytes) -> InputError:
+    if content[4:8] == b"ORTM":
+        return InputError(
+            f"{path.name} is in ONNX Runtime's .ort format, which can be run but not converted or inspected",
+            "give the ONNX model that it was made from",
+        )
     for start, (kind, remedy) in _LOOKALIKES.items():
         if content.startswith(start):
             return InputError(f"{path.name} is not an ONNX model: it looks like {kind}", remedy)
@@ -176,7 +204,34 @@ def _dtype(element_type: int) -> str:
         return "unknown"
 
 
+def _recurrent_axes(model: ModelProto) -> dict[str, int | None]:
+    """A recurrent layer fixes the batch axis of what it reads and writes, whatever their names."""
+    axes: dict[str, int | None] = {}
+    for node in model.graph.node:
+        if node.op_type in ("LSTM", "GRU", "RNN") and not _integer(node, "layout", 0):
+            sequence_and_states = [*node.input[:1], *node.input[5:7], *node.output[1:]]
+            axes |= dict.fromkeys(sequence_and_states, 1) | dict.fromkeys(node.output[:1], 2)
+    ends = {value.name for value in (*model.graph.input, *model.graph.output)}
+    ends -= {tensor.name for tensor in model.graph.initializer}
+    return {name: axis for name, axis in axes.items() if name in ends}
+
+
+def _detection_axes(outputs: list[TensorSpec], operators: Counter[str]) -> dict[str, int | None]:
+    """After NMS, a first axis without a name counts detections."""
+    if "NonMaxSuppression" not in operators:
+        return {}
+    return {spec.name: None for spec in outputs if spec.shape and is_unnamed(spec.shape[0])}
+
+
+def _integer(node: NodeProto, name: str, default: int) -> int:
+    return next((attribute.i for attribute in node.attribute if attribute.name == name), default)
+
+
 def _precision(model: ModelProto, operators: Counter[str]) -> str:
+    bits = [_integer(node, "bits", 4) for node in all_nodes(model) if node.op_type in _PACKED_OPS]
+    bits += [4 for tensor in all_tensors(model) if tensor.data_type in _NARROW_TYPES]
+    if bits:
+        return f"int{min(bits)}"
     if any(name in _QDQ_OPS or name.startswith(_INTEGER_OPS) for name in operators):
         return "int8"
     sizes: Counter[int] = Counter()
