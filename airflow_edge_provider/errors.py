@@ -66,6 +66,21 @@ class StoreError(EdgebenchError):
     """The store cannot be read or written."""
 
 
+class DamagedError(StoreError):
+    """A file of the store was read, and does not hold what it should."""
+
+
+def check_utf8(what: str, *texts: str | None) -> None:
+    """Python lets bytes that are not UTF-8 through from a command line, and JSON cannot hold them."""
+    for text in filter(None, texts):
+        if text != as_utf8(text):
+            raise InputError(f"{what} {as_utf8(text)!r} is not UTF-8 text", "convert it to UTF-8")
+
+
+def as_utf8(text: str) -> str:
+    return text.encode(errors="replace").decode()
+
+
 def nearest(word: str, choices: Iterable[str]) -> str:
     """A remedy for a misspelt name: the closest valid one, or else all of them."""
     names = sorted(choices)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from airflow_edge_provider.errors import InputError
+from airflow_edge_provider.errors import DamagedError, InputError, as_utf8
 from airflow_edge_provider.records import ID_PATTERN, Artifact, Blob, parse_record
 from airflow_edge_provider.runtimes import FORMATS, format_of, runtime_for
 from airflow_edge_provider.runtimes.base import ModelFacts
@@ -41,6 +41,7 @@ def resolve(
             f"{artifact.model} is a {artifact.format} model; this step takes {' or '.join(formats)}",
             "pass the model that it was built from",
         )
+    work.store.holds.add_record(artifact)
     return artifact
 
 
@@ -52,7 +53,7 @@ def take_file(work: Workspace, source: str, model_format: str | None = None) -> 
         raise InputError(f"{source} is {state}", "give the model file itself; export or copy it again")
     runtime = runtime_for(model_format or format_of(path.name))
     # Parsing a large model costs more than hashing it, so the facts are remembered by content.
-    key = cache_key("facts", 1, runtime.format, work.hash(path))
+    key = cache_key("facts", 2, runtime.format, work.hash(path))
     if known := work.recall(key):
         facts = ModelFacts.model_validate(known)
     else:
@@ -88,7 +89,7 @@ def model_name(source: str | Path) -> str:
     """A model's name from its file's. ``minilm/onnx/model.onnx`` is ``minilm``."""
     if registered := registered_name(str(source)):
         return registered
-    path = PurePosixPath(without_secrets(str(source)))
+    path = PurePosixPath(as_utf8(without_secrets(str(source))))
     names = [path.stem, *(parent.name for parent in path.parents)]
     return next((name for name in names if name not in ("model", "onnx", "", "..")), path.stem)
 
@@ -112,16 +113,19 @@ def remember_artifact(work: Workspace, key: str, artifact: Artifact) -> Artifact
 
 def recall_artifact(work: Workspace, key: str) -> Artifact | None:
     entry = work.recall(key)
-    artifact = work.find(entry["artifact"]) if entry else None
+    try:
+        artifact = work.find(entry["artifact"]) if entry else None
+    except (DamagedError, KeyError):  # the build is made again
+        return None
     return artifact if isinstance(artifact, Artifact) and work.has(artifact.files["model"]) else None
 
 
 def _import_file(work: Workspace, source: str, yardstick: bool) -> Artifact:
     blob, facts = take_file(work, source)
     name = model_name(source)
-    kind = format_of(work.localize(source).name if is_registered(source) else source)
+    kind = format_of(work.localize(source).name if is_registered(source) else without_secrets(source))
     # One record serves every later use of the file, but never across DAGs: they have different readers.
-    key = cache_key("import", blob.sha256, name, work.labels.dag_id)
+    key = cache_key("import", blob.sha256, kind, facts.to_dict(), name, work.labels.dag_id)
     known = recall_artifact(work, key)
     if yardstick and not known:  # a record of its own, so that a later use as the model makes the latest
         key = cache_key("yardstick", key)

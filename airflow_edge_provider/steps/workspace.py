@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
@@ -15,6 +16,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from airflow_edge_provider.agent.blobs import blob_hash, file_hash
+from airflow_edge_provider.errors import check_utf8
 from airflow_edge_provider.records import Blob, FilePart, Record, Value, new_id
 from airflow_edge_provider.store import Store
 from airflow_edge_provider.store.registry import download_registered, is_registered
@@ -33,10 +35,19 @@ class Labels(Value):
     run_id: str | None = None
     task_id: str | None = None
 
+    def model_post_init(self, context: Any) -> None:
+        check_utf8("the name", self.name)
+        check_utf8("the tag", *self.tags, *self.tags.values())
+
 
 def cache_key(*parts: Any) -> str:
     """A key for ``Workspace.recall``. The parts must be JSON, and cover all that shapes the result."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+def _is_link(path: Path, home: Path) -> bool:
+    """Whether a file under ``home`` is a link, or lies in a linked subfolder."""
+    return path.resolve() != home.resolve() / path.relative_to(home) or path.stat().st_nlink > 1
 
 
 class Workspace:
@@ -46,6 +57,7 @@ class Workspace:
         self._scratch = scratch
         self._paths: dict[str, Path] = {}  # "<blob hash>/<part name>" -> a copy on this machine
         self._blobs: dict[str, Blob] = {}
+        self._intact: set[str] = set()  # the refs of stored blobs whose hashes were checked
         self._records: dict[str, Record] = {}
         self._cache: dict[str, Any] = {}
         self._registered: dict[str, Path] = {}
@@ -60,7 +72,7 @@ class Workspace:
         if is_registered(source):
             if source not in self._registered:  # once, since an alias may move
                 self._registered[source], version = download_registered(source, self.folder())
-                self.add_tags({source: version})
+                self.add_tags({source: version} if version else {})
             return self._registered[source]
         return download(self.store.with_login(source), self.folder(), self.store.options_for(source))
 
@@ -94,16 +106,27 @@ class Workspace:
 
     def path(self, blob: Blob) -> Path:
         """The blob's main file on this machine, with its companions beside it. Do not write to it."""
-        if blob.ref not in self._paths:
-            main = self.store.files.localize(blob, self.folder())
-            self._paths.update({f"{blob.sha256}/{each.name}": main.parent / each.name for each in blob.parts})
+        self._fetch(blob)
+        keys = {part.name: f"{blob.sha256}/{part.name}" for part in blob.parts}
+        home = self._paths[blob.ref].parent
+        if len(keys) > 1 and any(_is_link(self._paths[key], home) for key in keys.values()):
+            # onnx refuses external weights that are links, as they are in the Hugging Face cache.
+            folder = self.folder()
+            for name, key in keys.items():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                self._paths[key] = shutil.copyfile(self._paths[key], folder / name)
         return self._paths[blob.ref]
+
+    def _fetch(self, blob: Blob) -> None:
+        if blob.ref not in self._paths:
+            home = self.store.files.localize(blob, self.folder()).parent
+            self._paths.update({f"{blob.sha256}/{part.name}": home / part.name for part in blob.parts})
 
     def part_path(self, blobs: Sequence[Blob], ref: str) -> Path:
         """The local path of one part of one of these blobs."""
         for blob in blobs:
             if any(ref == f"{blob.sha256}/{each.name}" for each in blob.parts):
-                self.path(blob)
+                self._fetch(blob)
                 return self._paths[ref]
         raise KeyError(ref)
 
@@ -136,7 +159,10 @@ class Workspace:
         return self._records.get(record_id) or self.store.find(record_id)
 
     def has(self, blob: Blob) -> bool:
-        return self.store.files.has(blob)
+        """Whether the store has the blob, unchanged."""
+        if blob.ref not in self._intact and self.store.files.has(blob):
+            self._intact.add(blob.ref)
+        return blob.ref in self._intact
 
     def recall(self, key: str) -> Any:
         """What ``remember`` kept under this key, or ``None``."""
@@ -152,7 +178,7 @@ class Workspace:
         """
         named = [blob for record in self._records.values() for blob in record.files.values()]
         for blob in [*named, *files]:
-            if blob.ref in self._blobs:
+            if blob.ref in self._blobs and blob.ref not in self._intact:
                 self.store.files.put(blob, [self._paths[f"{blob.sha256}/{p.name}"] for p in blob.parts])
                 del self._blobs[blob.ref]
         for record in list(self._records.values()):

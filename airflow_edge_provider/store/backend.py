@@ -8,10 +8,12 @@ import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import datetime
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import IO, Any, NamedTuple
 
+from airflow_edge_provider.agent.blobs import file_hash
 from airflow_edge_provider.errors import EdgebenchError, InputError, StoreError, install_command
+from airflow_edge_provider.scratch import scratch_folder
 from airflow_edge_provider.urls import without_secrets
 
 _CHUNK_BYTES = 1 << 20
@@ -47,11 +49,13 @@ def open_filesystem(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
 class Backend:
     """A folder. Keys are relative POSIX paths."""
 
+    lists_cheaply = True
+
     def __init__(self, location: str) -> None:
         self.location = location
 
     @contextmanager
-    def _reporting(self, verb: str) -> Iterator[None]:
+    def reporting(self, verb: str) -> Iterator[None]:
         try:
             yield
         except EdgebenchError:
@@ -66,17 +70,17 @@ class Backend:
         return f"{self.location}/{key}"
 
     def read(self, key: str) -> bytes | None:
-        with self._reporting("read"), suppress(FileNotFoundError, NotADirectoryError):
+        with self.reporting("read"), suppress(FileNotFoundError, NotADirectoryError):
             return self._read(key)
         return None
 
     def write(self, key: str, content: bytes) -> None:
-        with self._reporting("write to"):
+        with self.reporting("write to"):
             self._write(key, content)
 
     def upload(self, key: str, source: Path, sha256: str) -> None:
         """Copy a file in, unless it no longer has this hash."""
-        with self._reporting("write to"), source.open("rb") as stream, self._writing(key) as target:
+        with self.reporting("write to"), source.open("rb") as stream, self._writing(key) as target:
             digest = hashlib.sha256()
             while chunk := stream.read(_CHUNK_BYTES):
                 digest.update(chunk)
@@ -86,31 +90,38 @@ class Backend:
 
     def names(self, key: str) -> list[str]:
         """What is directly under a key, sorted."""
-        with self._reporting("read"), suppress(FileNotFoundError, NotADirectoryError):
+        with self.reporting("read"), suppress(FileNotFoundError, NotADirectoryError):
             return sorted(name for name in self._names(key) if not name.startswith("."))
         return []
 
     def size(self, key: str) -> int | None:
-        with self._reporting("read"), suppress(FileNotFoundError, NotADirectoryError):
+        with self.reporting("read"), suppress(FileNotFoundError, NotADirectoryError):
             return self._size(key)
         return None
 
-    def walk(self, key: str) -> list[Entry]:
-        with self._reporting("read"):
-            return list(self._walk(key))
+    def walk(self, key: str, *, follow_links: bool = False) -> list[Entry]:
+        """Every file under a key. A folder that cannot be read is an error, never an empty one."""
+        with self.reporting("read"):
+            return list(self._walk(key, follow_links))
 
     def delete(self, key: str) -> None:
-        with self._reporting("write to"), suppress(FileNotFoundError):
+        with self.reporting("write to"), suppress(FileNotFoundError):
             self._delete(key)
 
     def localize(self, key: str, target: Path) -> Path:
         """A local file with the key's content: ``target``, where it has to be downloaded."""
         return Path(self.uri(key))
 
-    def refresh(self, key: str) -> None:
-        """Mark a file as just used, so that a concurrent ``gc`` spares it."""
-        with suppress(OSError):
+    def reuse(self, key: str, sha256: str) -> bool:
+        """Whether a file is there with this hash. If so it is marked as just used, and ``gc`` spares it."""
+        with self.reporting("read"), suppress(FileNotFoundError, NotADirectoryError):
+            return self._reuse(key, sha256)
+        return False
+
+    def _reuse(self, key: str, sha256: str) -> bool:
+        with suppress(OSError):  # a reader may have no right to write
             os.utime(self.uri(key))
+        return file_hash(Path(self.uri(key))) == sha256
 
     def _read(self, key: str) -> bytes:
         return Path(self.uri(key)).read_bytes()
@@ -139,12 +150,21 @@ class Backend:
     def _size(self, key: str) -> int:
         return os.stat(self.uri(key)).st_size
 
-    def _walk(self, key: str) -> Iterator[Entry]:
-        for path in Path(self.uri(key)).rglob("*"):
-            with suppress(FileNotFoundError):
-                if path.is_file():
-                    stat = path.stat()
-                    yield Entry(path.relative_to(self.location).as_posix(), stat.st_size, stat.st_mtime)
+    def _walk(self, key: str, follow_links: bool) -> Iterator[Entry]:
+        path = self.uri(key)
+        try:
+            if not os.path.isdir(path):
+                stat = os.stat(path)
+                yield Entry(key, stat.st_size, stat.st_mtime)
+                return
+            names = os.listdir(path)
+        except FileNotFoundError:
+            if os.path.islink(path):  # it leads to a disk that is not mounted, say
+                raise
+            return
+        for name in names:
+            if follow_links or not os.path.islink(f"{path}/{name}"):
+                yield from self._walk(f"{key}/{name}", follow_links)
 
     def _delete(self, key: str) -> None:
         os.unlink(self.uri(key))
@@ -155,6 +175,8 @@ class Backend:
 
 class ObjectBackend(Backend):
     """Anything that fsspec opens. An object appears only once its upload is complete."""
+
+    lists_cheaply = False
 
     def __init__(self, location: str, options: Mapping[str, Any]) -> None:
         super().__init__(location)
@@ -169,12 +191,25 @@ class ObjectBackend(Backend):
 
     def localize(self, key: str, target: Path) -> Path:
         target.parent.mkdir(parents=True, exist_ok=True)
-        with self._reporting("read"):
+        with self.reporting("read"):
             self._fs.get_file(self._path(key), str(target))
         return target
 
-    def refresh(self, key: str) -> None:
-        """An object's time cannot be set; ``gc`` checks for new records before it deletes instead."""
+    def _reuse(self, key: str, sha256: str) -> bool:
+        """A marker beside the object names the version that was hashed, which saves downloading it again.
+
+        An object's time cannot be set, so the marker's time also tells ``gc`` of the last use.
+        """
+        path = PurePosixPath(key)
+        marker = str(path.with_name(f".{path.name}.checked"))
+        version = f"{sha256} {self._fs.ukey(self._path(key))}".encode()
+        if self.read(marker) != version:
+            with scratch_folder() as folder:
+                if file_hash(self.localize(key, folder / "file")) != sha256:
+                    return False
+        with suppress(StoreError):
+            self.write(marker, version)
+        return True
 
     def _read(self, key: str) -> bytes:
         return self._fs.cat_file(self._path(key))
@@ -199,7 +234,7 @@ class ObjectBackend(Backend):
     def _size(self, key: str) -> int:
         return self._fs.size(self._path(key))
 
-    def _walk(self, key: str) -> Iterator[Entry]:
+    def _walk(self, key: str, follow_links: bool) -> Iterator[Entry]:
         for path, info in self._fs.find(self._path(key), detail=True).items():
             when = info.get("LastModified") or self._fs.modified(path)
             seconds = when.timestamp() if isinstance(when, datetime) else float(when)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
 
-from airflow_edge_provider.errors import InputError, StoreError
+from airflow_edge_provider.agent.blobs import file_hash
+from airflow_edge_provider.errors import DamagedError, InputError, StoreError
 from airflow_edge_provider.records import Blob, FilePart
 from airflow_edge_provider.store.backend import Backend
 
@@ -26,32 +28,46 @@ class Files:
         return self._backend.uri(key_of(blob, blob.parts[0]))
 
     def has(self, blob: Blob) -> bool:
-        return all(self._backend.size(key_of(blob, part)) == part.size_bytes for part in blob.parts)
+        """Whether every part is there, unchanged."""
+        return all(self._backend.reuse(key_of(blob, part), part.sha256) for part in blob.parts)
 
     def put(self, blob: Blob, paths: Sequence[Path]) -> None:
+        """Store the parts that are missing or damaged."""
         self._before_write()
         for part, path in zip(blob.parts, paths, strict=True):
             key = key_of(blob, part)
-            if self._backend.size(key) == part.size_bytes:
-                self._backend.refresh(key)
-            else:
+            if not self._backend.reuse(key, part.sha256):
                 self._backend.upload(key, path, part.sha256)
 
     def localize(self, blob: Blob, folder: Path) -> Path:
         """The main file, downloaded into the folder unless the store is on this machine."""
-        if not self.has(blob):
-            raise self._missing(blob)
-        paths = [self._backend.localize(key_of(blob, part), folder / part.name) for part in blob.parts]
+        paths = []
+        for part in blob.parts:
+            key = key_of(blob, part)
+            if self._backend.size(key) is None:
+                raise self._missing(key)
+            paths.append(self._backend.localize(key, folder / part.name))
+            with self._backend.reporting("read"):
+                self._check(key, part, file_hash(paths[-1]))
         return paths[0]
 
     def read(self, blob: Blob) -> bytes:
-        content = self._backend.read(key_of(blob, blob.parts[0]))
+        key = key_of(blob, blob.parts[0])
+        content = self._backend.read(key)
         if content is None:
-            raise self._missing(blob)
+            raise self._missing(key)
+        self._check(key, blob.parts[0], hashlib.sha256(content).hexdigest())
         return content
 
-    def _missing(self, blob: Blob) -> StoreError:
+    def _check(self, key: str, part: FilePart, sha256: str) -> None:
+        if sha256 != part.sha256:
+            raise DamagedError(
+                f"{self._backend.uri(key)} is damaged: it has changed since it was stored",
+                "restore it from a backup, or run the step that made it, which stores it again",
+            )
+
+    def _missing(self, key: str) -> StoreError:
         return StoreError(
-            f"{self.uri(blob)} is missing from the store",
+            f"{self._backend.uri(key)} is missing from the store",
             "give every task and worker the same store; if gc removed the file, run the step that made it",
         )

@@ -1,23 +1,33 @@
-"""Prune a project by age. Nothing that a kept record or a baseline needs is removed."""
+"""Prune a project by age. Nothing that a kept record, a baseline or a running job needs is removed.
+
+Whatever says what is needed must be read whole first: anything unreadable stops gc before it deletes.
+"""
 
 from __future__ import annotations
 
 import json
+import logging
+import re
 import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 from pathlib import PurePosixPath
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from airflow_edge_provider.errors import StoreError
+from airflow_edge_provider.errors import DamagedError, StoreError
 from airflow_edge_provider.records import ID_PATTERN, Value, new_id
-from airflow_edge_provider.store.backend import Entry
-from airflow_edge_provider.store.baselines import Baselines, standing
+from airflow_edge_provider.store.backend import Backend, Entry
+from airflow_edge_provider.store.baselines import Promotion, standing
+from airflow_edge_provider.store.holds import GRACE_S, Hold
 from airflow_edge_provider.store.store import Store, age_key
 
-# A running step has written its files but not yet its record.
-GRACE_S = 86400
+log = logging.getLogger(__name__)
+
+V = TypeVar("V", bound=Value)
+
+_HASH = re.compile(r"\b[0-9a-f]{64}\b")
+_FILE_KEY = re.compile(r"files/[0-9a-f]{2}/(?P<blob>[0-9a-f]{64})/.+")
 
 
 class Pruned(Value):
@@ -30,32 +40,158 @@ class Pruned(Value):
 
 class _Node(NamedTuple):
     entry: Entry
+    parents: list[str]
     mentions: set[str]  # the ids of other records, wherever they stand in it
     blobs: set[str]
 
 
-def _read_records(store: Store, known: Iterable[str] = ()) -> dict[str, _Node]:
+def prune(store: Store, older_than_days: float, *, dry_run: bool = False) -> Pruned:
+    backend = store.backend
+    cutoff = datetime.now(UTC) - timedelta(days=max(older_than_days, GRACE_S / 86400))
+    oldest = age_key(new_id("cutoff", cutoff))
+    entries = backend.walk("projects", follow_links=True)
+    nodes = _read_records(store, entries, {})
+    holds = _read(backend, _documents(entries, "holds"), Hold)
+    files = {entry: match["blob"] for entry in backend.walk("files") if (match := _FILE_KEY.match(entry.key))}
+    # Listed again, since what was written meanwhile may use an old file.
+    entries = backend.walk("projects", follow_links=True)
+    nodes = _read_records(store, entries, nodes)
+    if files and not entries:
+        raise StoreError(f"{backend.uri('projects')} is missing or empty", "restore it, then run gc again")
+    holds |= _read(backend, _documents(entries, "holds"), Hold)
+    active = {entry: hold for entry, hold in holds.items() if hold.until > time.time()}
+
+    tags = {name for name in nodes if name.startswith("tag-")}
+    own = {name for name, node in nodes.items() if _is_own(store, node.entry)}
+    roots = [name for name in nodes.keys() - tags if name not in own or age_key(name) >= oldest]
+    roots += _baselines(backend, entries, nodes)
+    roots += [name for hold in active.values() for name in hold.records]
+    kept = _needed(nodes, roots)
+    kept |= {name for name in tags if name not in own or nodes[name].mentions & kept}
+    doomed = sorted(nodes.keys() - kept, key=age_key, reverse=True)  # a record goes before those it needs
+
+    live = {blob for name in kept for blob in nodes[name].blobs}
+    live |= {blob for hold in active.values() for blob in hold.blobs}
+    live |= {blob for entry, blob in files.items() if time.time() - entry.modified < GRACE_S}
+    dead = [entry for entry, blob in files.items() if blob not in live or _is_abandoned(entry)]
+    stale = [entry for entry in _documents(entries, "cache") if entry.modified < cutoff.timestamp()]
+    stale += [entry for entry in entries if entry in holds and entry not in active]
+    stale = [entry for entry in stale if _is_own(store, entry)]
+    garbage = [*(nodes[name].entry for name in doomed), *stale, *dead]
+    if not dry_run:
+        _back_up_promotions(store, entries)
+        for entry in garbage:
+            backend.delete(entry.key)
+        for kind, month in {(name.partition("-")[0], age_key(name)[:6]) for name in doomed}:
+            store.shelf(kind).forget_month(month)
+    return Pruned(
+        dry_run=dry_run,
+        records=[name for name in doomed if name not in tags],
+        files=sum(not entry.key.endswith(".checked") for entry in dead),
+        freed_bytes=sum(entry.size_bytes for entry in garbage),
+        kept_records=len(kept & own - tags),
+    )
+
+
+def _documents(entries: list[Entry], folder: str) -> list[Entry]:
+    """The JSON files under this folder of any project."""
+    pattern = re.compile(rf"projects/[^/]+/{folder}/(.+/)?[^./][^/]*\.json")
+    return [entry for entry in entries if pattern.fullmatch(entry.key)]
+
+
+def _is_own(store: Store, entry: Entry) -> bool:
+    return entry.key.startswith(f"{store.key}/")
+
+
+def _damaged(backend: Backend, entry: Entry) -> DamagedError:
+    cause = f"{backend.uri(entry.key)} is damaged, so what it needs is unknown"
+    return DamagedError(cause, "restore or delete it, then run gc again")
+
+
+def _read(backend: Backend, entries: list[Entry], kind: type[V]) -> dict[Entry, V]:
+    """All but those that were deleted since the listing."""
+    found = {}
+    for entry in entries:
+        try:
+            if (content := backend.read(entry.key)) is not None:
+                found[entry] = kind.model_validate_json(content)
+        except ValueError as error:
+            raise _damaged(backend, entry) from error
+    return found
+
+
+def _read_records(store: Store, entries: list[Entry], known: dict[str, _Node]) -> dict[str, _Node]:
     """The records of every project, as raw JSON, so that fields from a later release count too."""
 
-    def node(entry: Entry) -> _Node:
-        text = (store.backend.read(entry.key) or b"{}").decode(errors="replace")
+    def node(name: str, entry: Entry) -> _Node:
+        if name in known:
+            return known[name]._replace(entry=entry)
         try:
-            blobs = {blob["sha256"] for blob in json.loads(text).get("files", {}).values()}
+            text = (store.backend.read(entry.key) or b"").decode()
+            record = json.loads(text)
+            if record["id"] != name:
+                raise ValueError(name)
+            parents, files = ([], {}) if name.startswith("tag-") else (record["parents"], record["files"])
+            # Every hash counts, so one that has changed in a single place loses nothing.
+            blobs = {blob["sha256"] for blob in files.values()} | set(_HASH.findall(text))
+            return _Node(entry, list(parents), {match.group() for match in ID_PATTERN.finditer(text)}, blobs)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
-            cause = f"{store.backend.uri(entry.key)} is damaged, so what it needs is unknown"
-            raise StoreError(cause, "restore or delete it, then run gc again") from error
-        return _Node(entry, {match.group() for match in ID_PATTERN.finditer(text)}, blobs)
+            raise _damaged(store.backend, entry) from error
 
-    skipped = set(known)
-    entries = {
-        name: entry
-        for entry in store.backend.walk("projects")
-        if entry.key.split("/")[2] == "records"
-        and ID_PATTERN.fullmatch(name := PurePosixPath(entry.key).stem)
-        and name not in skipped
+    # A record that two projects reach, through a link, counts as the other's and so stays.
+    own_first = sorted(_documents(entries, "records"), key=lambda entry: not _is_own(store, entry))
+    named = {
+        name: entry for entry in own_first if ID_PATTERN.fullmatch(name := PurePosixPath(entry.key).stem)
     }
     with ThreadPoolExecutor(8) as pool:
-        return dict(zip(entries, pool.map(node, entries.values()), strict=True))
+        return dict(zip(named, pool.map(node, named, named.values()), strict=True))
+
+
+def _backup_key(key: str) -> str:
+    return re.sub(r"^(projects/[^/]+)/baselines/", r"\1/baselines-backup/", key)
+
+
+def _baselines(backend: Backend, entries: list[Entry], nodes: dict[str, _Node]) -> list[str]:
+    """The ids of every project's baselines, and of the earlier ones that an undo would return to."""
+    read = _read(backend, _documents(entries, "baselines"), Promotion)
+    promotions = {entry.key: promotion for entry, promotion in read.items()}
+    current = _standing(promotions)
+    for key, promotion in current.items():
+        pending = [str(promotion.artifact_id)]
+        for name in pending:
+            if name not in nodes:
+                raise DamagedError(
+                    f"the record {name} is missing, and the baseline of {promotion.cell.label} needs it",
+                    f"restore it; or give that baseline up by deleting {backend.uri(key)}",
+                )
+            pending += [parent for parent in nodes[name].parents if parent not in pending]
+    backed_up = {_backup_key(key): promotion for key, promotion in promotions.items()}
+    lost = [entry for entry in _documents(entries, "baselines-backup") if entry.key not in backed_up]
+    for entry, promotion in _read(backend, lost, Promotion).items():
+        log.warning("a promotion is missing, but for its backup %s", backend.uri(entry.key))
+        backed_up[entry.key] = promotion
+    kept = " ".join(promotion.model_dump_json() for promotion in (current | _standing(backed_up)).values())
+    return [match.group() for match in ID_PATTERN.finditer(kept)]
+
+
+def _standing(promotions: dict[str, Promotion]) -> dict[str, Promotion]:
+    """Of the promotions at these keys, those that were not taken back."""
+    histories: dict[str, list[Promotion]] = {}
+    for key in sorted(promotions):
+        histories.setdefault(key.rpartition("/")[0], []).append(promotions[key])
+    return {
+        f"{folder}/{promotion.id}.json": promotion
+        for folder, history in histories.items()
+        for promotion in standing(history)
+    }
+
+
+def _back_up_promotions(store: Store, entries: list[Entry]) -> None:
+    """For those that the first release wrote, which have no backup."""
+    keys = {entry.key for entry in entries}
+    for entry in _documents(entries, "baselines"):
+        if _is_own(store, entry) and _backup_key(entry.key) not in keys:
+            store.backend.write(_backup_key(entry.key), store.backend.read(entry.key) or b"")
 
 
 def _needed(nodes: dict[str, _Node], roots: Iterable[str]) -> set[str]:
@@ -65,47 +201,6 @@ def _needed(nodes: dict[str, _Node], roots: Iterable[str]) -> set[str]:
             kept.add(name)
             pending += nodes[name].mentions
     return kept
-
-
-def prune(store: Store, older_than_days: float, *, dry_run: bool = False) -> Pruned:
-    cutoff = datetime.now(UTC) - timedelta(days=max(older_than_days, GRACE_S / 86400))
-    oldest = age_key(new_id("cutoff", cutoff))
-    nodes = _read_records(store)
-    files = store.backend.walk("files")
-    nodes |= _read_records(store, known=nodes)  # what was written meanwhile may use an old file
-    tags = {name for name in nodes if name.startswith("tag-")}
-    own = {name for name, node in nodes.items() if node.entry.key.startswith(f"{store.key}/")}
-    roots = [name for name in nodes.keys() - tags if name not in own or age_key(name) >= oldest]
-    for project in store.projects():
-        for history in Baselines(store.for_project(project)).histories():
-            roots += [str(promotion.artifact_id) for promotion in standing(history)]
-    kept = _needed(nodes, roots)
-    kept |= {name for name in tags if name not in own or nodes[name].mentions & kept}
-    doomed = sorted(nodes.keys() - kept, key=age_key, reverse=True)  # a record goes before those it needs
-
-    live = {blob for name in kept for blob in nodes[name].blobs}
-    live |= {_blob_of(entry) for entry in files if time.time() - entry.modified < GRACE_S}
-    dead = [entry for entry in files if _blob_of(entry) not in live or _is_abandoned(entry)]
-    stale = [
-        entry for entry in store.backend.walk(f"{store.key}/cache") if entry.modified < cutoff.timestamp()
-    ]
-    garbage = [*(nodes[name].entry for name in doomed), *stale, *dead]
-    if not dry_run:
-        for entry in garbage:
-            store.backend.delete(entry.key)
-        for kind, month in {(name.partition("-")[0], age_key(name)[:6]) for name in doomed}:
-            store.shelf(kind).forget_month(month)
-    return Pruned(
-        dry_run=dry_run,
-        records=[name for name in doomed if name not in tags],
-        files=len(dead),
-        freed_bytes=sum(entry.size_bytes for entry in garbage),
-        kept_records=len(kept & own - tags),
-    )
-
-
-def _blob_of(entry: Entry) -> str:
-    return (entry.key.split("/") + [""] * 2)[2]
 
 
 def _is_abandoned(entry: Entry) -> bool:

@@ -1,21 +1,23 @@
-"""MLflow's client, and models from its registry: ``models:/name@alias`` or ``models:/name/3``."""
+"""MLflow's client, and models from its registry, such as ``models:/name@alias``."""
 
 from __future__ import annotations
 
 import logging
 import os
 import re
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from airflow_edge_provider.errors import EdgebenchError, InputError, StoreError, require
 
 log = logging.getLogger(__name__)
 
-_SOURCE = re.compile(r"models:/(?P<name>[^/@]+)(?:@(?P<alias>[^/@]+)|/(?P<version>\d+))")
-_MODEL_SUFFIXES = (".onnx", ".tflite", ".engine", ".plan", ".trt", ".pt2", ".keras", ".h5")
+_NAMED = re.compile(r"models:/(?P<name>[^/@]+)(?:@(?P<alias>[^/@]+)|/(?P<version>\d+)|/(?P<stage>[^/@]+))")
+_MODEL_ID = re.compile(r"models:/(?P<id>m-[0-9a-f]+)")  # MLflow 3's logged models
+_MODEL_SUFFIXES = (".onnx", ".ort", ".tflite", ".engine", ".plan", ".trt", ".pt2", ".keras", ".h5")
 _DEFAULTS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
@@ -49,24 +51,47 @@ def is_registered(source: str) -> bool:
     return source.startswith("models:/")
 
 
+class Registered(NamedTuple):
+    path: Path  # the model's main file, or its SavedModel folder
+    version: str | None  # what the source stands for now; a model's id has no versions
+
+
 def registered_name(source: str) -> str | None:
-    match = _SOURCE.fullmatch(source)
+    """The model's name in MLflow. For a model's id, that takes a request."""
+    if match := _MODEL_ID.fullmatch(source):
+        with mlflow_client(f"find {source}") as client:
+            return client.get_logged_model(match["id"]).name
+    match = _NAMED.fullmatch(source)
     return match["name"] if match else None
 
 
-def download_registered(source: str, folder: Path) -> tuple[Path, str]:
-    """The model's main file, or its SavedModel folder, and the version that the source stands for now."""
-    match = _SOURCE.fullmatch(source)
-    if not match:
-        raise InputError(f"{source!r} names no model", "write models:/name@alias, or models:/name/3")
-    name = match["name"]
-    with mlflow_client(f"download {source}") as client:
-        version = match["version"] or str(client.get_model_version_by_alias(name, match["alias"]).version)
-        log.info("downloading version %s of %s from MLflow", version, name)
-        root = require("mlflow.artifacts", "mlflow").download_artifacts(
-            f"models:/{name}/{version}", dst_path=str(folder)
+def download_registered(source: str, folder: Path) -> Registered:
+    match = _NAMED.fullmatch(source)
+    if not match and not _MODEL_ID.fullmatch(source):
+        raise InputError(
+            f"{source!r} names no model",
+            "write models:/name@alias, models:/name/3, models:/name/latest or models:/MODEL_ID",
         )
-    return _main_file(Path(root), source), version
+    with mlflow_client(f"download {source}") as client:
+        version = _version(client, match) if match else None
+        pinned = f"models:/{match['name']}/{version}" if match else source
+        log.info("downloading %s from MLflow", pinned)
+        root = require("mlflow.artifacts", "mlflow").download_artifacts(pinned, dst_path=str(folder))
+    return Registered(_main_file(Path(root), source), version)
+
+
+def _version(client: Any, source: re.Match[str]) -> str:
+    name, stage = source["name"], source["stage"]
+    if source["version"]:
+        return source["version"]
+    if source["alias"]:
+        return str(client.get_model_version_by_alias(name, source["alias"]).version)
+    with warnings.catch_warnings():  # deprecated, yet it is how MLflow itself resolves these URIs
+        warnings.simplefilter("ignore", FutureWarning)
+        found = client.get_latest_versions(name, None if stage.lower() == "latest" else [stage])
+    if not found:
+        raise InputError(f"{source.string} matches no version", "check the name in MLflow")
+    return str(max(int(version.version) for version in found))
 
 
 def _main_file(root: Path, source: str) -> Path:

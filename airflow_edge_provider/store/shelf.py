@@ -1,9 +1,9 @@
 """Immutable JSON documents of one kind, filed by day, with an index that readers keep up to date.
 
 Writers only add a document, so they need no lock. A reader takes a month's index, reads the documents
-that it lacks, and saves it again if there were many. A day long past is marked closed and never listed
-again. Two readers may overwrite each other's index: it is then less complete, never wrong. Deleting
-``index/`` loses nothing.
+that it lacks, and saves it again if there were many. In an object store, where listing is slow, a day long
+past is marked closed and not listed again. Two readers may overwrite each other's index: it is then less
+complete, never wrong. Deleting ``index/`` loses nothing.
 """
 
 from __future__ import annotations
@@ -14,9 +14,9 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
-from airflow_edge_provider.errors import StoreError
+from airflow_edge_provider.errors import DamagedError, StoreError
 from airflow_edge_provider.records import ID_PATTERN
 from airflow_edge_provider.store.backend import Backend
 
@@ -24,9 +24,15 @@ log = logging.getLogger(__name__)
 
 Row = dict[str, Any]
 
-_INDEX_VERSION = 1  # raise it when rows change; older indexes are then rebuilt
+_INDEX_VERSION = 2  # raise it when rows change; older indexes are then rebuilt
 _OPEN_FOR = timedelta(days=2)  # a document may be written a while after it got its id
 _SAVE_AFTER = 20
+
+
+class _Index(NamedTuple):
+    closed: str  # the last day, yyyymmdd, that can get no more documents
+    rows: dict[str, Row]
+    unread: list[str]  # damaged documents, which may yet be restored
 
 
 class Shelf:
@@ -48,13 +54,19 @@ class Shelf:
 
     def get(self, document_id: str) -> Row | None:
         content = self._backend.read(self.key(document_id))
+        if content is None:
+            return None
         try:
-            return None if content is None else json.loads(content)
+            document = json.loads(content)
         except ValueError as error:
-            uri = self._backend.uri(self.key(document_id))
-            raise StoreError(
-                f"{uri} is damaged: {error}", "restore it from a backup, or delete it"
-            ) from error
+            raise self.damaged(document_id, str(error)) from error
+        if not isinstance(document, dict) or document.get("id") != document_id:
+            raise self.damaged(document_id, "it does not hold that record")
+        return document
+
+    def damaged(self, document_id: str, reason: str) -> DamagedError:
+        uri = self._backend.uri(self.key(document_id))
+        return DamagedError(f"{uri} is damaged: {reason}", "restore it from a backup, or delete it")
 
     def rows(self) -> Iterator[Row]:
         """A summary of every document, newest first. Months are read as they are reached."""
@@ -73,34 +85,41 @@ class Shelf:
 
     def _month(self, month: str, save_after: int = _SAVE_AFTER) -> dict[str, Row]:
         index = self._load_index(month)
-        rows: dict[str, Row] = index["rows"]
-        last_closed = f"{datetime.now(UTC) - _OPEN_FOR:%Y%m%d}"
-        if index["closed"] >= f"{month}31":
-            return rows
-        days = [day for day in self._backend.names(f"{self._root}/{month}") if month + day > index["closed"]]
-        listed = [name for day in days for name in self._backend.names(f"{self._root}/{month}/{day}")]
-        ids = [name.removesuffix(".json") for name in listed]
-        new = [each for each in ids if each not in rows and ID_PATTERN.fullmatch(each)]
+        closed = "" if self._backend.lists_cheaply else index.closed
+        days = [] if closed >= f"{month}31" else self._backend.names(f"{self._root}/{month}")
+        days = [day for day in days if month + day > closed]
+        listed = {
+            name.removesuffix(".json")
+            for day in days
+            for name in self._backend.names(f"{self._root}/{month}/{day}")
+        }
+        rows = {key: row for key, row in index.rows.items() if closed or key in listed}
+        new = [key for key in listed.union(index.unread) - rows.keys() if ID_PATTERN.fullmatch(key)]
         with ThreadPoolExecutor(8) as pool:
-            rows |= {row["id"]: row for row in pool.map(self._row, new) if row}
-        closes = last_closed > f"{month}31" or any(month + day <= last_closed for day in days)
-        if closes or len(new) >= save_after:
-            content = json.dumps({"version": _INDEX_VERSION, "closed": last_closed, "rows": rows})
+            found = {row["id"]: row for row in pool.map(self._row, new) if row}
+        rows |= found
+        last_closed = f"{datetime.now(UTC) - _OPEN_FOR:%Y%m%d}"
+        closes = index.closed < f"{month}31" < last_closed or any(
+            index.closed < month + day <= last_closed for day in days
+        )
+        if closes or len(found) >= save_after:
+            saved = _Index(last_closed, rows, [key for key in new if key not in found])
+            content = json.dumps({"version": _INDEX_VERSION, **saved._asdict()})
             with suppress(StoreError):  # a reader may have no right to write
                 self._backend.write(f"{self._index_root}/{month}.json", content.encode())
         return rows
 
-    def _load_index(self, month: str) -> Row:
+    def _load_index(self, month: str) -> _Index:
         with suppress(ValueError, TypeError, KeyError):
             index = json.loads(self._backend.read(f"{self._index_root}/{month}.json") or b"")
             if index["version"] == _INDEX_VERSION:
-                return index
-        return {"closed": "", "rows": {}}
+                return _Index(index["closed"], index["rows"], index["unread"])
+        return _Index("", {}, [])
 
     def _row(self, document_id: str) -> Row | None:
-        content = self._backend.read(self.key(document_id))
         try:
-            return self._summarize(json.loads(content)) if content is not None else None
-        except (ValueError, KeyError, TypeError):
+            document = self.get(document_id)
+            return document and self._summarize(document)
+        except (DamagedError, ValueError, KeyError, TypeError):
             log.warning("skipping the damaged record %s", self._backend.uri(self.key(document_id)))
             return None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import heapq
 import json
+import logging
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,13 +14,24 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
-from airflow_edge_provider.errors import InputError, nearest
-from airflow_edge_provider.records import ID_PATTERN, KINDS, Artifact, Record, new_id, parse_record
+from airflow_edge_provider.errors import DamagedError, InputError, as_utf8, check_utf8, nearest
+from airflow_edge_provider.records import (
+    ID_PATTERN,
+    KINDS,
+    SCHEMA_VERSION,
+    Artifact,
+    Record,
+    new_id,
+    parse_record,
+)
 from airflow_edge_provider.store.backend import open_backend
 from airflow_edge_provider.store.files import Files
+from airflow_edge_provider.store.holds import Holds
 from airflow_edge_provider.store.rows import summarize
 from airflow_edge_provider.store.shelf import Row, Shelf
 from airflow_edge_provider.urls import without_secrets
+
+log = logging.getLogger(__name__)
 
 R = TypeVar("R", bound=Record)
 
@@ -48,40 +60,55 @@ class Store:
     ) -> None:
         if not project.strip():
             raise InputError("the project's name is empty", "give a name, or leave project out")
+        check_utf8("the project's name", project)
         self.project = project
         self.options = dict(options or {})
         self.backend = open_backend(location, self.options)
         self.location = self.backend.location
         self.files = Files(self.backend, self.prepare)
         self.key = f"projects/{folder_name(project)}"
+        self.holds = Holds(self.backend, self.key)
         self._prepared = False
         self._marked = self._check_format()
 
     def _check_format(self) -> bool:
         content = self.backend.read("format.json")
-        with suppress(ValueError, KeyError, TypeError):
-            version = json.loads(content or b"")["version"]
-            if version > FORMAT_VERSION:
-                raise InputError(
-                    f"the store has format {version}, and this release reads {FORMAT_VERSION}",
-                    "upgrade airflow-edge-provider",
-                )
-        return content is not None
+        if content is None:
+            return False
+        version = _json_object(content).get("version")
+        if type(version) is not int or version < 1:
+            raise DamagedError(
+                f"{self.backend.uri('format.json')} is damaged, so the store's format is unknown",
+                "restore it from a backup; or delete it, if no later release has written to this store",
+            )
+        if version > FORMAT_VERSION:
+            raise InputError(
+                f"the store has format {version}, and this release reads {FORMAT_VERSION}",
+                "upgrade airflow-edge-provider",
+            )
+        return True
 
     def prepare(self) -> None:
         """Mark the store and the project as existing, before the first write."""
         if not self._prepared:
             if not self._marked:
                 self.backend.write("format.json", json.dumps({"version": FORMAT_VERSION}).encode())
-            if self.backend.size(f"{self.key}/project.json") is None:
+            if _json_object(self.backend.read(f"{self.key}/project.json")).get("name") != self.project:
                 self.backend.write(f"{self.key}/project.json", json.dumps({"name": self.project}).encode())
             self._prepared = True
 
     def projects(self) -> list[str]:
-        found = (
-            self.backend.read(f"projects/{name}/project.json") for name in self.backend.names("projects")
-        )
-        return [json.loads(content)["name"] for content in found if content]
+        return list(filter(None, map(self._project_in, self.backend.names("projects"))))
+
+    def _project_in(self, folder: str) -> str | None:
+        """The project's name, from ``project.json``. Where that is lost, its records have the name too."""
+
+        def names() -> Iterator[Any]:
+            yield _json_object(self.backend.read(f"projects/{folder}/project.json")).get("name")
+            for entry in self.backend.walk(f"projects/{folder}/records"):
+                yield _json_object(self.backend.read(entry.key)).get("project")
+
+        return next((name for name in names() if isinstance(name, str) and folder_name(name) == folder), None)
 
     def for_project(self, project: str) -> Store:
         return self if project == self.project else Store(self.location, project, self.options)
@@ -104,8 +131,16 @@ class Store:
 
     def find(self, record_id: str) -> Record | None:
         match = ID_PATTERN.fullmatch(record_id)
-        data = self.shelf(match["kind"]).get(record_id) if match and match["kind"] in KINDS else None
-        return parse_record(data) if data else None
+        if not match or match["kind"] not in KINDS:
+            return None
+        shelf = self.shelf(match["kind"])
+        data = shelf.get(record_id)
+        try:
+            return parse_record(data) if data else None
+        except InputError as error:
+            if data and data.get("schema_version", SCHEMA_VERSION) != SCHEMA_VERSION:
+                raise
+            raise shelf.damaged(record_id, error.cause.rpartition(" is damaged: ")[2]) from error
 
     def get(self, record_id: str, kind: type[R]) -> R:
         """A record of this project, or failing that of another. Its tags are those it was made with."""
@@ -144,16 +179,24 @@ class Store:
                     yield {**row, "tags": current}
 
     def open_rows(self, rows: Iterator[Row], limit: int | None) -> list[Record]:
-        found = ((self.find(row["id"]), row["tags"]) for row in rows)
-        return list(islice((each.model_copy(update={"tags": tags}) for each, tags in found if each), limit))
+        """The rows' records, but for those that are gone or damaged."""
+
+        def records() -> Iterator[Record]:
+            for row in rows:
+                try:
+                    if record := self.find(row["id"]):
+                        yield record.model_copy(update={"tags": row.get("tags", {})})
+                except DamagedError as error:
+                    log.warning("skipping a record: %s", error.cause)
+
+        return list(islice(records(), limit))
 
     def latest_artifact(self, formats: Sequence[str]) -> Artifact:
         rows = (row for row in self.rows(kind="artifact") if row["format"] in formats)
-        while opened := self.open_rows(rows, 1):
-            (record,) = opened
-            assert isinstance(record, Artifact)
-            if not record.details.get("yardstick"):
-                return record
+        for row in rows:
+            record = self.find(row["id"])  # not open_rows: an older model must not stand in for a damaged one
+            if isinstance(record, Artifact) and not record.details.get("yardstick"):
+                return record.model_copy(update={"tags": row["tags"]})
         raise InputError(
             f"project {self.project!r} has no {' or '.join(formats)} artifact yet",
             "export a model first, or give its path",
@@ -161,9 +204,10 @@ class Store:
 
     def tag(self, record_id: str, changes: Mapping[str, str | None]) -> Record:
         """Set tags, or with ``None`` remove them. The record itself is never rewritten."""
+        check_utf8("the tag", *changes, *changes.values())
         record = self.get(record_id, Record)
         owner = self.for_project(record.project)
-        owner.shelf("tag", dict).put({"id": new_id("tag"), "record": record_id, "tags": dict(changes)})
+        owner.shelf("tag").put({"id": new_id("tag"), "record": record_id, "tags": dict(changes)})
         return owner.with_current_tags(record)
 
     def with_current_tags(self, record: R) -> R:
@@ -171,18 +215,30 @@ class Store:
 
     def _tag_changes(self) -> dict[str, dict[str, str | None]]:
         changes: dict[str, dict[str, str | None]] = {}
-        for event in self.shelf("tag", dict).rows():
-            changes[event["record"]] = event["tags"] | changes.get(event["record"], {})
+        for event in self.shelf("tag", _tag_row).rows():
+            # The first release stored tags that are not UTF-8.
+            tags = {as_utf8(key): value and as_utf8(value) for key, value in event["tags"].items()}
+            changes[event["record"]] = tags | changes.get(event["record"], {})
         return changes
 
     def recall(self, key: str) -> Any:
-        with suppress(ValueError):
-            return json.loads(self.backend.read(f"{self.key}/cache/{key}.json") or b"")
-        return None
+        return _json_object(self.backend.read(f"{self.key}/cache/{key}.json")) or None
 
     def remember(self, key: str, value: Mapping[str, Any]) -> None:
         self.prepare()
         self.backend.write(f"{self.key}/cache/{key}.json", json.dumps(value).encode())
+
+
+def _json_object(content: bytes | None) -> dict[str, Any]:
+    """Empty for anything else."""
+    with suppress(ValueError):
+        if isinstance(value := json.loads(content or b""), dict):
+            return value
+    return {}
+
+
+def _tag_row(event: Row) -> Row:
+    return {"id": event["id"], "record": event["record"], "tags": dict(event["tags"])}
 
 
 def _retag(tags: Mapping[str, str], changes: Mapping[str, str | None]) -> dict[str, str]:

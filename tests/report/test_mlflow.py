@@ -62,6 +62,25 @@ def test_an_alias_is_followed_and_its_version_recorded(mlflow, run_step, tmp_pat
     assert run_step(ExportStep.of(model="models:/net.v2/1")).sha256 != artifact.sha256
 
 
+def test_latest_a_stage_and_a_models_id_are_sources(mlflow, run_step, store, tmp_path):
+    paths = [models.cnn(tmp_path / f"{seed}.onnx", seed=seed) for seed in range(3)]
+    for path in paths[:2]:
+        mlflow.register("staged", "a", {"model.onnx": path})
+    with pytest.warns(FutureWarning):
+        mlflow.client.transition_model_version_stage("staged", "1", "Production")
+    for source, version in {"models:/staged/latest": 2, "models:/staged/Production": 1}.items():
+        artifact = run_step(ExportStep.of(model=source))
+        assert (artifact.model, artifact.sha256) == ("staged", file_hash(paths[version - 1]))
+        assert artifact.tags == {source: str(version)}
+    with pytest.raises(InputError, match="matches no version"):
+        run_step(ExportStep.of(model="models:/staged/Staging"))
+
+    logged = mlflow.client.create_logged_model(mlflow.experiment("logged"), name="detector")
+    mlflow.client.log_model_artifact(logged.model_id, str(paths[2]))
+    artifact = run_step(ExportStep.of(model=logged.model_uri))
+    assert (artifact.model, artifact.sha256) == ("detector", file_hash(paths[2]))
+
+
 def test_the_version_is_recorded_by_the_worker_that_collects_the_job(mlflow, run_step, store, board, cnn):
     version = mlflow.register("net", "a", {"model.onnx": cnn})
     step, journal = ProfileStep.of(model="models:/net@a", runs=3, processes=1, settle_s=0), Journal()
@@ -93,6 +112,8 @@ def test_a_saved_model_is_its_folder(mlflow, cnn, tmp_path):
     ("source", "files", "says"),
     [
         ("models:/absent@a", [], "absent"),
+        ("models:/absent/latest", [], "absent"),
+        ("models:/m-0123abcd", [], "m-0123abcd"),
         ("models:/plain", [], "models:/name@alias"),
         ("models:/one@other", ["model.onnx"], "alias other"),
         ("models:/pickled@a", ["model.pkl"], "pickles are never loaded"),

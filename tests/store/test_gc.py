@@ -1,33 +1,25 @@
 import os
 import time
-from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import pytest
 
+from airflow_edge_provider.devices.addresses import direct_device
 from airflow_edge_provider.errors import StoreError
-from airflow_edge_provider.records import Failure, new_id
+from airflow_edge_provider.records import new_id
+from airflow_edge_provider.steps.artifacts import resolve
+from airflow_edge_provider.steps.profile import ProfileStep
+from airflow_edge_provider.steps.runner import Journal, Limits, Waiting, open_runner
 from airflow_edge_provider.steps.workspace import Workspace
 from airflow_edge_provider.store.baselines import Baselines
 from airflow_edge_provider.store.gc import prune
-from tests.support.cells import cell
+from tests.support.cells import QUICK, artifact_of, cell
+from tests.support.old_records import add_old, days_ago
 
 
 @pytest.fixture
 def add(store, tmp_path):
-    """A record of this age, with a file of its own."""
-
-    def add(name, days, store=store, content=None, **fields):
-        work, at = Workspace(store, tmp_path), datetime.now(UTC) - timedelta(days=days)
-        blob = work.add_text(content or name, "log")
-        stamp = {"id": new_id("failure", at), "created_at": at, "name": name, "files": {"log": blob}}
-        record = work.add(Failure, **stamp, status="failed", cause="", remedy="", **fields)
-        work.commit()
-        if "://" not in store.location:
-            os.utime(store.files.uri(blob), (at.timestamp(), at.timestamp()))
-        return record
-
-    return add
+    return lambda name, days, store=store, **fields: add_old(store, tmp_path, name, days, **fields)
 
 
 def names(store):
@@ -85,3 +77,36 @@ def test_old_records_leave_the_listing_of_any_store(any_store, add):
     add("new", 10, any_store)
     assert names(any_store) == ["new", "old"]
     assert len(prune(any_store, 30).records) == 1 and names(any_store) == ["new"]
+
+
+@pytest.fixture
+def old_model(store, cnn):
+    new, at = artifact_of(store, cnn), days_ago(200)
+    store.backend.delete(store.shelf("artifact").key(new.id))
+    store.put(old := new.model_copy(update={"id": new_id("artifact", at), "created_at": at}))
+    os.utime(old.uri, (at.timestamp(),) * 2)
+    return old
+
+
+def prune_later(store, monkeypatch, days):
+    later = time.time() + days * 86400
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "time", lambda: later)
+        return prune(store, 30)
+
+
+def test_gc_spares_an_old_model_that_a_step_has_just_taken(store, old_model, tmp_path, monkeypatch):
+    resolve(Workspace(store, tmp_path), old_model.id)
+    assert prune(store, 30).records == [] and Path(old_model.uri).exists()
+    assert prune_later(store, monkeypatch, 2).records == [old_model.id]
+    assert store.backend.walk(f"{store.key}/holds") == []
+
+
+def test_gc_spares_what_a_long_job_uses(store, old_model, board, run_step, monkeypatch):
+    step, journal = ProfileStep.of(model=old_model.id, **QUICK), Journal()
+    with open_runner(step, store, direct_device(board.url), None, Limits(3 * 86400), journal) as runner:
+        assert isinstance(runner.run(defer=True), Waiting)
+    pruned = prune_later(store, monkeypatch, 2)
+    assert (pruned.records, pruned.files) == ([], 0)
+    assert run_step(step, board, journal=journal).parents == [old_model.id]
+    assert not list(Path(store.location).rglob("holds/job-*"))
