@@ -6,7 +6,7 @@ import inspect
 import json
 import re
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 import typer
@@ -61,7 +61,7 @@ def parameter_for(name: str, field: FieldInfo) -> inspect.Parameter | None:
     if list not in kinds and (scalar := next((kind for kind in (str, float, int) if kind in kinds), None)):
         return option(name, str | None, text, metavar="TEXT" if scalar is str else "N")
     if dict in kinds:
-        metavar = "NAME=1x3x224x224" if name == "shapes" else "KEY=VALUE"
+        metavar = {"shapes": "NAME=1x3x224x224", "batch_axes": "NAME=AXIS"}.get(name, "KEY=VALUE")
         return option(name, list[str] | None, f"{text} Repeat it, or give JSON.", metavar=metavar)
     if list in kinds:
         return option(name, list[str] | None, f"{text} Repeat it for more.", metavar="TEXT")
@@ -74,15 +74,25 @@ def value_for(name: str, field: FieldInfo, given: Any) -> Any:
         return _json(name, given)
     if not (isinstance(given, list) and takes_dict):
         return given
-    merged: dict[str, Any] = {}
+    pairs: list[tuple[str, Any]] = []
     for text in given:
         if text.lstrip().startswith("{"):
-            merged |= _json(name, text)
-        elif name == "dynamic_axes":
-            merged |= parse_shapes(text)
+            pairs += _json(name, text).items()
+        elif name in ("shapes", "dynamic_axes"):
+            pairs += parse_shapes(text).items()
         else:
-            merged |= parse_shapes(text) if name == "shapes" else parse_pairs([text], flag_of(name))
-    return merged
+            # An axis holds no comma, so one flag may give several.
+            texts = re.split(r",\s*(?=[^,]*=)", text) if name == "batch_axes" else [text]
+            pairs += parse_pairs(texts, flag_of(name)).items()
+    return _one_each(pairs, flag_of(name))
+
+
+def _one_each(pairs: Iterable[tuple[str, Any]], flag: str) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for key, value in pairs:
+        if values.setdefault(key, value) != value:
+            raise InputError(f"{flag} gives {key!r} more than one value", "keep one of them")
+    return values
 
 
 def _json(name: str, text: str) -> dict[str, Any]:
@@ -94,20 +104,20 @@ def _json(name: str, text: str) -> dict[str, Any]:
 
 def parse_shapes(text: str) -> dict[str, list[int]]:
     """``x=1x3x224x224``; also with a colon or commas, and several in one, as trtexec writes them."""
-    shapes = {}
+    shapes = []
     for each in re.split(r",(?=[^,]*[=:])", text):
         match = _SHAPE.fullmatch(each.strip())
         if not match:
             raise InputError(f"--shapes {each!r} is not a shape", "write it as NAME=1x3x224x224")
-        shapes[match["name"]] = [int(dim) for dim in re.findall(r"\d+", match["dims"] or "")]
-    return shapes
+        shapes.append((match["name"], [int(dim) for dim in re.findall(r"\d+", match["dims"] or "")]))
+    return _one_each(shapes, "--shapes")
 
 
 def parse_pairs(texts: Sequence[str] | None, flag: str = "--tag") -> dict[str, str]:
-    pairs = {}
+    pairs = []
     for text in texts or ():
         key, equals, value = text.partition("=")
         if not (key and equals):
             raise InputError(f"{flag} {text!r} is not KEY=VALUE", f"write it as {key or 'KEY'}=VALUE")
-        pairs[key] = value
-    return pairs
+        pairs.append((key, value))
+    return _one_each(pairs, flag)
