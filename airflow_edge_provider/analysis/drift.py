@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import json
 import math
 import statistics
 from collections.abc import Sequence
 from typing import Any
 
 from airflow_edge_provider.agent.pairing import MAD_TO_SD
+from airflow_edge_provider.analysis import words
 from airflow_edge_provider.records import Profile
 
 # Separate nights differ far more than paired runs do, so only large moves count.
@@ -16,6 +18,10 @@ SHORT_HISTORY_BAND = 0.25
 MIN_MOVE_MS = 0.02  # a model of a few microseconds moves by half from one process to the next
 _NIGHTS_FOR_SPREAD = 3
 _SPREADS = 4
+
+# A profile's settings also hold what the device made of the options. ``target`` stands for these.
+_CHOSEN_BY_DEVICE = ("provider", "delegate", "tensorrt_version")
+_OPTION_NAMES = {"provider_options": "target_options"}
 
 _EXACT_STATE = (
     "governor",
@@ -49,35 +55,76 @@ def direction(history_ms: Sequence[float], now_ms: float) -> int:
     return 0 if abs(move) <= band else 1 if move > 0 else -1
 
 
+def _versions(profile: Profile) -> dict[str, Any]:
+    assert profile.device
+    versions = {name: runtime.version for name, runtime in profile.device.runtimes.items()}
+    if used := profile.settings.get("tensorrt_version"):  # a device can have several installs
+        versions["tensorrt"] = used
+    if program := profile.device_state.get("benchmark_model_sha256"):
+        versions["benchmark_model"] = program[:12]
+    return versions
+
+
 def _facts(profile: Profile) -> dict[str, Any]:
     device = profile.device
     assert device
     facts = {key: value for key, value in device.hardware.items() if key != "memory_mb"}
-    facts |= {"os": device.os, "python": device.python}
-    for name, runtime in device.runtimes.items():
-        facts[name] = runtime.version
+    facts |= {"os": device.os, "python": device.python} | _versions(profile)
+    for runtime in device.runtimes.values():
         facts |= {
             key: runtime.details[key] for key in ("gpu", "driver", "jetson_linux") if key in runtime.details
         }
-    if used := profile.settings.get("tensorrt_version"):  # a device can have several installs
-        facts["tensorrt"] = used
-    if program := profile.device_state.get("benchmark_model_sha256"):
-        facts["benchmark_model"] = program[:12]
     return facts | {key: profile.device_state.get(key) for key in _EXACT_STATE}
 
 
 def _shown(value: Any) -> str:
-    return ", ".join(value) or "none" if isinstance(value, list) else str(value)
+    if isinstance(value, list):
+        return ", ".join(map(str, value)) or "none"
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, dict) else str(value)
 
 
-def changed_facts(before: Profile, after: Profile) -> list[str]:
-    """Hardware, software and modes that differ."""
-    was, now = _facts(before), _facts(after)
+def _differences(was: dict[str, Any], now: dict[str, Any]) -> list[str]:
     return [
         f"{key} {_shown(was[key])} -> {_shown(now[key])}"
         for key in was
         if was[key] is not None and now.get(key) is not None and was[key] != now[key]
     ]
+
+
+def changed_versions(before: Profile, after: Profile) -> list[str]:
+    """Runtimes that differ."""
+    return _differences(_versions(before), _versions(after))
+
+
+def changed_facts(before: Profile, after: Profile) -> list[str]:
+    """Hardware, software and modes that differ."""
+    was, now = _facts(before), _facts(after)
+    if before.settings.get("target") == after.settings.get("target"):
+        was["provider"], now["provider"] = before.settings.get("provider"), after.settings.get("provider")
+    return _differences(was, now)
+
+
+def changed_settings(before: Profile, after: Profile) -> dict[str, str]:
+    """The run options that differ, each in words. One that an older release did not record is left out."""
+    was, now = before.settings, after.settings
+    ignored = set(_CHOSEN_BY_DEVICE)
+    if all(
+        run.device and run.settings.get("threads") == run.device.hardware.get("cores")
+        for run in (before, after)
+    ):
+        ignored.add("threads")  # they follow the cores, which are the device's
+    changed = {}
+    for key in sorted(was.keys() & now.keys() - ignored):
+        if was[key] != now[key]:
+            show = words.shapes if key == "shapes" else _shown
+            changed[key] = f"{_OPTION_NAMES.get(key, key)} {show(was[key])} -> {show(now[key])}"
+    return changed
+
+
+def only_inputs_differ(before: Profile, after: Profile) -> bool:
+    """Whether another sample was timed on the same device, which matters to some models."""
+    was, now = before.files.get("inputs"), after.files.get("inputs")
+    return bool(was and now and was.sha256 != now.sha256) and not changed_facts(before, after)
 
 
 def changed_conditions(before: Profile, after: Profile) -> list[str]:

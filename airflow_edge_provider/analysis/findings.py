@@ -15,6 +15,7 @@ Kind = Literal[
     "failed",
     "offline",
     "missing",
+    "history_lost",
     "rejected",
     "slower",
     "less_accurate",
@@ -22,6 +23,9 @@ Kind = Literal[
     "more_memory",
     "off_accelerator",
     "budget",
+    "answers_changed",
+    "settings_changed",
+    "runtime_changed",
     "device_changed",
     "inconclusive",
     "unverified",
@@ -29,6 +33,9 @@ Kind = Literal[
     "note",
 ]
 _NOT_ERRORS: dict[Kind, Severity] = {
+    "answers_changed": "warning",
+    "settings_changed": "warning",
+    "runtime_changed": "warning",
     "device_changed": "warning",
     "inconclusive": "warning",
     "unverified": "warning",
@@ -68,10 +75,11 @@ def over_budget(cell: Cell, budget: Budget) -> Iterator[Finding]:
     for name, limit in budget.model_dump(exclude_none=True).items():
         value, is_ceiling = figures[name], name.endswith(("_ms", "_mb"))
         if value is None:
-            yield finding("budget", f"{name} has a budget of {limit:g}, but was not measured")
+            yield finding("budget", f"{name} has a budget of {words.limit(limit)}, but was not measured")
         elif value > limit if is_ceiling else value < limit:
             side = "over" if is_ceiling else "under"
-            yield finding("budget", f"{name} is {value:.4g}, {side} its budget of {limit:g}")
+            shown = words.beside(value, limit)
+            yield finding("budget", f"{name} is {shown}, {side} its budget of {words.limit(limit)}")
 
 
 def of_latency(contrast: Contrast) -> Iterator[Finding]:
@@ -113,6 +121,21 @@ def of_accuracy(before: Accuracy, after: Accuracy, max_drop: float) -> Iterator[
     ):
         figures = f"{before.cosine:.4f} to {after.cosine:.4f}"
         yield finding("less_accurate", f"cosine with its FP32 source fell from {figures}")
+
+
+def of_answers(against_baseline: Accuracy, max_drop: float) -> Iterator[Finding]:
+    """A model's outputs against its baseline's, where no labels say which is right.
+
+    Accuracy cannot have fallen by more than the share of answers that changed, so ``max_drop`` bounds that.
+    """
+    agreement, samples = against_baseline.top1_agreement, words.count(against_baseline.samples, "sample")
+    if agreement is not None and round(1 - agreement, 9) > max_drop:
+        detail = f"{1 - agreement:.1%} of its answers differ from the baseline's on {samples}"
+    elif not against_baseline.passed:
+        detail = f"its outputs differ from the baseline's on {samples} ({against_baseline.reasons[0]})"
+    else:
+        return
+    yield finding("answers_changed", f"{detail}; labels or a metric would tell which model is better")
 
 
 def of_placement(before: Profile, after: Profile) -> Iterator[Finding]:

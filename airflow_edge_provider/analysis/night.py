@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from airflow_edge_provider.analysis import words
 from airflow_edge_provider.analysis.findings import finding
@@ -14,6 +14,16 @@ from airflow_edge_provider.records import Cell, Finding, Severity
 _NO_RESULT = ("failed", "offline", "missing")
 _SUMMARY_LINES = 14
 _LINE_CHARS = 300
+_SUMMARY_COMMANDS = 5
+# The findings that are judged against the baseline, and so end when the model becomes the baseline.
+_SETTLED_BY_PROMOTION = {
+    "slower",
+    "less_accurate",
+    "larger",
+    "more_memory",
+    "off_accelerator",
+    "answers_changed",
+}
 
 
 def _with(cell: Cell, findings: Sequence[Finding], **fields: object) -> Cell:
@@ -37,18 +47,23 @@ def control_false_alarms(cells: Sequence[Cell]) -> list[Cell]:
             "inconclusive",
             f"looks slower, {figure}, but among {len(tested)} comparisons that could be chance",
         )
-        return _with(
-            cell, [doubt if each.kind == "slower" else each for each in cell.findings], verdict="inconclusive"
-        )
+        # A second such finding is the sum over promotions, which has a stricter test of its own.
+        tonights = next((found for found in cell.findings if found.kind == "slower"), None)
+        kept = [doubt if found is tonights else found for found in cell.findings]
+        return _with(cell, kept, verdict="inconclusive")
 
     return list(map(checked, cells))
 
 
 def mark_best(cells: Sequence[Cell]) -> list[Cell]:
-    """For each model and device, the fastest variant that passed on real data."""
+    """For each model and device, the fastest variant that passed on real data.
+
+    None is best where the source itself is faster and had no data, since it cannot be less accurate.
+    """
     groups: dict[tuple[str, str], list[Cell]] = {}
     for cell in cells:
-        if cell.status == "ok" and cell.verified and cell.median_ms is not None:
+        is_source = cell.variant == "fp32"
+        if cell.status == "ok" and (cell.verified or is_source) and cell.median_ms is not None:
             groups.setdefault((cell.model, cell.device), []).append(cell)
     marked = {}
     for group in groups.values():
@@ -57,7 +72,7 @@ def mark_best(cells: Sequence[Cell]) -> list[Cell]:
         notes = []
         if best.variant == "fp32" and slower:
             notes = [finding("note", f"fp32 is faster here than {' and '.join(slower)}")]
-        marked[best.key] = _with(best, [*best.findings, *notes], best=True)
+        marked[best.key] = _with(best, [*best.findings, *notes], best=best.verified)
     return [marked.get(cell.key, cell) for cell in cells]
 
 
@@ -75,7 +90,7 @@ def excuse(cells: Sequence[Cell], passed_before: Collection[tuple[str, str, str]
     ]
 
 
-def with_severities(cells: Sequence[Cell], severities: Mapping[str, Severity]) -> list[Cell]:
+def with_severities(cells: Sequence[Cell], severities: Mapping[Any, Severity]) -> list[Cell]:
     def changed(each: Finding) -> Finding:
         return each.model_copy(update={"severity": severities.get(each.kind, each.severity)})
 
@@ -90,11 +105,52 @@ def status_of(cells: Sequence[Cell]) -> Literal["passed", "failed"]:
     return "failed" if any(map(has_error, cells)) else "passed"
 
 
+def _promotion_helps(cell: Cell) -> bool:
+    """Whether it has a finding that promotion settles, and no error that would outlast it."""
+    if not cell.artifact_id or (cell.baseline_id and not cell.baseline_sha256):  # its task names the baseline
+        return False
+    raised = {found.kind for found in cell.findings if found.severity != "info"}
+    errors = {found.kind for found in cell.findings if found.severity == "error"}
+    return bool(raised & _SETTLED_BY_PROMOTION) and not errors & {"budget", "unverified"}
+
+
+def _promote_command(cell: Cell, cells: Sequence[Cell]) -> str:
+    if not cell.verified and any(found.kind == "unverified" for found in cell.findings):
+        return f"edgebench promote {cell.artifact_id} --force"
+    # Older nights have no promote_id, but may have a cell that ran the changed source.
+    sources = (
+        other.artifact_id
+        for other in cells
+        if other.model == cell.model and other.sha256 == cell.source_sha256 != other.baseline_sha256
+    )
+    return f"edgebench promote {cell.promote_id or next(sources, None) or cell.artifact_id}"
+
+
+def promote_commands(cells: Sequence[Cell], only: Cell | None = None) -> list[str]:
+    """The commands that accept the changes of a night's cells, or the whole change of one of them."""
+    changed = filter(_promotion_helps, [only] if only else cells)
+    return list(dict.fromkeys(_promote_command(cell, cells) for cell in changed))
+
+
+def coverage(cells: Sequence[Cell]) -> str:
+    """How much of the night was a comparison. A first night is green without any."""
+    compared = sum(cell.verdict is not None for cell in cells)
+    pinned = sum(cell.pinned for cell in cells)
+    counts = [f"{compared} compared with a baseline"]
+    if pinned:
+        counts.append(f"{pinned} only pinned as a first baseline")
+    if rest := len(cells) - compared - pinned:
+        counts.append(f"{rest} not compared")
+    return ", ".join(counts)
+
+
 def summarize(project: str, cells: Sequence[Cell]) -> str:
     """One screen: the outcome, then what needs attention. Cells with one cause share a line."""
-    counts = Counter(cell.status for cell in cells)
-    tally = ", ".join(f"{count} {status}" for status, count in counts.most_common())
-    lines = [f"{project}: night {status_of(cells)}. {len(cells)} cells: {tally}."]
+    worst_first = sorted(cells, key=lambda cell: (not has_error(cell), cell.outcome == "ok"))
+    counts = Counter(cell.outcome for cell in worst_first)
+    tally = ", ".join(f"{count} {words.label_of(outcome)}" for outcome, count in counts.items())
+    total = words.count(len(cells), "cell")
+    lines = [f"{project}: night {status_of(cells)}. {total}: {tally}. {coverage(cells)}."]
     causes: dict[tuple[str, str, str], list[Cell]] = {}
     for cell in cells:
         for each in cell.findings:
@@ -109,9 +165,9 @@ def summarize(project: str, cells: Sequence[Cell]) -> str:
         lines.append(f"{severity.upper()} {where}, {kind.replace('_', ' ')}: {text}")
     if len(ranked) > _SUMMARY_LINES:
         lines.append(f"... and {len(ranked) - _SUMMARY_LINES} more in the report.")
-    accepted = ("slower", "less_accurate", "larger", "more_memory")
-    if changed := next(
-        (causes[cause][0] for cause in ranked if cause[0] == "error" and cause[1] in accepted), None
-    ):
-        lines.append(f"If the change is intended: edgebench promote {changed.artifact_id}")
+    commands = promote_commands(cells)
+    if len(commands) > _SUMMARY_COMMANDS:
+        lines.append(f"If the changes are intended, the report has {len(commands)} promote commands.")
+    elif commands:
+        lines.append(f"If the change is intended: {' && '.join(commands)}")
     return "\n".join(lines)

@@ -94,20 +94,57 @@ def cell_change(cell: Cell) -> str | None:
     return f"{cell.verdict} {change(cell.ratio, cell.ratio_ci95)}"
 
 
-def cell_accuracy(cell: Cell) -> str | None:
-    if not cell.verified:
-        return "unverified"
+def _agreement_with_source(cell: Cell) -> str | None:
+    """A model that is its own source was compared with itself on the worker, so only a difference is news."""
     if cell.top1_agreement is not None:
-        return f"{cell.top1_agreement:.1%} agree"
-    return None if cell.cosine is None else f"cosine {cell.cosine:.4f}"
+        figure, perfect = f"{cell.top1_agreement:.1%} agree", cell.top1_agreement >= 0.9995
+    elif cell.cosine is not None:
+        figure, perfect = f"cosine {cell.cosine:.4f}", cell.cosine >= 0.99995
+    else:
+        return None
+    if cell.sha256 and cell.sha256 == cell.source_sha256:
+        return None if perfect else f"{figure} with the worker"
+    return f"{figure} with source"
 
 
-CELL_HEADER = ("model", "device", "variant", "status", "median", "against baseline", "accuracy", "best")
+def cell_accuracy(cell: Cell) -> str | None:
+    """The real score beside the baseline's; without one, how far the answers agree."""
+    if cell.status == "ok" and not cell.passed_on_real_data:
+        return "unverified"
+    if cell.score is not None:
+        if cell.baseline_score is None:
+            return f"score {cell.score:.4g}"
+        return f"score {cell.score:.4g}, baseline {cell.baseline_score:.4g}"
+    figures = [_agreement_with_source(cell)]
+    if cell.baseline_agreement is not None:
+        figures.insert(0, f"{cell.baseline_agreement:.1%} agree with baseline")
+    return ", ".join(filter(None, figures)) or ("no labels" if cell.status == "ok" else None)
+
+
+CELL_HEADER = (
+    "outcome",
+    "model",
+    "device",
+    "variant",
+    "median",
+    "samples/s",
+    "run with",
+    "against baseline",
+    "accuracy",
+    "best",
+)
 
 
 def cell_row(cell: Cell) -> list[str]:
-    figures = [ms(cell.median_ms), cell_change(cell), cell_accuracy(cell)]
-    return [*cell.key, cell.status, *(each or "-" for each in figures), "best" if cell.best else ""]
+    figures = [
+        ms(cell.median_ms),
+        (throughput(cell.samples_per_s) or "").removesuffix(" samples/s"),
+        run_settings(cell.shapes, cell.threads),
+        cell_change(cell),
+        cell_accuracy(cell),
+    ]
+    best = "best" if cell.best and cell.passed_on_real_data else ""
+    return [label_of(cell.outcome), *cell.key, *(figure or "-" for figure in figures), best]
 
 
 def cell_table(cells: Sequence[Cell]) -> list[str]:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -12,6 +10,7 @@ from airflow_edge_provider.cli.output import print_json, print_line, print_table
 from airflow_edge_provider.cli.settings import JsonOption, ProjectOption, StoreOption, open_store
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.records import ID_PATTERN, Artifact
+from airflow_edge_provider.scratch import scratch_folder
 from airflow_edge_provider.steps.promote import PromoteStep
 from airflow_edge_provider.steps.workspace import Workspace
 from airflow_edge_provider.store import Store
@@ -68,8 +67,8 @@ def promote(
     if project is None and ID_PATTERN.fullmatch(str(model)):  # as a night's summary prints it
         opened = opened.for_project(opened.get(str(model), Artifact).project)
     step = PromoteStep.of(model=model, devices=devices or [], variants=variants or [], force=force)
-    with tempfile.TemporaryDirectory(prefix="edgebench-") as scratch, working():
-        work = Workspace(opened, Path(scratch))
+    with scratch_folder() as scratch, working():
+        work = Workspace(opened, scratch)
         artifact = step.undo(work) if undo else step.promote(work)
     if as_json:
         print_json(artifact.to_dict())

@@ -14,6 +14,7 @@ from airflow_edge_provider.records import (
     Contrast,
     Failure,
     Invocation,
+    Measured,
     Night,
     Profile,
     Record,
@@ -39,6 +40,10 @@ def _contrast(contrast: Contrast | None) -> dict[str, Any]:
     }
 
 
+def _run_with(record: Measured) -> str | None:
+    return words.run_settings(record.settings.get("shapes"), record.settings.get("threads"))
+
+
 def _profile(record: Profile) -> dict[str, Any]:
     latency = record.latency_ms
     interval = f" (95%: {words.ms(latency.ci95[0])} to {words.ms(latency.ci95[1])})" if latency.ci95 else ""
@@ -46,9 +51,11 @@ def _profile(record: Profile) -> dict[str, Any]:
     units = record.layers_by_compute_unit or {}
     return {
         "median": f"{words.ms(latency.median)}{interval}",
+        "run with": _run_with(record),
         "spread": ", ".join(f"{name} {words.ms(value)}" for name, value in spread.items() if value),
         "runs": f"{record.runs} in {record.processes} processes",
         "fps": record.fps and f"{record.fps:.1f}",
+        "throughput": words.throughput(record.samples_per_s),
         "load": words.ms(record.load_ms),
         "peak memory": record.peak_memory_mb and f"{record.peak_memory_mb:.0f} MB",
         "layers": ", ".join(f"{count} on {unit}" for unit, count in units.items()),
@@ -74,7 +81,7 @@ def _fields(record: Record) -> dict[str, Any]:
             outputs = words.specs(record.output_specs)
             return {"file": record.uri, "outputs": outputs, "accuracy": _accuracy(record.accuracy)}
         case Comparison():
-            return _contrast(record)
+            return _contrast(record) | {"run with": _run_with(record)}
         case Failure():
             return {"status": record.status, "cause": record.cause, "remedy": record.remedy}
     return {}
@@ -86,13 +93,18 @@ def _is_short(value: Any) -> bool:
 
 def headline(record: Record) -> str:
     """The one figure or word that a list shows."""
+    return f"{'baseline: ' if isinstance(record, Measured) and record.is_baseline else ''}{_result(record)}"
+
+
+def _result(record: Record) -> str:
     match record:
         case Artifact():
             unverified = "" if record.verified else ", unverified"
             return f"{record.format} {record.precision}, {words.megabytes(record.size_bytes)}{unverified}"
         case Profile():
             unverified = "" if record.verified else ", unverified"
-            return f"{record.precision} {words.ms(record.latency_ms.median)}{unverified}"
+            settings = f" ({text})" if (text := _run_with(record)) else ""
+            return f"{record.precision} {words.ms(record.latency_ms.median)}{settings}{unverified}"
         case Invocation():
             return f"{record.precision} {(_accuracy(record.accuracy) or '').partition(':')[0]}".strip()
         case Comparison():
@@ -120,6 +132,7 @@ def print_record(record: Record, as_json: bool) -> None:
             "id": record.id,
             "name": record.name,
             "model": f"{model} ({precision})" if precision else model,
+            "run as": "the baseline of another model" if getattr(record, "is_baseline", False) else None,
             "device": record.device and record.device.name,
             "tags": tags_of(record),
         }

@@ -8,12 +8,14 @@ import json
 import re
 from typing import Any, Literal
 
+from airflow_edge_provider.analysis import night as judging
 from airflow_edge_provider.analysis import words
 from airflow_edge_provider.records import Cell, Night
 from airflow_edge_provider.report import attention
 
 _NAMED_CELLS = 3
 _CSV_FIELDS = (
+    "outcome",
     "model",
     "device",
     "variant",
@@ -21,6 +23,9 @@ _CSV_FIELDS = (
     "verdict",
     "median_ms",
     "median_ci95",
+    "samples_per_s",
+    "shapes",
+    "threads",
     "baseline_ms",
     "ratio",
     "ratio_ci95",
@@ -29,8 +34,11 @@ _CSV_FIELDS = (
     "top1_agreement",
     "cosine",
     "score",
+    "baseline_score",
+    "baseline_agreement",
     "verified",
     "best",
+    "pinned",
     "artifact_id",
     "profile_id",
 )
@@ -49,12 +57,19 @@ def flat_cell(cell: Cell) -> dict[str, Any]:
             row[f"{field}_low"], row[f"{field}_high"] = value or (None, None)
         else:
             row[field] = value
-    return row | {"findings": "; ".join(f"{each.kind}: {each.detail}" for each in cell.findings)}
+    return row | {
+        "shapes": words.shapes(cell.shapes) or None,
+        "verified": cell.passed_on_real_data,
+        "best": cell.best and cell.passed_on_real_data,
+        "findings": "; ".join(f"{found.kind}: {found.detail}" for found in cell.findings),
+        "accuracy": words.cell_accuracy(cell),
+    }
 
 
 def cell_figures(cell: Cell) -> dict[str, float]:
     """What was measured, as metrics. A figure that is absent is left out, never sent as zero."""
-    return {name: value for name, value in flat_cell(cell).items() if type(value) in (int, float)}
+    row = flat_cell(cell)
+    return {name: value for name, value in row.items() if type(value) in (int, float) and name != "threads"}
 
 
 def night_figures(night: Night) -> dict[str, float]:
@@ -62,6 +77,7 @@ def night_figures(night: Night) -> dict[str, float]:
     return {
         "passed": int(night.status == "passed"),
         "cells": len(night.cells),
+        "cells_compared": sum(cell.verdict is not None for cell in night.cells),
         "cells_with_errors": severities.count("error"),
         "cells_with_warnings": severities.count("warning"),
     }
@@ -102,13 +118,16 @@ def _markdown(night: Night) -> str:
     lines = [
         f"# {_md(night.project)}: {night.status}",
         "",
-        f"{attention.headline(night.cells)}. {night.created_at:%Y-%m-%d %H:%M} UTC, `{night.id}`.",
+        f"{attention.headline(night.cells)}. {judging.coverage(night.cells)}. "
+        f"{night.created_at:%Y-%m-%d %H:%M} UTC, `{night.id}`.",
     ]
     for severity, title in zip(attention.SEVERITIES, ("Errors", "Warnings", "Notes"), strict=True):
         if found := attention.concerns(night.cells, severity):
             lines += ["", f"## {title}", "", *map(_concern_line, found)]
     if night.warnings:
         lines += ["", *(f"- **warning**: {_md(each)}" for each in night.warnings)]
+    if commands := judging.promote_commands(night.cells):
+        lines += ["", "If the change is intended:", "", *(f"    {_printable(line)}" for line in commands)]
     rows = [words.CELL_HEADER, ["---"] * len(words.CELL_HEADER), *map(words.cell_row, night.cells)]
     lines += ["", "## Cells", "", *(f"| {' | '.join(map(_md, row))} |" for row in rows)]
     return "\n".join(lines) + "\n"
@@ -118,4 +137,4 @@ def _concern_line(concern: attention.Concern) -> str:
     finding, cells = concern
     names = ", ".join(cell.label for cell in cells[:_NAMED_CELLS])
     more = f" and {len(cells) - _NAMED_CELLS} more" if len(cells) > _NAMED_CELLS else ""
-    return f"- **{_md(attention.label_of(finding.kind))}**, {_md(names)}{more}: {_md(finding.detail)}"
+    return f"- **{_md(words.label_of(finding.kind))}**, {_md(names)}{more}: {_md(finding.detail)}"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import logging
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from airflow_edge_provider.analysis import night as judging
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.records import Cell, Night
 from airflow_edge_provider.report import formats
+from airflow_edge_provider.scratch import scratch_folder
 from airflow_edge_provider.steps.workspace import cache_key
 from airflow_edge_provider.store import Store
 from airflow_edge_provider.store.registry import mlflow_client
@@ -22,7 +22,17 @@ log = logging.getLogger(__name__)
 _NIGHT_TAG = "edgebench.night"
 _COMPLETE_TAG = "edgebench.complete"
 _PARAMETERS = ("model", "device", "variant", "sha256", "baseline_sha256")
-_CELL_TAGS = ("status", "verdict", "verified", "best", "artifact_id", "profile_id", "findings")
+_CELL_TAGS = (
+    "outcome",
+    "status",
+    "accuracy",
+    "verdict",
+    "verified",
+    "best",
+    "artifact_id",
+    "profile_id",
+    "findings",
+)
 _TAG_CHARS = 5000
 
 
@@ -52,10 +62,10 @@ def log_night(store: Store, night: Night, experiment: str) -> str:
                 client.delete_run(run.info.run_id)
         runs = _Runs(client, experiment_id, night)
         parent = runs.add_night()
-        with tempfile.TemporaryDirectory(prefix="edgebench-") as folder:
+        with scratch_folder() as folder:
             for blob in night.files.values():
-                (Path(folder) / Path(blob.parts[0].name).name).write_bytes(store.files.read(blob))
-            client.log_artifacts(parent, folder)
+                (folder / Path(blob.parts[0].name).name).write_bytes(store.files.read(blob))
+            client.log_artifacts(parent, str(folder))
         for cell in night.cells:
             runs.add_cell(cell, parent)
         client.set_tag(parent, _COMPLETE_TAG, "true")
@@ -92,7 +102,9 @@ class _Runs:
     def add_cell(self, cell: Cell, parent: str) -> None:
         row = formats.flat_cell(cell)
         tags = {f"edgebench.{name}": row[name] for name in _CELL_TAGS} | {"mlflow.parentRunId": parent}
-        parameters = cell.model_dump(include=set(_PARAMETERS))
+        parameters = cell.model_dump(include=set(_PARAMETERS)) | {
+            name: row[name] for name in ("shapes", "threads")
+        }
         self._add(cell.label, parameters, formats.cell_figures(cell), tags, failed=judging.has_error(cell))
 
     def _add(

@@ -3,22 +3,39 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from airflow_edge_provider.analysis import findings
+from airflow_edge_provider.analysis import findings, loss
 from airflow_edge_provider.analysis.findings import Budget, finding
+from airflow_edge_provider.analysis.gate import AccuracyOptions
 from airflow_edge_provider.errors import EdgebenchError, InputError
 from airflow_edge_provider.jobs import JobResult
-from airflow_edge_provider.records import Accuracy, Artifact, Cell, CellKey, Failure, Finding, Profile
+from airflow_edge_provider.records import (
+    Accuracy,
+    Artifact,
+    Cell,
+    CellKey,
+    Failure,
+    Finding,
+    Loss,
+    Measured,
+    Profile,
+)
 from airflow_edge_provider.steps.base import DeviceView, Plan, part
 from airflow_edge_provider.steps.builds import source_of
 from airflow_edge_provider.steps.failures import add_failure
 from airflow_edge_provider.steps.invoke import InvokeStep, rejection_of
 from airflow_edge_provider.steps.profile import ProfileStep
+from airflow_edge_provider.steps.promote import is_unchecked_int8
 from airflow_edge_provider.steps.workspace import Workspace
+from airflow_edge_provider.store import Store
 
 if TYPE_CHECKING:
+    from airflow_edge_provider.agent.batches import Feed, Outputs
     from airflow_edge_provider.data.dataset import Dataset
+
+M = TypeVar("M", bound=Measured)
 
 
 class CellSpec(CellKey):
@@ -28,7 +45,8 @@ class CellSpec(CellKey):
 
     def blank(self, status: str, **fields: Any) -> Cell:
         key = {"model": self.model, "device": self.device, "variant": self.variant}
-        return Cell.model_validate({**key, "optional": self.optional, "status": status, **fields})
+        known = {"optional": self.optional, "status": status, "verified": False}
+        return Cell.model_validate(key | known | fields)
 
     def failed(self, failure: Failure, **fields: Any) -> Cell:
         detail = f"{failure.cause.rstrip('.')}. Remedy: {failure.remedy}" if failure.remedy else failure.cause
@@ -96,43 +114,90 @@ class CellWork:
             "sha256": artifact.sha256,
             "source_sha256": source_of(self._work, artifact).sha256,
             "size_bytes": artifact.size_bytes,
-            "verified": artifact.verified,
         }
 
     def fail(self, error: EdgebenchError, result: JobResult | None, *related: Any, **fields: Any) -> Cell:
         failure = add_failure(self._work, error, self._device.name, result, [self.artifact, *related])
         return self.spec.failed(failure, **self.identity(), **fields)
 
-    def read(self, notes: dict[str, Any], result: JobResult) -> Cell:
+    def read(self, notes: dict[str, Any], result: JobResult, earlier_loss: Loss) -> Cell:
         work = self._work
         baseline = work.get(notes["baseline"], Artifact) if notes["baseline"] else None
-        check = self._check_step(self.artifact)
-        invocation = check.record(work, *part(notes, result, "check"))
+        invocation = self._check_step(self.artifact).record(work, *part(notes, result, "check"))
         accuracy = invocation.accuracy
         assert accuracy
-        fields = {"invocation_id": invocation.id, **(_figures(accuracy) if accuracy.verified else {})}
+        fields = {"invocation_id": invocation.id, **_figures(accuracy)}
         if rejection := rejection_of(invocation):
             return self.fail(rejection, result, invocation, **fields)
         profile = self.profile_step(self.artifact, baseline).read(
             work, self._device, *part(notes, result, "profile")
         )
-        cell = self.spec.blank("ok", **self.identity(), **fields, **timing_of(profile))
-        found = list(findings.over_budget(cell, self.spec.budget))
+        verified = accuracy.verified and not is_unchecked_int8(self.artifact)
+        cell = self.spec.blank("ok", **self.identity(), **fields, **timing_of(profile), verified=verified)
         if baseline and "baseline_check" in notes["parts"]:
-            before = self._check_step(baseline).record(work, *part(notes, result, "baseline_check")).accuracy
-            assert before and profile.comparison
-            earlier = work.get(profile.comparison.baseline_profile_id, Profile)
-            found += findings.of_latency(profile.comparison)
-            found += findings.of_accuracy(before, accuracy, check.max_accuracy_drop)
-            found += findings.of_footprint(baseline, self.artifact, earlier, profile)
-            found += findings.of_placement(earlier, profile)
+            cell = cell.model_copy(
+                update=self._compare(baseline, profile, accuracy, earlier_loss, notes, result)
+            )
+        elif baseline:  # the same file
+            cell = cell.model_copy(update={"baseline_score": cell.score, "loss": earlier_loss})
+        found = [*findings.over_budget(cell, self.spec.budget), *cell.findings]
         return cell.model_copy(update={"findings": [*found, *self._remarks(profile, accuracy, notes)]})
+
+    def _compare(
+        self,
+        baseline: Artifact,
+        profile: Profile,
+        accuracy: Accuracy,
+        earlier_loss: Loss,
+        notes: dict[str, Any],
+        result: JobResult,
+    ) -> dict[str, Any]:
+        """The cell's fields that come from a baseline which is another file."""
+        work, check, contrast = self._work, self._check_step(baseline), profile.comparison
+        invocation = work.keep(as_baseline(check.record(work, *part(notes, result, "baseline_check"))))
+        before, max_drop = invocation.accuracy, check.max_accuracy_drop
+        assert before and contrast
+        total = loss.add(earlier_loss, contrast, before, accuracy)
+        found = [*findings.of_latency(contrast), *loss.of_latency(earlier_loss, total, contrast.threshold)]
+        found += list(findings.of_accuracy(before, accuracy, max_drop)) or loss.of_accuracy(
+            earlier_loss, before, accuracy, max_drop
+        )
+        baseline_profile = work.get(contrast.baseline_profile_id, Profile)
+        found += findings.of_footprint(baseline, self.artifact, baseline_profile, profile)
+        found += findings.of_placement(baseline_profile, profile)
+        baseline_score, agreement = _figures(before).get("score"), None
+        if accuracy.verified and (baseline_score is None or accuracy.score is None):
+            answers = self._answers(baseline, notes, result)
+            found += findings.of_answers(answers, max_drop)
+            agreement = answers.top1_agreement
+        source = source_of(work, self.artifact)
+        return {
+            "findings": found,
+            "loss": total,
+            "baseline_score": baseline_score,
+            "baseline_agreement": agreement,
+            "promote_id": self.artifact.id
+            if source.sha256 == source_of(work, baseline).sha256
+            else source.id,
+        }
+
+    def _answers(self, baseline: Artifact, notes: dict[str, Any], result: JobResult) -> Accuracy:
+        """Tonight's outputs against the baseline's, both from the device."""
+        from airflow_edge_provider.analysis.accuracy import compare_outputs
+
+        check = self._check_step(self.artifact)
+        before = self._check_step(baseline).outputs(self._work, *part(notes, result, "baseline_check"))
+        after = check.outputs(self._work, *part(notes, result, "check"))
+        limits = AccuracyOptions(**check.model_dump(include=set(AccuracyOptions.model_fields)))
+        if notes["parts"]["baseline_check"]["size"] != notes["parts"]["check"]["size"]:
+            return compare_outputs(_one_by_one(before), _one_by_one(after), limits)
+        return compare_outputs(before, after, limits)
 
     def _remarks(self, profile: Profile, accuracy: Accuracy, notes: dict[str, Any]) -> list[Finding]:
         remarks = []
         if notes["unusable"]:
             remarks.append(no_verdict(notes["unusable"], self.artifact))
-        if not self.artifact.verified:
+        if is_unchecked_int8(self.artifact):
             remarks.append(
                 finding("unverified", "its accuracy was never checked on real data; give it calibration")
             )
@@ -145,12 +210,44 @@ class CellWork:
         ]
 
 
+def _one_by_one(batches: Iterator[Outputs]) -> Iterator[Feed]:
+    """A batch for each sample, so that two models with different batch sizes line up."""
+    import numpy as np
+
+    for batch in batches:
+        split = [np.array_split(np.atleast_1d(array), batch.samples) for array in batch.values()]
+        yield from (dict(zip(batch, sample, strict=True)) for sample in zip(*split, strict=True))
+
+
+def as_baseline(record: M) -> M:
+    """The night's name and tags describe tonight's model, so a run of the baseline goes without them."""
+    return record.model_copy(update={"is_baseline": True, "name": None, "tags": {}})
+
+
+def cell_of_profile(store: Store, profile: Profile) -> Cell:
+    """The cell of a task outside a fleet. Its accuracy is that of its artifact when it was built."""
+    assert profile.device
+    artifact = store.find(profile.parents[0])
+    accuracy = artifact.accuracy if isinstance(artifact, Artifact) else None
+    return CellSpec(model=profile.model, device=profile.device.name, variant=profile.precision).blank(
+        "ok",
+        findings=list(findings.of_latency(profile.comparison)) if profile.comparison else [],
+        artifact_id=profile.parents[0],
+        sha256=profile.sha256,
+        verified=bool(accuracy and accuracy.verified and accuracy.passed),
+        **(_figures(accuracy) if accuracy else {}),
+        **timing_of(profile),
+    )
+
+
 def no_verdict(reason: str, candidate: Artifact) -> Finding:
     remedy = f"edgebench promote {candidate.id} starts afresh"
     return finding("inconclusive", f"the baseline cannot be measured beside it: {reason}; {remedy}")
 
 
-def _figures(accuracy: Accuracy) -> dict[str, float | None]:
+def _figures(accuracy: Accuracy) -> dict[str, float]:
+    if not accuracy.verified:
+        return {}
     figures = {name: getattr(accuracy, name) for name in ("top1_agreement", "cosine", "score")}
     return {name: value for name, value in figures.items() if value is not None and math.isfinite(value)}
 
@@ -160,6 +257,9 @@ def timing_of(profile: Profile) -> dict[str, Any]:
         "profile_id": profile.id,
         "median_ms": profile.latency_ms.median,
         "median_ci95": profile.latency_ms.ci95,
+        "samples_per_s": profile.samples_per_s,
+        "shapes": profile.settings.get("shapes", {}),
+        "threads": profile.settings.get("threads"),
         "peak_memory_mb": profile.peak_memory_mb,
     }
     if contrast := profile.comparison:

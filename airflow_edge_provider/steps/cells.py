@@ -13,15 +13,16 @@ from typing import Any
 from airflow_edge_provider.analysis.latency import ALPHA
 from airflow_edge_provider.errors import InputError, JobError, RejectedError
 from airflow_edge_provider.jobs import JobResult
-from airflow_edge_provider.records import Artifact, Cell, Finding, Value
+from airflow_edge_provider.records import Artifact, Cell, Finding, Loss, Value
 from airflow_edge_provider.runtimes import runtime_for
 from airflow_edge_provider.steps.artifacts import resolve
 from airflow_edge_provider.steps.base import DeviceView, ModelRef, Plan, Step, part
 from airflow_edge_provider.steps.builds import rebuild_step
-from airflow_edge_provider.steps.cell import CellSpec, CellWork, no_verdict
+from airflow_edge_provider.steps.cell import CellSpec, CellWork, as_baseline, no_verdict
 from airflow_edge_provider.steps.device_history import DeviceHistory
+from airflow_edge_provider.steps.profile import ProfileStep
 from airflow_edge_provider.steps.workspace import Workspace
-from airflow_edge_provider.store.baselines import Baselines
+from airflow_edge_provider.store.baselines import Baselines, Promotion
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +37,7 @@ class _Baseline(Value):
     pinned: str | None = None
     usable: str | None = None  # the pinned artifact, or its rebuild
     problem: str | None = None
+    loss: Loss = Loss()
 
 
 class CellsStep(Step):
@@ -66,21 +68,27 @@ class _Run:
     def _artifact(self, record_id: str | None) -> Artifact | None:
         return self._work.get(record_id, Artifact) if record_id else None
 
+    def _promotion(self, index: int) -> Promotion | None:
+        cell = self._cells[index]
+        return Baselines(self._work.store).current(cell.spec, cell.artifact)
+
     def find_baselines(self, found: list[_Baseline]) -> Plan:
         if len(found) == len(self._cells):
             return self._plan_measure(found)
         cell = self._cells[len(found)]
-        promotion = Baselines(self._work.store).current(cell.spec, cell.artifact)
-        pinned = self._artifact(promotion.artifact_id if promotion else None)
-        if pinned is None:
+        promotion = self._promotion(len(found))
+        if promotion is None:
             return self.find_baselines([*found, _Baseline()])
+        pinned = self._work.get(str(promotion.artifact_id), Artifact)
         runtime = runtime_for(pinned.format)
         if pinned.format != cell.artifact.format:
             return self.find_baselines([*found, _Baseline(problem=f"it is a {pinned.format} model")])
         # An old install may still be there, and a comparison across two would blame the model for the tool.
         same_tool = pinned.details.get("built_for") == cell.artifact.details.get("built_for")
         if same_tool and runtime.fits(pinned, self._device.describe(runtime.name)):
-            return self.find_baselines([*found, _Baseline(pinned=pinned.id, usable=pinned.id)])
+            return self.find_baselines(
+                [*found, _Baseline(pinned=pinned.id, usable=pinned.id, loss=promotion.loss)]
+            )
         log.info("the baseline of %s no longer fits the device: building it again", cell.spec.label)
         return self._rebuild(found, pinned, lambda step: step.plan(self._work, self._device))
 
@@ -97,7 +105,10 @@ class _Run:
             known = [each.to_dict() for each in found]
             return Plan.join({"build": built}, stage="rebuild", baselines=known, pinned=pinned.id)
         if isinstance(built, Artifact):
-            baseline = _Baseline(pinned=pinned.id, usable=built.id)
+            promotion = self._promotion(len(found))
+            baseline = _Baseline(
+                pinned=pinned.id, usable=built.id, loss=promotion.loss if promotion else Loss()
+            )
         return self.find_baselines([*found, baseline])
 
     def read_rebuild(self, notes: dict[str, Any], result: JobResult) -> Plan:
@@ -129,7 +140,7 @@ class _Run:
         work, baseline = self._cells[index], _Baseline(**notes["baselines"][index])
         own_notes, own_result = part(notes, result, str(index))
         try:
-            cell = work.read(own_notes, own_result)
+            cell = work.read(own_notes, own_result, baseline.loss)
         except _CELL_ERRORS as error:
             if len(self._cells) == 1:
                 raise
@@ -143,7 +154,7 @@ class _Run:
     def read_measure(self, notes: dict[str, Any], result: JobResult) -> Plan | Cells:
         cells = [self._read_cell(index, notes, result) for index in range(len(self._cells))]
         again = {
-            str(index): self._witness_step(index, cell).plan(self._work, self._device)
+            str(index): self._baseline_step(index, cell).plan(self._work, self._device)
             for index, cell in enumerate(cells)
             if self._step.confirm_drift and cell.status == "ok" and DeviceHistory(self._work, cell).moved
         }
@@ -152,7 +163,7 @@ class _Run:
         log.info("the baseline's own latency left its history: measuring it again")
         return Plan.join(again, stage="confirm", cells=[cell.to_dict() for cell in cells])
 
-    def _witness_step(self, index: int, cell: Cell) -> Any:
+    def _baseline_step(self, index: int, cell: Cell) -> ProfileStep:
         work = self._cells[index]
         return work.profile_step(self._artifact(cell.baseline_id) or work.artifact, layers=False)
 
@@ -161,10 +172,12 @@ class _Run:
         second_ms = {}
         for key in notes["parts"]:
             try:
-                step = self._witness_step(int(key), cells[int(key)])
-                second_ms[int(key)] = step.read(
-                    self._work, self._device, *part(notes, result, key)
-                ).latency_ms.median
+                cell = cells[int(key)]
+                step = self._baseline_step(int(key), cell)
+                profile = step.read(self._work, self._device, *part(notes, result, key))
+                if cell.baseline_profile_id not in (None, cell.profile_id):
+                    self._work.keep(as_baseline(profile))
+                second_ms[int(key)] = profile.latency_ms.median
             except _CELL_ERRORS as error:
                 log.warning("the second measurement failed: %s", error.cause)
         return self._finish(cells, second_ms)

@@ -1,4 +1,4 @@
-"""Tonight's device against the nights before, seen through a file that did not change."""
+"""Tonight's device and settings against the nights before, seen through a file that did not change."""
 
 from __future__ import annotations
 
@@ -10,61 +10,70 @@ from airflow_edge_provider.records import Cell, Finding, Profile
 from airflow_edge_provider.steps.workspace import Workspace
 from airflow_edge_provider.store.history import recent
 
+_FRESH_STARTS = {"device_changed", "settings_changed"}  # the nights before one of these say nothing now
+
 
 class DeviceHistory:
-    """The witness is the cell's baseline, or its own artifact where it has none."""
+    """The file is the cell's baseline, or its own artifact where it has none."""
 
     def __init__(self, work: Workspace, cell: Cell) -> None:
-        witness = cell.baseline_sha256 or cell.sha256
+        sha256 = cell.baseline_sha256 or cell.sha256
+        points = recent(work.store, cell, without_run=(work.labels.dag_id, work.labels.run_id))
+        runs: list[tuple[float, str | None]] = []
+        for point in points:
+            if point.baseline_sha256 == sha256 and point.baseline_ms:
+                runs.append((point.baseline_ms, point.baseline_profile_id))
+            elif point.sha256 == sha256 and point.median_ms:
+                runs.append((point.median_ms, point.profile_id))
+            if _FRESH_STARTS.intersection(point.findings):
+                break
+        self._history_ms = [median_ms for median_ms, _ in runs]
+        # Where the file has no history, the last night's other file still shows settings and versions.
+        before_id = runs[0][1] if runs else next(filter(None, (point.profile_id for point in points)), None)
+        before = work.find(str(before_id))
+        self._before = before if isinstance(before, Profile) else None
         self._now = work.get(cell.baseline_profile_id or str(cell.profile_id), Profile)
-        self._before: Profile | None = None
-        self._history_ms: list[float] = []
-        for point in recent(work.store, cell):
-            if point.baseline_sha256 == witness and point.baseline_ms:
-                median_ms, profile_id = point.baseline_ms, point.baseline_profile_id
-            elif point.sha256 == witness and point.median_ms:
-                median_ms, profile_id = point.median_ms, point.profile_id
-            else:
-                continue
-            self._history_ms.append(median_ms)
-            if len(self._history_ms) == 1 and isinstance(found := work.find(str(profile_id)), Profile):
-                self._before = found
-            if "device_changed" in point.findings:
-                break  # the device has been another one since
-        if self._before and _run_settings(self._before) != _run_settings(self._now):
-            self._before, self._history_ms = None, []  # the fleet file changed, not the device
+        self._settings = drift.changed_settings(self._before, self._now) if self._before else {}
+        if self.moved and self._before and drift.only_inputs_differ(self._before, self._now):
+            self._settings = {"inputs": "another sample is timed"}
 
     @property
     def moved(self) -> bool:
-        return drift.direction(self._history_ms, self._now.latency_ms.median) != 0
+        """Whether the latency left its history, with nothing in the fleet file to explain it."""
+        return not self._settings and drift.direction(self._history_ms, self._now.latency_ms.median) != 0
 
     def findings(self, second_ms: float | None) -> list[Finding]:
         """``second_ms`` is a second measurement, which a move needs to count."""
         before, now, history = self._before, self._now, self._history_ms
+        found: list[Finding] = []
+        if before and history and self._settings.keys() <= {"threads", "inputs"}:
+            found += findings.of_placement(before, now)
         facts = drift.changed_facts(before, now) if before else []
-        found = list(findings.of_placement(before, now)) if before else []
         first_ms = now.latency_ms.median
-        if (
-            self.moved
-            and second_ms
-            and drift.direction(history, second_ms) == drift.direction(history, first_ms)
-        ):
-            differs = ", ".join(facts + (drift.changed_conditions(before, now) if before else []))
-            detail = (
-                f"the baseline itself went from {words.ms(statistics.median(history))} "
-                f"to {words.ms(first_ms)}, and {words.ms(second_ms)} when measured again; "
-                f"{differs or 'nothing that is recorded differs'}"
-            )
-            return [*found, finding("device_changed", detail)]
-        if self.moved and second_ms is None:
+        if self.moved:
             usual = words.ms(statistics.median(history))
-            found.append(
-                finding("note", f"the baseline took {words.ms(first_ms)}, not its usual {usual}; unconfirmed")
-            )
-        if facts:
-            found.append(finding("note", f"the device differs from last night: {', '.join(facts)}"))
+            if second_ms is None:
+                detail = f"the baseline took {words.ms(first_ms)}, not its usual {usual}; unconfirmed"
+                found.append(finding("note", detail))
+            elif drift.direction(history, second_ms) == drift.direction(history, first_ms):
+                differs = ", ".join(facts + (drift.changed_conditions(before, now) if before else []))
+                detail = (
+                    f"the baseline itself went from {usual} to {words.ms(first_ms)}, "
+                    f"and {words.ms(second_ms)} when measured again; "
+                    f"{differs or 'nothing that is recorded differs'}"
+                )
+                return [*found, finding("device_changed", detail)]
+        return found + (self._changes(before, facts) if before else [])
+
+    def _changes(self, before: Profile, facts: list[str]) -> list[Finding]:
+        was, now = before.latency_ms.median, self._now.latency_ms.median
+        what = "the same model went" if self._history_ms else "the model changed too, and went"
+        effect = f"{what} from {words.ms(was)} to {words.ms(now)} ({words.change(now / was)})"
+        found = []
+        if self._settings:
+            found.append(finding("settings_changed", f"{', '.join(self._settings.values())}; {effect}"))
+        if versions := drift.changed_versions(before, self._now):
+            found.append(finding("runtime_changed", f"{', '.join(versions)}; {effect}"))
+        if others := [fact for fact in facts if fact not in versions]:
+            found.append(finding("note", f"the device differs from last night: {', '.join(others)}"))
         return found
-
-
-def _run_settings(profile: Profile) -> list[object]:
-    return [profile.settings.get(key) for key in ("target", "shapes", "provider_options")]

@@ -3,22 +3,64 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from pydantic import Field
 
-from airflow_edge_provider.errors import InputError
+from airflow_edge_provider.analysis import loss
+from airflow_edge_provider.analysis.night import has_error
+from airflow_edge_provider.errors import InputError, StoreError
 from airflow_edge_provider.records import Artifact, Cell, CellKey, Night
 from airflow_edge_provider.steps.artifacts import resolve
 from airflow_edge_provider.steps.base import DeviceView, ModelRef, Step
+from airflow_edge_provider.steps.builds import source_of
 from airflow_edge_provider.steps.workspace import Workspace
 from airflow_edge_provider.store import Store
-from airflow_edge_provider.store.baselines import Baselines, any_cell, standing
+from airflow_edge_provider.store.baselines import FIRST_REASON, Baselines, any_cell, standing
 from airflow_edge_provider.store.history import points_of
 
 log = logging.getLogger(__name__)
 
 _FORCE = "check it on real data first, or promote it by force"
+
+
+def is_unchecked_int8(artifact: Artifact) -> bool:
+    """Other precisions lose so little that they may serve as baselines without data."""
+    return artifact.precision == "int8" and bool(artifact.build) and not artifact.verified
+
+
+def _objection(artifact: Artifact) -> str | None:
+    """Why the artifact becomes a baseline only by force."""
+    accuracy = artifact.accuracy
+    if is_unchecked_int8(artifact):
+        return "is unverified"
+    # An engine that differs from its source even on random data was probably built wrong.
+    if accuracy and not accuracy.passed and (accuracy.verified or artifact.format == "tensorrt"):
+        return "failed its accuracy check"
+    return None
+
+
+def _cell_objection(store: Store, cell: Cell) -> str | None:
+    if cell.status != "ok":
+        return f"is {cell.status}"
+    return None if cell.verified else _objection(store.get(str(cell.artifact_id), Artifact))
+
+
+def mark_first_baselines(store: Store, cells: Sequence[Cell]) -> list[Cell]:
+    """Set ``pinned`` on each good cell without a baseline. Only a fleet's cells look one up, or get one."""
+
+    def is_first(cell: Cell) -> bool:
+        if not cell.source_sha256 or cell.baseline_id or has_error(cell) or _cell_objection(store, cell):
+            return False
+        return Baselines(store).current(cell, store.get(str(cell.artifact_id), Artifact)) is None
+
+    return [cell.model_copy(update={"pinned": is_first(cell)}) for cell in cells]
+
+
+def pin_first_baselines(store: Store, night: Night) -> None:
+    for cell in night.cells:
+        if cell.pinned:
+            Baselines(store).append(cell, cell.artifact_id, f"{FIRST_REASON}, in {night.id}")
 
 
 class PromoteStep(Step):
@@ -41,15 +83,8 @@ class PromoteStep(Step):
 
     def promote(self, work: Workspace) -> Artifact:
         artifact = resolve(work, self.model)
-        if not self.force and not artifact.verified:
-            raise InputError(f"{artifact.id} is unverified", _FORCE)
-        if (
-            not self.force
-            and artifact.accuracy
-            and artifact.accuracy.verified
-            and not artifact.accuracy.passed
-        ):
-            raise InputError(f"{artifact.id} failed its accuracy check", _FORCE)
+        if not self.force and (objection := _objection(artifact)):
+            raise InputError(f"{artifact.id} {objection}", _FORCE)
         seen = list(_cells_of(work.store, artifact))
         cells = [cell for cell in seen if self._covers(cell)]
         if not cells and (seen or self.devices or self.variants):
@@ -57,22 +92,44 @@ class PromoteStep(Step):
             raise InputError(
                 f"none of the chosen cells has measured {artifact.id}", f"it was measured in {where}"
             )
-        held = [cell for cell in cells if not self.force and not (cell.status == "ok" and cell.verified)]
-        reasons = [f"{cell.label} is {'unverified' if cell.status == 'ok' else cell.status}" for cell in held]
-        if cells and len(held) == len(cells):
+        objections = {cell.key: None if self.force else _cell_objection(work.store, cell) for cell in cells}
+        chosen = [cell for cell in cells if not objections[cell.key]]
+        reasons = [f"{cell.label} {objections[cell.key]}" for cell in cells if objections[cell.key]]
+        if cells and not chosen:
             raise InputError("; ".join(reasons), _FORCE)
+        measured = {str(cell.artifact_id) for cell in chosen if cell.sha256}
+        _check_files(work, [artifact, *(work.get(record_id, Artifact) for record_id in sorted(measured))])
         work.commit()
-        chosen: list[tuple[CellKey, str | None]] = [
-            (cell, cell.artifact_id) for cell in cells if cell not in held
-        ]
+        baselines = Baselines(work.store)
         by = f"{work.labels.dag_id} {work.labels.run_id}" if work.labels.dag_id else "a command"
-        for cell, artifact_id in chosen or [(any_cell(artifact), artifact.id)]:
-            Baselines(work.store).append(
-                cell, artifact_id, f"{'forced' if self.force else 'promoted'} by {by}"
-            )
-            log.info("the baseline of %s is now %s", cell.label, artifact_id)
-        skipped = [f"not promoted: {reason}" for reason in reasons]
-        return artifact.model_copy(update={"warnings": [*artifact.warnings, *skipped]})
+        reason = f"{'forced' if self.force else 'promoted'} by {by}"
+        for cell in chosen:
+            baselines.append(cell, cell.artifact_id, reason, loss.carried_on(cell))
+            log.info("the baseline of %s is now %s", cell.label, cell.artifact_id)
+        if not chosen:
+            baselines.append(any_cell(artifact), artifact.id, reason)
+            log.info("the baseline of %s is now %s", any_cell(artifact).label, artifact.id)
+        left = [*(f"not promoted: {text}" for text in reasons), *self._left_behind(work, artifact)]
+        return artifact.model_copy(update={"warnings": [*artifact.warnings, *left]})
+
+    def _left_behind(self, work: Workspace, artifact: Artifact) -> list[str]:
+        """Promoting a build leaves the other cells of its source on their old baselines."""
+        source = source_of(work, artifact)
+        if source.id == artifact.id:
+            return []
+        baselines = Baselines(work.store)
+        labels = [
+            cell.label
+            for cell in _cells_of(work.store, source)
+            if self._covers(cell)
+            and cell.baseline_sha256 not in (None, cell.sha256)
+            and (current := baselines.of(cell))
+            and work.get(str(current.artifact_id), Artifact).sha256 != cell.sha256
+        ]
+        if not labels:
+            return []
+        remedy = f"`edgebench promote {source.id}` accepts the whole change"
+        return [f"still on the old baseline: {', '.join(labels)}; {remedy}"]
 
     def undo(self, work: Workspace) -> Artifact:
         """Where this artifact is the baseline, go back to the one before."""
@@ -93,6 +150,16 @@ class PromoteStep(Step):
             baselines.append(top.cell, None, f"took back {top.artifact_id}")
             log.info("%s is back at its earlier baseline", top.cell.label)
         return artifact
+
+
+def _check_files(work: Workspace, artifacts: Sequence[Artifact]) -> None:
+    """Every night runs a baseline and checks it against its source, so both must be whole."""
+    for artifact in artifacts:
+        try:
+            for needed in (artifact, source_of(work, artifact)):
+                work.path(needed.files["model"])
+        except StoreError as error:
+            raise StoreError(f"{artifact.id} cannot be a baseline: {error.cause}", error.remedy) from error
 
 
 def _cells_of(store: Store, artifact: Artifact) -> Iterator[Cell]:

@@ -3,17 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from datetime import UTC, datetime
 
-from airflow_edge_provider.records import Artifact, CellKey, Value, new_id
+from pydantic import Field, ValidationError
+
+from airflow_edge_provider.errors import StoreError
+from airflow_edge_provider.records import ID_PATTERN, Artifact, Cell, CellKey, Loss, Value, new_id
 from airflow_edge_provider.store.history import cell_folder
-from airflow_edge_provider.store.store import Store
+from airflow_edge_provider.store.store import Store, age_key
+
+FIRST_REASON = "first good artifact"
 
 
 class Promotion(Value):
-    id: str
+    id: str = Field(pattern=r"^promotion-\d{8}-\d{12}-[0-9a-f]{6}$")
     cell: CellKey
     artifact_id: str | None  # None takes back the promotion before it
     reason: str
+    sha256: str | None = None  # of the artifact, where a night measured it
+    loss: Loss = Loss()  # what it and the baselines before it lost without a finding
+
+    @property
+    def created_at(self) -> datetime:
+        return datetime.strptime(age_key(self.id).rpartition("-")[0], "%Y%m%d-%H%M%S%f").replace(tzinfo=UTC)
+
+    @property
+    def first(self) -> bool:
+        """Whether a night pinned it by itself."""
+        return self.reason.startswith(FIRST_REASON)
 
 
 def any_cell(artifact: Artifact) -> CellKey:
@@ -26,32 +43,71 @@ class Baselines:
         self._store = store
         self._root = f"{store.key}/baselines"
 
-    def append(self, cell: CellKey, artifact_id: str | None, reason: str) -> Promotion:
-        key = CellKey(model=cell.model, device=cell.device, variant=cell.variant)
-        promotion = Promotion(id=new_id("promotion"), cell=key, artifact_id=artifact_id, reason=reason)
+    def append(
+        self, cell: CellKey, artifact_id: str | None, reason: str, loss: Loss | None = None
+    ) -> Promotion:
+        promotion = Promotion(
+            id=new_id("promotion"),
+            cell=CellKey(model=cell.model, device=cell.device, variant=cell.variant),
+            artifact_id=artifact_id,
+            reason=reason,
+            sha256=cell.sha256 if isinstance(cell, Cell) and cell.artifact_id == artifact_id else None,
+            loss=loss or Loss(),
+        )
         self._store.prepare()
-        path = f"{self._root}/{cell_folder(cell)}/{promotion.id}.json"
-        self._store.backend.write(path, promotion.model_dump_json().encode())
+        # From the backup, gc knows a baseline whose promotion file is lost.
+        for root in (self._root, f"{self._root}-backup"):
+            path = f"{root}/{cell_folder(cell)}/{promotion.id}.json"
+            self._store.backend.write(path, promotion.model_dump_json().encode())
         return promotion
 
     def _read(self, folder: str) -> list[Promotion]:
-        backend = self._store.backend
-        contents = (
-            backend.read(f"{self._root}/{folder}/{name}") for name in backend.names(f"{self._root}/{folder}")
-        )
-        return [Promotion.model_validate_json(content) for content in contents if content]
+        """Skipping a damaged promotion would bring an older baseline back in silence."""
+        backend, promotions = self._store.backend, []
+        for name in backend.names(f"{self._root}/{folder}"):
+            key = f"{self._root}/{folder}/{name}"
+            if (
+                ID_PATTERN.fullmatch(name.removesuffix(".json"))
+                and (content := backend.read(key)) is not None
+            ):
+                try:
+                    promotions.append(Promotion.model_validate_json(content))
+                except ValidationError as error:
+                    raise StoreError(
+                        f"the promotion {backend.uri(key)} is damaged",
+                        "restore it from a backup; or delete it, and promote again",
+                    ) from error
+        return promotions
 
     def histories(self) -> Iterator[list[Promotion]]:
         """Every cell's promotions, oldest first."""
         return filter(None, map(self._read, self._store.backend.names(self._root)))
 
+    def promotions(self, cell: CellKey) -> list[Promotion]:
+        """The cell's own promotions that were not taken back, oldest first."""
+        return standing(self._read(cell_folder(cell)))
+
     def of(self, cell: CellKey) -> Promotion | None:
-        return next(reversed(standing(self._read(cell_folder(cell)))), None)
+        return next(reversed(self.promotions(cell)), None)
 
     def current(self, cell: CellKey, candidate: Artifact) -> Promotion | None:
         """The cell's own baseline, or a later one for all cells like it."""
         wildcard = any_cell(candidate).model_copy(update={"model": cell.model})
-        return max(filter(None, map(self.of, (cell, wildcard))), key=lambda each: each.id, default=None)
+        return max(filter(None, map(self.of, (cell, wildcard))), key=lambda found: found.id, default=None)
+
+    def accepted(self, cell: Cell, night_id: str) -> Promotion | None:
+        """The promotion since that night which made the file that the cell ran its baseline."""
+        for promotion in self.promotions(cell):
+            since = age_key(promotion.id) > age_key(night_id) and not promotion.first
+            if since and cell.sha256 and self._sha256_of(promotion) == cell.sha256:
+                return promotion
+        return None
+
+    def _sha256_of(self, promotion: Promotion) -> str | None:
+        if promotion.sha256:
+            return promotion.sha256
+        artifact = self._store.find(str(promotion.artifact_id))
+        return artifact.sha256 if isinstance(artifact, Artifact) else None
 
 
 def standing(history: list[Promotion]) -> list[Promotion]:

@@ -81,7 +81,10 @@ def test_the_summary_is_one_screen_with_regressions_first():
     ]
     regressed = slower("pi", 0).model_copy(update={"artifact_id": "artifact-1"})
     lines = night.summarize("vision", [*odd, *dead, regressed]).splitlines()
-    assert lines[0] == "vision: night failed. 101 cells: 51 ok, 50 offline."
+    assert lines[0] == (
+        "vision: night failed. 101 cells: 50 offline, 1 slower, 50 inconclusive. "
+        "1 compared with a baseline, 100 not compared."
+    )
     assert lines[1] == "ERROR net fp32 on pi, slower: by 3%"
     assert lines[2] == "ERROR 0 fp32 on board and 49 more, offline: no route"
     assert lines[-1].endswith("edgebench promote artifact-1")

@@ -1,0 +1,63 @@
+"""Losses that are too small for a finding on any one night, and add up as each model is promoted.
+
+Each step was measured against the baseline of its night, side by side and on the same data. So their sum
+holds even where the device or the data has changed since.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from airflow_edge_provider.analysis import findings, words
+from airflow_edge_provider.analysis.findings import finding
+from airflow_edge_provider.records import Accuracy, Cell, Contrast, Finding, Loss
+
+_FIGURES = ("score", "top1_agreement", "cosine")
+# The sum is looked at again after every change, in every cell, so it must be far beyond chance.
+_STANDARD_ERRORS = 4
+
+
+def add(earlier: Loss, contrast: Contrast, before: Accuracy, after: Accuracy) -> Loss:
+    """The earlier loss with tonight's. What was not measured tonight stays as it was."""
+    log_ratio, error = earlier.log_ratio, earlier.log_ratio_error
+    if contrast.ci95:
+        low, high = contrast.ci95
+        log_ratio += math.log(contrast.ratio)
+        error = math.hypot(error, math.log(high / low) / (2 * 1.96))
+    falls = dict(earlier.accuracy)
+    for name in _FIGURES if before.verified and after.verified else ():
+        was, now = getattr(before, name), getattr(after, name)
+        if was is not None and now is not None and math.isfinite(was - now):
+            falls[name] = falls.get(name, 0) + was - now
+    return Loss(log_ratio=log_ratio, log_ratio_error=error, accuracy=falls)
+
+
+def of_latency(earlier: Loss, total: Loss, threshold: float) -> Iterator[Finding]:
+    least = max(math.log1p(threshold), _STANDARD_ERRORS * total.log_ratio_error)
+    if earlier.log_ratio > 0 and total.log_ratio > least:
+        whole, before = (words.change(math.exp(loss.log_ratio)) for loss in (total, earlier))
+        yield finding("slower", f"latency has added up to {whole}, of which {before} in earlier promotions")
+
+
+def of_accuracy(earlier: Loss, before: Accuracy, after: Accuracy, max_drop: float) -> Iterator[Finding]:
+    """The usual rule, against a baseline that is given back what it lost."""
+    restored = {
+        name: value + fall if name == "score" else min(value + fall, 1)
+        for name, fall in earlier.accuracy.items()
+        if (value := getattr(before, name)) is not None
+    }
+    for found in findings.of_accuracy(before.model_copy(update=restored), after, max_drop):
+        yield finding("less_accurate", f"{found.detail}, added up over this change and earlier promotions")
+
+
+def carried_on(cell: Cell) -> Loss:
+    """What promoting this cell leaves for later nights to add to.
+
+    A loss that a finding reported is accepted. A gain is no credit, so later losses count from the best.
+    """
+    loss, reported = cell.loss or Loss(), {found.kind for found in cell.findings}
+    falls = {name: fall for name, fall in loss.accuracy.items() if fall > 0}
+    if "slower" in reported or loss.log_ratio <= 0:
+        loss = Loss()
+    return loss.model_copy(update={"accuracy": {} if "less_accurate" in reported else falls})
