@@ -13,6 +13,7 @@ import typer
 from typer.core import TyperCommand, TyperGroup
 
 from airflow_edge_provider import __version__
+from airflow_edge_provider.cli.repeats import NoRepeats
 from airflow_edge_provider.errors import EdgebenchError
 
 # Name -> ("module:function" in this package, or "module:Step" under steps/; one line of help).
@@ -71,7 +72,7 @@ def _load(name: str, target: str) -> Any:
     else:
         function = getattr(importlib.import_module(f"{__package__}.{module}"), attribute)
     single = typer.Typer(add_completion=False, rich_markup_mode=None)
-    single.command(name)(function)
+    single.command(name, cls=NoRepeats)(function)
     return typer.main.get_command(single)
 
 
