@@ -36,7 +36,8 @@ def _clean(url: str) -> str:
     scheme, _, rest = url.partition("://")
     if not rest or scheme == "file":
         return url
-    authority = re.split(r"[/?#]", rest, maxsplit=1)[0]
+    # A device's URL has no path, so only its first option can end the login.
+    authority = re.split(r"\?\w+=" if scheme == "ssh" else r"[/?#]", rest, maxsplit=1)[0]
     end = authority.rfind("@")
     if (
         end < 0

@@ -15,6 +15,7 @@ from airflow_edge_provider.urls import redact, without_secrets
         ("https://me:SECRET@[::1]:80/m.onnx", "https://[::1]:80/m.onnx"),
         ("s3://KEY:SE/CR+ET@bucket/m@2.onnx", "s3://bucket/m@2.onnx"),
         ("ssh://pi:SE?CR#ET@board:22?private_key_passphrase=SECRET", "ssh://pi@board:22"),
+        ("ssh://pi:12/SECRET@board?proxy_jump=me:SECRET@gate", "ssh://pi@board"),
         ("zip://m.onnx::https://me:SECRET@host/all.zip?sig=SECRET", "zip://m.onnx::https://host/all.zip"),
     ],
 )

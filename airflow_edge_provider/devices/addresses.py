@@ -16,7 +16,8 @@ def direct_device(address: str, *, allow_secrets: bool = False) -> Device | None
     if not address.startswith(SCHEME):
         if not address.strip() or "@" in address or "://" in address:
             remedy = "use local, the id of an Airflow ssh connection, or ssh://user@host:port"
-            raise InputError(f"{address.rpartition('@')[2]!r} does not name a device", remedy)
+            shown = address.rpartition("@")[2].partition("?")[0]
+            raise InputError(f"{shown!r} does not name a device", remedy)
         return None
     from airflow_edge_provider.devices.ssh import SSHDevice
 

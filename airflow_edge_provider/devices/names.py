@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from urllib.parse import urlsplit
+from airflow_edge_provider.urls import without_secrets
 
 LOCAL = "local"
 SCHEME = "ssh://"
@@ -10,8 +10,4 @@ SCHEME = "ssh://"
 
 def device_name(address: str) -> str:
     """A connection's id as it is; a URL without its password and its options."""
-    if not address.startswith(SCHEME):
-        return address
-    login, _, host = urlsplit(address).netloc.rpartition("@")
-    user = login.partition(":")[0]
-    return f"{SCHEME}{user}@{host}" if user else f"{SCHEME}{host}"
+    return without_secrets(address).rstrip("/") if address.startswith(SCHEME) else address

@@ -2,11 +2,21 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any, Literal
 from urllib.parse import unquote, urlsplit
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, SecretStr, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    SecretStr,
+    ValidationError,
+)
 
 from airflow_edge_provider.devices.agent import AgentSettings
 from airflow_edge_provider.devices.names import SCHEME, device_name
@@ -14,6 +24,18 @@ from airflow_edge_provider.errors import InputError, nearest
 
 _ALIASES = {"private_key_passphrase": "passphrase", "ignore_hostkey_verification": "no_host_key_check"}
 _FORM = "write it as ssh://user@host:port?key_file=PATH&python=PATH"
+
+AlgorithmKind = Literal["ciphers", "macs", "kex", "keys", "pubkeys", "compression"]  # paramiko's names
+
+
+def _from_text(value: Any) -> Any:
+    """In a URL every extra is text: JSON, or names between commas."""
+    if not isinstance(value, str):
+        return value
+    return json.loads(value) if value.startswith(("[", "{")) else [name.strip() for name in value.split(",")]
+
+
+_Names = Annotated[list[str], BeforeValidator(_from_text)]
 
 
 class SSHSettings(BaseModel):
@@ -31,7 +53,12 @@ class SSHSettings(BaseModel):
     host_key: str | None = None
     known_hosts: str | None = None
     no_host_key_check: bool = False
+    allow_host_key_change: bool = False
+    ciphers: _Names = []
+    disabled_algorithms: Annotated[dict[AlgorithmKind, _Names], BeforeValidator(_from_text)] = {}
+    compress: bool = False
     conn_timeout: PositiveFloat = 10
+    cmd_timeout: NonNegativeFloat = 0  # for the hook's run_command; 0 is no limit
     proxy_jump: str | None = None  # [user@]host[:port], with this device's keys and known hosts
     jump: SSHSettings | None = None
     agent: AgentSettings = AgentSettings()
@@ -45,7 +72,8 @@ class SSHSettings(BaseModel):
             return cls.model_validate({**values, "name": name, "agent": given})
         except ValidationError as error:
             first = error.errors()[0]
-            cause = f"device {name}: {first['loc'][-1]}: {first['msg']}"
+            extra = next(key for key in first["loc"] if key != "agent")
+            cause = f"device {name}: {extra}: {first['msg']}"
             raise InputError(cause, "correct it in the connection or URL") from None
 
     @classmethod
@@ -83,10 +111,15 @@ class SSHSettings(BaseModel):
     def jump_host(self) -> SSHSettings | None:
         if self.jump or not self.proxy_jump:
             return self.jump
-        *earlier, last = self.proxy_jump.split(",")
+        return self.last_hop(self.proxy_jump, ("key_file", "private_key", "passphrase", "known_hosts"))
+
+    def last_hop(self, hops: str, shared: tuple[str, ...] = ()) -> SSHSettings:
+        """The last of some jump hosts, reached through the others. It takes over the ``shared`` settings."""
+        *earlier, last = hops.split(",")
         hop = SSHSettings.from_url(SCHEME + last.strip().removeprefix(SCHEME))
-        shared = ("key_file", "private_key", "passphrase", "known_hosts", "conn_timeout")
-        inherited = {key: getattr(self, key) for key in shared if key not in hop.model_fields_set}
+        inherited = {
+            key: getattr(self, key) for key in (*shared, "conn_timeout") if key not in hop.model_fields_set
+        }
         return hop.model_copy(update={**inherited, "proxy_jump": ",".join(earlier) or None})
 
 

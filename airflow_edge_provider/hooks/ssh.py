@@ -65,6 +65,12 @@ class SSHDeviceHook(SSHHookAsync):
         except EdgebenchError as error:
             return False, str(error)
 
+    async def run_command(self, command: str, timeout: float | None = None) -> tuple[int, str, str]:
+        """The exit code, standard output and standard error. ``timeout`` defaults to ``cmd_timeout``."""
+        if timeout is None:
+            timeout = (await self._async_settings()).cmd_timeout or None
+        return await super().run_command(command, timeout)
+
     def _device(self) -> SSHDevice:
         chain = [get_connection(self.ssh_conn_id, _CONN_TYPE)]
         while conn_id := _next_hop(chain):

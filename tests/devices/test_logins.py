@@ -127,16 +127,57 @@ def test_a_url_honours_the_users_config_with_its_jump_host(sshd, tmp_path, dot_s
         assert gateway.logins() == 1
 
 
-def test_a_url_uses_the_users_agent(sshd, tmp_path, monkeypatch, tmp_path_factory):
+@pytest.mark.parametrize("known_hosts", ["none", "~/.ssh/empty"])
+def test_a_jump_host_from_the_config_is_verified_like_any_host(known_hosts, sshd, tmp_path, dot_ssh):
+    (dot_ssh / "empty").touch()
+    with Sshd(tmp_path / "gateway") as gateway:
+        (dot_ssh / "config").write_text(
+            f"Host 127.0.0.1\n ProxyJump {gateway.user}@gate:{gateway.port}\nHost gate\n HostName 127.0.0.1\n"
+            f" IdentityFile {gateway.key_file}\n UserKnownHostsFile {known_hosts}\n"
+        )
+        with pytest.raises(InputError, match=f"host key of ssh://.*gate:{gateway.port} .SHA256"):
+            reach(sshd.device(tmp_path))
+        assert gateway.logins() == 0
+
+
+def test_a_jump_host_that_jumps_through_itself_is_refused(sshd, tmp_path, dot_ssh):
+    (dot_ssh / "config").write_text(f"ProxyJump 127.0.0.1:{sshd.port}\n")
+    with pytest.raises(InputError, match="form a loop"):
+        reach(sshd.device(tmp_path))
+
+
+@pytest.fixture
+def agent(monkeypatch, tmp_path_factory):
+    """``agent(key_file)`` adds a key to an agent of the test's own."""
     socket = tmp_path_factory.mktemp("a") / "s"  # a socket's path must be short
-    with subprocess.Popen(["ssh-agent", "-D", "-a", socket], stdout=subprocess.PIPE) as agent:
-        try:
-            agent.stdout.readline()
-            monkeypatch.setenv("SSH_AUTH_SOCK", str(socket))
-            subprocess.run(["ssh-add", "-q", sshd.key_file], check=True)
-            assert reach(sshd.device(tmp_path, key_file=None))
-        finally:
-            agent.kill()
+    with subprocess.Popen(["ssh-agent", "-D", "-a", socket], stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        monkeypatch.setenv("SSH_AUTH_SOCK", str(socket))
+        yield lambda key_file: subprocess.run(["ssh-add", "-q", key_file], check=True)
+        process.kill()
+
+
+def test_a_url_uses_the_users_agent(sshd, tmp_path, agent):
+    agent(sshd.key_file)
+    assert reach(sshd.device(tmp_path, key_file=None))
+
+
+def test_an_encrypted_key_file_is_taken_from_the_agent_before_its_other_keys(tmp_path, agent):
+    with Sshd(tmp_path / "sshd", "MaxAuthTries 1") as server:
+        make_key(tmp_path / "other")
+        agent(tmp_path / "other")
+        agent(server.key_file)
+        subprocess.run(["ssh-keygen", "-q", "-p", "-N", "open sesame", "-f", server.key_file], check=True)
+        assert reach(server.device(tmp_path))
+
+
+def test_a_password_may_have_white_space_around_it_and_an_unopened_key_beside_it(tmp_path):
+    make_key(tmp_path / "locked", "open sesame")
+    with Sshd(tmp_path / "sshd", PASSWORDS).with_account(password=PASSWORD) as server:
+        assert reach(server.device(tmp_path, key_file=None, password=f"{PASSWORD}\n"))
+        assert "Failed password" not in server.log.read_text()
+        assert reach(server.device(tmp_path, key_file=None, password=f" {PASSWORD} "))
+        assert reach(server.device(tmp_path, key_file=tmp_path / "locked", password=PASSWORD))
 
 
 def test_a_jump_host_is_verified_too_and_its_troubles_are_named(sshd, tmp_path):
@@ -167,6 +208,7 @@ def test_a_jump_host_is_verified_too_and_its_troubles_are_named(sshd, tmp_path):
         ("ssh://pi?keyfile=x", "did you mean 'key_file'"),
         ("ssh://pi?cache_gb=-1", "cache_gb"),
         ("me:hunter2@pi", "does not name a device"),
+        ("me@pi?private_key_passphrase=hunter2", "does not name a device"),
     ],
 )
 def test_a_bad_address_is_explained_without_its_secret(url, said):

@@ -136,7 +136,7 @@ def test_without_a_server_named_no_database_is_made(mlflow, monkeypatch, tmp_pat
 
 def test_a_night_is_a_run_with_its_report_and_a_run_for_each_cell(mlflow, store, run_step, cli):
     made = Nights(store).add(CELLS, {CELLS[0]: "slower", CELLS[3]: "offline"})
-    night = run_step(NightStep.of(cells=made.cells, pin_baselines=False), tags={"odd key!": "x"})
+    night = run_step(NightStep.of(cells=made.cells), tags={"odd key!": "x"})
     mlflow.experiment("whole")
     cli("report", "--mlflow-experiment", "whole")
     parent_id = log_night(store, night, "whole")
