@@ -77,7 +77,6 @@ def night_figures(night: Night) -> dict[str, float]:
     return {
         "passed": int(night.status == "passed"),
         "cells": len(night.cells),
-        "cells_compared": sum(cell.verdict is not None for cell in night.cells),
         "cells_with_errors": severities.count("error"),
         "cells_with_warnings": severities.count("warning"),
     }
