@@ -2,214 +2,24 @@
 
 from __future__ import annotations
 
-import math
-import pkgutil
-import re
-from collections.abc import Iterable
-from dataclasses import dataclass
-from itertools import zip_longest
+from collections.abc import Iterable, Iterator
+from itertools import chain, zip_longest
 
 import numpy as np
 
-from airflow_edge_provider.agent.batches import Feed
-from airflow_edge_provider.analysis.gate import AccuracyOptions
-from airflow_edge_provider.errors import InputError
+from airflow_edge_provider.agent.batches import Feed, Outputs
+from airflow_edge_provider.analysis import words
+from airflow_edge_provider.analysis.answers import agreement_interval
+from airflow_edge_provider.analysis.gate import NOTHING_COMPARED, ROUNDING, AccuracyOptions
+from airflow_edge_provider.analysis.output_tally import OutputTally
+from airflow_edge_provider.analysis.scoring import LabelScorer, MetricScorer
+from airflow_edge_provider.analysis.varying_rows import Pair, Tables
 from airflow_edge_provider.records import Accuracy
 
-_SCORE_NAMES = re.compile(r"logit|prob|softmax", re.IGNORECASE)
-_VECTOR_NAMES = re.compile(r"embed|hidden|feature|pooler|latent|box|coord|keypoint|landmark", re.IGNORECASE)
-_ROUNDING = 1e-9  # so that 9 of 10 meets 0.9, and equal outputs meet a cosine of 1
+__all__ = ["agreement_interval", "check_labels", "compare_outputs"]
+
 _WORST = {"max_diff": max, "mean_diff": max, "cosine": min, "relative_error": max, "top1_agreement": min}
-
-
-def class_scores(name: str, array: np.ndarray) -> np.ndarray | None:
-    """The output as rows of class scores, or ``None`` where it is something else.
-
-    A file does not say what its outputs mean. One vector per sample counts as scores unless its name
-    says otherwise: checking an embedding too strictly costs less than passing a ruined classifier.
-    """
-    if array.dtype.kind != "f" or array.ndim < 2 or array.size == 0:
-        return None
-    sizes = [size for size in array.shape[1:] if size > 1]
-    named = bool(_SCORE_NAMES.search(name))
-    if len(sizes) == 1 and (named or not _VECTOR_NAMES.search(name)):
-        return array.reshape(len(array), -1)
-    if named and array.ndim == 3 and sizes:
-        return array.reshape(-1, array.shape[2])
-    if named and array.ndim == 4 and array.shape[1] > 1:
-        return np.moveaxis(array, 1, -1).reshape(-1, array.shape[1])
-    return None
-
-
-def _is_discrete(array: np.ndarray) -> bool:
-    """Labels, indices and flags, which either match or do not. Byte images are measured like floats."""
-    is_image = array.dtype.kind in "iu" and array.itemsize == 1 and array.ndim > 2
-    return array.dtype.kind != "f" and not is_image
-
-
-@dataclass
-class _Tally:
-    """Running sums for one output."""
-
-    name: str
-    values: int = 0
-    max_diff: float = 0.0
-    sum_diff: float = 0.0
-    error_energy: float = 0.0
-    reference_energy: float = 0.0
-    candidate_energy: float = 0.0
-    product: float = 0.0
-    rows: int = 0
-    sum_cosine: float = 0.0
-    decisions: int = 0
-    agreed: int = 0
-    numbers: int = 0  # finite values of a continuous output
-    continuous: bool = False
-    fault: str = ""
-
-    def add(self, reference: np.ndarray, candidate: np.ndarray) -> None:
-        if reference.shape != candidate.shape:
-            self.fault = f"has the shape {list(candidate.shape)}, not {list(reference.shape)}"
-        elif (reference.dtype.kind in "fiub") != (candidate.dtype.kind in "fiub"):
-            self.fault = f"has the type {candidate.dtype}, not {reference.dtype}"
-        elif reference.size and _is_discrete(reference):
-            self._decide(reference == candidate)
-            if reference.dtype.kind in "iub":
-                self._differ(reference.astype(np.float64) - candidate)
-        elif reference.size:
-            self._add_continuous(reference, candidate)
-
-    def _decide(self, agreed: np.ndarray) -> None:
-        self.decisions += np.size(agreed)
-        self.agreed += int(np.count_nonzero(agreed))
-
-    def _differ(self, difference: np.ndarray) -> None:
-        distance = np.abs(difference)
-        self.values += distance.size
-        self.max_diff = max(self.max_diff, float(distance.max()))
-        self.sum_diff += float(distance.sum())
-
-    def _add_continuous(self, reference: np.ndarray, candidate: np.ndarray) -> None:
-        self.continuous = True
-        if (scores := class_scores(self.name, reference)) is not None:
-            other = class_scores(self.name, candidate.astype(np.float64))
-            assert other is not None
-            # Where the reference itself has a tie, either winner agrees with it.
-            self._decide(scores[np.arange(len(scores)), other.argmax(1)] >= scores.max(1))
-        rows = len(reference) if reference.ndim else 1
-        left, right = (each.astype(np.float64).reshape(rows, -1) for each in (reference, candidate))
-        finite = np.isfinite(left) & np.isfinite(right)
-        if not finite.all():
-            # A mask of -inf in both is no error.
-            if not np.array_equal(left[~finite], right[~finite], equal_nan=True):
-                self.fault = "differs from the reference in values that are NaN or infinite"
-            left, right = np.where(finite, left, 0), np.where(finite, right, 0)
-        self.numbers += int(finite.sum())
-        difference = left - right
-        self._differ(difference)
-        products, lefts, rights, errors = (
-            np.einsum("ij,ij->i", a, b)
-            for a, b in ((left, right), (left, left), (right, right), (difference, difference))
-        )
-        self.product += float(products.sum())
-        self.reference_energy += float(lefts.sum())
-        self.candidate_energy += float(rights.sum())
-        self.error_energy += float(errors.sum())
-        if left.shape[1] > 1:
-            self.rows += rows
-            self.sum_cosine += float(_cosines(products, lefts, rights).sum())
-
-    def figures(self) -> dict[str, float | None]:
-        figures: dict[str, float | None] = dict.fromkeys(_WORST)
-        if self.values:
-            figures |= {"max_diff": self.max_diff, "mean_diff": self.sum_diff / self.values}
-        if self.decisions:
-            figures["top1_agreement"] = self.agreed / self.decisions
-        if self.numbers:
-            # With one number per sample, a sample's cosine is only its sign; take the samples together.
-            together = _cosines(*np.array([[self.product], [self.reference_energy], [self.candidate_energy]]))
-            figures["cosine"] = self.sum_cosine / self.rows if self.rows else float(together[0])
-            scale = self.reference_energy or self.candidate_energy or 1.0
-            figures["relative_error"] = math.sqrt(self.error_energy / scale)
-        return figures
-
-    def reasons(self, gate: AccuracyOptions) -> list[str]:
-        if self.fault:
-            return [f"output {self.name!r} {self.fault}"]
-        if self.continuous and not self.numbers:
-            return [f"output {self.name!r} holds no finite value, even in the reference"]
-        figures, found = self.figures(), []
-        agreement, cosine, error = figures["top1_agreement"], figures["cosine"], figures["relative_error"]
-        if agreement is not None and not agreement >= gate.min_agreement - _ROUNDING:
-            share = f"{self.agreed}/{self.decisions}"
-            found.append(f"top-1 agreement {share} is below min_agreement {gate.min_agreement:g}")
-        if cosine is not None and not cosine >= gate.min_cosine - _ROUNDING:
-            found.append(f"cosine {cosine:.6g} is below min_cosine {gate.min_cosine:g}")
-        if error is not None and not error <= gate.relative_error_limit + _ROUNDING:
-            found.append(
-                f"relative error {error:.3g} is above max_relative_error {gate.relative_error_limit:.3g}"
-            )
-        return [f"output {self.name!r}: {reason}" for reason in found]
-
-
-def _cosines(products: np.ndarray, lefts: np.ndarray, rights: np.ndarray) -> np.ndarray:
-    """Two zero vectors are alike; a zero vector and any other are not."""
-    norms = np.sqrt(lefts) * np.sqrt(rights)
-    both_zero = ((lefts == 0) & (rights == 0)).astype(np.float64)
-    return np.clip(np.divide(products, norms, out=both_zero, where=norms > 0), -1, 1)
-
-
-class _Scorer:
-    """One model's real accuracy. Only a metric needs the outputs kept; labels need the predictions."""
-
-    def __init__(self, gate: AccuracyOptions, labels: np.ndarray | None) -> None:
-        self._metric = gate.metric
-        self._labels = None if labels is None else np.asarray(labels)
-        self._kept: dict[str, list[np.ndarray]] = {}
-
-    def add(self, outputs: Feed) -> None:
-        for name, array in outputs.items():
-            if self._metric is not None:
-                self._kept.setdefault(name, []).append(np.atleast_1d(array))
-            elif self._labels is not None and (predicted := _predictions(name, array)) is not None:
-                self._kept.setdefault(name, []).append(predicted)
-
-    def score(self) -> float | None:
-        if self._metric is not None:
-            return self._user_score()
-        if self._labels is None:
-            return None
-        labels = self._labels
-        if labels.ndim == 2 and labels.shape[1] > 1 and (labels.sum(1) == 1).all() and labels.min() == 0:
-            labels = labels.argmax(1)  # one-hot
-        labels = labels.reshape(-1)
-        as_text = labels.dtype.kind in "USO"
-        if as_text or (labels == np.round(labels)).all():
-            for parts in self._kept.values():
-                predicted = np.concatenate(parts)
-                if predicted.size == labels.size and (predicted.dtype.kind in "USO") == as_text:
-                    return float(np.mean(predicted == labels))
-        raise InputError(
-            f"the labels (shape {list(self._labels.shape)}) are not the classes of any output",
-            "give one class per sample, pass a metric that reads these labels, or leave them out",
-        )
-
-    def _user_score(self) -> float:
-        remedy = "metric is called as function(outputs, labels), with outputs by name, and returns a number"
-        try:
-            metric = pkgutil.resolve_name(self._metric) if isinstance(self._metric, str) else self._metric
-            assert metric is not None
-            outputs = {name: np.concatenate(parts) for name, parts in self._kept.items()}
-            return float(metric(outputs, self._labels))
-        except Exception as error:
-            raise InputError(f"the metric failed: {type(error).__name__}: {error}", remedy) from error
-
-
-def _predictions(name: str, array: np.ndarray) -> np.ndarray | None:
-    if _is_discrete(array):
-        return array.reshape(-1)
-    scores = class_scores(name, array)
-    return None if scores is None else scores.argmax(1)
+_LOOK_AHEAD_BYTES = 32 << 20  # of outputs, in which to find those whose number of rows varies
 
 
 def compare_outputs(
@@ -220,55 +30,103 @@ def compare_outputs(
     labels: np.ndarray | None = None,
     verified: bool = True,
 ) -> Accuracy:
-    """Compare every output of the reference, a batch at a time. Both sides must be batched alike.
+    """Compare every output of the reference, a run at a time. Both sides must be batched alike.
 
-    ``passed`` says only whether the figures meet the gate. Where ``verified`` is false they come from
-    random data and prove nothing either way, so callers do not reject on them.
+    An output has its samples along its first axis, if it has an axis for them, as ``Dataset.trim`` gives it.
+    ``passed`` says only whether the figures meet the gate. Where ``verified`` is
+    false they come from random data and prove nothing either way, so callers do not reject on them.
     """
-    tallies: dict[str, _Tally] = {}
-    reference_scorer, scorer = _Scorer(gate, labels), _Scorer(gate, labels)
-    samples, reasons = 0, []
-    for expected, actual in zip_longest(reference, candidate):
-        if expected is None or actual is None:
-            reasons.append("the model and the reference gave outputs for different numbers of samples")
-            break
+    reasons: list[str] = []
+
+    def runs() -> Iterator[Pair]:
+        for expected, actual in zip_longest(reference, candidate):
+            if expected is None or actual is None:
+                reasons.append("the model and the reference gave outputs for different numbers of samples")
+                return
+            yield expected, actual
+
+    rest = runs()
+    first = _look_ahead(rest)
+    tables = Tables(first, one_sample=len(first) == 1 and _stated_samples(first[0]) == 1)
+    scorer: MetricScorer | LabelScorer | None = None
+    if gate.metric is not None:
+        scorer = MetricScorer(gate.metric, None if labels is None else np.asarray(labels))
+    elif labels is not None:
+        scorer = LabelScorer(np.asarray(labels))
+
+    tallies: dict[str, OutputTally] = {}
+    samples = 0
+    for pair in chain(first, rest):
+        if scorer:
+            scorer.add(*pair)
+        expected, actual = tables.align(pair)
+        fixed = (array for name, array in expected.items() if array.ndim and name not in tables.by_output)
+        samples += _stated_samples(pair) or next(map(len, fixed), 1)
         for name, array in expected.items():
-            tally = tallies.setdefault(name, _Tally(name))
+            tally = tallies.setdefault(name, OutputTally(name))
+            tally.table = tables.by_output.get(name)
             if name in actual:
-                tally.add(np.asarray(array), np.asarray(actual[name]))
+                tally.add(array, actual[name])
             else:
                 tally.fault = f"is missing (found: {', '.join(actual)})"
-        reference_scorer.add(expected)
-        scorer.add({name: actual[name] for name in expected if name in actual})
-        samples += next((len(array) for array in expected.values() if np.ndim(array)), 1)
-    comparable = bool(tallies) and not reasons and not any(tally.fault for tally in tallies.values())
-    if not tallies:
-        reasons.append("there were no outputs to compare")
-    reasons += [reason for tally in tallies.values() for reason in tally.reasons(gate)]
 
-    before, after = (reference_scorer.score(), scorer.score()) if comparable else (None, None)
-    if before is not None and after is not None and not before - after <= gate.max_accuracy_drop + _ROUNDING:
+    comparable = bool(tallies) and not reasons and not any(tally.fault for tally in tallies.values())
+    scores = scorer.scores(samples) if scorer and comparable else None
+    classifier = scorer.predictions().output if scores and isinstance(scorer, LabelScorer) else None
+    results = {
+        name: tally.judge(gate, samples, classifies=name == classifier) for name, tally in tallies.items()
+    }
+    reasons += [reason for result in results.values() for reason in result.reasons]
+    if scores and not scores.reference - scores.candidate <= gate.max_accuracy_drop + ROUNDING:
         reasons.append(
-            f"{'the metric' if gate.metric else 'accuracy'} fell from {before:.4g} to {after:.4g}, "
-            f"more than max_accuracy_drop {gate.max_accuracy_drop:g}"
+            f"{'the metric' if gate.metric else 'accuracy'} fell from {scores.reference:.4g} to "
+            f"{scores.candidate:.4g}, more than max_accuracy_drop {words.limit(gate.max_accuracy_drop)}"
         )
 
-    outputs = {name: tally.figures() for name, tally in tallies.items()}
+    warnings = list(scores.warnings) if scores else []
+    blank = [name for name, result in results.items() if result.blank]
+    if not tallies:
+        reasons.append("there were no outputs to compare")
+    elif len(blank) == len(results) and not reasons:
+        reasons.append(NOTHING_COMPARED)
+    elif blank and verified:
+        warnings.append(f"{', '.join(map(repr, blank))}: empty or one value throughout, which proves nothing")
+
+    outputs = {name: dict.fromkeys(_WORST) | result.figures for name, result in results.items()}
     worst = {
-        key: pick((value for each in outputs.values() if (value := each[key]) is not None), default=None)
+        key: pick(
+            (value for figures in outputs.values() if (value := figures[key]) is not None), default=None
+        )
         for key, pick in _WORST.items()
     }
     return Accuracy.model_validate(
         worst
-        | {"reference_score": before, "score": after, "passed": not reasons, "verified": verified}
-        | {"samples": samples, "reasons": reasons, "outputs": outputs}
+        | ({"reference_score": scores.reference, "score": scores.candidate} if scores else {})
+        | {"passed": not reasons, "verified": verified, "samples": samples}
+        | {"reasons": reasons, "warnings": warnings, "outputs": outputs}
     )
 
 
-def agreement_interval(share: float, samples: int) -> tuple[float, float]:
-    """Wilson's 95% interval for a share measured on this many independent samples."""
-    z_squared = 1.96**2
-    centre = share + z_squared / (2 * samples)
-    spread = math.sqrt(z_squared * (share * (1 - share) + z_squared / (4 * samples)) / samples)
-    scale = 1 + z_squared / samples
-    return max((centre - spread) / scale, 0.0), min((centre + spread) / scale, 1.0)
+def check_labels(labels: np.ndarray | None, outputs: Feed, gate: AccuracyOptions) -> None:
+    """Refuse labels that cannot be scored, from the reference's first run alone, before a job is started."""
+    if labels is None or gate.metric is not None:
+        return
+    scorer = LabelScorer(labels)
+    sample = {name: np.atleast_1d(array)[:1] for name, array in outputs.items()}
+    for _ in labels:
+        scorer.add(sample, sample)
+    scorer.scores(len(labels))
+
+
+def _stated_samples(pair: Pair) -> int | None:
+    return pair[0].samples if isinstance(pair[0], Outputs) else None
+
+
+def _look_ahead(pairs: Iterator[Pair]) -> list[Pair]:
+    taken, size = [], 0
+    for pair in pairs:
+        taken.append(pair)
+        size += sum(array.nbytes for feed in pair for array in feed.values())
+        if size > _LOOK_AHEAD_BYTES and len(taken) > 1:
+            break
+    return taken

@@ -11,8 +11,9 @@ from itertools import tee
 import numpy as np
 
 from airflow_edge_provider.agent.batches import Feed
+from airflow_edge_provider.analysis import words
 from airflow_edge_provider.analysis.accuracy import compare_outputs
-from airflow_edge_provider.analysis.gate import AccuracyOptions
+from airflow_edge_provider.analysis.gate import NOTHING_COMPARED, AccuracyOptions
 from airflow_edge_provider.records import Accuracy
 
 TOLERANCE = 1e-3
@@ -39,7 +40,10 @@ def check_equivalence(pairs: Iterable[tuple[Feed, Feed]], tolerance: float, *, v
 
     left, right = tee(watched())
     figures = compare_outputs((each[0] for each in left), (each[1] for each in right), _OPEN_GATE)
-    reasons = [*figures.reasons, *sorted(excesses.values())]
+    # A detector rightly finds nothing in a random example. That passes, but verifies nothing.
+    verified = verified and NOTHING_COMPARED not in figures.reasons
+    found = dict.fromkeys([*figures.reasons, *sorted(excesses.values())])
+    reasons = [reason for reason in found if reason != NOTHING_COMPARED]
     return figures.model_copy(update={"passed": not reasons, "reasons": reasons, "verified": verified})
 
 
@@ -53,8 +57,8 @@ def describe_equivalence(accuracy: Accuracy) -> str:
 
 
 def _excess(reference: np.ndarray, candidate: np.ndarray, tolerance: float) -> str:
-    if reference.shape != candidate.shape or not reference.size:
-        return ""
+    if reference.shape != candidate.shape:
+        return f"has the shape {list(candidate.shape)}, not {list(reference.shape)}"
     if reference.dtype.kind != "f" or candidate.dtype.kind != "f":
         wrong = np.count_nonzero(reference != candidate)
         return f"differs in {wrong} of {reference.size} values" if wrong else ""
@@ -70,5 +74,5 @@ def _excess(reference: np.ndarray, candidate: np.ndarray, tolerance: float) -> s
     worst = np.argmax(difference - allowed)
     return (
         f"is {actual[worst]:.7g} where {expected[worst]:.7g} is expected: "
-        f"off by {difference[worst]:.3g}, and tolerance {tolerance:g} allows {allowed[worst]:.3g}"
+        f"off by {difference[worst]:.3g}, and tolerance {words.limit(tolerance)} allows {allowed[worst]:.3g}"
     )

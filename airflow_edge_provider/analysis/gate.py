@@ -4,13 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from airflow_edge_provider.records import Accuracy
 
 # Relative error weighs large samples more than the mean cosine does, so it gets some room.
 _ERROR_HEADROOM = 1.5
+_LEAST_PART_LIMIT = 0.21  # parts are checked for ruin, so a strict limit on the whole does not tighten theirs
+# Raise it when the same outputs could get another verdict. Cached builds are then checked again.
+GATE_VERSION = 2
+ROUNDING = 1e-9  # so that 9 of 10 meets 0.9, and equal outputs meet a cosine of 1
+NOTHING_COMPARED = "there was nothing to compare: every output of the reference is empty or all one value"
+NOTHING_COMPARED_REMEDY = "give data in which the model finds something, and check its preprocessing"
 
 
 class AccuracyOptions(BaseModel):
@@ -34,12 +41,30 @@ class AccuracyOptions(BaseModel):
         description="package.module:function, called as function(outputs, labels); higher is better.",
     )
 
+    @model_validator(mode="after")
+    def _drop_is_a_fraction(self) -> Self:
+        if self.metric is None and self.max_accuracy_drop > 1:
+            raise ValueError(
+                f"max_accuracy_drop is {self.max_accuracy_drop:g}, but it is a fraction: 0.02 is two points"
+            )
+        return self
+
+    @property
+    def part_error_limit(self) -> float:
+        return max(self.relative_error_limit, _LEAST_PART_LIMIT)
+
     @property
     def relative_error_limit(self) -> float:
         """Cosine is blind to scale. This limit is not: an output at half its size fails it."""
         if self.max_relative_error is not None:
             return self.max_relative_error
         return _ERROR_HEADROOM * math.sqrt(2 * (1 - self.min_cosine))
+
+
+def part_excess(accuracy: Accuracy) -> float:
+    """The error of the worst part of any output, as a multiple of its limit."""
+    pairs = ((figures.get("part_error"), figures.get("part_limit")) for figures in accuracy.outputs.values())
+    return max((error / limit for error, limit in pairs if error and limit), default=0.0)
 
 
 def describe_accuracy(accuracy: Accuracy) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any
@@ -14,9 +14,9 @@ from airflow_edge_provider.agent.ort_quantize_build import Quantizer
 from airflow_edge_provider.agent.ort_quantize_recipe import Recipe
 from airflow_edge_provider.agent.task import WorkError
 from airflow_edge_provider.analysis.accuracy import agreement_interval
-from airflow_edge_provider.analysis.gate import AccuracyOptions
+from airflow_edge_provider.analysis.gate import NOTHING_COMPARED, AccuracyOptions
 from airflow_edge_provider.records import Accuracy
-from airflow_edge_provider.runtimes.onnx.sensitivity import layer_noise, layer_work, noise_of
+from airflow_edge_provider.runtimes.onnx.sensitivity import layer_noise, layer_work, noise_of, part_noise
 from airflow_edge_provider.runtimes.onnx.trials import Bench, Trial
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ def suitable_kinds(quantizer: Quantizer) -> list[str]:
 
 def shortfall(accuracy: Accuracy, gate: AccuracyOptions) -> float:
     """About how many times less noise would pass. Flipped classes go with the noise's square root."""
-    ratios = [1.0]
+    ratios = [1.0, part_noise(accuracy)]
     if accuracy.cosine is not None:
         ratios.append((1 - accuracy.cosine) / max(1 - gate.min_cosine, 1e-12))
     if accuracy.relative_error is not None:
@@ -50,6 +50,12 @@ def shortfall(accuracy: Accuracy, gate: AccuracyOptions) -> float:
             ((1 - accuracy.top1_agreement) / max(1 - gate.min_agreement, 0.5 / accuracy.samples)) ** 2
         )
     return max(ratios)
+
+
+def _measure_for(trial: Trial) -> Callable[[Accuracy], float]:
+    """What must shrink for this candidate to pass: the noise of a part, or of the whole."""
+    whole = noise_of(trial.accuracy) / AccuracyOptions().relative_error_limit ** 2
+    return part_noise if part_noise(trial.accuracy) > max(1, whole) else noise_of
 
 
 @dataclass
@@ -70,6 +76,8 @@ class Search:
         first = [self._try(replace(start, kind=kind)) for kind in suitable_kinds(self.quantizer)]
         if not self.trials:
             raise self.errors[0][1]
+        if NOTHING_COMPARED in self.trials[0].accuracy.reasons:
+            return self.trials[0]  # no recipe would mend the data
         for trial in sorted(filter(None, first), key=lambda trial: noise_of(trial.accuracy)):
             if trial.accuracy.passed:
                 if self._narrow(trial.accuracy):
@@ -148,9 +156,10 @@ class Search:
             trial = self._try(replace(best.recipe, **{name: value}))
             if trial and trial.accuracy.passed:
                 return trial
+            measure = _measure_for(best)
             if (
                 trial
-                and noise_of(trial.accuracy) < _WORTH_IT[name] * noise_of(best.accuracy)
+                and measure(trial.accuracy) < _WORTH_IT[name] * measure(best.accuracy)
                 and not best.accuracy.passed
             ):
                 best = trial
@@ -158,7 +167,7 @@ class Search:
 
     def _spare_layers(self, base: Trial) -> None:
         """Keep ever more of the noisiest layers in float, until the gate is met."""
-        noise = self._rank(base.recipe)
+        noise = self._rank(base.recipe, _measure_for(base))
         work = layer_work(self.quantizer.model, self.quantizer.layers(base.recipe.kind))
         overhead = sum(work.values()) / len(work) / 2  # of converting to float and back
         order = sorted(noise, key=lambda name: noise[name] / (work[name] + overhead), reverse=True)
@@ -198,7 +207,7 @@ class Search:
             and agreement_interval(share, accuracy.samples)[0] < self.bench.gate.min_agreement
         )
 
-    def _rank(self, recipe: Recipe) -> dict[str, float]:
+    def _rank(self, recipe: Recipe, measure: Callable[[Accuracy], float]) -> dict[str, float]:
         layers = len(self.quantizer.chosen(recipe))
         affordable = _PROBE_SHARE * (self.deadline - time.monotonic()) / (layers * self.bench.batch_s)
         count = int(min(max(affordable, 1), _MAX_PROBE_BATCHES, len(self.probe)))
@@ -206,7 +215,7 @@ class Search:
         noise: dict[str, float] = {}
         if self._has_time(0):
             log.info("finding which of %d layers cause the loss", layers)
-            for name, value in layer_noise(self.quantizer, recipe, batches):
+            for name, value in layer_noise(self.quantizer, recipe, batches, measure):
                 noise[name] = value
                 if not self._has_time(0):
                     break

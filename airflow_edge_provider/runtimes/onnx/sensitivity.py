@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
@@ -20,7 +20,7 @@ from airflow_edge_provider.agent.ort_quantize_graph import biased_layers, float_
 from airflow_edge_provider.agent.ort_quantize_recipe import Recipe
 from airflow_edge_provider.agent.ort_quantize_repair import bias_shift, rounded
 from airflow_edge_provider.analysis.accuracy import compare_outputs
-from airflow_edge_provider.analysis.gate import AccuracyOptions
+from airflow_edge_provider.analysis.gate import AccuracyOptions, part_excess
 from airflow_edge_provider.records import Accuracy
 
 Range = tuple[float, float]
@@ -28,12 +28,20 @@ Range = tuple[float, float]
 
 def noise_of(accuracy: Accuracy) -> float:
     """The worst output's error as a share of its energy. The noise of separate layers roughly adds up."""
-    if accuracy.relative_error is not None:
-        return accuracy.relative_error**2
-    return 1 - (accuracy.top1_agreement or 0)
+    # Rows that one model lacks leave no error in the rows that both have.
+    if accuracy.relative_error or accuracy.top1_agreement is None:
+        return (accuracy.relative_error or 0) ** 2
+    return 1 - accuracy.top1_agreement
 
 
-def layer_noise(quantizer: Quantizer, recipe: Recipe, batches: Sequence[Feed]) -> Iterator[tuple[str, float]]:
+def part_noise(accuracy: Accuracy) -> float:
+    """The measure for a model that ruins a small part of an output, which the whole hardly shows."""
+    return part_excess(accuracy) ** 2
+
+
+def layer_noise(
+    quantizer: Quantizer, recipe: Recipe, batches: Sequence[Feed], measure: Callable[[Accuracy], float]
+) -> Iterator[tuple[str, float]]:
     """For each layer of the recipe, the noise in the outputs when it alone is quantized."""
     covariances = {} if recipe.kind == "dynamic" else quantizer.tune()
     model, chosen = quantizer.model, quantizer.chosen(recipe)
@@ -70,7 +78,7 @@ def layer_noise(quantizer: Quantizer, recipe: Recipe, batches: Sequence[Feed]) -
             shift = bias_shift(node, changes[node.input[1]] - weight, means)
             changes[name] = bias - shift if shift.shape == bias.shape else bias
         outputs = board.run(batches, tensors[node.name], changes)
-        yield node.name, noise_of(compare_outputs(reference, outputs, AccuracyOptions()))
+        yield node.name, measure(compare_outputs(reference, outputs, AccuracyOptions()))
 
 
 def layer_work(model: ModelProto, layers: Iterable[NodeProto]) -> dict[str, float]:

@@ -1,0 +1,91 @@
+"""Discrete answers, such as top classes, masks and ids: reading them from an output, and their agreement."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+SCORE_NAMES = re.compile(r"logit|prob|softmax", re.IGNORECASE)
+_VECTOR_NAMES = re.compile(r"embed|hidden|feature|pooler|latent|box|coord|keypoint|landmark", re.IGNORECASE)
+_DOMINANT_CLASS = 0.75  # with one answer for each sample, a class is background only from this share
+
+
+def is_byte(array: np.ndarray) -> bool:
+    return array.dtype.kind in "iu" and array.itemsize == 1
+
+
+def class_scores(name: str, array: np.ndarray) -> np.ndarray | None:
+    """The output as rows of class scores, or ``None`` where it is something else.
+
+    A file does not say what its outputs mean. One vector per sample counts as scores unless its name
+    says otherwise: checking an embedding too strictly costs less than passing a ruined classifier.
+    """
+    if not (array.dtype.kind == "f" or is_byte(array)) or array.ndim < 2 or array.size == 0:
+        return None
+    sizes = [size for size in array.shape[1:] if size > 1]
+    named = bool(SCORE_NAMES.search(name))
+    if len(sizes) == 1 and (named or not _VECTOR_NAMES.search(name)):
+        return array.reshape(len(array), -1)
+    if named and array.ndim == 3 and sizes:
+        return array.reshape(-1, array.shape[2])
+    if named and array.ndim == 4 and array.shape[1] > 1:
+        return np.moveaxis(array, 1, -1).reshape(-1, array.shape[1])
+    return None
+
+
+@dataclass(frozen=True)
+class Agreement:
+    agreed: int
+    total: int
+    what: str = "top-1 agreement"
+
+    @property
+    def share(self) -> float:
+        return self.agreed / self.total
+
+    def __str__(self) -> str:
+        return f"{self.what} {self.agreed}/{self.total}"
+
+
+class Answers:
+    """How often the reference gave each answer, and how often the candidate then gave it too."""
+
+    def __init__(self) -> None:
+        self.given: Counter[Any] = Counter()
+        self._agreed: Counter[Any] = Counter()
+
+    def add(self, reference: np.ndarray, agreed: np.ndarray) -> None:
+        for counter, answers in ((self.given, reference), (self._agreed, reference[agreed])):
+            values, counts = np.unique(answers, return_counts=True)
+            counter.update(dict(zip(values.tolist(), counts.tolist(), strict=True)))
+
+    def overall(self) -> Agreement | None:
+        return Agreement(self._agreed.total(), self.given.total()) if self.given else None
+
+    def foreground(self, samples: int) -> Agreement | None:
+        """Without the places where both give the background: a value twice as common as any other."""
+        if (plain := self.overall()) is None:
+            return None
+        (background, most), *others = self.given.most_common(2)
+        one_per_sample = plain.total <= samples
+        if (others and most < 2 * others[0][1]) or (one_per_sample and most < _DOMINANT_CLASS * plain.total):
+            return plain
+        both = self._agreed[background]
+        rest = Agreement(
+            plain.agreed - both, plain.total - both, f"agreement (without the background, {background!r})"
+        )
+        return rest if rest.total else plain
+
+
+def agreement_interval(share: float, samples: int) -> tuple[float, float]:
+    """Wilson's 95% interval for a share measured on this many independent samples."""
+    z_squared = 1.96**2
+    centre = share + z_squared / (2 * samples)
+    spread = math.sqrt(z_squared * (share * (1 - share) + z_squared / (4 * samples)) / samples)
+    scale = 1 + z_squared / samples
+    return max((centre - spread) / scale, 0.0), min((centre + spread) / scale, 1.0)

@@ -1,0 +1,186 @@
+"""Real accuracy: two models' outputs against the data's labels, or through the user's metric."""
+
+from __future__ import annotations
+
+import pkgutil
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from airflow_edge_provider.agent.batches import Feed
+from airflow_edge_provider.analysis.answers import agreement_interval, class_scores
+from airflow_edge_provider.errors import InputError
+
+_IGNORED_PIXEL = 255
+_MIN_LABELS_FOR_CHANCE = 10
+_REMEDY = (
+    "give one class per sample, counted from 0; pass a metric that reads these labels; or leave them out"
+)
+
+
+@dataclass(frozen=True)
+class Scores:
+    reference: float
+    candidate: float
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """The classes that the two models chose in one output."""
+
+    output: str
+    reference: np.ndarray
+    candidate: np.ndarray
+    classes: int | None  # unknown where the output holds the classes themselves
+
+
+class MetricScorer:
+    def __init__(self, metric: str | Callable[..., float], labels: np.ndarray | None) -> None:
+        self._metric = metric
+        self._labels = labels
+        self._kept: dict[str, list[tuple[np.ndarray, np.ndarray]]] = defaultdict(list)
+
+    def add(self, reference: Feed, candidate: Feed) -> None:
+        for name in reference.keys() & candidate.keys():
+            self._kept[name].append((np.atleast_1d(reference[name]), np.atleast_1d(candidate[name])))
+
+    def scores(self, samples: int) -> Scores:
+        remedy = "metric is called as function(outputs, labels), with outputs by name, and returns a number"
+        sides: list[dict[str, np.ndarray | list[np.ndarray]]] = [{}, {}]
+        for name, pairs in self._kept.items():
+            shapes = {array.shape for pair in pairs for array in pair}
+            by_sample = all(sum(map(len, arrays)) == samples for arrays in zip(*pairs, strict=True))
+            joined = len(shapes) == 1 or (by_sample and len({shape[1:] for shape in shapes}) == 1)
+            for side, arrays in zip(sides, zip(*pairs, strict=True), strict=True):
+                side[name] = np.concatenate(arrays) if joined else list(arrays)
+        try:
+            metric = pkgutil.resolve_name(self._metric) if isinstance(self._metric, str) else self._metric
+            return Scores(float(metric(sides[0], self._labels)), float(metric(sides[1], self._labels)))
+        except Exception as error:
+            raise InputError(f"the metric failed: {type(error).__name__}: {error}", remedy) from error
+
+
+class LabelScorer:
+    """It keeps only what could be predictions: top classes, discrete values and single scores."""
+
+    def __init__(self, labels: np.ndarray) -> None:
+        self._shape = list(labels.shape)
+        if labels.dtype.kind in "fiub" and labels.ndim == 2 and labels.shape[1] > 1:
+            one_hot = (labels.sum(1) == 1).all() and labels.min() == 0
+            labels = labels.argmax(1) if one_hot else labels
+        self._labels = labels.reshape(-1).astype(np.float64 if labels.dtype.kind in "fiub" else str)
+        self._kept: dict[tuple[str, int | None], list[np.ndarray]] = defaultdict(
+            list
+        )  # by output and classes
+        self._counts: dict[tuple[str, int | None], int] = defaultdict(int)
+
+    def add(self, reference: Feed, candidate: Feed) -> None:
+        for name, array in reference.items():
+            if name not in candidate or array.shape != candidate[name].shape:
+                continue
+            both = array, candidate[name]
+            rows = [scores for side in both if (scores := class_scores(name, side)) is not None]
+            if len(rows) == 2:
+                self._keep((name, rows[0].shape[1]), [scores.argmax(1) for scores in rows])
+            self._keep((name, None), [side.reshape(-1) for side in both])
+
+    def _keep(self, key: tuple[str, int | None], sides: Sequence[np.ndarray]) -> None:
+        self._counts[key] += len(sides[0])
+        if self._counts[key] <= len(self._labels):
+            self._kept[key].append(np.stack(sides))
+
+    def predictions(self) -> Predictions:
+        """From the first output that fits the labels. A single score is the last resort."""
+        labels, as_text = self._labels, self._labels.dtype.kind == "U"
+        single_scores = []
+        if as_text or np.array_equal(labels, np.rint(labels), equal_nan=True):
+            for (name, classes), kept in self._kept.items():
+                if self._counts[name, classes] != len(labels):
+                    continue
+                both = np.hstack(kept)
+                if both.dtype.kind == "f":
+                    single_scores.append(yes_or_no(name, both[0], both[1]))
+                elif (both.dtype.kind in "USO") == as_text:
+                    reference, candidate = both.astype(str if as_text else np.int64)
+                    return Predictions(name, reference, candidate, classes)
+        if single_scores and not as_text and np.isin(labels[~np.isnan(labels)], (-1, 0, 1)).all():
+            return single_scores[0]
+        if as_text:
+            raise InputError(
+                f"the labels are text, such as {str(labels[0])!r}, and no output gives text for each of them",
+                "give each sample's class as its index in the model's output, counted from 0",
+            )
+        raise InputError(f"the labels (shape {self._shape}) are not the classes of any output", _REMEDY)
+
+    def scores(self, samples: int) -> Scores:
+        found = self.predictions()
+        labels, known, warnings = _read_classes(self._labels, found)
+        labels, reference, candidate = labels[known], found.reference[known], found.candidate[known]
+        before, after = (float(np.mean(side == labels)) for side in (reference, candidate))
+        if _near_chance(reference, labels):
+            warnings.append(
+                f"the reference itself scores {before:.1%} on the labels with output {found.output!r}, no "
+                "better than chance, so the score proves nothing; check the class order and the preprocessing"
+            )
+        return Scores(before, after, warnings)
+
+
+def yes_or_no(name: str, reference: np.ndarray, candidate: np.ndarray) -> Predictions:
+    """One score for each sample as two classes: a probability over a half, or else a logit over zero."""
+    is_probability = "logit" not in name.lower() and reference.min() >= 0 and reference.max() <= 1
+    threshold = 0.5 if is_probability else 0
+    return Predictions(name, (reference > threshold).astype(int), (candidate > threshold).astype(int), 2)
+
+
+def _read_classes(labels: np.ndarray, found: Predictions) -> tuple[np.ndarray, np.ndarray, list[str]]:
+    """The labels as the model counts its classes, which of them are known, and how they were read."""
+    if labels.dtype.kind == "U":
+        return labels, np.ones(len(labels), bool), []
+    predicted, classes = found.reference, found.classes
+    two_classes = classes == 2 or (classes is None and np.isin(predicted, (0, 1)).all())
+    if two_classes and np.unique(labels).tolist() == [-1, 1]:
+        return (
+            (labels > 0).astype(int),
+            np.ones(len(labels), bool),
+            ["the labels -1 and 1 were read as 0 and 1"],
+        )
+
+    ignored = (labels < 0) | (
+        (labels == _IGNORED_PIXEL) & ((classes or predicted.max() + 1) < _IGNORED_PIXEL)
+    )
+    known = ~np.isnan(labels) & (~ignored | np.isin(labels, predicted))
+    if not known.any():
+        raise InputError(f"every label is {labels[0]:g}, which marks a sample as unlabelled", _REMEDY)
+    warnings = []
+    if not known.all():
+        warnings.append(
+            f"{np.count_nonzero(~known)} of {len(labels)} labels mark a sample as unlabelled "
+            f"({labels[~known][0]:g}), and were left out of the score"
+        )
+    given, predicted = labels[known], predicted[known]
+    # Where the last class does not occur, only the reference's own answers show where the count starts.
+    fits_only_from_one = _near_chance(predicted, given) and np.mean(predicted == given - 1) > 0.5
+    if given.min() >= 1 and (given.max() == classes or fits_only_from_one):
+        labels = labels - 1
+        warnings.append("the labels count from 1, so label 1 was read as the model's class 0")
+    if classes and labels[known].max() >= classes:
+        raise InputError(
+            f"the labels run from {given.min():g} to {given.max():g}, "
+            f"but output {found.output!r} has {classes} classes",
+            _REMEDY,
+        )
+    return labels, known, warnings
+
+
+def _near_chance(predicted: np.ndarray, labels: np.ndarray) -> bool:
+    """Against what the same answers would score in a random order."""
+    if len(labels) < _MIN_LABELS_FOR_CHANCE:
+        return False
+    values, codes = np.unique(np.concatenate([predicted, labels]), return_inverse=True)
+    ours, theirs = (np.bincount(side, minlength=len(values)) / len(labels) for side in np.split(codes, 2))
+    score, chance = float(np.mean(predicted == labels)), float(ours @ theirs)
+    could_be_luck = agreement_interval(score, len(labels))[0] <= chance
+    return score - chance < (0.5 if could_be_luck else 0.1) * (1 - chance)
