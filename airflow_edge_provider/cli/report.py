@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -12,25 +13,36 @@ from airflow_edge_provider.cli.output import print_line, working
 from airflow_edge_provider.cli.settings import JsonOption, ProjectOption, StoreOption, open_store
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.records import Night
+from airflow_edge_provider.report import night_view
 from airflow_edge_provider.report.mlflow_runs import log_night
+from airflow_edge_provider.report.night_view import Fleet
 from airflow_edge_provider.report.pages import render_as
+from airflow_edge_provider.report.reader import Reader
 from airflow_edge_provider.store import Store
+from airflow_edge_provider.store.history import superseded_by
 
 Format = Literal["html", "md", "csv", "json"]
 _SUFFIXES: dict[str, Format] = {".html": "html", ".htm": "html", ".md": "md", ".csv": "csv", ".json": "json"}
 
 
-def _night(store: Store, night_id: str) -> Night:
-    if night_id != "latest":
-        return store.get(night_id, Night)
-    for row in store.rows(kind="night"):
-        return store.get(row["id"], Night)
+def _latest(store: Store, fleets: Sequence[Fleet]) -> Night:
+    """A fleet's current failure comes before another's newer pass."""
+    for fleet in fleets:
+        return store.get(fleet.latest.id, Night)
     others = [each for each in store.projects() if each != store.project]
     raise InputError(
         f"project {store.project!r} has no night yet",
         "make one with `edgebench run FLEET.yaml`"
         + (f", or give --project, one of: {', '.join(others)}" if others else ""),
     )
+
+
+def _state(fleet: Fleet) -> str:
+    night = fleet.latest
+    group = (night.task_id or "").rpartition(".")[0]
+    name = " ".join(filter(None, [night.dag_id, group])) or "outside Airflow"
+    overdue = ", and none since" if fleet.overdue else ""
+    return f"{name}: {night.status} on {night.run_at:%Y-%m-%d %H:%M} UTC{overdue} ({night.id})"
 
 
 def _format_of(output: Path) -> Format:
@@ -56,23 +68,39 @@ def report(
 ) -> None:
     """Write a night as one self-contained HTML file, or as Markdown, CSV or JSON.
 
+    By default it lists each fleet's state, and shows a fleet's current failure or else the newest night.
     It exits with 0 for a failed night too.
     """
     if as_json and not output and format not in (None, "json"):
         raise InputError(f"--json and --format {format} both want standard output", "add --output FILE")
     opened = open_store(store, project)
-    night = _night(opened, night_id)
+    fleets = night_view.fleets(Reader(opened, lambda _: True), opened.project) if night_id == "latest" else []
+    night = _latest(opened, fleets) if night_id == "latest" else opened.get(night_id, Night)
+    states = list(map(_state, fleets)) if len(fleets) > 1 else []
     opened = opened.for_project(night.project)
     night = opened.with_current_tags(night)
+    if later := superseded_by(opened, night):
+        print_line(f"This run was cleared and reported again: see {later}.", stderr=True)
+
+    def render(chosen: Format) -> str:
+        text = render_as(opened, night, chosen)
+        if chosen == "md" and states:
+            # Airflow's ids hold no backticks, so a code span keeps them text.
+            return "\n".join(["# Fleets", "", *(f"- `{state}`" for state in states), "", text])
+        return text
+
+    if output or as_json or format not in (None, "md"):
+        for state in states:
+            print_line(state, stderr=True)
     if output:
-        text = render_as(opened, night, format or _format_of(output))
+        text = render(format or _format_of(output))
         try:
             output.write_text(text, encoding="utf-8")
         except OSError as error:
             raise InputError(f"cannot write {output}: {error.strerror}", "choose another --output") from error
         print_line(f"Wrote {output}: {night.id}, {night.status}.", stderr=True)
     if as_json or not output:
-        sys.stdout.buffer.write(render_as(opened, night, "json" if as_json else format or "md").encode())
+        sys.stdout.buffer.write(render("json" if as_json else format or "md").encode())
     if mlflow_experiment:
         with working():
             log_night(opened, night, mlflow_experiment)

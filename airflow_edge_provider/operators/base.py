@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -11,16 +11,21 @@ from airflow.sdk import BaseOperator, conf
 from airflow.sdk.exceptions import AirflowException, AirflowFailException
 
 from airflow_edge_provider import errors
-from airflow_edge_provider.errors import DeviceOfflineError, EdgebenchError, InputError
+from airflow_edge_provider.errors import DeviceOfflineError, EdgebenchError, GateError, InputError, StoreError
 from airflow_edge_provider.operators.links import ResultLink
+from airflow_edge_provider.operators.urls import Hidden, HidingPartial, hide, hide_arguments, mask_secrets
+from airflow_edge_provider.operators.xcoms import UNMAPPED, CurrentXComs
+from airflow_edge_provider.urls import redact
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
+    from jinja2 import Environment
 
+    from airflow_edge_provider.devices.base import Device
     from airflow_edge_provider.hooks.devices import Address
     from airflow_edge_provider.records import Failure, Value
     from airflow_edge_provider.steps.base import Step
-    from airflow_edge_provider.steps.runner import Runner
+    from airflow_edge_provider.steps.runner import Journal, Runner
     from airflow_edge_provider.steps.workspace import Labels
     from airflow_edge_provider.store import Store
 
@@ -42,6 +47,7 @@ class StepOperator(BaseOperator):
     ui_color = "#d7ecf7"
     operator_extra_links = (ResultLink(),)
     outcome: Value | None = None  # the result or the failure, for that link
+    _has_started = False
 
     # A Step subclass, or its name as "module:Class" under steps/, which keeps it out of DAG parsing.
     step_class: ClassVar[type[Step] | str]
@@ -57,6 +63,7 @@ class StepOperator(BaseOperator):
         timeout_s: float | None = None,
         **kwargs: Any,
     ) -> None:
+        kwargs.setdefault("multiple_outputs", True)  # for task.output["uri"]
         super().__init__(**kwargs)
         self.project = project
         self.store = store
@@ -64,6 +71,38 @@ class StepOperator(BaseOperator):
         self.name = name
         self.tags = tags
         self.timeout_s = timeout_s
+
+    def __setattr__(self, key: str, value: Any) -> None:
+        hides = key in self.template_fields and not self._has_started
+        super().__setattr__(key, hide(value) if hides else value)
+
+    @classmethod
+    def partial(cls, **kwargs: Any) -> Any:  # type: ignore[override]
+        partial = super().partial(**hide_arguments(kwargs, cls.template_fields))
+        partial.__class__ = HidingPartial
+        return partial
+
+    def _reveal_urls(self) -> None:
+        self._has_started = True
+        for name, argument in list(vars(self).items()):
+            if isinstance(argument, Hidden):
+                setattr(self, name, argument.value)
+
+    def _do_render_template_fields(
+        self,
+        parent: Any,
+        template_fields: Iterable[str],
+        context: Context,
+        jinja_env: Environment,
+        seen_oids: set[int],
+    ) -> None:
+        """The one method through which Airflow renders both plain and mapped tasks."""
+        self._reveal_urls()
+        if parent is self and "ti" in context:
+            current: Any = CurrentXComs(context)
+            context = {**context, "ti": current, "task_instance": current}
+        super()._do_render_template_fields(parent, template_fields, context, jinja_env, seen_oids)
+        mask_secrets([getattr(parent, name) for name in template_fields])
 
     @classmethod
     def get_step_class(cls) -> type[Step]:
@@ -152,32 +191,89 @@ class StepOperator(BaseOperator):
 
     @contextmanager
     def _open_runner(self, context: Context) -> Iterator[Runner]:
-        """A runner, whose expected failures go to XCom and then end the task."""
-        from airflow_edge_provider.hooks.devices import get_device
+        """A runner, whose expected failures go to the store and to XCom, and then end the task."""
         from airflow_edge_provider.operators.journal import journal_for
-        from airflow_edge_provider.records import new_id
-        from airflow_edge_provider.steps.failures import failure_of
         from airflow_edge_provider.steps.runner import Limits, open_runner
 
+        self._reveal_urls()
         try:
-            step, device = self.build_step(context), get_device(self.address())
-            limits = Limits(self.timeout_s, getattr(self, "lock_timeout_s", None), self._expires_at(context))
+            self._refuse_earlier_expansion(context)
+            step = self.build_step(context)
             journal = journal_for(context) if step.uses_device else None
-            with open_runner(
-                step, self.open_store(), device, self._labels(context), limits, journal
-            ) as runner:
+            device, store = self._connect(journal)
+            limits = Limits(self.timeout_s, getattr(self, "lock_timeout_s", None), self._expires_at(context))
+            with open_runner(step, store, device, self._labels(context), limits, journal) as runner:
                 self._runner: Runner | None = runner
                 try:
                     yield runner
                 except EdgebenchError as error:
-                    self.outcome = failure = runner.record_failure(error)
+                    failure = self._keep(runner.record_failure(error), error)
                     raise self.fail(context, failure, retry=runner.may_retry(error)) from None
                 finally:
                     self._runner = None
         except EdgebenchError as error:
-            stamp = {"id": new_id("failure"), "created_at": datetime.now(UTC), "project": self.project or ""}
-            stamp |= {"dag_id": self.dag_id, "run_id": context.get("run_id"), "task_id": self.task_id}
-            raise self.fail(context, failure_of(error, stamp, None), retry=error.retry) from None
+            failure = self._keep(self._failure_without_runner(context, error), error)
+            raise self.fail(context, failure, retry=error.retry) from None
+
+    def _connect(self, journal: Journal | None) -> tuple[Device, Store]:
+        from airflow_edge_provider.hooks.connections import UnknownConnectionError, keep_trying
+        from airflow_edge_provider.hooks.devices import get_device
+
+        def connect() -> tuple[Device, Store]:
+            try:
+                return get_device(self.address()), self.open_store()
+            except UnknownConnectionError as error:
+                raise error.as_outage() if journal and journal.load() else error from None
+
+        return keep_trying(connect)
+
+    def _refuse_earlier_expansion(self, context: Context) -> None:
+        """Airflow resolves what a task is mapped over by itself, from whichever try pushed it."""
+        mapped: Any = context["dag"].task_dict.get(self.task_id) if "dag" in context else None
+        if not (mapped and mapped.is_mapped):
+            return
+        xcoms, arguments = CurrentXComs(context), [getattr(self, name) for name in self.template_fields]
+        for source in mapped.iter_mapped_dependencies():
+            for index, state in xcoms.states(source.task_id).items():
+                stale = state != "success" and xcoms.stored_result(source.task_id, index)
+                if stale and (index == UNMAPPED or stale in arguments):
+                    raise InputError(
+                        f"this task is mapped over an earlier try's output of {source.task_id}, "
+                        f"whose state is now {state}",
+                        f"make {source.task_id} succeed, then clear this task",
+                    )
+
+    def _failure_without_runner(self, context: Context, error: EdgebenchError) -> Failure:
+        from airflow_edge_provider.records import new_id
+        from airflow_edge_provider.steps.failures import failure_of
+
+        now = datetime.now(UTC)
+        stamp = {"id": new_id("failure", now), "created_at": now, "project": self.project or ""}
+        stamp |= {"dag_id": self.dag_id, "run_id": context.get("run_id"), "task_id": self.task_id}
+        device = None
+        with suppress(InputError):  # the labels or the address may be what is wrong
+            stamp |= self._labels(context).model_dump()
+            address = self.address()
+            device = redact(address if isinstance(address, str) else address.get("phone"))
+        return failure_of(error, stamp, device)
+
+    def model_name(self, store: Store) -> str | None:
+        """For a failure, which has no artifact to take it from."""
+        from airflow_edge_provider.steps.failures import model_of
+
+        return model_of(self, store)
+
+    def _keep(self, failure: Failure, error: EdgebenchError) -> Failure:
+        """Store a failure that came before the job, so that the task's link can show it."""
+        if not isinstance(error, GateError | StoreError):  # a gate's link leads to its night
+            with suppress(EdgebenchError):
+                store = self.open_store()
+                if store.find(failure.id) is None:
+                    known = {"project": store.project, "model": self.model_name(store)}
+                    failure = failure.model_copy(update={**known, "tags": redact(failure.tags)})
+                    store.put(failure)
+        self.outcome = failure
+        return failure
 
     def _expires_at(self, context: Context) -> float | None:
         if not self.execution_timeout:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from airflow_edge_provider.operators.base import RemoteOperator
+from airflow_edge_provider.operators.xcoms import CurrentXComs
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -13,8 +14,10 @@ if TYPE_CHECKING:
     from airflow_edge_provider.hooks.devices import Address
     from airflow_edge_provider.records import Value
     from airflow_edge_provider.steps.base import Step
+    from airflow_edge_provider.store import Store
 
 CELLS_KEY = "cells"
+_MODELS_KEY = "edgebench_models"
 
 
 class CellsOperator(RemoteOperator):
@@ -27,7 +30,7 @@ class CellsOperator(RemoteOperator):
     :param night_cells: How many cells the whole night has.
     """
 
-    template_fields: Sequence[str] = (*RemoteOperator.template_fields, "options")
+    template_fields: Sequence[str] = (*RemoteOperator.template_fields, "device", "options")
 
     def __init__(
         self,
@@ -40,7 +43,7 @@ class CellsOperator(RemoteOperator):
         lock_timeout_s: float | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(**{"multiple_outputs": False, **kwargs})
         self.device = device
         self.cells = cells
         self.options = options
@@ -51,11 +54,28 @@ class CellsOperator(RemoteOperator):
     def address(self) -> Address:
         return self.device
 
+    def model_name(self, store: Store) -> str | None:
+        return ", ".join(dict.fromkeys(cell["model"] for cell in self.cells))
+
+    def _models(self, context: Context) -> list[Any]:
+        """A phone's task runs even when some builds failed; the report names those cells' causes."""
+        xcoms = CurrentXComs(context)
+        models = [xcoms.pull(chain[-1]) for chain in self.chains]
+        if "task_state_store" not in context or not self.deferrable:
+            return models
+        # The job's results belong to the builds that it began with, even if one is cleared while it runs.
+        state, attempt = context["task_state_store"], context["ti"].try_number
+        ids = [model and model["id"] for model in models]
+        saved: Any = state.get(_MODELS_KEY)
+        if saved and saved["attempt"] == attempt:
+            return models if saved["ids"] == ids else saved["ids"]
+        state.set(_MODELS_KEY, {"attempt": attempt, "ids": ids})
+        return models
+
     def build_step(self, context: Context) -> Step:
         from airflow_edge_provider.steps.cells import CellsStep
 
-        # A phone's task runs even when some builds failed; the report names those cells' causes.
-        models = [context["ti"].xcom_pull(task_ids=chain[-1]) for chain in self.chains]
+        models = self._models(context)
         built = [index for index, model in enumerate(models) if model]
         return CellsStep.of(
             cells=[self.cells[index] | {"options": self.options[index]} for index in built],

@@ -2,29 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from airflow_edge_provider.analysis import findings
 from airflow_edge_provider.operators.cells import CELLS_KEY, CellsOperator
 from airflow_edge_provider.operators.profile import MeasureOperator
+from airflow_edge_provider.operators.xcoms import RESULT_KEY, UNMAPPED, CurrentXComs
 from airflow_edge_provider.records import Cell, Comparison, Failure, Profile, parse_record
-from airflow_edge_provider.steps.cell import CellSpec, timing_of
+from airflow_edge_provider.steps.cell import CellSpec, cell_of_profile
 from airflow_edge_provider.store import Store
 
 if TYPE_CHECKING:
     from airflow.sdk import BaseOperator, Context
+
+_SETTINGS = ("threads", "target", "target_options", "shapes", "streams", "tensorrt_version")
+
+
+class _Measured(NamedTuple):
+    cell: Cell
+    settings: dict[str, Any] | None = None  # those of its profile, if it has one
 
 
 class Gatherer:
     def __init__(self, report: BaseOperator, context: Context, store: Store) -> None:
         self._report = report
         self._store = store
-        self._instance = context["ti"]
-        run_id = context["run_id"]
-        # XComs outlive a clear until the task runs again, so only the state says which one is current.
-        states = self._instance.get_task_states(dag_id=report.dag_id, run_ids=[run_id])
-        self._states: dict[str, str | None] = states.get(run_id, {})
+        self._xcoms = CurrentXComs(context)
+        self._xcoms.load_states(report.dag.task_dict)
+        self._state, self._pull = self._xcoms.state, self._xcoms.pull
         self._failures: dict[tuple[str, int], Failure | None] = {}
 
     def fleet_cells(self) -> list[Cell]:
@@ -33,7 +39,7 @@ class Gatherer:
             cell for task in tasks if isinstance(task, CellsOperator) for cell in self._of_fleet_task(task)
         ]
 
-    def other_cells(self) -> list[Cell]:
+    def other_cells(self, fleet_cells: Sequence[Cell]) -> list[Cell]:
         """One for each upstream profile or comparison, and for each instance of a mapped one."""
         upstream = self._report.get_flat_relative_ids(upstream=True)
         tasks = [
@@ -41,28 +47,14 @@ class Gatherer:
             for task in self._report.dag.tasks
             if task.task_id in upstream and issubclass(_class_of(task), MeasureOperator)
         ]
-        cells: dict[tuple[str, str, str], Cell] = {}
+        taken, cells = {cell.key for cell in fleet_cells}, []
         for task in tasks:
-            for index in self._indexes(task):
-                cell = self._of_profile_task(task, index)
-                if cell.key in cells:
-                    cell = cell.model_copy(
-                        update={"variant": f"{cell.variant} ({_label(task.task_id, index)})"}
-                    )
-                cells[cell.key] = cell
-        return list(cells.values())
-
-    def _indexes(self, task: Any) -> list[int]:
-        suffixes = (
-            key.removeprefix(f"{task.task_id}_") for key in self._states if key not in task.dag.task_dict
-        )
-        return sorted(int(suffix) for suffix in suffixes if suffix.isdigit()) or [-1]
-
-    def _state(self, task_id: str, index: int = -1) -> str | None:
-        return self._states.get(task_id if index < 0 else f"{task_id}_{index}")
-
-    def _pull(self, task_id: str, key: str, index: int = -1) -> Any:
-        return self._instance.xcom_pull(task_ids=task_id, key=key, map_indexes=index)
+            indexes = sorted(self._xcoms.states(task.task_id)) or [UNMAPPED]
+            found = [self._of_profile_task(task, index) for index in indexes]
+            for index, cell in zip(indexes, _named_by_settings(task, found), strict=True):
+                cells.append(_with_suffix(cell, _label(task.task_id, index)) if cell.key in taken else cell)
+                taken.add(cells[-1].key)
+        return cells
 
     def _failure(self, task_id: str, index: int) -> Failure | None:
         if (task_id, index) not in self._failures:
@@ -83,8 +75,8 @@ class Gatherer:
         return spec.blank("missing", findings=[findings.finding("missing", detail)])
 
     def _of_fleet_task(self, task: CellsOperator) -> Iterator[Cell]:
-        key = {"success": "return_value", "failed": CELLS_KEY}.get(str(self._state(task.task_id)))
-        pushed = (self._pull(task.task_id, key) if key else None) or {"cells": []}
+        key = RESULT_KEY if self._state(task.task_id) == "success" else CELLS_KEY
+        pushed = self._pull(task.task_id, key) or {"cells": []}
         done = {cell.key: cell for cell in map(Cell.model_validate, pushed["cells"])}
         for values, chain in zip(task.cells, task.chains, strict=True):
             spec = CellSpec.model_validate(values)
@@ -92,20 +84,14 @@ class Gatherer:
                 spec, [(each, -1) for each in [*chain, task.task_id]]
             )
 
-    def _of_profile_task(self, task: Any, index: int) -> Cell:
-        pushed = (
-            self._pull(task.task_id, "return_value", index)
-            if self._state(task.task_id, index) == "success"
-            else None
-        )
+    def _of_profile_task(self, task: Any, index: int) -> _Measured:
+        pushed = self._pull(task.task_id, RESULT_KEY, index)
         record = parse_record(pushed) if pushed else None
         if isinstance(record, Comparison):
             record = self._store.get(record.candidate_profile_id, Profile)
         if isinstance(record, Profile) and record.device:
-            spec = CellSpec(model=record.model, device=record.device.name, variant=record.precision)
-            found = list(findings.of_latency(record.comparison)) if record.comparison else []
-            known = {"artifact_id": record.parents[0], "sha256": record.sha256, "verified": record.verified}
-            return spec.blank("ok", findings=found, **known, **timing_of(record))
+            settings = {"target_options": record.settings.get("provider_options"), **record.settings}
+            return _Measured(cell_of_profile(self._store, record), settings)
         failure = self._failure(task.task_id, index)
         device = failure.device.name if failure and failure.device else "?"
         spec = CellSpec(model=_label(task.task_id, index), device=device, variant="?")
@@ -113,7 +99,36 @@ class Gatherer:
             (each, at) for each in sorted(task.get_flat_relative_ids(upstream=True)) for at in {-1, index}
         ]
         own = (task.task_id, index)
-        return self._without_result(spec, [own, *ancestors, own])
+        return _Measured(self._without_result(spec, [own, *ancestors, own]))
+
+
+def _named_by_settings(task: Any, found: list[_Measured]) -> Iterator[Cell]:
+    """A name keys a cell's history, so it holds what the task is mapped over, not a place in the list."""
+    mapped = getattr(getattr(task, "expand_input", None), "value", None)
+    expanded = {name for name in _SETTINGS if isinstance(mapped, dict) and name in mapped}
+    for cell, settings in found:
+        if settings is None:
+            yield cell
+            continue
+        alike = [other.settings for other in found if other.settings and other.cell.key == cell.key]
+        varied = [
+            name
+            for name in _SETTINGS
+            if settings.get(name) not in (None, {})
+            and (name in expanded or any(other.get(name) != settings[name] for other in alike))
+        ]
+        suffix = ", ".join(f"{name}={_text(settings[name])}" for name in varied)
+        yield _with_suffix(cell, suffix) if suffix else cell
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, dict):
+        return " ".join(f"{key}={_text(item)}" for key, item in sorted(value.items()))
+    return "x".join(map(str, value)) if isinstance(value, list) else str(value)
+
+
+def _with_suffix(cell: Cell, suffix: str) -> Cell:
+    return cell.model_copy(update={"variant": f"{cell.variant} ({suffix})"})
 
 
 def _class_of(task: Any) -> type:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.operators.base import StepOperator
+from airflow_edge_provider.operators.xcoms import CurrentXComs
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -43,10 +44,17 @@ class FleetReportOperator(StepOperator):
 
         gatherer = Gatherer(self, context, self.open_store())
         fleet = gatherer.fleet_cells()
-        # Only a fleet's cells look their baselines up, so only they get one.
         return NightStep.of(
-            cells=fleet or gatherer.other_cells(), severity=self.severity or {}, pin_baselines=bool(fleet)
+            cells=[*fleet, *gatherer.other_cells(fleet)],
+            severity=self.severity or {},
+            run_after=getattr(context.get("dag_run"), "run_after", None),
+            reported_runs=self._reported_runs(context),
         )
+
+    def _reported_runs(self, context: Context) -> int:
+        """How many other runs have a night, as far as Airflow knows."""
+        runs = context["ti"].get_task_states(dag_id=self.dag_id, task_ids=[self.task_id])
+        return sum("success" in states.values() for run, states in runs.items() if run != context["run_id"])
 
     def finish(self, context: Context, record: Value) -> None:
         from airflow_edge_provider.analysis import words
@@ -85,5 +93,5 @@ class RegressionGateOperator(StepOperator):
             if len(reports) != 1:
                 cause = f"the gate has {len(reports)} reports directly upstream"
                 raise InputError(cause, "put one FleetReportOperator before it, or pass night=report.output")
-            night = context["ti"].xcom_pull(task_ids=reports[0].task_id)
+            night = CurrentXComs(context).pull(reports[0].task_id)
         return GateStep.of(night=night, severity=self.severity or {})

@@ -11,6 +11,7 @@ from airflow.sdk import Asset, AssetAlias, conf
 
 from airflow_edge_provider.errors import EdgebenchError
 from airflow_edge_provider.operators.links import page_url
+from airflow_edge_provider.urls import without_secrets
 
 if TYPE_CHECKING:
     from airflow.sdk import BaseOperator, Context
@@ -43,7 +44,6 @@ def publish_promotion(operator: BaseOperator, context: Context, artifact: Artifa
 def publish_night(operator: BaseOperator, context: Context, store: Store, night: Night) -> None:
     """Call it once the night is stored. An MLflow server that is down costs a warning, and no result."""
     from airflow_edge_provider.report.mlflow_runs import log_nights
-    from airflow_edge_provider.store.backend import without_secrets
 
     page = page_url(f"/records/{night.id}")
     where = page if "://" in page else without_secrets(night.report_uri)

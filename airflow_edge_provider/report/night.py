@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from datetime import datetime
+from itertools import chain
 
 from pydantic import Field
 
 from airflow_edge_provider.analysis import night as judging
-from airflow_edge_provider.analysis.findings import Kind
+from airflow_edge_provider.analysis.findings import Kind, finding
 from airflow_edge_provider.errors import GateError, InputError
-from airflow_edge_provider.records import Artifact, Cell, Night, Severity, parse_record
+from airflow_edge_provider.records import Cell, Finding, Night, Severity, parse_record
 from airflow_edge_provider.steps.base import DeviceView, ModelRef, Step
+from airflow_edge_provider.steps.promote import mark_first_baselines, pin_first_baselines
 from airflow_edge_provider.steps.workspace import Workspace
 from airflow_edge_provider.store import Store
 from airflow_edge_provider.store.baselines import Baselines
-from airflow_edge_provider.store.history import index_night, points_of
+from airflow_edge_provider.store.history import Run, index_night, nights, points_of, recent
+from airflow_edge_provider.urls import without_secrets
 
 
 class NightStep(Step):
@@ -22,7 +26,8 @@ class NightStep(Step):
 
     cells: list[Cell]
     severity: dict[Kind, Severity] = {}
-    pin_baselines: bool = True
+    run_after: datetime | None = None
+    reported_runs: int = 0  # the DAG's other runs whose report succeeded
 
     def plan(self, work: Workspace, device: DeviceView) -> Night:
         from airflow_edge_provider.report import formats
@@ -33,11 +38,14 @@ class NightStep(Step):
                 "the report has no cells", "put it downstream of profile tasks, or use a fleet file"
             )
         store = work.store
+        run = work.labels.dag_id, work.labels.run_id
         cells = judging.mark_best(judging.control_false_alarms(self.cells))
-        cells = judging.excuse(cells, _passed_before(store, cells))
-        draft = judged(
-            Night(**work.stamp("night"), status="passed", report_uri="", cells=cells), self.severity
-        )
+        cells = judging.excuse(cells, _passed_before(store, cells, run))
+        if lost := self._lost_history(store, run):
+            cells = [cell.model_copy(update={"findings": [*cell.findings, lost]}) for cell in cells]
+        cells = mark_first_baselines(store, judging.with_severities(cells, self.severity))
+        fields = {"status": "passed", "report_uri": "", "cells": cells, "run_after": self.run_after}
+        draft = judged(Night(**work.stamp("night") | fields), self.severity)
         files = {
             "report": work.add_text(render_report(store, draft), "report.html"),
             "markdown": work.add_text(formats.render(draft, "md"), "report.md"),
@@ -46,9 +54,31 @@ class NightStep(Step):
         night = work.keep(draft.model_copy(update={"files": files, "report_uri": work.uri(files["report"])}))
         work.commit()
         index_night(store, night)
-        if self.pin_baselines:
-            _pin_first_baselines(store, night)
+        pin_first_baselines(store, night)
         return night
+
+    def _lost_history(self, store: Store, run: Run) -> Finding | None:
+        """Without its earlier nights and their baselines, every night would be a first one, and pass."""
+        if not self.reported_runs or self._has_other_nights(store, run):
+            return None
+        for project in store.projects():
+            if project != store.project and self._has_other_nights(store.for_project(project), run):
+                detail = f"this DAG's earlier nights are in the project {project!r}, so this one starts anew"
+                return finding("history_lost", detail).model_copy(update={"severity": "warning"})
+        return finding(
+            "history_lost",
+            f"this DAG's earlier nights are not in {without_secrets(store.location)}. "
+            "Remedy: use a store that outlives the run, such as a volume or a bucket, or copy the old one "
+            "here. If you meant to start anew, the next run will pass",
+        )
+
+    def _has_other_nights(self, store: Store, run: Run) -> bool:
+        runs = chain(
+            ((night.get("dag_id"), night["run_id"]) for night in store.shelf("night").rows()),
+            # The cells' indexes outlive the nights that gc prunes.
+            ((point.dag_id, point.run_id) for cell in self.cells for point in recent(store, cell)),
+        )
+        return any(dag_id == run[0] and run_id != run[1] for dag_id, run_id in runs)
 
 
 class GateStep(Step):
@@ -69,7 +99,7 @@ class GateStep(Step):
 
 def judged(night: Night, severity: dict[Kind, Severity]) -> Night:
     """The night under these severities, with its status and summary."""
-    cells = judging.with_severities(night.cells, {str(kind): level for kind, level in severity.items()})
+    cells = judging.with_severities(night.cells, severity)
     update = {
         "cells": cells,
         "status": judging.status_of(cells),
@@ -78,21 +108,11 @@ def judged(night: Night, severity: dict[Kind, Severity]) -> Night:
     return night.model_copy(update=update)
 
 
-def _passed_before(store: Store, cells: Sequence[Cell]) -> set[tuple[str, str, str]]:
+def _passed_before(store: Store, cells: Sequence[Cell], run: Run) -> set[tuple[str, str, str]]:
     rejected = {cell.key for cell in cells if cell.status == "rejected"}
     # Baselines outlive gc, which nights do not.
     passed = {cell.key for cell in cells if cell.key in rejected and Baselines(store).of(cell)}
-    nights = store.shelf("night").rows()
-    while rejected - passed and (night := next(nights, None)):
+    others = (row for row in nights(store) if not run[1] or (row.get("dag_id"), row["run_id"]) != run)
+    while rejected - passed and (night := next(others, None)):
         passed |= {key for key, point in points_of(night) if point.status == "ok"}
     return passed
-
-
-def _pin_first_baselines(store: Store, night: Night) -> None:
-    baselines = Baselines(store)
-    for cell in night.cells:
-        good = cell.status == "ok" and cell.verified and not judging.has_error(cell)
-        if good and cell.artifact_id and not cell.baseline_id:
-            artifact = store.get(cell.artifact_id, Artifact)
-            if baselines.current(cell, artifact) is None:
-                baselines.append(cell, artifact.id, f"first good artifact, in {night.id}")

@@ -2,13 +2,31 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from airflow_edge_provider.errors import EdgebenchError
 from airflow_edge_provider.jobs import JobResult
-from airflow_edge_provider.records import Failure, Record
+from airflow_edge_provider.records import ID_PATTERN, Failure, Record
+from airflow_edge_provider.steps.artifacts import model_name
 from airflow_edge_provider.steps.workspace import Workspace
+from airflow_edge_provider.store import Store
+
+
+def model_of(step: object, store: Store) -> str | None:
+    """The name of the model that a step or an operator was given, which need not exist."""
+    model = getattr(step, "model", None) or getattr(step, "candidate", None)
+    if isinstance(model, dict):
+        return name if isinstance(name := model.get("model"), str) else None
+    if not isinstance(model, str | os.PathLike) or model == "latest":
+        return getattr(model, "model", None)
+    if not ID_PATTERN.fullmatch(str(model)):
+        return model_name(str(model))
+    with suppress(EdgebenchError):
+        return getattr(store.get(str(model), Record), "model", None)
+    return None
 
 
 def failure_of(error: EdgebenchError, stamp: dict[str, Any], device: str | None, **fields: Any) -> Failure:
@@ -17,7 +35,12 @@ def failure_of(error: EdgebenchError, stamp: dict[str, Any], device: str | None,
 
 
 def add_failure(
-    work: Workspace, error: EdgebenchError, device: str, result: JobResult | None, related: Sequence[Record]
+    work: Workspace,
+    error: EdgebenchError,
+    device: str,
+    result: JobResult | None,
+    related: Sequence[Record],
+    model: str | None = None,
 ) -> Failure:
     """A failure for the store, with the job's log and any that its failed items wrote."""
     paths = {}
@@ -33,6 +56,6 @@ def add_failure(
     remedy = error.remedy
     if files and error.status != "rejected":
         remedy = f"{remedy.rstrip('.')}. The whole log: {work.uri(next(iter(files.values())))}"
-    model = next((getattr(record, "model", None) for record in related), None)
+    model = next((getattr(record, "model", None) for record in related), model)
     fields = {"remedy": remedy, "files": files, "parents": [record.id for record in related], "model": model}
     return work.keep(failure_of(error, work.stamp("failure"), device, **fields))

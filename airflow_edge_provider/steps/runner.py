@@ -26,7 +26,7 @@ from airflow_edge_provider.records import Failure, Value
 from airflow_edge_provider.scratch import scratch_folder
 from airflow_edge_provider.steps.base import Plan, Step
 from airflow_edge_provider.steps.deadline import deadline
-from airflow_edge_provider.steps.failures import add_failure, failure_of
+from airflow_edge_provider.steps.failures import add_failure, failure_of, model_of
 from airflow_edge_provider.steps.workspace import Labels, Workspace, cache_key
 from airflow_edge_provider.store import Store
 
@@ -195,6 +195,7 @@ class Runner:
             notes=notes,
             tags=self._work.labels.tags,
         )
+        self._work.store.holds.add_job(job, notes, self._step.model_dump(mode="json"))
         self._journal.save(saved)
         self._job, self._offset = job, 0
         self._check_not_stopped()
@@ -263,6 +264,8 @@ class Runner:
     def _drop(self) -> None:
         try:
             self._journal.save(None)
+            if self._job:
+                self._work.store.holds.remove(self._job.id)
         finally:
             self.cancel()
 
@@ -272,11 +275,13 @@ class Runner:
 
     def record_failure(self, error: EdgebenchError) -> Failure:
         """The error as a record. It is stored, with the job's log, only where work was really done."""
-        if (self._result or isinstance(error, RejectedError)) and not isinstance(error, StoreError):
+        ran = self._result is not None
+        if self._result and isinstance(error, InputError):  # only if the device refused the input
+            ran = any(outcome.problem for outcome in self._result.outcomes.values())
+        if (ran or isinstance(error, RejectedError)) and not isinstance(error, StoreError):
             with suppress(StoreError):
-                failure = add_failure(
-                    self._work, error, self._device.name, self._result, self._work.pending()
-                )
+                work, model = self._work, model_of(self._step, self._work.store)
+                failure = add_failure(work, error, self._device.name, self._result, work.pending(), model)
                 self._work.commit()
                 return failure
         return failure_of(error, self._work.stamp("failure"), self._device.name)

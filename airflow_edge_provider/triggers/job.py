@@ -15,8 +15,12 @@ from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from airflow_edge_provider.devices.base import Device
 from airflow_edge_provider.errors import EdgebenchError
+from airflow_edge_provider.hooks.connections import UnknownConnectionError
 from airflow_edge_provider.hooks.devices import Address, open_device
 from airflow_edge_provider.steps.runner import relay
+
+_OUTAGE_S = 600
+_OUTAGE_PAUSE_S = 10
 
 # Triggers of one device share a connection, so a long queue costs that device one login and one process.
 _devices: dict[str, Device] = {}
@@ -68,7 +72,7 @@ class JobTrigger(BaseTrigger):
     async def run(self) -> AsyncIterator[TriggerEvent]:
         problem, earliest = None, time.monotonic() + _least_deferral_s()
         try:
-            device = await self._held.enter_async_context(_shared(self.address))
+            device = await self._open()
             while True:
                 status = await device.poll(self.job_id, self.log_offset)
                 self.log_offset = status.log_offset
@@ -83,6 +87,18 @@ class JobTrigger(BaseTrigger):
         await asyncio.sleep(earliest - time.monotonic())
         await self.cleanup()
         yield TriggerEvent({"log_offset": self.log_offset, "problem": problem})
+
+    async def _open(self) -> Device:
+        """The job was started with this connection, so one that is missing now is an outage to wait out."""
+        deadline = time.monotonic() + _OUTAGE_S
+        while True:
+            try:
+                return await self._held.enter_async_context(_shared(self.address))
+            except UnknownConnectionError as error:
+                if time.monotonic() >= deadline:
+                    raise error.as_outage() from None
+                self.log.warning("%s; trying again", error.as_outage().cause)
+                await asyncio.sleep(_OUTAGE_PAUSE_S)
 
     async def cleanup(self) -> None:
         """Airflow calls it after ``on_kill``, which so finds the connection open. It never stops the job."""
