@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from pydantic import Field
 
-from airflow_edge_provider.analysis.gate import AccuracyOptions, describe_accuracy
+from airflow_edge_provider.analysis.gate import (
+    NOTHING_COMPARED,
+    NOTHING_COMPARED_REMEDY,
+    AccuracyOptions,
+    describe_accuracy,
+)
 from airflow_edge_provider.data.axes import hints_for
 from airflow_edge_provider.errors import InputError, RejectedError
 from airflow_edge_provider.jobs import Item, JobResult, Outcome
-from airflow_edge_provider.records import Accuracy, Artifact, Invocation, TensorSpec
+from airflow_edge_provider.records import Artifact, Invocation, TensorSpec
 from airflow_edge_provider.runtimes.base import RunOptions
 from airflow_edge_provider.steps.artifacts import resolve
 from airflow_edge_provider.steps.base import DeviceView, ModelRef, Plan, Source, Step
@@ -20,7 +25,7 @@ from airflow_edge_provider.steps.subjects import Subject, input_data
 from airflow_edge_provider.steps.workspace import Workspace
 
 if TYPE_CHECKING:
-    from airflow_edge_provider.agent.batches import Feed, Outputs
+    from airflow_edge_provider.agent.batches import Outputs
     from airflow_edge_provider.data.dataset import Dataset
 
 _ITEM = "invoke"
@@ -43,9 +48,14 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
         if reference:
             _check_alike(artifact, reference)
         data = self.dataset(work, artifact)
-        subject = Subject.prepare(artifact, self, device, data)
+        subject = Subject.prepare(artifact, self, device, data).with_libraries(work, self.custom_ops)
         total, data = len(data), _first(data, subject.setup.max_samples)
         size = self._batch_size(subject, data)
+        if reference and data.labels is not None:
+            from airflow_edge_provider.analysis.accuracy import check_labels
+
+            with worker_lock():
+                check_labels(data.labels, next(_expected(work, subject, reference, data, size)), self)
         subject = subject.with_inputs(work, data.batches(size))
         return Plan(
             items=[
@@ -72,6 +82,7 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
     def record(self, work: Workspace, notes: dict[str, Any], result: JobResult) -> Invocation:
         """The invocation, whether or not it passed its check."""
         from airflow_edge_provider.agent.batches import write_npz
+        from airflow_edge_provider.analysis.accuracy import compare_outputs
         from airflow_edge_provider.data.outputs import join_outputs
 
         subject, outcome, data = self._finished(work, notes, result)
@@ -90,9 +101,13 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
         if notes["reference"]:
             fields["parents"].append(notes["reference"])
             reference = work.get(notes["reference"], Artifact)
-            fields["accuracy"] = accuracy = self._check(
-                work, subject, reference, data, notes["size"], outcome
-            )
+            expected = _expected(work, subject, reference, data, notes["size"])
+            actual = _outputs(subject, outcome, data, notes["size"])
+            with worker_lock():
+                accuracy = compare_outputs(
+                    expected, actual, self, labels=data.labels, verified=not data.synthetic
+                )
+            fields["accuracy"] = accuracy
             fields["warnings"] += accuracy.warnings
             if not accuracy.passed:
                 fields["warnings"] += _randomness(subject.artifact, reference)
@@ -131,28 +146,9 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
             return subject.setup.max_batch  # an engine, which is loaded anew for each batch
         size = data.example_size
         if not (self.reference or self.shapes or data.rows_may_vary):
-            size = max(
-                1, _BATCH_BYTES * size // max(1, sum(array.nbytes for array in data.example().values()))
-            )
+            example_bytes = sum(array.nbytes for array in data.example().values())
+            size = max(1, _BATCH_BYTES * size // max(1, example_bytes))
         return min(size, subject.setup.max_batch or size)
-
-    def _check(
-        self,
-        work: Workspace,
-        subject: Subject,
-        reference: Artifact,
-        data: Dataset,
-        size: int,
-        outcome: Outcome,
-    ) -> Accuracy:
-        from airflow_edge_provider.analysis.accuracy import compare_outputs
-        from airflow_edge_provider.runtimes.onnx.session import run_batches
-
-        feeds = _for_reference(data.batches(size), reference, data.name)
-        expected = data.trim(run_batches(work.path(reference.files["model"]), feeds), size)
-        actual = _outputs(subject, outcome, data, size)
-        with worker_lock():
-            return compare_outputs(expected, actual, self, labels=data.labels, verified=not data.synthetic)
 
 
 def rejection_of(invocation: Invocation) -> RejectedError | None:
@@ -168,6 +164,8 @@ def rejection_of(invocation: Invocation) -> RejectedError | None:
 
 
 def _remedy(invocation: Invocation) -> str:
+    if invocation.accuracy and NOTHING_COMPARED in invocation.accuracy.reasons:
+        return NOTHING_COMPARED_REMEDY
     if found := [warning for warning in invocation.warnings if warning.endswith(_WITHOUT_RANDOMNESS)]:
         return found[0]
     if invocation.precision == "fp32":
@@ -180,24 +178,28 @@ def _remedy(invocation: Invocation) -> str:
 
 def _randomness(*models: Artifact) -> list[str]:
     names = sorted({name for model in models for name in model.details.get("random_operators", [])})
-    return (
-        [f"{', '.join(names)} draws random values, so two runs differ; {_WITHOUT_RANDOMNESS}"]
-        if names
-        else []
-    )
+    warning = f"{', '.join(names)} draws random values, so two runs differ; {_WITHOUT_RANDOMNESS}"
+    return [warning] if names else []
 
 
 def _outputs(subject: Subject, outcome: Outcome, data: Dataset, size: int) -> Iterator[Outputs]:
     return data.trim(subject.runtime.read_outputs(subject.artifact, subject.setup, outcome), size)
 
 
-def _for_reference(feeds: Sequence[Feed], reference: Artifact, label: str) -> Iterator[Feed]:
-    """The same values in the reference's own types, as when a float16 model is checked against float32."""
+def _expected(
+    work: Workspace, subject: Subject, reference: Artifact, data: Dataset, size: int
+) -> Iterator[Outputs]:
+    """The reference's outputs. It gets the same values in its own types, such as float32 for float16."""
     from airflow_edge_provider.data.casting import cast
+    from airflow_edge_provider.runtimes.onnx.session import run_batches
 
     specs = [*reference.input_specs, *hints_for(reference, override_defaults=True).optional]
-    for feed in feeds:
-        yield {spec.name: cast(feed[spec.name], spec, label) for spec in specs if spec.name in feed}
+    feeds = (
+        {spec.name: cast(feed[spec.name], spec, data.name) for spec in specs if spec.name in feed}
+        for feed in data.batches(size)
+    )
+    libraries = [work.path(blob) for blob in subject.libraries]
+    return data.trim(run_batches(work.path(reference.files["model"]), feeds, libraries), size)
 
 
 def _first(data: Dataset, most: int | None) -> Dataset:

@@ -13,6 +13,7 @@ from airflow_edge_provider.records import Artifact, Blob, DeviceInfo, Shapes, Va
 from airflow_edge_provider.runtimes import runtime_for
 from airflow_edge_provider.runtimes.base import RunOptions, Runtime, Setup
 from airflow_edge_provider.steps.base import DeviceView
+from airflow_edge_provider.steps.custom_ops import take_libraries
 from airflow_edge_provider.steps.datasets import load_dataset
 from airflow_edge_provider.steps.workspace import Workspace
 
@@ -80,6 +81,9 @@ class Subject(Value):
             samples=data.example_size if data else None,
             data_warnings=data.warnings if data else [],
         )
+
+    def with_libraries(self, work: Workspace, sources: list[str]) -> Subject:
+        return self.model_copy(update={"libraries": take_libraries(work, sources)})
 
     def with_inputs(self, work: Workspace, batches: Any) -> Subject:
         path = work.folder() / "inputs.npz"

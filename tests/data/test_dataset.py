@@ -71,6 +71,11 @@ def test_the_hash_follows_values_and_labels(opened):
     assert len({opened([spec()], **each).sha256 for each in contents}) == 3
 
 
+def test_the_hash_is_the_one_in_jobs_that_the_first_release_started(opened):
+    assert opened([spec()], x=ROWS, labels=np.arange(5)).sha256.startswith("b71aa98c07587950")
+    assert random_dataset([spec()], samples=4).sha256.startswith("1acab0e67a40fee5")
+
+
 def test_a_folder_is_read_in_natural_order_with_its_labels(tmp_path):
     (tmp_path / "set").mkdir()
     for number, row in zip((1, 2, 10, 11, 100), ROWS, strict=True):

@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 from onnx import TensorProto, helper
 
-from airflow_edge_provider.errors import RejectedError
+from airflow_edge_provider.errors import InputError, RejectedError
 from airflow_edge_provider.runtimes.onnx.graph import read_facts
 from airflow_edge_provider.steps.invoke import InvokeStep
 from airflow_edge_provider.steps.quantize import QuantizeStep
@@ -118,6 +118,21 @@ def test_two_fp32_models_are_not_told_to_use_a_higher_precision(invoke, tmp_path
             dense(tmp_path / "a.onnx", sign=-1), {"x": normal(4, 32)}, reference=dense(tmp_path / "b.onnx")
         )
     assert "precision" not in caught.value.remedy and "built from" in caught.value.remedy
+
+
+def test_data_that_shows_nothing_is_not_blamed_on_the_model(invoke, tmp_path):
+    ends = [tensor("x", ["N", 3])], [tensor("y", [2, "found"], TensorProto.INT64)]
+    model = save(tmp_path / "m.onnx", [make("NonZero", ["x"], ["y"])], *ends)
+    with pytest.raises(RejectedError) as caught:
+        invoke(model, {"x": np.zeros((4, 3))}, reference=model)
+    assert "finds something" in caught.value.remedy
+
+
+def test_labels_that_cannot_be_scored_are_refused_before_the_job(invoke, tmp_path):
+    model = dense(tmp_path / "m.onnx")
+    with pytest.raises(InputError, match="labels"):
+        invoke(model, {"x": normal(4, 32), "labels": normal(4, 3)}, reference=model)
+    assert not (tmp_path / "store").exists()
 
 
 def test_a_random_operator_is_named_as_the_cause(invoke, tmp_path):
