@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+import threading
+import time
+from typing import Any, NamedTuple
 
 from airflow.sdk import conf
 
@@ -10,6 +12,20 @@ from airflow_edge_provider.errors import InputError, require
 from airflow_edge_provider.hooks.connections import get_connection
 from airflow_edge_provider.store import DEFAULT_PROJECT, Store, default_location
 from airflow_edge_provider.store.backend import is_url
+
+# Credentials can also change outside the connection, as in the file of an AWS profile that it names.
+_REUSE_S = 300
+
+
+class _Opened(NamedTuple):
+    connection: tuple[object, ...]
+    filesystem: Any
+    expires_at: float
+
+
+# A provider makes a new session on each call, and fsspec keeps a filesystem for each session for ever.
+_opened: dict[tuple[str, str], _Opened] = {}
+_opening = threading.Lock()
 
 
 def _configured(key: str) -> str | None:
@@ -33,5 +49,13 @@ def _credentials(location: str, conn_id: str) -> dict[str, Any]:
         require("airflow.providers.amazon", "aws")
     if not has_fs(scheme):
         raise InputError(f"no installed Airflow provider opens {scheme}:// URLs", "install that provider")
-    get_connection(conn_id, "aws")  # a provider would fall back on other credentials without a word
-    return dict(get_fs(scheme, conn_id).storage_options)
+    found = get_connection(conn_id, "aws")  # a provider would fall back on other credentials without a word
+    connection = (found.host, found.port, found.schema, found.login, found.password, found.extra)
+    with _opening:
+        opened = _opened.get((scheme, conn_id))
+        if opened is None or opened.connection != connection or opened.expires_at < time.monotonic():
+            if opened:
+                opened.filesystem.clear_instance_cache()
+            opened = _Opened(connection, get_fs(scheme, conn_id), time.monotonic() + _REUSE_S)
+            _opened[scheme, conn_id] = opened
+    return dict(opened.filesystem.storage_options)

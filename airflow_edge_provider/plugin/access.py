@@ -1,4 +1,4 @@
-"""Who is asking, and which DAGs' records they may read. Airflow's internal modules are imported only here."""
+"""Who is asking, and which DAGs' records they may read."""
 
 from __future__ import annotations
 

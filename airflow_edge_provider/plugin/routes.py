@@ -1,25 +1,25 @@
 """Each page as HTML or, with ``format=json``, as data; and the downloads. Nothing here changes a record."""
 
-import shutil
-import tempfile
 from collections.abc import Callable
-from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Depends, FastAPI, Query, Request
-from fastapi.responses import FileResponse, HTMLResponse, JSONResponse, Response
-from starlette.background import BackgroundTask
+from fastapi.exception_handlers import http_exception_handler
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import HTMLResponse, JSONResponse, RedirectResponse, Response
+from starlette.exceptions import HTTPException
 
 from airflow_edge_provider.errors import EdgebenchError, InputError
+from airflow_edge_provider.operators.links import login_url
+from airflow_edge_provider.plugin.downloads import FILE_HEADERS, HEADERS, download
 from airflow_edge_provider.records import Night, Record, Value
 from airflow_edge_provider.report import night_view, pages, record_views
 from airflow_edge_provider.report.links import ServerLinks
+from airflow_edge_provider.report.night_view import RunState
 from airflow_edge_provider.report.reader import NotFoundError, Reader
-from airflow_edge_provider.store.files import key_of
+from airflow_edge_provider.report.runs_view import Filters, runs_view
 
-_HEADERS = {"Cache-Control": "private, no-cache", "X-Content-Type-Options": "nosniff"}
-# A stored file is the user's or a device's own, so it must never run as part of Airflow's site.
-_FILE_HEADERS = _HEADERS | {"Content-Security-Policy": "sandbox; default-src 'none'"}
+_CUT_SHORT = "if you copied the link, check that you have all of it"
 
 router = APIRouter()
 
@@ -41,43 +41,69 @@ def _wants_json(request: Request) -> bool:
 
 def _page(request: Request, name: str, view: Value, **more: Any) -> Response:
     if _wants_json(request):
-        return Response(view.model_dump_json(), media_type="application/json", headers=_HEADERS)
-    return HTMLResponse(pages.render_page(name, _links(request), view=view, **more), headers=_HEADERS)
+        return Response(view.model_dump_json(), media_type="application/json", headers=HEADERS)
+    return HTMLResponse(pages.render_page(name, _links(request), view=view, **more), headers=HEADERS)
+
+
+def _night_page(request: Request, reader: Reader, night: Night, run: RunState | None = None) -> Response:
+    view = night_view.night_view(reader, night, _links(request).dag_id, run)
+    return _page(request, "night", view, fleet=night.id)
 
 
 @router.get("/")
 def latest(
-    request: Request, reader: Reading, project: str = "", dag_id: str = "", run_id: str = ""
+    request: Request,
+    reader: Reading,
+    project: str = "",
+    dag_id: str = "",
+    run_id: str = "",
+    task_id: str = "",
+    fleet: str = "",
 ) -> Response:
     if run_id:
-        head = night_view.night_of_run(reader, dag_id or None, run_id)
-    else:
-        head = next(
-            (each.latest for each in night_view.fleets(reader, project or None, dag_id or None)), None
-        )
-    if head:
-        return record(request, reader, head.id)
-    notice = "This run has no night" if run_id else "There is no night yet"
+        return _run_page(request, reader, dag_id or None, run_id, task_id or None)
+    if head := night_view.latest_night(reader, project or None, dag_id or None, fleet or None):
+        return _night_page(request, reader, reader.get(head.id, Night))
     if _wants_json(request):
-        raise NotFoundError(notice.lower(), "a fleet DAG makes one, and so does a FleetReportOperator")
-    filters = record_views.Filters(project=project or None, dag_id=dag_id or None)
-    return _page(request, "runs", record_views.runs_view(reader, filters), notice=notice)
+        raise _no_night(reader, "there is no night yet")
+    view = runs_view(reader, Filters(project=project or None, dag_id=dag_id or None))
+    return _page(request, "no_night", view, run=None, night=None)
+
+
+def _run_page(
+    request: Request, reader: Reader, dag_id: str | None, run_id: str, task_id: str | None
+) -> Response:
+    """A run's night, unless the run's state says otherwise. Then that state, and the run's own records."""
+    run = request.app.state.run_state(dag_id, run_id) if dag_id and reader.may_read(dag_id) else None
+    head = night_view.night_of_run(reader, dag_id, run_id)
+    if head and (_wants_json(request) or run is None or run.ended_with(head)):
+        return _night_page(request, reader, reader.get(head.id, Night), run)
+    if _wants_json(request):
+        raise _no_night(reader, "this run has no night")
+    view = runs_view(reader, Filters(dag_id=dag_id, run_id=run_id, task_id=task_id))
+    return _page(request, "no_night", view, run=run, night=head)
+
+
+def _no_night(reader: Reader, cause: str) -> EdgebenchError:
+    if reader.problems:
+        return EdgebenchError(reader.problems[0], "let the API server read that store")
+    return NotFoundError(cause, "a fleet DAG makes one, and so does a FleetReportOperator")
 
 
 @router.get("/runs")
-def runs(request: Request, reader: Reading) -> Response:
-    query = request.query_params  # a form sends its empty fields too
-    given = {name: value for name, value in query.items() if value}
-    filters = record_views.Filters.model_validate(given | {"tag": list(filter(None, query.getlist("tag")))})
-    return _page(request, "runs", record_views.runs_view(reader, filters), notice=None)
+def runs(request: Request, reader: Reading, fleet: str = "") -> Response:
+    query = request.query_params
+    filters = Filters.model_validate({**query, "tag": query.getlist("tag")})
+    return _page(request, "runs", runs_view(reader, filters), fleet=fleet or None)
 
 
 @router.get("/records/{record_id}")
 def record(request: Request, reader: Reading, record_id: str) -> Response:
     found = reader.get(record_id, Record)
     if isinstance(found, Night):
-        return _page(request, "night", night_view.night_view(reader, found, _links(request).dag_id))
-    return _page(request, "record", record_views.record_view(reader, found))
+        return _night_page(request, reader, found)
+    view = record_views.record_view(reader, found)
+    return _page(request, "record", view, fleet=view.night_id or found.id)
 
 
 @router.get("/records/{record_id}/cell")
@@ -85,59 +111,73 @@ def cell(
     request: Request, reader: Reading, record_id: str, model: str, device: str, variant: str
 ) -> Response:
     night = reader.get(record_id, Night)
-    cells = [each for each in night.cells if each.key == (model, device, variant)]
+    cells = [cell for cell in night.cells if cell.key == (model, device, variant)]
     if not cells:
-        raise NotFoundError(f"{night.id} has no cell {model} {variant} on {device}", "choose another night")
-    return _page(request, "cell", record_views.cell_views(reader, night, cells)[0], night=night)
+        cause = f"{night.id} has no cell {model} {variant} on {device}"
+        raise NotFoundError(cause, f"choose another night, or {_CUT_SHORT}")
+    view = record_views.cell_views(reader, night, cells)[0]
+    return _page(request, "cell", view, night=night, fleet=night.id)
 
 
 @router.get("/records/{record_id}/report.{suffix}")
 def report(reader: Reading, record_id: str, suffix: Literal["html", "md", "csv", "json"]) -> Response:
     night = reader.get(record_id, Night)
     return Response(
-        pages.render_as(reader.store_of(night.project), night, suffix),
+        pages.render_as(reader.store_of(night), night, suffix),
         media_type="application/octet-stream",
-        headers=_FILE_HEADERS | {"Content-Disposition": f'attachment; filename="{night.id}.{suffix}"'},
+        headers=FILE_HEADERS | {"Content-Disposition": f'attachment; filename="{night.id}.{suffix}"'},
     )
 
 
 @router.get("/records/{record_id}/file")
-def file(reader: Reading, record_id: str, role: str, part: Annotated[int, Query(ge=0)] = 0) -> Response:
+def file(
+    reader: Reading,
+    record_id: str,
+    role: str,
+    part: Annotated[int, Query(ge=0)] = 0,
+    archive: Literal["zip"] | None = None,
+    variant: str | None = None,
+) -> Response:
     """A file is reached only through a record that names it, never by its hash or path."""
     found = reader.get(record_id, Record)
-    store, blob = reader.store_of(found.project), found.files.get(role)
-    if blob is None or part >= len(blob.parts) or store.backend.size(key_of(blob, blob.parts[part])) is None:
-        raise NotFoundError(f"the store has no such file of {found.id}", "the record's page lists its files")
-    name = PurePosixPath(blob.parts[part].name).name
-    is_log = name.endswith(".log")
-    folder = tempfile.mkdtemp(prefix="edgebench-")
-    try:
-        path = store.backend.localize(key_of(blob, blob.parts[part]), Path(folder) / name)
-    except EdgebenchError:
-        shutil.rmtree(folder)
-        raise
-    return FileResponse(
-        path,
-        filename=name,
-        media_type="text/plain" if is_log else "application/octet-stream",
-        content_disposition_type="inline" if is_log else "attachment",
-        headers=_FILE_HEADERS,
-        background=BackgroundTask(shutil.rmtree, folder),
-    )
+    return download(reader.store_of(found), found, role, part=part, archive=bool(archive), variant=variant)
 
 
 def _problem(request: Request, error: Exception) -> Response:
     assert isinstance(error, EdgebenchError)
     status = 404 if isinstance(error, NotFoundError) else 400 if isinstance(error, InputError) else 503
     if _wants_json(request):
-        return JSONResponse({"cause": error.cause, "remedy": error.remedy}, status, _HEADERS)
-    return HTMLResponse(pages.render_page("problem", _links(request), error=error), status, _HEADERS)
+        return JSONResponse({"cause": error.cause, "remedy": error.remedy}, status, HEADERS)
+    return HTMLResponse(pages.render_page("problem", _links(request), error=error), status, HEADERS)
 
 
-def create_app(open_reader: Callable[..., Reader]) -> FastAPI:
+def _incomplete_address(request: Request, error: Exception) -> Response:
+    assert isinstance(error, RequestValidationError)
+    names = " and ".join(str(problem["loc"][-1]) for problem in error.errors())
+    return _problem(request, InputError(f"the address has no valid {names}", _CUT_SHORT))
+
+
+async def _refusal(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    if error.status_code == 404:
+        return _problem(request, NotFoundError("there is no page at this address", _CUT_SHORT))
+    in_browser = "text/html" in request.headers.get("accept", "") and "authorization" not in request.headers
+    if error.status_code in (401, 403) and in_browser:
+        address = f"{request.url.path}?{request.url.query}".removesuffix("?")
+        return RedirectResponse(login_url(address), headers=HEADERS)
+    return await http_exception_handler(request, error)
+
+
+def create_app(
+    open_reader: Callable[..., Reader],
+    run_state: Callable[[str, str], RunState | None] = lambda dag_id, run_id: None,
+) -> FastAPI:
     """``open_reader`` is a dependency, which refuses a stranger. Every route runs it, used or not."""
     app = FastAPI(openapi_url=None, dependencies=[Depends(_open_reader)])
     app.dependency_overrides[_open_reader] = open_reader
+    app.state.run_state = run_state
     app.add_exception_handler(EdgebenchError, _problem)
+    app.add_exception_handler(RequestValidationError, _incomplete_address)
+    app.add_exception_handler(HTTPException, _refusal)
     app.include_router(router)
     return app

@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from airflow_edge_provider.analysis.words import label_of
 from airflow_edge_provider.records import Cell, Finding, Severity
 
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
 
-_KIND_LABELS = {"budget": "over budget", "off_accelerator": "off the accelerator"}
-_OF_THE_DEVICE = ("offline", "device_changed")
+_OF_THE_DEVICE = ("offline", "device_changed", "runtime_changed")
 
 
 class State(NamedTuple):
@@ -37,23 +37,21 @@ class Trouble(NamedTuple):
     cells: list[Cell]
 
 
-def label_of(kind: str) -> str:
-    return _KIND_LABELS.get(kind, kind.replace("_", " "))
+def states_of(cell: Cell) -> list[State]:
+    """The cell's outcome, and then each other kind of finding that it has, worst first."""
+    severities: dict[str, Severity] = {}
+    for finding in sorted(cell.findings, key=lambda finding: SEVERITIES.index(finding.severity)):
+        if (finding.kind, finding.severity) != ("note", "info"):
+            severities.setdefault(finding.kind, finding.severity)
+    unexplained: Severity | None = (
+        "error" if cell.status != "ok" else None if cell.outcome == "ok" else "info"
+    )
+    outcome = State(cell.outcome, next(iter(severities.values()), unexplained))
+    return [outcome, *(State(kind, level) for kind, level in severities.items() if kind != cell.outcome)]
 
 
 def state_of(cell: Cell) -> State:
-    findings = sorted(
-        (each for each in cell.findings if each.kind != "note" or each.severity != "info"),
-        key=lambda each: SEVERITIES.index(each.severity),
-    )
-    if cell.status != "ok":
-        return State(cell.status, findings[0].severity if findings else "error")
-    if findings:
-        return State(findings[0].kind, findings[0].severity)
-    if not cell.verified:
-        return State("unverified", "info")
-    # A verdict that the gate let go is still never shown as a plain pass.
-    return State(cell.verdict, "info") if cell.verdict not in (None, "same") else State("ok", None)
+    return states_of(cell)[0]
 
 
 def urgency(cell: Cell) -> tuple[int, bool, float]:
@@ -78,8 +76,9 @@ def concerns(cells: Sequence[Cell], severity: Severity) -> list[Concern]:
 
 
 def tally(cells: Sequence[Cell]) -> list[tuple[State, int]]:
-    """How many cells are in each state, worst first."""
-    return list(Counter(state_of(cell) for cell in sorted(cells, key=urgency)).items())
+    """How many cells are in each state, worst first. A cell counts for each of its states."""
+    counts = Counter(state for cell in sorted(cells, key=urgency) for state in states_of(cell))
+    return sorted(counts.items(), key=lambda count: (*SEVERITIES, None).index(count[0].severity))
 
 
 def headline(cells: Sequence[Cell]) -> str:
@@ -100,7 +99,7 @@ def troubles(cells: Sequence[Cell], most: int) -> list[Trouble]:
     that slowed on twenty devices does not hide everything else.
     """
     troubled = [
-        each for each in sorted(cells, key=urgency) if state_of(each).severity in ("error", "warning")
+        cell for cell in sorted(cells, key=urgency) if state_of(cell).severity in ("error", "warning")
     ]
     grouped: dict[tuple[State, str], Trouble] = {}
     for cell in troubled:
@@ -110,9 +109,3 @@ def troubles(cells: Sequence[Cell], most: int) -> list[Trouble]:
             subject = cell.label
         grouped.setdefault((state, subject), Trouble(subject, [])).cells.append(cell)
     return list(grouped.values())
-
-
-def may_promote(cell: Cell) -> bool:
-    """Whether accepting the new model as the baseline would settle an error of this cell."""
-    kinds = {each.kind for each in cell.findings if each.severity == "error"}
-    return bool(cell.artifact_id and kinds & {"slower", "less_accurate", "larger", "more_memory"})

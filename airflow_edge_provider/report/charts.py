@@ -19,12 +19,11 @@ from airflow_edge_provider.analysis import words
 from airflow_edge_provider.records import CellKey
 from airflow_edge_provider.report.links import Links
 from airflow_edge_provider.report.measurement import Distribution
-from airflow_edge_provider.report.reader import time_of
 from airflow_edge_provider.store.history import Point
 
 _MOST_RULES = 24  # a model that changes every night keeps its marks, without a rule under each
 _MANY_NIGHTS = 60
-_DATE_LABELS = 5
+_DATE_LABELS = 4
 _GAP = (None, None)
 
 
@@ -34,10 +33,10 @@ def _draw(series: Mapping[str, list[Any]], about: str, **options: Any) -> Markup
         width=620,
         height=250,
         margin=10,
-        margin_right=28,
+        margin_right=40,
         css=[],
         js=[],
-        style=Style(label_font_size=12, major_label_font_size=12, value_font_size=0),
+        style=Style(label_font_size=15, major_label_font_size=15, value_font_size=0),
         show_legend=False,
         disable_xml_declaration=True,
         print_labels=True,
@@ -96,7 +95,9 @@ def _date_labels(times: Sequence[float]) -> list[dict[str, Any]]:
     ]
 
 
-def history(points: Sequence[Point], night_id: str, cell: CellKey, links: Links) -> Markup | None:
+def history(
+    points: Sequence[Point], night_id: str, cell: CellKey, links: Links, promoted_at: Sequence[datetime] = ()
+) -> Markup | None:
     """Latency over the nights, oldest first. Each dot leads to the cell on that night."""
     medians = [ms for each in points for ms in (each.median_ms, each.baseline_ms) if ms]
     if not medians:
@@ -107,15 +108,16 @@ def history(points: Sequence[Point], night_id: str, cell: CellKey, links: Links)
     high = min(max(medians + ends), max(medians) * 1.4)
     room = max((high - low) * 0.12, high * 0.04)
     bottom, top = max(low - room, 0), high + 2 * room
-    at = {each.night_id: time_of(each.night_id).timestamp() for each in points}
-    times = list(at.values())
+    at = {point.night_id: point.run_at.timestamp() for point in points}
+    promotions = [moment.timestamp() for moment in promoted_at]
+    times = sorted([*at.values(), *promotions])
     side = (times[-1] - times[0]) * 0.02 or 3600
 
     def dot(point: Point, height: float, about: str, label: str = "") -> dict[str, Any]:
         address = links.cell(point.night_id, cell)
         return {
             "value": (at[point.night_id], height),
-            "tooltip": f"{time_of(point.night_id):%Y-%m-%d %H:%M} UTC: {about}",
+            "tooltip": f"{point.run_at.astimezone(UTC):%Y-%m-%d %H:%M} UTC: {about}",
             **({"label": label} if label else {}),
             **({"xlink": {"href": address}} if address else {}),
         }
@@ -137,11 +139,16 @@ def history(points: Sequence[Point], night_id: str, cell: CellKey, links: Links)
 
     changed = model_changes(points)
     model = [each for each in points if each.night_id in changed]
-    device = [each for each in points if "device_changed" in each.findings]
+    device = [point for point in points if {"device_changed", "runtime_changed"} & {*point.findings}]
+    settings = [point for point in points if "settings_changed" in point.findings]
     timed = [(each, each.median_ms) for each in points if each.median_ms]
     series = {
         "rule model": rules(model),
         "rule device": rules(device),
+        "rule settings": rules(settings),
+        "rule promoted": [
+            end for x in promotions if len(promotions) <= _MOST_RULES for end in ((x, bottom), (x, top), _GAP)
+        ],
         "interval": [end for each in points if each.median_ci95 for end in upright(each, *each.median_ci95)],
         "baseline": [baseline(each) for each in points],
         "median": [
@@ -158,6 +165,17 @@ def history(points: Sequence[Point], night_id: str, cell: CellKey, links: Links)
         ],
         "mark model": [dot(each, top, "the model changed", "◆") for each in model],
         "mark device": [dot(each, top - (top - bottom) * 0.06, "the device changed", "■") for each in device],
+        "mark settings": [
+            dot(point, top - (top - bottom) * 0.12, "the settings changed", "●") for point in settings
+        ],
+        "mark promoted": [
+            {
+                "value": (moment.timestamp(), bottom + (top - bottom) * 0.06),
+                "tooltip": f"{moment.astimezone(UTC):%Y-%m-%d %H:%M} UTC: a new baseline was promoted",
+                "label": "⚑",
+            }
+            for moment in promoted_at
+        ],
         "mark absent": [
             dot(each, bottom + (top - bottom) * 0.02, each.status, "✕")
             for each in points

@@ -2,11 +2,22 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
+from pathlib import PurePosixPath
 from typing import Any
 from urllib.parse import quote, urlencode
 
-from airflow_edge_provider.records import CellKey, Record
+from airflow_edge_provider.records import Artifact, CellKey, Record
+
+
+def file_name(record: Record, role: str, variant: str | None = None, *, archive: bool = False) -> str:
+    """What a download is called. A model is named for itself and its variant, or else its precision."""
+    name = PurePosixPath(record.files[role].parts[0].name)
+    if isinstance(record, Artifact) and role == "model":
+        stem = re.sub(r"[^\w.-]+", "_", f"{record.model[:80]}-{(variant or record.precision)[:40]}")
+        name = PurePosixPath(stem.lstrip(".-") + name.suffix)
+    return f"{name.stem}.zip" if archive else name.name
 
 
 class Links:
@@ -23,7 +34,7 @@ class Links:
     def record(self, record_id: str) -> str | None:
         return None
 
-    def file(self, record: Record, role: str, part: int = 0) -> str | None:
+    def file(self, record: Record, role: str, variant: str | None = None) -> str | None:
         return None
 
 
@@ -48,5 +59,6 @@ class ServerLinks(Links):
     def record(self, record_id: str) -> str:
         return self.to(f"/records/{quote(record_id, safe='')}")
 
-    def file(self, record: Record, role: str, part: int = 0) -> str:
-        return self.to(f"/records/{record.id}/file", role=role, part=part or None)
+    def file(self, record: Record, role: str, variant: str | None = None) -> str:
+        archive = "zip" if len(record.files[role].parts) > 1 else None
+        return self.to(f"/records/{record.id}/file", role=role, archive=archive, variant=variant)

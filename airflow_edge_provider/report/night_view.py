@@ -4,11 +4,17 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from itertools import pairwise
 
-from airflow_edge_provider.records import Night, Value
-from airflow_edge_provider.report.reader import NightHead, Reader, time_of
+from pydantic import Field
+
+from airflow_edge_provider.records import Cell, CellKey, Night, Record, Value
+from airflow_edge_provider.report import promotions
+from airflow_edge_provider.report.reader import NightHead, NotFoundError, Reader, fleet_of
+from airflow_edge_provider.store.history import superseded_by
 
 STRIP_NIGHTS = 21
 _FLEET_LASTS = timedelta(days=31)  # without a night, while others in its project go on
@@ -16,25 +22,58 @@ _OVERDUE_AFTER = timedelta(hours=36)
 
 
 class Fleet(Value):
-    """The nights of one DAG in one project."""
+    """The nights of one report task in one project."""
 
     latest: NightHead
     overdue: bool  # it has missed a night, so that even a pass says nothing of today
+
+
+class RunState(Value):
+    """A DAG run, as Airflow has it now."""
+
+    state: str
+    unfinished_tasks: set[str] = Field(set(), exclude=True)  # in any state but success
+
+    def ended_with(self, night: NightHead) -> bool:
+        """False for a run that was cleared since the night, or that failed although the night passed."""
+        agrees = self.state == "success" or self.state == night.status == "failed"
+        return agrees and night.task_id not in self.unfinished_tasks
+
+
+class Acceptance(CellKey):
+    """A red cell whose file has since been promoted."""
+
+    at: datetime
 
 
 class NightView(Value):
     night: Night
     nights: list[NightHead] = []  # of the same fleet, around this one, oldest first
     fleets: list[Fleet] = []
+    accepted: list[Acceptance] = []
+    superseded_by: str | None = None  # a later report of the same run
+    run: RunState | None = None  # only where the page was asked for by its run
+    problems: list[str] = []
 
     @property
     def fleet(self) -> Fleet | None:
-        own = (self.night.project, self.night.dag_id)
-        return next((each for each in self.fleets if (each.latest.project, each.latest.dag_id) == own), None)
+        return next((fleet for fleet in self.fleets if fleet_of(fleet.latest) == fleet_of(self.night)), None)
+
+    @property
+    def head(self) -> NightHead:
+        return next(head for head in self.nights if head.id == self.night.id)
+
+    def accepted_at(self, cell: CellKey) -> datetime | None:
+        return next((acceptance.at for acceptance in self.accepted if acceptance.key == cell.key), None)
+
+    @property
+    def unaccepted(self) -> list[Cell]:
+        accepted = {acceptance.key for acceptance in self.accepted}
+        return [cell for cell in self.night.cells if cell.key not in accepted]
 
 
 def _overdue(nights: Sequence[NightHead]) -> bool:
-    times = [time_of(each.id) for each in nights]
+    times = [head.run_at for head in nights]
     gaps_s = [(later - earlier).total_seconds() for later, earlier in pairwise(times)]
     usual = timedelta(seconds=statistics.median(gaps_s or [0]))
     return datetime.now(UTC) - times[0] > max(_OVERDUE_AFTER, 1.5 * usual)
@@ -42,41 +81,88 @@ def _overdue(nights: Sequence[NightHead]) -> bool:
 
 def fleets(reader: Reader, project: str | None = None, dag_id: str | None = None) -> list[Fleet]:
     """The one to look at comes first: a current failure, or else the newest night."""
-    found = []
+    by_fleet: dict[tuple[str | None, ...], list[NightHead]] = {}
     for nights in reader.nights_by_project(project):
-        by_dag: dict[str | None, list[NightHead]] = {}
         oldest = None
-        for each in nights:
-            if oldest and time_of(each.id) < oldest:
+        for head in nights:
+            if oldest and head.run_at < oldest:
                 break
-            if dag_id in (None, each.dag_id):
-                oldest = oldest or time_of(each.id) - _FLEET_LASTS
-                by_dag.setdefault(each.dag_id, []).append(each)
-        found += [Fleet(latest=heads[0], overdue=_overdue(heads)) for heads in by_dag.values()]
+            if dag_id in (None, head.dag_id):
+                oldest = oldest or head.run_at - _FLEET_LASTS
+                by_fleet.setdefault(fleet_of(head), []).append(head)
+    for heads in by_fleet.values():  # a fleet that moved has nights in two stores
+        heads.sort(key=lambda head: head.run_at, reverse=True)
+    found = [Fleet(latest=heads[0], overdue=_overdue(heads)) for heads in by_fleet.values()]
     return sorted(
-        found, key=lambda each: (each.latest.status == "failed" and not each.overdue, each.latest.id)
-    )[::-1]
+        found,
+        key=lambda fleet: (fleet.latest.status == "failed" and not fleet.overdue, fleet.latest.run_at),
+        reverse=True,
+    )
+
+
+def latest_night(
+    reader: Reader, project: str | None, dag_id: str | None, near_id: str | None
+) -> NightHead | None:
+    """Of the fleet that made the record ``near_id``, or else of the one to look at."""
+    heads = [fleet.latest for fleet in fleets(reader, project, dag_id)]
+    if near_id:
+        with suppress(NotFoundError):
+            near = reader.get(near_id, Record)
+            heads.sort(
+                key=lambda head: (
+                    head.project != near.project,
+                    head.dag_id != near.dag_id,
+                    head.task_id != near.task_id,
+                )
+            )
+    return next(iter(heads), None)
 
 
 def night_of_run(reader: Reader, dag_id: str | None, run_id: str) -> NightHead | None:
-    heads = (each for nights in reader.nights_by_project() for each in nights)
-    return next((each for each in heads if (each.dag_id, each.run_id) == (dag_id, run_id)), None)
+    """Where the run has several fleets, one that failed."""
+    found: list[NightHead] = []
+    for nights in reader.nights_by_project():
+        for head in nights:
+            if found and head.run_at < found[0].run_at - timedelta(days=1):
+                break
+            if (head.dag_id, head.run_id) == (dag_id, run_id):
+                found.append(head)
+    return min(found, key=lambda head: head.status != "failed", default=None)
 
 
-def nights_around(reader: Reader, night: Night, *, later: bool) -> list[NightHead]:
+def _nights_around(reader: Reader, night: Night, *, later: bool) -> list[NightHead]:
     newer: list[NightHead] = []
-    older: list[NightHead] = []
-    for each in reader.nights(night.project):
-        if each.dag_id == night.dag_id and each.id < night.id:
-            older.append(each)
-        elif each.dag_id == night.dag_id and each.id > night.id and later:
-            newer = [*newer, each][-(STRIP_NIGHTS // 2) :]
-        if len(newer) + 1 + len(older) >= STRIP_NIGHTS:
+    own_and_older: list[NightHead] = []
+    for head in reader.nights_beside(night):
+        if fleet_of(head) != fleet_of(night):
+            continue
+        if own_and_older or head.id == night.id:
+            own_and_older.append(head)
+        elif later:
+            newer = [*newer, head][-(STRIP_NIGHTS // 2) :]
+        if len(newer) + len(own_and_older) >= STRIP_NIGHTS:
             break
-    own = NightHead(**night.model_dump(include=set(NightHead.model_fields)))
-    return [*newer, own, *older][::-1]
+    return [*newer, *own_and_older][::-1]
 
 
-def night_view(reader: Reader, night: Night, dag_id: str | None = None) -> NightView:
-    nights = nights_around(reader, night, later=True)
-    return NightView(night=night, nights=nights, fleets=fleets(reader, dag_id=dag_id))
+def night_alone(reader: Reader, night: Night, *, later: bool) -> NightView:
+    """Without the other fleets. ``later``: whether the nights around it go on past this one."""
+    with ThreadPoolExecutor(8) as pool:
+        times = pool.map(lambda cell: promotions.accepted_at(reader, night, cell), night.cells)
+    return NightView(
+        night=night,
+        nights=_nights_around(reader, night, later=later),
+        accepted=[
+            Acceptance(model=cell.model, device=cell.device, variant=cell.variant, at=at)
+            for cell, at in zip(night.cells, times, strict=True)
+            if at
+        ],
+        superseded_by=superseded_by(reader.store_of(night), night),
+    )
+
+
+def night_view(
+    reader: Reader, night: Night, dag_id: str | None = None, run: RunState | None = None
+) -> NightView:
+    more = {"fleets": fleets(reader, dag_id=dag_id), "run": run, "problems": reader.problems}
+    return night_alone(reader, night, later=True).model_copy(update=more)

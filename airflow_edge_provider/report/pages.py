@@ -5,7 +5,6 @@ from __future__ import annotations
 import base64
 import hashlib
 import math
-import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from functools import cache
@@ -15,12 +14,13 @@ from typing import Any, Literal
 import jinja2
 from markupsafe import Markup
 
+from airflow_edge_provider.analysis import night as judging
 from airflow_edge_provider.analysis import words
 from airflow_edge_provider.records import KINDS, Cell, Night
 from airflow_edge_provider.report import attention, charts, formats
-from airflow_edge_provider.report.links import Links
-from airflow_edge_provider.report.night_view import NightView, nights_around
-from airflow_edge_provider.report.reader import Reader, time_of
+from airflow_edge_provider.report.links import Links, file_name
+from airflow_edge_provider.report.night_view import night_alone
+from airflow_edge_provider.report.reader import Reader
 from airflow_edge_provider.report.record_views import cell_views
 from airflow_edge_provider.store import Store
 
@@ -66,6 +66,11 @@ def _label(key: str) -> str:
     return (f"{name} ({_UNITS[unit]})" if name and unit in _UNITS else key).replace("_", " ")
 
 
+def _number(value: float) -> str:
+    """Short, but a limit or a cosine just under 1 never reads as 1."""
+    return words.beside(value, 1, digits=5)
+
+
 def _pairs(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
     """Nested facts as labelled lines, without the empty ones."""
     for key, value in values.items():
@@ -76,8 +81,8 @@ def _pairs(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, s
             yield label, f"{len(value)} in the record's JSON"
         elif value is not None and value not in ("", []):
             shown = (
-                f"{each:.5g}" if isinstance(each, float) else str(each)
-                for each in (value if isinstance(value, list) else [value])
+                _number(item) if isinstance(item, float) else str(item)
+                for item in (value if isinstance(value, list) else [value])
             )
             yield label, ", ".join(shown)
 
@@ -106,6 +111,8 @@ def _environment() -> jinja2.Environment:
         "attention": attention,
         "charts": charts,
         "content_policy": content_policy,
+        "file_name": file_name,
+        "judging": judging,
         "kinds": list(KINDS),
         "matrix": _matrix,
         "words": words,
@@ -115,15 +122,14 @@ def _environment() -> jinja2.Environment:
         "column_ms": _column_ms,
         "ms": lambda value: words.ms(value) or "–",
         "pairs": lambda values: list(_pairs(values)),
-        "shell": shlex.quote,
-        "time": time_of,
         "utc": lambda moment: f"{moment.astimezone(UTC):%Y-%m-%d %H:%M} UTC",
     }
     return environment
 
 
-def render_page(name: str, links: Links, **values: Any) -> str:
-    return _environment().get_template(f"{name}.html").render(links=links, **values)
+def render_page(name: str, links: Links, fleet: str | None = None, **values: Any) -> str:
+    """``fleet`` is the id of a record, whose fleet the link to the latest night stays with."""
+    return _environment().get_template(f"{name}.html").render(links=links, fleet=fleet, **values)
 
 
 def render_report(store: Store, night: Night) -> str:
@@ -138,7 +144,7 @@ def render_report(store: Store, night: Night) -> str:
     return render_page(
         "report",
         Links(night.id, detailed),
-        view=NightView(night=night, nights=nights_around(reader, night, later=False)),
+        view=night_alone(reader, night, later=False),
         details=cell_views(reader, night, detailed, days=_REPORT_DAYS, later=False),
     )
 

@@ -1,25 +1,25 @@
-"""The store as one person may see it. Pages read through this alone, so none can show too much."""
+"""The stores as one person may see them. Pages read through this alone, so none can show too much."""
 
 from __future__ import annotations
 
 import heapq
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from functools import cached_property
-from itertools import tee
-from typing import Any, TypeVar
+from itertools import takewhile
+from typing import Any, NamedTuple, TypeVar
 
 from airflow_edge_provider.errors import EdgebenchError, InputError
 from airflow_edge_provider.records import ID_PATTERN, Cell, Night, Record, Value
-from airflow_edge_provider.store import Store
-from airflow_edge_provider.store.history import Key, Point, points_among, points_of
-from airflow_edge_provider.store.rows import summarize
+from airflow_edge_provider.store import Store, history
+from airflow_edge_provider.store.history import Key, Point
 from airflow_edge_provider.store.shelf import Row
 from airflow_edge_provider.store.store import age_key
 
 R = TypeVar("R", bound=Record)
+MayRead = Callable[[str | None], bool]
 
 _MOST_NIGHTS = 400  # in a history, for a fleet that runs many times a day
 
@@ -33,106 +33,167 @@ class NightHead(Value):
     project: str
     dag_id: str | None = None
     run_id: str | None = None
+    task_id: str | None = None
+    run_at: datetime
     status: str
 
 
-def time_of(record_id: str) -> datetime:
-    return datetime.strptime(age_key(record_id)[:21], "%Y%m%d-%H%M%S%f").replace(tzinfo=UTC)
+class DagStore(NamedTuple):
+    """A store that a DAG's tasks name."""
+
+    dag_id: str
+    open: Callable[[], Store]
+
+
+class _Project(NamedTuple):
+    """One project of one store."""
+
+    store: Store
+    may_read: MayRead
+
+    def nights(self, including: Night | None = None) -> Iterator[Row]:
+        return (row for row in history.nights(self.store, including) if self.may_read(row.get("dag_id")))
+
+    def heads(self, including: Night | None = None) -> Iterator[NightHead]:
+        return (NightHead(project=self.store.project, **row) for row in self.nights(including))
+
+    def rows(self, kind: str | None) -> Iterator[Row]:
+        rows = self.store.rows(kind=kind)
+        return ({**row, "home": self} for row in rows if self.may_read(row.get("dag_id")))
+
+
+def fleet_of(night: Night | NightHead) -> tuple[str, str | None, str | None]:
+    """A DAG may hold several fleets, each with its own report task."""
+    return night.project, night.dag_id, night.task_id
 
 
 class Reader:
-    """Lasts for one page. ``may_read`` takes a record's DAG, or ``None`` for one made outside any."""
+    """Lasts for one page. ``may_read`` takes a record's DAG, or ``None`` for one made outside any.
 
-    def __init__(self, store: Store, may_read: Callable[[str | None], bool]) -> None:
-        self._store = store
-        self._may_read = may_read
-        self._stores = {store.project: store}
-        self._nights: dict[str, Iterator[NightHead]] = {}
+    A DAG's own store is opened only for those who may read that DAG, and never speaks for another DAG.
+    """
+
+    def __init__(self, store: Store, may_read: MayRead, dag_stores: Sequence[DagStore] = ()) -> None:
+        self._default = _Project(store, may_read)
+        self.may_read = may_read
+        self._dag_stores = dag_stores
+        self._problems: list[str] = []
+        self._homes: dict[str, _Project] = {}
 
     @cached_property
-    def _projects(self) -> list[str]:
-        return self._store.projects()
+    def _projects(self) -> list[_Project]:
+        store = self._default.store
+        projects = [_Project(store.for_project(name), self.may_read) for name in store.projects()]
+        owners: dict[str, set[str | None]] = {store.location: set()}
+        for dag_id, open_store in self._dag_stores:
+            if not self.may_read(dag_id):
+                continue
+            try:
+                own = open_store()
+                if own.location not in owners:
+                    dags: set[str | None] = {None}
+                    projects += [_Project(own.for_project(name), self._only(dags)) for name in own.projects()]
+                    owners[own.location] = dags
+                owners[own.location].add(dag_id)
+            except EdgebenchError as error:
+                self._problems.append(f"the records of the DAG {dag_id} are not shown: {error}")
+        return projects
 
-    def _chosen(self, project: str | None) -> list[str]:
-        return [each for each in self._projects if project in (None, each)]
+    def _only(self, dags: set[str | None]) -> MayRead:
+        return lambda dag_id: dag_id in dags and self.may_read(dag_id)
 
-    def store_of(self, project: str) -> Store:
-        if project not in self._stores:
-            self._stores[project] = self._store.for_project(project)
-        return self._stores[project]
+    @property
+    def problems(self) -> list[str]:
+        """The DAGs' own stores that cannot be read. Their fleets must not go missing without a word."""
+        self._projects  # noqa: B018 - opening the stores is what finds their problems
+        return self._problems
 
-    def _find(self, record_id: str, project: str) -> Record | None:
-        found = self.store_of(project).find(record_id)
-        if found is None and ID_PATTERN.fullmatch(record_id):
-            others = (self.store_of(each).find(record_id) for each in self._projects if each != project)
-            found = next(filter(None, others), None)
-        return found if found and self._may_read(found.dag_id) else None
+    def _chosen(self, name: str | None) -> list[_Project]:
+        return [home for home in self._projects if name in (None, home.store.project.strip())]
+
+    def _home(self, record: Record) -> _Project:
+        """Where the record was found. A night that is about to be stored belongs to the default store."""
+        if record.id not in self._homes:
+            self._homes[record.id] = _Project(self._default.store.for_project(record.project), self.may_read)
+        return self._homes[record.id]
+
+    def store_of(self, record: Record) -> Store:
+        return self._home(record).store
+
+    def _find(self, record_id: str, likeliest: _Project) -> Record | None:
+        def homes() -> Iterator[_Project]:
+            yield likeliest
+            if ID_PATTERN.fullmatch(record_id):
+                yield from (home for home in self._projects if home.store is not likeliest.store)
+
+        for home in homes():
+            if (found := home.store.find(record_id)) and home.may_read(found.dag_id):
+                self._homes[found.id] = home
+                return found
+        return None
 
     def get(self, record_id: str, kind: type[R]) -> R:
-        record = self._find(record_id, self._store.project)
+        record = self._find(record_id, self._default)
         if not isinstance(record, kind):
+            remedy = "it may have been pruned, or the link cut short"
             raise NotFoundError(
-                f"there is no such record that you may read: {record_id}",
-                "it may have been pruned, or lie in another store than the one in [edgebench] store",
+                f"there is no such record that you may read: {record_id}", "; ".join([remedy, *self.problems])
             )
         return record
 
     def related(self, record: Record, record_id: str | None, kind: type[R]) -> R | None:
         """A record that another names. A page goes on without one that is pruned, damaged or not ours."""
         with suppress(EdgebenchError):
-            found = self._find(record_id, record.project) if record_id else None
+            found = self._find(record_id, self._home(record)) if record_id else None
             return found if isinstance(found, kind) else None
         return None
 
     def json_file(self, record: Record | None, role: str) -> Any:
         if record and role in record.files:
             with suppress(EdgebenchError, ValueError):
-                return json.loads(self._store.files.read(record.files[role]))
+                return json.loads(self.store_of(record).files.read(record.files[role]))
         return None
 
-    def _night_rows(self, project: str) -> Iterator[Row]:
-        rows = self.store_of(project).shelf("night").rows()
-        return (row for row in rows if self._may_read(row.get("dag_id")))
-
-    def nights(self, project: str) -> Iterator[NightHead]:
-        """Newest first. The index is read only as far as needed, and only once."""
-        if project not in self._nights:
-            self._nights[project] = (NightHead(project=project, **row) for row in self._night_rows(project))
-        self._nights[project], copy = tee(self._nights[project])
-        return copy
-
     def nights_by_project(self, project: str | None = None) -> list[Iterator[NightHead]]:
-        return [self.nights(each) for each in self._chosen(project)]
+        """For each project of each store, the newest run first. An index is read only as far as needed."""
+        return [home.heads() for home in self._chosen(project)]
+
+    def nights_beside(self, night: Night) -> Iterator[NightHead]:
+        """Those of a night's own store and project. It is among them, even if it is superseded."""
+        return self._home(night).heads(night)
+
+    def reports_after(self, record: Record) -> list[str]:
+        """The ids of the nights that the record's run reported after it, oldest first."""
+        rows = self.store_of(record).shelf("night").rows()
+        since = takewhile(lambda row: age_key(row["id"]) > age_key(record.id), rows)
+        run = record.dag_id, record.run_id
+        return [row["id"] for row in since if (row.get("dag_id"), row.get("run_id")) == run][::-1]
 
     def histories(
         self, night: Night, cells: Sequence[Cell], days: int, *, later: bool
     ) -> dict[Key, list[Point]]:
         """These cells since some days before the night, oldest first. The night need not be stored yet."""
-        since = night.created_at - timedelta(days=days)
-        own = dict(points_of(summarize(night.to_dict())))
-        found = {cell.key: [own[cell.key]] for cell in cells}
-        count = 0
-        for row in self._night_rows(night.project):
-            if row["id"] < night.id and (count >= _MOST_NIGHTS or time_of(row["id"]) < since):
+        found: dict[Key, list[Point]] = {cell.key: [] for cell in cells}
+        since, count = None, 0
+        for row in self._home(night).nights(night):
+            if row["id"] == night.id:
+                since = row["run_at"] - timedelta(days=days)
+            elif since and (count >= _MOST_NIGHTS or row["run_at"] < since):
                 break
-            if row["id"] < night.id or (later and row["id"] > night.id):
-                points = dict(points_among(row, found))
+            if since or later:
+                points = dict(history.points_among(row, found))
                 count += bool(points)
                 for key, point in points.items():
                     found[key].append(point)
-        return {key: sorted(points, key=lambda each: each.night_id) for key, points in found.items()}
+        return {key: points[::-1] for key, points in found.items()}
 
-    def rows(self, project: str | None, tags: Mapping[str, str], **equal: str | None) -> Iterator[Row]:
-        """Index rows of one project or of all, newest first, each with its ``project``."""
-
-        def of(name: str) -> Iterator[Row]:
-            rows = self.store_of(name).rows(tags=tags, **equal)
-            return ({**row, "project": name} for row in rows if self._may_read(row.get("dag_id")))
-
-        return heapq.merge(*map(of, self._chosen(project)), key=lambda row: age_key(row["id"]), reverse=True)
+    def rows(self, project: str | None, kind: str | None) -> Iterator[Row]:
+        """Index rows of one project or of all, newest first."""
+        rows = (home.rows(kind) for home in self._chosen(project))
+        return heapq.merge(*rows, key=lambda row: age_key(row["id"]), reverse=True)
 
     def open_row(self, row: Row) -> Record | None:
         with suppress(EdgebenchError):
-            record = self.store_of(row["project"]).find(row["id"])
+            record = row["home"].store.find(row["id"])
             return record and record.model_copy(update={"tags": row["tags"]})
         return None

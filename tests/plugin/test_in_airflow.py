@@ -5,18 +5,30 @@ import os
 import re
 import secrets
 import sys
+from contextlib import contextmanager
 from types import SimpleNamespace
+from urllib.parse import quote
 
 import httpx
 import pytest
 from playwright.sync_api import expect
 
+from airflow_edge_provider.analysis.findings import finding
+from airflow_edge_provider.cli.phones import open_phone
+from airflow_edge_provider.devices.addresses import direct_device
 from airflow_edge_provider.plugin.routes import router
+from airflow_edge_provider.report.night import NightStep
+from airflow_edge_provider.steps.cells import CellsStep
+from airflow_edge_provider.steps.compile_tensorrt import TensorrtStep
+from airflow_edge_provider.steps.runner import open_runner
+from airflow_edge_provider.steps.workspace import Labels
 from airflow_edge_provider.store import Store
+from tests.standins import benchmark_model, trtexec, trtexec_models
+from tests.standins.tflite_models import write_tflite
+from tests.support import services
 from tests.support.airflow_home import REPO, AirflowHome
 from tests.support.browser import chromium
 from tests.support.nights import EXTRA_LAYER, Nights, keys
-from tests.support.services import Service
 from tests.support.sshd import free_port, listening
 
 pytestmark = [pytest.mark.system, pytest.mark.xdist_group("pages")]
@@ -31,11 +43,35 @@ DAGS = """
     for name in ("vision", "speech"):
         with DAG(name, schedule=None):
             EmptyOperator(task_id="report")
+
+    with DAG("hardware", schedule=None):
+        from airflow_edge_provider.fleet import FleetTaskGroup
+
+        FleetTaskGroup("hardware.yaml")
+
+    with DAG("by_hand", schedule=None, params={"store": "/nowhere"}):
+        from airflow_edge_provider.operators import ProfileOperator
+
+        ProfileOperator(task_id="missing", model="/nowhere/absent.onnx")
+        ProfileOperator(task_id="offline", model="MODEL", device="gone")
+        ProfileOperator(task_id="templated", model="MODEL", store="{{ params.store }}://a")
+"""
+HARDWARE = """
+store: s3://bucket/own
+store_conn_id: bucket
+models: {net: {source: net.onnx}}
+devices: {worker: {device: local}}
 """
 
 
 @pytest.fixture(scope="module")
-def site(tmp_path_factory, migrated_database):
+def s3(tmp_path_factory):
+    with services.s3(tmp_path_factory.mktemp("s3"), "bucket") as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory, migrated_database, s3):
     folder = tmp_path_factory.mktemp("site")
     store = Store(str(folder / "store"), "edge")
     nights = {
@@ -45,14 +81,20 @@ def site(tmp_path_factory, migrated_database):
     }
     vision = Nights(store, "vision", text=MARKUP)
     vision.add(CELLS, days_ago=1)
-    nights["vision"] = vision.add(CELLS, {CELLS[0]: "slower", CELLS[4]: "offline", CELLS[7]: "rejected"})
+    both = {"event": "slower", "findings": [finding("budget", "latency_ms is over its budget")]}
+    nights["vision"] = vision.add(CELLS, {CELLS[0]: both, CELLS[4]: "offline", CELLS[7]: "rejected"})
 
     port, password = free_port(), secrets.token_hex(8)
     url = f"http://127.0.0.1:{port}/airflow"
     (folder / "passwords.json").write_text(json.dumps(dict.fromkeys(USERS, password)))
     home = AirflowHome(folder / "airflow", store.location, migrated_database)
-    home.add_dag(DAGS)
+    home.add_dag(DAGS.replace("MODEL", str(trtexec_models.classifier(home.dags / "net.onnx"))))
+    (home.dags / "hardware.yaml").write_text(HARDWARE)
+    bucket = {"conn_type": "aws", "login": s3["aws_access_key_id"], "password": s3["aws_secret_access_key"]}
+    bucket["extra"] = {key: s3[key] for key in ("endpoint_url", "region_name")}
     home.env |= {
+        "AIRFLOW_CONN_BUCKET": json.dumps(bucket),
+        "AIRFLOW_CONN_GONE": f"ssh://nobody@127.0.0.1:{free_port()}",
         "PYTHONPATH": str(REPO),
         "AIRFLOW__API__BASE_URL": url,
         "AIRFLOW__CORE__AUTH_MANAGER": "tests.standins.per_dag_auth.PerDagAuthManager",
@@ -62,7 +104,7 @@ def site(tmp_path_factory, migrated_database):
     home.command("dags", "reserialize")
     command = [sys.executable, "-m", "airflow", "api-server", "--host", "127.0.0.1", "--port", port]
     with (
-        Service(command, folder / "api-server.log", env=os.environ | home.env) as server,
+        services.Service(command, folder / "api-server.log", env=os.environ | home.env) as server,
         httpx.Client(base_url=url, timeout=120, trust_env=False, headers={"Connection": "close"}) as client,
     ):
         server.wait_until(lambda: listening(port))
@@ -78,7 +120,30 @@ def site(tmp_path_factory, migrated_database):
             client.cookies.clear()
             return client.get(httpx.URL(f"/edgebench{path}").copy_merge_params(query), headers=headers)
 
-        yield SimpleNamespace(url=url, password=password, nights=nights, get=get)
+        def api(method, path, **body):
+            headers = {"Authorization": f"Bearer {tokens['admin']}"}
+            return (
+                client.request(method, f"/api/v2/{path}", json=body or None, headers=headers)
+                .raise_for_status()
+                .json()
+            )
+
+        yield SimpleNamespace(
+            url=url, password=password, nights=nights, get=get, api=api, home=home, store=store
+        )
+
+
+@contextmanager
+def visit(site, address, width=1400):
+    """A browser that opens an address while signed out, and signs in. Yields its page and Airflow's frame."""
+    with chromium(color_scheme="light") as page:
+        page.set_viewport_size({"width": width, "height": 900})
+        page.goto(site.url + address)
+        page.locator("[name=username]").fill("admin")
+        page.locator("[name=password]").fill(site.password)
+        page.locator("button[type=submit]").click()
+        page.wait_for_url(lambda url: "/auth/" not in url)
+        yield page, page.frame_locator("iframe")
 
 
 def addresses(night):
@@ -134,8 +199,12 @@ def test_a_user_reaches_the_records_of_their_dags_and_no_others(site, user, read
             if address != "/runs":
                 status = site.get(user, address, format="json").status_code
                 assert status == (200 if name in readable else 404), (name, address)
-    listed = site.get(user, "/runs", kind="night", format="json").json()["records"]
-    assert {each["dag_id"] or "outside" for each in listed} == readable
+    listed = [
+        night
+        for project in ("edge", "laptop")
+        for night in site.get(user, "/runs", project=project, kind="night", format="json").json()["records"]
+    ]
+    assert {night["dag_id"] or "outside" for night in listed} == readable
 
 
 def test_another_dags_nights_are_in_no_page_of_ones_own(site):
@@ -152,13 +221,8 @@ def test_another_dags_nights_are_in_no_page_of_ones_own(site):
 
 
 def test_a_person_logs_in_and_follows_a_slower_cell_to_its_layers(site):
-    with chromium(color_scheme="light") as page:
-        page.goto(f"{site.url}/auth/login")
-        page.locator("[name=username]").fill("admin")
-        page.locator("[name=password]").fill(site.password)
-        page.locator("button[type=submit]").click()
+    with visit(site, "/auth/login") as (page, frame):
         page.get_by_role("link", name="Edgebench").click()
-        frame = page.frame_locator("iframe")
         expect(frame.locator("h1")).to_have_text("3 of 18 cells failed")
 
         frame.get_by_label("Only what needs attention").check()
@@ -171,14 +235,14 @@ def test_a_person_logs_in_and_follows_a_slower_cell_to_its_layers(site):
         expect(frame.locator(".history svg")).to_be_visible()
         expect(frame.locator("img")).to_have_count(0)
         with page.expect_download() as download:
-            frame.get_by_role("link", name="model.onnx").first.click()
+            frame.get_by_role("link", name="resnet50-fp32.onnx").first.click()
         assert download.value.path().read_text() == "vision resnet50 fp32 1"
 
         # The page follows Airflow's own switch, and not the system's.
         expect(frame.locator("html")).to_have_css("color-scheme", "light")
         page.evaluate("localStorage.setItem('theme', 'dark')")
         page.reload()
-        expect(frame.locator("h1")).to_have_text("resnet50 fp32 on pi5: slower")
+        expect(frame.locator("h1")).to_have_text("resnet50 fp32 on pi5: slower, over budget")
         expect(frame.locator("html")).to_have_css("color-scheme", "dark")
 
         page.goto(f"{site.url}/dags/speech")
@@ -193,3 +257,120 @@ def test_a_person_logs_in_and_follows_a_slower_cell_to_its_layers(site):
         assert all(
             each.startswith((site.url.removesuffix("/airflow"), "data:", "blob:")) for each in page.asked
         )
+
+
+def test_a_reload_keeps_the_night_its_filter_and_the_way_back(site):
+    with visit(site, "/plugin/edgebench", width=1024) as (page, frame):
+        heading, tiles = frame.locator("h1"), frame.locator(".tile:visible")
+        expect(page).to_have_url(re.compile(site.nights["vision"].id))
+        for start in (None, f"{site.url}/dags/vision/plugin/edgebench-dag"):
+            if start:
+                page.goto(start)
+            frame.get_by_label("Filter the cells").fill("nothing like it")
+            expect(frame.get_by_text("No cell matches")).to_be_visible()
+            frame.get_by_label("Filter the cells").fill("budget")
+            page.reload()
+            expect(frame.get_by_label("Filter the cells")).to_have_value("budget")
+            expect(tiles).to_have_count(1)
+
+            tiles.click()
+            expect(heading).to_contain_text("resnet50 fp32 on pi5")
+            page.wait_for_function(
+                "document.querySelector('iframe').contentDocument.readyState == 'complete'"
+            )
+            page.reload()
+            expect(heading).to_contain_text("resnet50 fp32 on pi5")
+            on_screen_px = "text => parseFloat(getComputedStyle(text).fontSize) * text.getScreenCTM().a"
+            assert min(text.evaluate(on_screen_px) for text in frame.locator(".chart .axis text").all()) >= 10
+            page.evaluate("history.back()")
+            expect(heading).to_have_text("3 of 18 cells failed")
+            expect(tiles).to_have_count(1)
+            page.evaluate("history.forward()")
+            expect(heading).to_contain_text("resnet50 fp32 on pi5")
+
+
+def test_a_copied_link_leads_through_the_login_and_one_cut_short_says_so(site):
+    night = site.nights["vision"]
+    address = f"/edgebench/records/{night.id}/cell?model=resnet50&device=pi5&variant=int8"
+    with visit(site, address, width=1024) as (page, frame):
+        expect(page.locator("h1")).to_have_text("resnet50 int8 on pi5: ok")
+        page.goto(f"{site.url}/plugin/edgebench/airflow{address[:-16]}")
+        expect(frame.locator(".banner")).to_contain_text("check that you have all of it")
+
+        Nights(site.store.for_project("long"), "speech", text="x" * 200, connection="ssh_{}").add(
+            CELLS[:1], {CELLS[0]: "failed"}, days_ago=3
+        )
+        page.goto(f"{site.url}/plugin/edgebench/airflow/edgebench/runs?project=long")
+        expect(frame.locator(".runs")).to_contain_text("xxx")
+        assert frame.locator(".scroll").evaluate("box => box.scrollWidth <= box.clientWidth")
+        assert frame.get_by_role("link", name="resnet50").first.bounding_box()["height"] < 25
+
+
+def test_a_task_that_failed_before_its_job_links_to_its_cause_and_a_run_shows_its_state(site):
+    run = site.home.test("by_hand")
+    path = f"dags/by_hand/dagRuns/{quote(run.run_id)}"
+    tab = f"/dags/by_hand/runs/{quote(run.run_id)}/plugin/edgebench-run"
+    with visit(site, tab) as (page, frame):
+        expect(frame.locator("h1")).to_have_text("This run failed")
+        expect(frame.locator(".runs tbody tr", has_text="failure")).to_have_count(2)
+        for task_id, says in {
+            "missing": r"Failure of absent.*absent\.onnx.*Remedy",
+            "offline": "Failure of net on gone.*offline.*Remedy",
+            "templated": "The task templated stored no record",
+        }.items():
+            page.goto(
+                site.api("GET", f"{path}/taskInstances/{task_id}/links")["extra_links"]["Edgebench result"]
+            )
+            expect(frame.locator("header")).to_have_text(re.compile(says, re.S))
+        assert site.get("admin", "/", format="json").json()["problems"] == []
+
+        site.api("POST", f"{path}/clear", dry_run=False)
+        page.goto(site.url + tab)
+        expect(frame.locator("h1")).to_have_text("This run is queued")
+        assert "queued" not in site.get("alice", "/", dag_id="by_hand", run_id=run.run_id).text
+
+
+def test_tensorrt_and_phone_cells_show_from_a_fleets_own_s3_store(
+    site, s3, device_farm, tmp_path, monkeypatch
+):
+    store = Store("s3://bucket/own", "accelerators", {"client_kwargs": s3})
+    monkeypatch.setenv(
+        "PATH", f"{trtexec.install(tmp_path / 'bin').path.parent}{os.pathsep}{os.environ['PATH']}"
+    )
+    program = benchmark_model.install(tmp_path / "benchmark_model", ms_per_layer=1)
+    phone = open_phone(
+        phone="Samsung Galaxy S24", project_arn=device_farm.project_arn, benchmark_model=program
+    )
+
+    def run(step, device=None):
+        labels = Labels(dag_id="hardware", run_id="tonight")
+        with open_runner(step, store, device or direct_device("local"), labels) as runner:
+            return runner.run()
+
+    def cell(name, variant, model, device=None, **options):
+        options |= {"processes": 1, "runs": 10, "settle_s": 0}
+        spec = {"model": "net", "device": name, "variant": variant, "options": options}
+        return run(CellsStep.of(cells=[spec], models=[model]), device).cells[0]
+
+    source = trtexec_models.classifier(tmp_path / "net.onnx", batch=2)
+    engine = run(TensorrtStep.of(model=source, precision="fp16"))
+    tflite = write_tflite(tmp_path / "net.tflite", ["FULLY_CONNECTED", "TANH", "FLOOR"])
+    cells = [
+        cell("orin", "fp16", engine, validation=str(trtexec_models.images(tmp_path / "images.npz"))),
+        cell("s24", "fp32", tflite, phone, target="gpu"),
+    ]
+    night = run(NightStep.of(cells=cells))
+    assert [cell.status for cell in night.cells] == ["ok", "ok"], night.summary
+    assert site.get("alice", f"/records/{night.id}").status_code == 404
+
+    with visit(site, "/dags/hardware/plugin/edgebench-dag") as (page, frame):
+        frame.locator(".tile", has_text="fp16").click()
+        expect(frame.locator(".layers tbody tr").first).to_contain_text("GPU")
+        expect(frame.locator(".cards")).to_contain_text(re.compile(r"tensorrt\s*10.3.0"))
+        with page.expect_download() as download:
+            frame.get_by_role("link", name="net-fp16.engine").click()
+        assert download.value.path().read_bytes() == store.files.read(engine.files["model"])
+        page.evaluate("history.back()")
+        frame.locator(".tile", has_text="fp32").click()
+        expect(frame.locator("h1")).to_contain_text("net fp32 on s24")
+        expect(frame.locator(".cards")).to_contain_text(re.compile("GPU.*Samsung Galaxy S24.*Android", re.S))

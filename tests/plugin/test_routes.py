@@ -1,20 +1,28 @@
 """The pages over a real store, without Airflow's login."""
 
+import io
+import re
 import shutil
-from html.parser import HTMLParser
+import zipfile
 from pathlib import Path
 
+import onnx
+import onnxruntime
 import pytest
 from fastapi.testclient import TestClient
 
 from airflow_edge_provider.plugin.routes import create_app
 from airflow_edge_provider.records import Profile
 from airflow_edge_provider.report.links import ServerLinks
-from airflow_edge_provider.report.reader import Reader
+from airflow_edge_provider.report.night_view import RunState
+from airflow_edge_provider.report.reader import DagStore, Reader
 from airflow_edge_provider.store import Store
 from airflow_edge_provider.store.history import index_night
+from tests.support import models
+from tests.support.cells import artifact_of
 from tests.support.counting_store import counting
 from tests.support.nights import EXTRA_LAYER, Nights, keys
+from tests.support.pages import Page, client_of
 
 HOSTILE = "\"'><script>alert(1)</script><b id=planted>{{7*7}}&amp;/../?a=b#c"
 CELLS = keys(2, 2)
@@ -22,32 +30,6 @@ EVENTS = dict(
     zip(CELLS, ("slower", "rejected", "offline", "unverified", "failed", "device_changed"), strict=False)
 )
 LINKS = ServerLinks("")
-
-
-def client_of(location):
-    return TestClient(create_app(lambda: Reader(Store(location), lambda dag_id: True)))
-
-
-@pytest.fixture
-def client(store):
-    return client_of(store.location)
-
-
-class Page(HTMLParser):
-    def __init__(self, response):
-        super().__init__()
-        assert response.status_code == 200, response.text
-        self.tags, self.text = [], ""
-        self.feed(response.text.partition("</head>")[2])
-
-    def handle_starttag(self, tag, attrs):
-        self.tags.append((tag, dict(attrs)))
-
-    def handle_data(self, data):
-        self.text += data
-
-    def links(self):
-        return {attrs["href"] for tag, attrs in self.tags if tag == "a" and "href" in attrs}
 
 
 def test_every_link_leads_somewhere_and_users_text_stays_text(tmp_path):
@@ -65,8 +47,8 @@ def test_every_link_leads_somewhere_and_users_text_stays_text(tmp_path):
             page = Page(response)
             assert not [tag for tag, attrs in page.tags if tag == "script" or attrs.get("id") == "planted"]
             assert HOSTILE in page.text, address
-            if not address.startswith("/runs?"):  # its filters combine without end
-                pending += page.links() - seen - set(pending)
+            if not address.startswith("/runs?") or address.startswith("/runs?fleet="):  # filters never end
+                pending += {re.sub("&fleet=.*", "", link) for link in page.links()} - seen - set(pending)
     assert sum("/cell?" in each and "json" not in each for each in seen) == 7
     assert any("role=log" in each for each in seen)
 
@@ -103,6 +85,97 @@ def test_a_runs_tab_shows_its_own_night_or_says_there_is_none(store, client):
     assert "there is a later night" in Page(client.get("/", params=query)).text
     assert "This run has no night" in Page(client.get("/?dag_id=fleet&run_id=other")).text
     assert "There is no night yet" in Page(client.get("/?dag_id=other")).text
+
+
+@pytest.mark.parametrize(
+    ("state", "unfinished", "event", "heading"),
+    [
+        ("queued", {"report"}, None, "This run is queued"),
+        ("running", set(), None, "This run is running"),
+        ("failed", set(), None, "This run failed"),
+        ("failed", {"report"}, "slower", "This run failed"),
+        ("success", {"report"}, None, "This run has no night"),
+        ("failed", {"gate"}, "slower", "1 of 1 cell failed"),
+        ("success", set(), None, "Passed: 1 cell"),
+    ],
+)
+def test_a_runs_tab_has_the_runs_state_and_only_its_records(store, state, unfinished, event, heading):
+    other = Nights(store).add(CELLS[:1], days_ago=1)
+    night = Nights(store).add(CELLS[:1], {CELLS[0]: event})
+    run = RunState(state=state, unfinished_tasks=unfinished)
+    client = TestClient(create_app(lambda: Reader(store, lambda dag_id: True), lambda dag_id, run_id: run))
+    query = {"dag_id": "fleet", "run_id": night.run_id}
+    page = Page(client.get("/", params=query)).html
+    assert f"<h1>{heading}" in page
+    assert (night.cells[0].profile_id in page) == heading.startswith("This run")
+    assert other.cells[0].profile_id not in page
+    view = client.get("/", params=query | {"format": "json"}).json()
+    assert (view["night"]["id"], view["run"]) == (night.id, {"state": state})
+
+
+def test_a_task_without_a_record_never_shows_another_tasks_failure(store, client):
+    night = Nights(store).add(CELLS[:1], {CELLS[0]: "failed"})
+    shutil.rmtree(Path(store.location, store.key, "records", "night"))
+    query = {"dag_id": "fleet", "run_id": night.run_id}
+    assert "the runtime crashed" in Page(client.get("/", params=query)).text
+    text = Page(client.get("/", params=query | {"task_id": "other"})).text
+    assert "The task other stored no record" in text and "crashed" not in text
+
+
+def test_a_later_report_of_a_run_replaces_the_earlier_one(store, client):
+    first = Nights(store).add(CELLS[:1], days_ago=1)
+    newest = Nights(store).add(CELLS[:1], days_ago=0.5)
+    again = Nights(store).add(CELLS[:1], {CELLS[0]: "slower"}, run_id=first.run_id)
+    assert [head["id"] for head in client.get("/?format=json").json()["nights"]] == [again.id, newest.id]
+    assert Page(client.get(f"/records/{first.id}")).link("Its later report") == f"/records/{again.id}"
+    view = client.get(LINKS.cell(newest.id, newest.cells[0]) + "&format=json").json()
+    assert [point["night_id"] for point in view["history"]] == [again.id, newest.id]
+
+
+def test_one_fleet_of_a_run_does_not_hide_another_that_failed(store, client):
+    failed = Nights(store, report="a.report").add(CELLS[:1], {CELLS[0]: "slower"})
+    passed = Nights(store, report="b.report").add(CELLS[1:2], run_id=failed.run_id)
+    view = client.get("/", params={"dag_id": "fleet", "run_id": failed.run_id, "format": "json"}).json()
+    assert view["night"]["id"] == failed.id
+    assert [fleet["latest"]["id"] for fleet in view["fleets"]] == [failed.id, passed.id]
+
+
+def test_the_link_to_the_latest_night_stays_with_its_fleet(store, client):
+    Nights(store, "failing").add(CELLS[:1], {CELLS[0]: "slower"})
+    old = Nights(store, "calm").add(CELLS[:1], days_ago=1)
+    latest = Nights(store, "calm").add(CELLS[:1])
+    night, cell = LINKS.record(old.id), old.cells[0]
+    runs = Page(client.get(night)).link("Runs")
+    for address in (night, LINKS.cell(old.id, cell), LINKS.record(cell.profile_id), runs):
+        link = Page(client.get(address)).link("Latest night")
+        assert client.get(f"{link}&format=json").json()["night"]["id"] == latest.id, address
+
+
+def test_a_dags_own_store_shows_that_dag_alone_and_only_to_its_readers(store, tmp_path):
+    usual, own, opened = Nights(store, "usual").add(CELLS[:1]), Store(str(tmp_path / "own")), []
+    night = Nights(own, "own").add(CELLS[:1], {CELLS[0]: "slower"})
+    foreign = Nights(own, "usual").add(CELLS[:1])
+    (tmp_path / "file").touch()
+    stores = [
+        DagStore("own", lambda: opened.append(own) or own),
+        DagStore("usual", lambda: Store(store.location)),
+        DagStore("broken", lambda: Store(str(tmp_path / "file"))),
+    ]
+
+    def client(*dags):
+        return TestClient(create_app(lambda: Reader(store, lambda dag_id: dag_id in dags, stores)))
+
+    limited, everything = client("usual"), client("usual", "own", "broken")
+    assert limited.get(f"/records/{night.id}").status_code == 404
+    assert ("broken" in Page(limited.get("/")).text, opened) == (False, [])
+
+    assert "The records of the DAG broken are not shown" in Page(everything.get("/")).text
+    listed = everything.get("/runs?kind=night&format=json").json()["records"]
+    assert [record["id"] for record in listed] == [night.id, usual.id]
+    assert everything.get(f"/records/{foreign.id}").status_code == 404
+    cell = Page(everything.get(LINKS.cell(night.id, night.cells[0])))
+    assert "Latency over 1 night" in cell.text and "Slowest layers against the baseline" in cell.text
+    assert everything.get(cell.link("resnet50-fp32.onnx")).text == "own resnet50 fp32 1"
 
 
 def test_an_empty_store_says_how_to_get_a_night_and_stays_empty(store, client):
@@ -164,6 +237,56 @@ def test_runs_are_filtered_and_paged(store, client):
     assert ids(project="other")[0] == []
 
 
+def listed(client, **query):
+    return [
+        record["id"] for record in client.get("/runs", params=query | {"format": "json"}).json()["records"]
+    ]
+
+
+@pytest.mark.parametrize("connection", ["ssh_{}", "local"])
+def test_runs_are_filtered_by_the_names_that_the_night_shows(store, client, connection):
+    fleet, cells = Nights(store, connection=connection), keys(1, 2, ["fp32"])
+    old = fleet.add(cells, {cells[0]: "slower"}, days_ago=40).cells[0]
+    new = fleet.add(cells).cells[0]
+    unlisted = store.get(new.profile_id, Profile)  # as when a task measures again to confirm a drift
+    store.put(unlisted := unlisted.model_copy(update={"id": unlisted.id[:-6] + "000000"}))
+    own = {old.profile_id, old.baseline_profile_id, old.invocation_id, new.profile_id, new.invocation_id}
+    assert set(listed(client, device="pi5 ")) == own | {unlisted.id}
+    assert set(listed(client, device=connection.format("pi5"))) >= own
+    assert Page(client.get("/runs")).link("orin") == "/runs?device=orin"
+
+
+def test_filters_forgive_spaces_and_take_any_value_of_a_repeated_tag(store, client):
+    main, dev, _ = (Nights(store, tags={"branch": name}).add(CELLS[:1]) for name in ("main", "dev ", "old"))
+    assert listed(client, kind="night", tag=["branch=main", "branch=dev"]) == [dev.id, main.id]
+    assert listed(client, kind="night", tag=" branch = main ", project="default ") == [main.id]
+    assert len(listed(client, kind="profile", model="resnet50 ", name=" ")) == 3
+
+
+def test_runs_lead_back_to_newer_records(store, client):
+    Nights(store).add(keys(5, 5), detailed=False)
+    pages = [Page(client.get("/runs"))]
+    for label in ("Older records →", "Older records →", "← Newer records", "← Newer records"):
+        pages.append(Page(client.get(pages[-1].link(label))))
+    assert "Newer records" not in pages[0].text
+    assert [page.html for page in pages[3:]] == [pages[1].html, pages[0].html]
+
+
+def test_a_model_with_weights_in_a_subfolder_downloads_as_files_that_load(store, client, tmp_path):
+    (tmp_path / "weights").mkdir()
+    model = onnx.load(models.cnn(tmp_path / "whole.onnx"))
+    onnx.save(model, tmp_path / "net.onnx", save_as_external_data=True, location="weights/all.bin")
+    artifact = artifact_of(store, tmp_path / "net.onnx")
+    response = client.get(Page(client.get(LINKS.record(artifact.id))).link("net-fp32.zip"))
+    assert response.headers["content-disposition"] == 'attachment; filename="net-fp32.zip"'
+    with zipfile.ZipFile(io.BytesIO(response.content)) as archive:
+        assert archive.namelist() == ["net-fp32.onnx", "weights/all.bin"]
+        archive.extractall(tmp_path / "download")
+    assert onnxruntime.InferenceSession(tmp_path / "download" / "net-fp32.onnx").get_inputs()
+    weights = client.get(f"/records/{artifact.id}/file?role=model&part=1")
+    assert weights.content == (tmp_path / "weights" / "all.bin").read_bytes()
+
+
 @pytest.mark.parametrize(
     ("address", "status", "says"),
     [
@@ -172,6 +295,11 @@ def test_runs_are_filtered_and_paged(store, client):
         ("/records/nonsense", 404, "no such record"),
         ("/records/night-20260101-000000000000-abcdef", 404, "pruned"),
         ("/records/{night}/cell?model=a&device=b&variant=c", 404, "has no cell a c on b"),
+        ("/records/{night}/cell?model=a&dev", 400, "has no valid device and variant"),
+        ("/records/{night}/ce", 404, "no page at this address"),
+        ("/records/{night}/report.ht", 400, "all of it"),
+        ("/records/", 404, "no page at this address"),
+        ("/runs?before=profile-2026", 400, "all of it"),
         ("/records/{profile}/report.csv", 404, "no such record"),
         ("/records/{profile}/file?role=../../format.json", 404, "no such file"),
         ("/records/{profile}/file?role=log&part=1", 404, "no such file"),
@@ -181,6 +309,7 @@ def test_a_bad_address_gets_its_cause(store, client, address, status, says):
     night = Nights(store).add(CELLS[:1])
     response = client.get(address.format(night=night.id, profile=night.cells[0].profile_id))
     assert (response.status_code, says in response.text) == (status, True)
+    assert response.headers["content-type"].startswith("text/html")
 
 
 def test_a_download_from_an_object_store_never_runs_and_leaves_no_copy(store, tmp_path, monkeypatch):
@@ -196,7 +325,7 @@ def test_a_download_from_an_object_store_never_runs_and_leaves_no_copy(store, tm
     )
     assert (model.text, model.headers["content-disposition"]) == (
         "fleet resnet50 fp32 0",
-        'attachment; filename="model.onnx"',
+        'attachment; filename="resnet50-fp32.onnx"',
     )
     assert log.headers["content-security-policy"].startswith("sandbox")
     assert log.headers["x-content-type-options"] == "nosniff"

@@ -36,6 +36,7 @@ LAYERS = [
     ("head", "Gemm", 1),
 ]
 EXTRA_LAYER = "block2/extra_conv"
+SETTINGS = {"threads": 4, "shapes": {"image": [8, 3, 224, 224]}}
 
 
 def keys(models, devices, variants=("fp32", "int8")):
@@ -46,9 +47,14 @@ def keys(models, devices, variants=("fp32", "int8")):
 
 
 class Nights:
-    """``add(cells, {key: event})``. Events: slower, offline, rejected, failed, unverified, device_changed."""
+    """``add(cells, {key: event})``. Events: slower, offline, rejected, failed, unverified, device_changed.
 
-    def __init__(self, store, dag_id="fleet", *, text="", tags=None):
+    An event may also be a dict of the cell's fields, whose ``findings`` add to those of its own ``event``.
+    ``connection`` gives a device's connection id, with ``{}`` for its name.
+    """
+
+    def __init__(self, store, dag_id="fleet", *, text="", tags=None, connection="{}", report="report"):
+        self.connection, self.report = connection, report
         self.store, self.dag_id, self.text, self.tags = store, dag_id, text, tags or {}
         self._random = random.Random(0)
         self._blobs, self._artifacts, self._drift = {}, {}, {}
@@ -75,6 +81,7 @@ class Nights:
             "dag_id": self.dag_id,
             "run_id": self._run,
             "tags": self.tags,
+            "task_id": self._task,
         }
         return kind(**stamp, **fields)
 
@@ -114,13 +121,13 @@ class Nights:
 
     def _measured(self, artifact, device):
         info = DeviceInfo(
-            name=device,
+            name=self.connection.format(device),
             hardware={"machine": "aarch64", "cpu": f"Cortex-A76{self.text}", "cores": 4},
             os="Debian GNU/Linux 12",
             runtimes={"onnxruntime": {"version": "1.22.0"}},
         )
         shared = artifact.model_dump(include={"model", "format", "precision", "sha256"})
-        return {**shared, "device": info, "parents": [artifact.id], "settings": {"threads": 4}}
+        return {**shared, "device": info, "parents": [artifact.id], "settings": SETTINGS}
 
     def _profile(self, artifact, device, median_ms, extra, detailed):
         parts = [*LAYERS, *([(EXTRA_LAYER + self.text, "Conv", 3)] if extra else [])]
@@ -151,6 +158,7 @@ class Nights:
             files=files,
             latency_ms=latency.summarize(processes),
             fps=1000 / median_ms,
+            samples_per_s=8000 / median_ms,
             load_ms=84.0,
             peak_memory_mb=96.0,
             slowest_layers=layer_analysis.slowest(layers),
@@ -161,7 +169,12 @@ class Nights:
         )
 
     def _cell(self, key, event, detailed):
+        if isinstance(event, dict):
+            cell = self._cell(key, event.get("event"), detailed)
+            changes = {name: value for name, value in event.items() if name != "event"}
+            return cell.model_copy(update=changes | {"findings": cell.findings + event.get("findings", [])})
         model, device, variant = key
+        self._task = f"{model}.{variant}_on_{device}"
         fields = {"model": model, "device": device, "variant": variant}
         if event == "offline":
             found = findings.finding("offline", f"{device} cannot be reached: timed out{self.text}")
@@ -215,7 +228,7 @@ class Nights:
             layer_changes=layer_analysis.attribute(before, after, base.latency_ms.median, ratio),
         )
         if slower:
-            self.store.put(base)
+            self.store.put(base.model_copy(update={"is_baseline": True}))
         profile = profile.model_copy(update={"comparison": contrast})
         self.store.put(profile)
         found += findings.of_latency(contrast)
@@ -223,11 +236,12 @@ class Nights:
             **fields, **timing_of(profile), status="ok", findings=found, baseline_sha256=baseline.sha256
         )
 
-    def add(self, cells, events=None, *, days_ago=0, detailed=True):
+    def add(self, cells, events=None, *, days_ago=0, detailed=True, run_id=None):
         """``detailed``: whether profiles get their samples and layers as files."""
         self._at = datetime.now(UTC) - timedelta(days=days_ago, minutes=5)
-        self._run = f"scheduled__{self._at.isoformat()}"
+        self._run = run_id or f"scheduled__{self._at.isoformat()}"
         made = judging.mark_best([self._cell(key, (events or {}).get(key), detailed) for key in cells])
+        self._task = self.report
         night = judged(self._make(Night, status="passed", report_uri="", cells=made), {})
         self.store.put(night)
         return night

@@ -1,0 +1,66 @@
+"""What Airflow's database knows of the DAGs: the stores that their tasks name, and the state of a run."""
+
+from __future__ import annotations
+
+import json
+from functools import lru_cache
+from typing import NamedTuple
+
+from airflow.models.dag import DagModel
+from airflow.models.dagrun import DagRun
+from airflow.models.serialized_dag import SerializedDagModel
+from airflow.models.taskinstance import TaskInstance
+from airflow.utils.session import create_session
+from sqlalchemy import select
+
+from airflow_edge_provider.operators.links import ResultLink
+from airflow_edge_provider.report.night_view import RunState
+
+
+class NamedStore(NamedTuple):
+    dag_id: str
+    location: str
+    conn_id: str | None
+
+
+def named_stores() -> list[NamedStore]:
+    """As the DAGs' authors wrote them. Nothing that a request or a run can set names a store."""
+    with create_session(scoped=False) as session:
+        versions = session.execute(
+            select(SerializedDagModel.dag_id, SerializedDagModel.dag_hash)
+            .join(DagModel, DagModel.dag_id == SerializedDagModel.dag_id)
+            .order_by(SerializedDagModel.created_at)
+        )
+        latest = dict(versions.tuples().all())
+    return [store for dag_id in sorted(latest) for store in _stores_of(dag_id, latest[dag_id])]
+
+
+@lru_cache(maxsize=65536)
+def _stores_of(dag_id: str, dag_hash: str) -> tuple[NamedStore, ...]:
+    """The hash is only the cache's key, so that each version of a DAG is loaded once."""
+    with create_session(scoped=False) as session:
+        serialized = SerializedDagModel.get(dag_id, session=session)
+        if serialized is None or ResultLink.name not in json.dumps(serialized.data):
+            return ()
+        tasks = [task for task in serialized.dag.tasks if ResultLink.name in task.extra_links]
+    found = []
+    for task in tasks:
+        arguments = getattr(task, "partial_kwargs", None) or vars(task)
+        location, conn_id = arguments.get("store"), arguments.get("store_conn_id")
+        if location and _is_literal(location) and (conn_id is None or _is_literal(conn_id)):
+            found.append(NamedStore(dag_id, location, conn_id))
+    return tuple(dict.fromkeys(found))
+
+
+def _is_literal(argument: object) -> bool:
+    return isinstance(argument, str) and "{{" not in argument and "{%" not in argument
+
+
+def run_state(dag_id: str, run_id: str) -> RunState | None:
+    with create_session(scoped=False) as session:
+        state = session.scalar(select(DagRun.state).filter_by(dag_id=dag_id, run_id=run_id))
+        tasks = session.execute(
+            select(TaskInstance.task_id, TaskInstance.state).filter_by(dag_id=dag_id, run_id=run_id)
+        )
+        unfinished = {task_id for task_id, task_state in tasks if task_state != "success"}
+    return RunState(state=state, unfinished_tasks=unfinished) if state else None
