@@ -100,8 +100,13 @@ def time_process(task: Task, subject: dict[str, Any], pace: dict[str, Any]) -> d
         }
         if subject["streams_flag"]:
             # Streams delay each other, so they get a process of their own and leave the latency alone.
-            crowded = batch.run(*_length(1, MIN_RUNS), subject["streams_flag"])
-            process["qps"] = output.figures(crowded.log).get("qps")
+            try:
+                crowded = batch.run(*_length(1, MIN_RUNS), subject["streams_flag"])
+                process["qps"] = output.figures(crowded.log).get("qps")
+            except WorkError as error:
+                process.update(
+                    qps=None, warning=f"no throughput on several streams: {error.problem['cause']}"
+                )
     return process
 
 

@@ -16,9 +16,9 @@ class TrtexecCompileOperator(DeviceOperator, AccuracyOperator):
 
     :param model: The ONNX model: an upstream task's output, a path or URL, or a record id.
     :param precision: ``fp16``, ``fp32`` or ``int8``.
-    :param calibration: Samples that INT8 takes its scales from.
+    :param calibration: Samples for INT8 scales; without ``validation``, also for the check.
     :param calibration_cache: A TensorRT calibration cache with the INT8 scales. Not for TensorRT 11.
-    :param validation: Samples on which the engine is checked against the ONNX model.
+    :param validation: Samples for the check against the ONNX model. Default: from ``calibration``, or random.
     :param shapes: For each dynamic input, one shape or ``{"min": ..., "opt": ..., "max": ...}``.
     :param workspace_mb: Most scratch memory for one layer, in MiB.
     :param dla_core: Build for this DLA core of a Jetson.
@@ -26,6 +26,7 @@ class TrtexecCompileOperator(DeviceOperator, AccuracyOperator):
     :param plugins: Plugin libraries, built for the device, as paths on the worker or URLs.
     :param tensorrt_version: Which install to use, such as ``"10.3"``.
     :param trtexec_args: Further flags for the build, such as ``["--builderOptimizationLevel=4"]``.
+    :param batch_axes: The axis that counts samples, or ``None``, by input or output name. Default: inferred.
     """
 
     template_fields: Sequence[str] = (
@@ -57,6 +58,7 @@ class TrtexecCompileOperator(DeviceOperator, AccuracyOperator):
         plugins: Sequence[Any] | None = None,
         tensorrt_version: str | None = None,
         trtexec_args: Sequence[str] | None = None,
+        batch_axes: Mapping[str, int | None] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -72,3 +74,4 @@ class TrtexecCompileOperator(DeviceOperator, AccuracyOperator):
         self.plugins = plugins
         self.tensorrt_version = tensorrt_version
         self.trtexec_args = trtexec_args
+        self.batch_axes = batch_axes

@@ -19,6 +19,7 @@ class TfliteCompileOperator(AccuracyOperator):
     :param validation: Samples for the accuracy check. Default: from ``calibration``, or else random.
     :param shapes: Sizes for dynamic inputs. Default: those of the data, at batch 1.
     :param python: The interpreter of an environment with onnx2tf. Default: one made on first use.
+    :param batch_axes: The axis that counts samples, or ``None``, by input or output name. Default: inferred.
     """
 
     template_fields: Sequence[str] = (
@@ -41,6 +42,7 @@ class TfliteCompileOperator(AccuracyOperator):
         validation: Any = None,
         shapes: Mapping[str, Sequence[int]] | None = None,
         python: str | None = None,
+        batch_axes: Mapping[str, int | None] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -50,3 +52,4 @@ class TfliteCompileOperator(AccuracyOperator):
         self.validation = validation
         self.shapes = shapes
         self.python = python
+        self.batch_axes = batch_axes

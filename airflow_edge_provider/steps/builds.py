@@ -7,6 +7,7 @@ import importlib
 from airflow_edge_provider.records import Artifact
 from airflow_edge_provider.steps.base import Step
 from airflow_edge_provider.steps.workspace import Workspace
+from airflow_edge_provider.urls import without_secrets
 
 # Artifact.build["step"] -> its class, for the steps that turn one artifact into another.
 _STEPS = {
@@ -35,11 +36,21 @@ def source_of(work: Workspace, artifact: Artifact) -> Artifact:
 
 
 def rebuild_step(artifact: Artifact, options: dict[str, object]) -> Step | None:
-    """The step that made the artifact. Of ``options``, it takes the choice of tool version."""
+    """The step that made the artifact. Of ``options``, it takes tool versions and URLs' secrets."""
     if artifact.build.get("step") not in _STEPS or not artifact.parents:
         return None
     kind = build_step(artifact.build["step"])
     pinned = {
         key: options[key] for key in options.keys() & kind.model_fields.keys() if key.endswith("_version")
     }
-    return kind.of(model=artifact.parents[0], **(artifact.build["options"] | pinned))
+    recorded = artifact.build["options"]
+    # A record keeps a URL without its secret; tonight's options have it.
+    signed = {
+        key: value
+        for key, value in options.items()
+        if isinstance(value, str) and recorded.get(key) == without_secrets(value)
+    }
+    chosen = {"model": artifact.parents[0], **recorded, **signed, **pinned}
+    if artifact.build["step"] == "tensorrt":
+        return step_class("compile_tensorrt:TensorrtRebuildStep").of(stored=artifact.files, **chosen)
+    return kind.of(**chosen)

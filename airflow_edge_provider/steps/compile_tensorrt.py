@@ -1,7 +1,8 @@
-"""Build a TensorRT engine on a device, and check it against its ONNX model where there is data."""
+"""Build a TensorRT engine on a device, and check it against its ONNX model."""
 
 from __future__ import annotations
 
+import math
 import shlex
 import shutil
 from typing import Annotated, Any, Literal
@@ -9,15 +10,16 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 
 from airflow_edge_provider.agent.tensorrt_driver import ENGINE, LAYER_INFO, LOG
-from airflow_edge_provider.analysis.gate import AccuracyOptions
-from airflow_edge_provider.errors import InputError
+from airflow_edge_provider.analysis.gate import GATE_VERSION, AccuracyOptions
+from airflow_edge_provider.data.axes import Hints, hints_for
+from airflow_edge_provider.data.options import DataOptions
+from airflow_edge_provider.errors import InputError, JobError
 from airflow_edge_provider.jobs import Item, JobResult, Outcome
 from airflow_edge_provider.records import (
     Accuracy,
     Artifact,
     Blob,
     DeviceInfo,
-    Invocation,
     Shapes,
     TensorSpec,
     Value,
@@ -30,15 +32,19 @@ from airflow_edge_provider.runtimes.tensorrt.shapes import (
     Ranges,
     build_ranges,
     by_input,
-    check_in_range,
     engine_specs,
-    largest_batch,
 )
 from airflow_edge_provider.steps.artifacts import add_artifact, cached_artifact, remember_artifact, resolve
 from airflow_edge_provider.steps.base import DeviceView, ModelRef, Plan, Source, Step
 from airflow_edge_provider.steps.datasets import data_name, load_dataset
-from airflow_edge_provider.steps.invoke import InvokeStep
+from airflow_edge_provider.steps.invoke import rejection_of
 from airflow_edge_provider.steps.subjects import UNVERIFIED
+from airflow_edge_provider.steps.tensorrt_check import (
+    MAX_CALIBRATION_SAMPLES,
+    EngineCheck,
+    first_shapes,
+    judge_random,
+)
 from airflow_edge_provider.steps.tensorrt_precision import Prepared, check_precision, graph_file, prepare
 from airflow_edge_provider.steps.workspace import Workspace, cache_key
 
@@ -56,24 +62,37 @@ class _Build(Value):
     checked_key: str | None  # of the engine with its accuracy
     source: Artifact
     reference: Artifact
-    accuracy: Accuracy | None  # as far as it is known before the engine runs
     check_shapes: Shapes  # of the first batch that the check runs
     facts: ModelFacts
     plugins: list[Blob]
     fields: dict[str, Any]  # of the engine's record
+    check_samples: list[int] = []  # of the calibration data, where the check runs on that
+    check_warnings: list[str] = []
 
 
-class TensorrtStep(Step, AccuracyOptions):
+class _CheckData(Value):
+    """What the engine is checked on: random values, unless it has a hash."""
+
+    sha256: str | None = None
+    shapes: Shapes = {}
+    samples: list[int] = []
+    warnings: list[str] = []
+
+
+class TensorrtStep(Step, DataOptions, AccuracyOptions):
     """Build a TensorRT engine from an ONNX model, on the device that will run it."""
 
     model: ModelRef = Field(description="The ONNX model: a path, a URL, a record id or a task's output.")
     precision: Literal["fp32", "fp16", "int8"] = Field("fp16", description="fp32, fp16 or int8.")
-    calibration: Source | None = Field(None, description="Samples that INT8 takes its scales from.")
+    calibration: Source | None = Field(
+        None, description="Samples for INT8 scales; without validation, also for the check."
+    )
     calibration_cache: Source | None = Field(
         None, description="A TensorRT calibration cache with the INT8 scales. Not for TensorRT 11."
     )
     validation: Source | None = Field(
-        None, description="Samples on which the engine is checked against the ONNX model."
+        None,
+        description="Samples for the check against the ONNX model. Default: from calibration, or random.",
     )
     shapes: Annotated[Ranges, BeforeValidator(by_input)] = Field(
         {}, description="For each dynamic input: one shape, or its min, opt and max."
@@ -115,27 +134,36 @@ class TensorrtStep(Step, AccuracyOptions):
             extra=self.trtexec_args,
         )
         plugins = [_take_plugin(work, each) for each in self.plugins]
-        validation, check_shapes = self._read_validation(work, inputs, ranges)
-        prepared = prepare(work, self, source, install.version)
+        hints = hints_for(source, self.batch_axes)
+        # Unusable validation data is refused now, not after an hour's build.
+        data = self._validation_data(work, inputs, ranges, hints)
+        prepared = prepare(work, self, source, install.target)
+        data = data or self._other_data(work, inputs, ranges, hints, source, prepared)
         given = [*([prepared.cache] if prepared.cache else []), *plugins]
+        conversion = prepared.rewrites or prepared.converter
         key = cache_key(
             "tensorrt",
             1,
-            [prepared.model.sha256, prepared.converter, self.precision, *(each.sha256 for each in given)],
+            [prepared.model.sha256, conversion, self.precision, *(blob.sha256 for blob in given)],
             flags,
             install.target.to_dict(),
         )
-        # A metric is code, which no key covers.
-        repeatable = validation and not self.metric
         reference = _unquantized(work, source)
+        check = [reference.sha256, data.to_dict(), self.batch_axes, self.gate, GATE_VERSION]
         build = _Build(
             key=key,
-            checked_key=cache_key(key, reference.sha256, validation, self.gate) if repeatable else None,
+            checked_key=None if self.metric else cache_key(key, check),  # no key covers a metric's code
             source=source,
-            check_shapes=check_shapes,
+            check_shapes=data.shapes,
+            check_samples=data.samples,
+            check_warnings=data.warnings,
             reference=reference,
-            accuracy=self._inherited(prepared.model),
-            facts=ModelFacts(precision=self.precision, input_specs=inputs, output_specs=outputs),
+            facts=ModelFacts(
+                precision=self.precision,
+                input_specs=inputs,
+                output_specs=outputs,
+                details={"batch_axes": hints.axes, "rewrites": prepared.rewrites},
+            ),
             plugins=plugins,
             fields=self._fields(work, prepared, plugins, ranges, install, info, flags),
         )
@@ -143,8 +171,9 @@ class TensorrtStep(Step, AccuracyOptions):
         if build.checked_key and (checked := cached_artifact(work, build.checked_key, **lineage)):
             return checked
         if engine := cached_artifact(work, key, **lineage):
+            engine = engine.model_copy(update={"details": engine.details | build.facts.details})
             return self._check(work, device, build, engine)
-        files = [("--onnx", graph_file(work, prepared))]
+        files = [("--onnx", graph_file(work, prepared, install.version))]
         files += [("--calib", prepared.cache)] if prepared.cache else []
         files += [(commands.plugin_flag(install.version), each) for each in plugins]
         args = {
@@ -168,33 +197,55 @@ class TensorrtStep(Step, AccuracyOptions):
             engine = self._read_engine(work, build, result.require("build"))
             return self._check(work, device, build, remember_artifact(work, build.key, engine))
         engine = work.get(notes["engine"], Artifact)
-        invocation = self._invoke(build, engine).read(work, device, notes["check"], result)
-        assert isinstance(invocation, Invocation) and invocation.accuracy
-        update = {
-            "warnings": [*engine.warnings, *invocation.warnings],
-            "details": {**engine.details, "checked_by": invocation.id},
-        }
-        checked = engine.model_copy(update=work.stamp("artifact") | update)
-        checked = work.keep(_with_accuracy(checked, invocation.accuracy))
+        try:
+            invocation = self._invoke(build, engine).record(work, notes["check"], result)
+        except (InputError, JobError) as error:
+            return self._unchecked(work, engine, error)
+        if rejection := rejection_of(invocation):
+            raise rejection
+        accuracy = invocation.accuracy
+        assert accuracy
+        warnings = [*engine.warnings, *build.check_warnings, *invocation.warnings]
+        if not accuracy.passed:
+            warnings.append(judge_random(work, engine, build.reference, accuracy))
+        update = {"warnings": warnings, "details": {**engine.details, "checked_by": invocation.id}}
+        checked = work.keep(
+            _with_accuracy(engine.model_copy(update=work.stamp("artifact") | update), accuracy)
+        )
         return remember_artifact(work, build.checked_key, checked) if build.checked_key else checked
 
-    def _read_validation(
-        self, work: Workspace, inputs: list[TensorSpec], ranges: Ranges
-    ) -> tuple[str | None, Shapes]:
-        """The data's hash and first shapes. Unusable data is refused now, not after an hour's build."""
+    def _validation_data(
+        self, work: Workspace, inputs: list[TensorSpec], ranges: Ranges, hints: Hints
+    ) -> _CheckData | None:
         if not self.validation:
-            return None, {}
-        samples = load_dataset(work, self.validation, inputs)
-        # Each batch costs a trtexec process, so they are as large as the engine allows.
-        batches = samples.batches(largest_batch(ranges) or 1)
-        shapes = [{name: list(feed[name].shape) for name in ranges} for feed in batches]
-        for each in shapes:
-            check_in_range(ranges, each)
-        return samples.sha256, shapes[0]
+            return None
+        data = load_dataset(work, self.validation, inputs, hints=hints)
+        return _CheckData(sha256=data.sha256, shapes=first_shapes(data, ranges, hints.axes))
 
-    def _inherited(self, model: Artifact) -> Accuracy | None:
-        """A Q/DQ model's scales were checked when it was made. That stands unless the engine is checked."""
-        return model.accuracy if model.precision == "int8" and not self.validation else None
+    def _other_data(
+        self,
+        work: Workspace,
+        inputs: list[TensorSpec],
+        ranges: Ranges,
+        hints: Hints,
+        source: Artifact,
+        prepared: Prepared,
+    ) -> _CheckData:
+        """Calibration samples, at best those that did not shape the scales; or else random values."""
+        random = _CheckData(shapes={name: span.opt for name, span in ranges.items()})
+        # The quantizer may have found that this data proves nothing.
+        if not self.calibration or (prepared.model.id != source.id and not prepared.model.verified):
+            return random
+        try:
+            data = load_dataset(work, self.calibration, inputs, hints=hints)
+            step = math.ceil(len(data) / MAX_CALIBRATION_SAMPLES)
+            samples = prepared.held_out or list(range(0, len(data), step))
+            shapes = first_shapes(data.subset(samples), ranges, hints.axes)
+        except InputError as error:
+            return random.model_copy(
+                update={"warnings": [f"calibration cannot check the engine: {error.cause}"]}
+            )
+        return _CheckData(sha256=data.sha256, shapes=shapes, samples=samples)
 
     def _fields(
         self,
@@ -207,12 +258,13 @@ class TensorrtStep(Step, AccuracyOptions):
         flags: list[str],
     ) -> dict[str, Any]:
         shapes = {name: span.model_dump() for name, span in ranges.items()}
-        # For a rebuild the store's copies are named, since the user's files may have changed by then.
+        # The store's copies are named, since the user's files may change.
         # The version is left out: a rebuild is wanted when that very version is gone.
         options = {
             **self.model_dump(
                 include={"precision", "workspace_mb", "dla_core", "gpu_fallback", "trtexec_args"}
             ),
+            **self.model_dump(include={"batch_axes"}, exclude_defaults=True),
             "shapes": shapes,
             "calibration_cache": work.uri(prepared.cache) if prepared.cache else None,
             # For a later version that reads no cache.
@@ -261,27 +313,65 @@ class TensorrtStep(Step, AccuracyOptions):
         return add_artifact(work, blob, build.facts, model=build.source.model, format="tensorrt", **fields)
 
     def _check(self, work: Workspace, device: DeviceView, build: _Build, engine: Artifact) -> Plan | Value:
-        engine = work.keep(_with_accuracy(engine, build.accuracy))
-        if not self.validation:
-            return engine
-        plan = self._invoke(build, engine).plan(work, device)
-        assert isinstance(plan, Plan)
+        engine = work.keep(_with_accuracy(engine, None))
+        try:
+            plan = self._invoke(build, engine).plan(work, device)
+        except InputError as error:
+            return self._unchecked(work, engine, error)
         notes = {"build": build.to_dict(), "engine": engine.id, "check": plan.notes}
         return plan.model_copy(update={"notes": notes})
 
-    def _invoke(self, build: _Build, engine: Artifact) -> InvokeStep:
-        return InvokeStep.of(
+    def _unchecked(self, work: Workspace, engine: Artifact, error: InputError | JobError) -> Artifact:
+        """ONNX Runtime lacks a plugin's operators, and random values break some models."""
+        if self.validation:
+            raise error
+        warnings = [*engine.warnings, f"the engine could not be compared with ONNX Runtime: {error.cause}"]
+        unchecked = engine.model_copy(update=work.stamp("artifact") | {"warnings": warnings})
+        return work.keep(_with_accuracy(unchecked, None))
+
+    def _invoke(self, build: _Build, engine: Artifact) -> EngineCheck:
+        inputs = self.validation or (self.calibration if build.check_samples else None)
+        return EngineCheck.of(
             model=engine,
             reference=build.reference,
-            inputs=self.validation,
+            inputs=inputs,
+            samples=build.check_samples,
             shapes=build.check_shapes,
-            **self.gate,
+            batch_axes=self.batch_axes,
+            # On noise the top class is a coin toss, but a wrong engine still shows in the values.
+            **self.gate | ({} if inputs else {"min_agreement": 0, "metric": None}),
         )
+
+
+class TensorrtRebuildStep(TensorrtStep):
+    """A baseline's build again, from the store's own files, wherever the store is now.
+
+    Its cell checks it, on tonight's data and with tonight's limits.
+    """
+
+    stored: dict[str, Blob]  # the earlier engine's files
+
+    def plan(self, work: Workspace, device: DeviceView) -> Plan | Value:
+        def path(role: str) -> str:
+            return str(work.path(self.stored[role]))
+
+        update = {
+            "plugins": [path(f"plugin_{index}") for index in range(len(self.plugins))],
+            "calibration_cache": self.calibration_cache and path("calibration_cache"),
+        }
+        return TensorrtStep.plan(self.model_copy(update=update), work, device)
+
+    def _other_data(self, *_: Any) -> _CheckData:
+        return _CheckData()
+
+    def _check(self, work: Workspace, device: DeviceView, build: _Build, engine: Artifact) -> Plan | Value:
+        return work.keep(_with_accuracy(engine, None))
 
 
 def _with_accuracy(engine: Artifact, accuracy: Accuracy | None) -> Artifact:
     engine = engine.model_copy(update={"accuracy": accuracy})
-    warnings = [each for each in engine.warnings if each != UNVERIFIED]
+    # An engine from the cache may hold this warning in an earlier wording.
+    warnings = [text for text in dict.fromkeys(engine.warnings) if not text.endswith("checked on real data")]
     return engine.model_copy(update={"warnings": warnings if engine.verified else [*warnings, UNVERIFIED]})
 
 
@@ -299,8 +389,10 @@ def _take_plugin(work: Workspace, location: str) -> Blob:
 
 
 def _check_tensors(inputs: list[TensorSpec], outputs: list[TensorSpec], version: Version) -> None:
-    types = [each for each in _TYPES if each != "uint8" or version >= (8, 5)]
     for role, specs in (("input", inputs), ("output", outputs)):
+        # Before 10.1, trtexec makes an int8 input a float one, and would read our bytes as floats.
+        since = {"uint8": (8, 5), "int8": (10, 1) if role == "input" else ()}
+        types = [name for name in _TYPES if version >= since.get(name, ())]
         for spec in specs:
             if spec.dtype not in types:
                 raise InputError(

@@ -11,7 +11,14 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 from pydantic import Field
 
 from airflow_edge_provider import __version__
-from airflow_edge_provider.analysis.gate import AccuracyOptions, describe_accuracy
+from airflow_edge_provider.analysis.gate import (
+    GATE_VERSION,
+    NOTHING_COMPARED,
+    AccuracyOptions,
+    describe_accuracy,
+)
+from airflow_edge_provider.data.axes import Hints, hints_for
+from airflow_edge_provider.data.options import DataOptions
 from airflow_edge_provider.errors import InputError, JobError, RejectedError
 from airflow_edge_provider.records import Accuracy, Artifact, Shapes, TensorSpec
 from airflow_edge_provider.runtimes import runtime_for
@@ -38,7 +45,7 @@ INT8_RECIPES = {
 }
 
 
-class TfliteStep(Step, AccuracyOptions):
+class TfliteStep(Step, DataOptions, AccuracyOptions):
     """Convert an ONNX model to TFLite, and check it in LiteRT against ONNX Runtime."""
 
     uses_device: ClassVar[bool] = False
@@ -60,11 +67,12 @@ class TfliteStep(Step, AccuracyOptions):
         source = resolve(work, self.model, ["onnx"])
         if self.precision == "int8" and not self.calibration:
             raise InputError("int8 needs calibration data", "give calibration: a hundred or so real samples")
-        specs, checked_on = self._fixed_inputs(work, source)
+        hints = hints_for(source, self.batch_axes)
+        specs, checked_on = self._fixed_inputs(work, source, hints)
         calibration = None
         held_out: list[int] = []
         if self.precision == "int8" and self.calibration:
-            calibration = load_dataset(work, self.calibration, specs)
+            calibration = load_dataset(work, self.calibration, specs, hints=hints)
             if not self.validation and (held_out := _hold_out(len(calibration))):
                 checked_on = calibration.subset(held_out)
                 calibration = calibration.subset(sorted(set(range(len(calibration))) - set(held_out)))
@@ -82,6 +90,8 @@ class TfliteStep(Step, AccuracyOptions):
             checked_on.sha256,
             self.model_dump(include=set(AccuracyOptions.model_fields)),
             Converter(self.python, folder).versions(*tools) if self.python else REQUIREMENTS,
+            hints.axes,
+            GATE_VERSION,
         )
         options = self.model_dump(mode="json", exclude={"model"}, exclude_defaults=True)
         options |= {key: data_name(options[key]) for key in options.keys() & {"calibration", "validation"}}
@@ -118,13 +128,24 @@ class TfliteStep(Step, AccuracyOptions):
             ],
             accuracy=accuracy,
             build=build,
-            details=details | {"tools": versions},
+            details=details | {"tools": versions, "batch_axes": hints.axes},
             files={"log": work.add_file(converter.log, "converter.log")},
-            warnings=self._warnings(details),
+            warnings=list(
+                dict.fromkeys(
+                    [
+                        *self._warnings(details),
+                        *checked_on.warnings,
+                        *(calibration.warnings if calibration else []),
+                        *accuracy.warnings,
+                    ]
+                )
+            ),
         )
         return artifact if self.metric else remember_artifact(work, key, artifact)
 
-    def _fixed_inputs(self, work: Workspace, source: Artifact) -> tuple[list[TensorSpec], Dataset]:
+    def _fixed_inputs(
+        self, work: Workspace, source: Artifact, hints: Hints
+    ) -> tuple[list[TensorSpec], Dataset]:
         """The inputs with every size fixed, which delegates need; and the data for the check, cut to fit."""
         from airflow_edge_provider.data.dataset import random_dataset
 
@@ -137,15 +158,15 @@ class TfliteStep(Step, AccuracyOptions):
         data = self.validation or self.calibration
         free = source.input_specs
         sample = (
-            load_dataset(work, data, free, shapes=self.shapes)
+            load_dataset(work, data, free, shapes=self.shapes, hints=hints)
             if data
-            else random_dataset(free, shapes=self.shapes)
+            else random_dataset(free, shapes=self.shapes, hints=hints)
         )
         example = sample.example()
         specs = [spec.model_copy(update={"shape": list(example[spec.name].shape)}) for spec in free]
-        return specs, load_dataset(work, data, specs) if data else random_dataset(
-            specs, samples=RANDOM_SAMPLES
-        )
+        if data:
+            return specs, load_dataset(work, data, specs, hints=hints)
+        return specs, random_dataset(specs, hints=hints, samples=RANDOM_SAMPLES)
 
     def _convert(
         self,
@@ -192,7 +213,7 @@ class TfliteStep(Step, AccuracyOptions):
                 path = folder / "fp16.tflite"
                 converter.call("to_float16", float32, path)
             accuracy = check(path)
-        if not accuracy.passed:
+        if not accuracy.passed and (accuracy.verified or accuracy.reasons != [NOTHING_COMPARED]):
             if path == float32 or not check(float32).passed:
                 remedy = (
                     "the float32 conversion itself is wrong: export with another opset, or use ONNX Runtime"

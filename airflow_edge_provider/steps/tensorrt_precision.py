@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import logging
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.records import Artifact, Blob
 from airflow_edge_provider.runtimes.tensorrt import calibration
 from airflow_edge_provider.runtimes.tensorrt.commands import strongly_typed
-from airflow_edge_provider.runtimes.tensorrt.installs import Version
+from airflow_edge_provider.runtimes.tensorrt.installs import CURRENT_PARSER, Target, Version
 from airflow_edge_provider.steps.locks import worker_lock
 from airflow_edge_provider.steps.quantize import QuantizeStep, quantize_on_worker
 from airflow_edge_provider.steps.workspace import Workspace, cache_key
@@ -22,6 +22,9 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _MAX_HELD_OUT = 256  # the record travels through XCom
+# By compute capability. On these GPUs TensorRT only warns, and computes in a wider type.
+_WITHOUT_INT8 = {"5.0", "5.2", "5.3", "6.0", "6.2"}
+_WITHOUT_FP16 = {"5.0", "5.2", "6.1"}
 
 
 @dataclass(frozen=True)
@@ -31,11 +34,14 @@ class Prepared:
     converter: str | None = None  # what turns the graph into FP16, where a flag cannot
     warnings: list[str] = field(default_factory=list)
     held_out: list[int] | None = None  # samples of the calibration data that did not shape the scales
+    rewrites: list[str] = field(default_factory=list)  # of the graph, for an old parser
 
 
 def check_precision(step: TensorrtStep, source: Artifact) -> None:
     """The refusals that need no device."""
     quantized = source.precision == "int8"
+    if source.precision == "int4" and step.precision == "int8":
+        raise InputError(f"{source.model} has 4-bit weights, but precision is int8", "give the FP32 model")
     if step.precision != "int8":
         if step.calibration_cache:
             raise InputError(
@@ -58,10 +64,24 @@ def check_precision(step: TensorrtStep, source: Artifact) -> None:
         )
 
 
-def prepare(work: Workspace, step: TensorrtStep, source: Artifact, version: Version) -> Prepared:
+def prepare(work: Workspace, step: TensorrtStep, source: Artifact, target: Target) -> Prepared:
+    gpu = f"{target.gpu or 'the GPU'} (compute capability {target.compute_capability})"
+    if step.precision == "int8" and target.compute_capability in _WITHOUT_INT8:
+        raise InputError(f"{gpu} has no INT8, so the engine would not compute in it", "set precision to fp16")
+    prepared = _in_precision(work, step, source, target.release)
+    if step.precision == "fp16" and target.compute_capability in _WITHOUT_FP16:
+        prepared.warnings.append(f"{gpu} has no fast FP16, so expect the engine to compute in FP32")
+    if target.release >= CURRENT_PARSER:
+        return prepared
+    from airflow_edge_provider.runtimes.tensorrt.lowering import needed_rewrites
+
+    return replace(
+        prepared, rewrites=needed_rewrites(work.path(prepared.model.files["model"]), target.release)
+    )
+
+
+def _in_precision(work: Workspace, step: TensorrtStep, source: Artifact, version: Version) -> Prepared:
     if step.precision != "int8":
-        if step.calibration:
-            log.info("calibration is not used: the precision is %s", step.precision)
         if step.precision == "fp16" and source.precision == "fp32" and strongly_typed(version):
             import onnxruntime
 
@@ -79,15 +99,20 @@ def prepare(work: Workspace, step: TensorrtStep, source: Artifact, version: Vers
             )
         check_quantized(work.path(source.files["model"]), source.model)
         if step.calibration:
-            log.info("calibration is not used: %s has its own scales", source.model)
+            log.info("calibration only checks the engine: %s has its own scales", source.model)
         return Prepared(source)
     unreadable = bool(step.calibration_cache and step.calibration and strongly_typed(version))
     if step.calibration_cache and not unreadable:
         if step.calibration:
-            log.info("calibration is not used: calibration_cache holds the scales")
+            log.info("calibration only checks the engine: calibration_cache holds the scales")
         return _from_cache(work, step.calibration_cache, source, version)
     quantize = QuantizeStep.of(
-        model=source, recipe="tensorrt", calibration=step.calibration, validation=step.validation, **step.gate
+        model=source,
+        recipe="tensorrt",
+        calibration=step.calibration,
+        validation=step.validation,
+        **step.gate,
+        **step.model_dump(include={"batch_axes"}, exclude_defaults=True),
     )
     if needs_cache:
         return _calibrated(work, quantize, source, version)
@@ -98,16 +123,22 @@ def prepare(work: Workspace, step: TensorrtStep, source: Artifact, version: Vers
     return Prepared(quantized, warnings=warnings, held_out=quantized.details.get("held_out"))
 
 
-def graph_file(work: Workspace, prepared: Prepared) -> Blob:
+def graph_file(work: Workspace, prepared: Prepared, version: Version) -> Blob:
     """The ONNX file that goes to the device."""
     blob = prepared.model.files["model"]
-    if not prepared.converter:
+    if not (prepared.converter or prepared.rewrites):
         return blob
     from airflow_edge_provider.runtimes.tensorrt.graphs import write_half
+    from airflow_edge_provider.runtimes.tensorrt.lowering import write_lowered
 
-    log.info("converting the graph to FP16, as TensorRT 11 has no flag for it")
-    path = work.folder() / "model.onnx"
-    return work.add_file(path, path.name, write_half(work.path(blob), path, len(blob.parts) > 1))
+    path, external_weights = work.folder() / "model.onnx", len(blob.parts) > 1
+    if prepared.rewrites:
+        log.info("rewriting the graph for TensorRT %d.%d: %s", *version[:2], ", ".join(prepared.rewrites))
+        companions = write_lowered(work.path(blob), path, version, external_weights)
+    else:
+        log.info("converting the graph to FP16, as TensorRT 11 has no flag for it")
+        companions = write_half(work.path(blob), path, external_weights)
+    return work.add_file(path, path.name, companions)
 
 
 def _from_cache(work: Workspace, location: str, source: Artifact, version: Version) -> Prepared:

@@ -17,7 +17,7 @@ DEFAULTS = {
     "dla_cores": 2,
     "layer_ms": 0.5,
     "needs_workspace_mb": 0,
-    "fault": None,  # no_gpu, killed, out_of_memory, no_engine, ignores_cache or wrong_outputs
+    "fault": None,  # no_gpu, killed, out_of_memory, no_engine, ignores_cache, wrong_outputs or bad_extras
 }
 
 

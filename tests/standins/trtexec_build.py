@@ -13,6 +13,7 @@ MAGIC = b"ftrt"
 _TYPES = {1: "float32", 2: "uint8", 3: "int8", 6: "int32", 7: "int64", 9: "bool", 10: "float16"}
 _ON_DLA = {"Conv", "Relu", "Add", "MaxPool", "AveragePool", "GlobalAveragePool"}
 _FUSED = {"QuantizeLinear", "DequantizeLinear", "Cast", "Constant"}
+_SINCE = {"HardSwish": (8, 4), "LayerNormalization": (8, 6)}
 _UNSUPPORTED = {"Det", "Unique", "DynamicQuantizeLinear", "MatMulInteger", "QLinearConv", "QLinearMatMul"}
 
 
@@ -26,9 +27,19 @@ def build(program):
         program.fail("Failed to parse onnx file", "Engine set up failed")
     graph = model.graph
     plugins = _parse_nodes(program, graph)
+    if program.version < (10,):
+        _ignore_newer_arguments(graph)
+    if program.version < (10, 1):  # trtexec turns an int8 input into a float one
+        narrow = [value.name for value in graph.input if value.type.tensor_type.elem_type == 3]
+    else:
+        narrow = []
     weights = {each.name for each in graph.initializer}
     inputs = [_binding(program, each) for each in graph.input if each.name not in weights]
+    inputs = [binding | {"type": "float32"} if binding["name"] in narrow else binding for binding in inputs]
     precision, scaled = _precision(program, graph)
+    if precision == "int8" and program.settings["compute_capability"] in ("5.3", "6.2"):
+        program.warn("[TRT] Int8 support requested on hardware without native Int8 support")
+        precision = "fp16"
     engine = {
         "version": list(program.version),
         "compute_capability": program.settings["compute_capability"],
@@ -101,6 +112,8 @@ def load(program):
 
 
 def layer_info(program, engine):
+    if program.fault == "bad_extras":
+        return '{"Layers": [{"LayerType": "no name"}]}'
     layers = [
         {"Name": name, "LayerType": kind} if engine["detailed"] else name for name, kind in engine["layers"]
     ]
@@ -127,7 +140,11 @@ def _parse_nodes(program, graph):
         if node.op_type in _plugin_operators(program):
             used.append(node.op_type)
             node.op_type, node.domain = "Identity", ""
-        elif node.domain not in ("", "ai.onnx") or node.op_type in _UNSUPPORTED:
+        elif (
+            node.domain not in ("", "ai.onnx")
+            or node.op_type in _UNSUPPORTED
+            or program.version < _SINCE.get(node.op_type, ())
+        ):
             why = 'creator && "Plugin not found, are the plugin name, version, and namespace correct?"'
         elif node.op_type.endswith("uantizeLinear"):
             zero = stored.get(node.input[2]) if len(node.input) > 2 else None
@@ -145,6 +162,15 @@ def _parse_nodes(program, graph):
                 "Engine set up failed",
             )
     return used
+
+
+def _ignore_newer_arguments(graph):
+    """Before 10 the parser reads a reduction's axes input for ReduceSum alone, and no range of a Shape."""
+    for node in graph.node:
+        if node.op_type.startswith("Reduce") and node.op_type != "ReduceSum":
+            del node.input[1:]
+        elif node.op_type == "Shape":
+            del node.attribute[:]
 
 
 def _binding(program, value):

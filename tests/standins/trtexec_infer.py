@@ -86,6 +86,8 @@ def _report(program, compute_ms, transfers):
     warm_up_ms = float(flags.get("warmUp", 200))
     end_ms = warm_up_ms + 1000 * float(flags.get("duration", 3))
     streams = int(flags.get("infStreams") or flags.get("streams") or 1)
+    if streams > 1 and program.fault == "bad_extras":
+        program.fail("[TRT] Cuda Runtime (out of memory)")
     # The real count of runs past the warm-up can fall one short of --iterations.
     wanted = max(1, int(flags.get("iterations", 10)) - 1)
     copy_ms = TRANSFER_MS if transfers else 0

@@ -11,13 +11,13 @@ def tensor(name, shape, kind=TensorProto.FLOAT):
     return helper.make_tensor_value_info(name, kind, shape)
 
 
-def save(path, nodes, inputs, outputs, weights=None, **options):
+def save(path, nodes, inputs, outputs, weights=None, opset=13, **options):
     stored = [numpy_helper.from_array(array, name) for name, array in (weights or {}).items()]
     opsets = [helper.make_opsetid(domain, 1) for domain in {node.domain for node in nodes} - {""}]
     model = helper.make_model(
         helper.make_graph(nodes, path.stem, inputs, outputs, stored),
-        opset_imports=[helper.make_opsetid("", 13), *opsets],
-        ir_version=7,
+        opset_imports=[helper.make_opsetid("", opset), *opsets],
+        ir_version=7 if opset < 15 else 9,
     )
     onnx.save(model, path, **options)
     return path

@@ -44,7 +44,6 @@ class LiteRT(Runtime):
 
     def set_up(self, artifact: Artifact, options: RunOptions, device: DeviceInfo, shapes: Shapes) -> Setup:
         on_phone = bool(self.installed(device).details.get("phone"))
-        self.refuse(options, "streams", "tensorrt_version")
         target = (options.target or "cpu").lower()
         delegate, library, settings = _choose_delegate(target, options.target_options, on_phone)
         if on_phone:

@@ -7,6 +7,7 @@ from airflow_edge_provider.records import Artifact, DeviceInfo, Value
 
 Version = tuple[int, ...]
 OLDEST: Version = (8, 2)
+CURRENT_PARSER: Version = (10,)  # earlier ones misread some of what opsets 15 and 18 added
 
 
 class Target(Value):
@@ -17,6 +18,10 @@ class Target(Value):
     compute_capability: str | None = None
     machine: str | None = None
     board: str | None = None
+
+    @property
+    def release(self) -> Version:
+        return tuple(map(int, self.version.split(".")))
 
     def __str__(self) -> str:
         capability = self.compute_capability and f"compute capability {self.compute_capability}"
@@ -30,7 +35,7 @@ class Install(Value):
 
     @property
     def version(self) -> Version:
-        return tuple(map(int, self.target.version.split(".")))
+        return self.target.release
 
 
 def installs_of(device: DeviceInfo) -> list[Install]:

@@ -65,16 +65,16 @@ def parse_profile_table(log: str) -> LayerProfile | None:
 
 
 def parse_layer_info(text: str) -> LayerInfo:
-    """An ``--exportLayerInfo`` file; empty where it is not JSON, which odd layer names can cause."""
+    """An ``--exportLayerInfo`` file; empty where it cannot be read, which odd layer names can cause."""
     try:
         data = json.loads(text, strict=False)
-    except ValueError:
+        types = [
+            (layer, None) if isinstance(layer, str) else (layer["Name"], layer.get("LayerType"))
+            for layer in data.get("Layers", [])
+        ]
+        return LayerInfo(types, data.get("Bindings") or [end["Name"] for end in data.get("I/O Tensors", [])])
+    except (ValueError, KeyError, TypeError, AttributeError):
         return LayerInfo([], [])
-    types = [
-        (each, None) if isinstance(each, str) else (each["Name"], each.get("LayerType"))
-        for each in data.get("Layers", [])
-    ]
-    return LayerInfo(types, data.get("Bindings") or [each["Name"] for each in data.get("I/O Tensors", [])])
 
 
 def parse_placement(log: str) -> dict[str, list[str]]:

@@ -8,12 +8,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from airflow_edge_provider.agent.tensorrt_driver import OUTPUTS
+from airflow_edge_provider.data.axes import hints_for
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.jobs import Outcome
 from airflow_edge_provider.records import Artifact, DeviceInfo, RuntimeInfo, Shapes
 from airflow_edge_provider.runtimes.base import ModelFacts, Reading, RunOptions, Runtime, Setup
 from airflow_edge_provider.runtimes.tensorrt import commands, layers, telemetry
-from airflow_edge_provider.runtimes.tensorrt.installs import Version, choose, installs_of, target_of
+from airflow_edge_provider.runtimes.tensorrt.installs import (
+    CURRENT_PARSER,
+    Version,
+    choose,
+    installs_of,
+    target_of,
+)
 from airflow_edge_provider.runtimes.tensorrt.shapes import check_in_range, largest_batch, ranges_of
 
 if TYPE_CHECKING:
@@ -42,7 +49,6 @@ class Tensorrt(Runtime):
         return {name: span.opt for name, span in ranges_of(artifact).items()}
 
     def set_up(self, artifact: Artifact, options: RunOptions, device: DeviceInfo, shapes: Shapes) -> Setup:
-        self.refuse(options, "threads", "target_options")
         self.installed(device)
         install = choose(device, options.tensorrt_version, artifact)
         built = artifact.build.get("options", {})
@@ -82,7 +88,7 @@ class Tensorrt(Runtime):
                 **TIMING_MODES,
             },
             warnings=warnings,
-            max_batch=largest_batch(ranges),
+            max_batch=largest_batch(ranges, hints_for(artifact, options.batch_axes).axes),
         )
 
     def write_inputs(self, artifact: Artifact, setup: Setup, batches: Iterable[Feed], path: Path) -> None:
@@ -109,6 +115,7 @@ class Tensorrt(Runtime):
             "throughput_qps": "qps",
         }
         details = {name: _median(each[key] for each in processes) for name, key in keys.items()}
+        warnings += dict.fromkeys(process["warning"] for process in processes if "warning" in process)
         table = units = None
         if raw := subject["layers"]:
             on_gpu = target_of(artifact) is not None and setup.settings["target"] == "gpu"
@@ -124,7 +131,13 @@ class Tensorrt(Runtime):
 
     def fits(self, artifact: Artifact, device: DeviceInfo) -> bool:
         built = target_of(artifact)
-        return built is None or any(each.target == built for each in installs_of(device))
+        if built is None:
+            return True
+        # An old parser may have misread a graph that was neither rewritten for it nor checked afterwards.
+        trusted = built.release >= CURRENT_PARSER or bool(
+            {"rewrites", "checked_by"} & artifact.details.keys()
+        )
+        return trusted and any(install.target == built for install in installs_of(device))
 
     def summarize(self, info: RuntimeInfo) -> str:
         installs = ", ".join(f"{each['version']} at {each['path']}" for each in info.details["installs"])

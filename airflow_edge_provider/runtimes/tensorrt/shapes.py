@@ -107,9 +107,14 @@ def ranges_of(engine: Artifact) -> Ranges:
     return {name: ShapeRange.model_validate(each) for name, each in engine.details.get("shapes", {}).items()}
 
 
-def largest_batch(ranges: Ranges) -> int | None:
+def largest_batch(ranges: Ranges, axes: Mapping[str, int | None]) -> int | None:
     """The most samples that one run takes; None where the engine's batch is fixed."""
-    return min((span.max[0] for span in ranges.values() if span.min[0] < span.max[0]), default=None)
+    ends = [
+        (span.min[axis], span.max[axis])
+        for name, span in ranges.items()
+        if (axis := axes.get(name, 0)) is not None
+    ]
+    return min((high for low, high in ends if low < high), default=None)
 
 
 def check_in_range(ranges: Ranges, shapes: Mapping[str, Sequence[int]]) -> None:

@@ -81,7 +81,7 @@ def test_the_timing_cache_stays_on_the_device_and_outlives_a_failed_build(jetson
 def test_scales_from_a_cache_are_unverified_until_the_engine_is_checked(jetson):
     cache = models.calibration_cache(jetson.folder / "scales.cache", jetson.model)
     engine = jetson.compile(precision="int8", calibration_cache=cache)
-    assert not engine.verified and "unverified" in engine.warnings[0]
+    assert not engine.verified and "unverified" in engine.warnings[-1]
     checked = jetson.compile(precision="int8", calibration_cache=cache, validation=jetson.data)
     assert checked.verified and checked.warnings == [] and checked.sha256 == engine.sha256
 
@@ -90,7 +90,7 @@ def test_beside_calibration_data_a_cache_is_passed_over_on_11_with_a_warning(jet
     jetson.trtexec.configure(version="11.0.0")
     cache = models.calibration_cache(jetson.folder / "scales.cache", jetson.model)
     engine = jetson.compile(precision="int8", calibration_cache=cache, calibration=jetson.data)
-    assert engine.verified and "reads no calibration cache" in engine.warnings[-1]
+    assert engine.verified and "reads no calibration cache" in str(engine.warnings)
 
 
 def test_an_engine_with_wrong_outputs_is_rejected_and_never_shown_as_verified(jetson):
@@ -100,10 +100,11 @@ def test_an_engine_with_wrong_outputs_is_rejected_and_never_shown_as_verified(je
     assert not jetson.store.latest_artifact(["tensorrt"]).verified
 
 
-def test_a_qdq_record_keeps_its_verdict_and_a_bare_qdq_file_has_none(jetson):
+def test_int8_is_checked_on_the_held_out_samples_and_a_bare_qdq_file_has_no_verdict(jetson):
     engine = jetson.compile(precision="int8", calibration=jetson.data)
     quantized = jetson.store.find(engine.parents[0])
-    assert quantized.details["qdq"] and engine.accuracy == quantized.accuracy and engine.verified
+    assert quantized.details["qdq"] and engine.verified and "checked_by" in engine.details
+    assert engine.accuracy.samples == len(quantized.details["held_out"])
     assert not jetson.compile(model=quantized.uri, precision="int8").verified
 
 

@@ -1,12 +1,18 @@
 """Several nights of one cell, through the steps that a fleet's tasks run."""
 
+from functools import partial
+from pathlib import Path
+
 import pytest
 
-from airflow_edge_provider.records import Artifact, Profile
+from airflow_edge_provider.records import Artifact, CellKey, Profile, new_id
 from airflow_edge_provider.report.night import NightStep
 from airflow_edge_provider.steps.cells import CellsStep
+from airflow_edge_provider.store import Store
+from airflow_edge_provider.store.baselines import Baselines
 from tests.standins import trtexec
 from tests.standins import trtexec_models as models
+from tests.steps.tensorrt.test_old_parsers import CENTRE, saved
 
 QUICK = {"processes": 2, "runs": 20, "settle_s": 0, "layers": False}
 
@@ -78,3 +84,38 @@ def test_a_cell_is_timed_at_opt_and_checked_in_the_largest_batches(jetson):
     _, cell, _ = night(jetson, engine, validation=str(jetson.data), processes=1)
     assert jetson.store.get(cell.profile_id, Profile).settings["shapes"] == {"image": [4, 3, 8, 8]}
     assert (cell.top1_agreement, len(jetson.trtexec.calls("--dumpRawBindingsToFile"))) == (1, 2)
+
+
+def pin_as_the_release_stored_it(jetson, engine):
+    details = {key: value for key, value in engine.details.items() if key not in ("rewrites", "checked_by")}
+    old = engine.model_copy(update={"id": new_id("artifact"), "details": details, "accuracy": None})
+    jetson.store.put(old)
+    Baselines(jetson.store).append(CellKey(model="net", device="orin", variant=old.precision), old.id, "test")
+    return old
+
+
+def test_a_moved_store_rebuilds_a_baseline_with_its_plugin_and_cache(jetson, run_step):
+    (plugin := jetson.folder / "fancy.so").write_text("Fancy")
+    cache = models.calibration_cache(jetson.folder / "scales.cache", jetson.model)
+    options = {"precision": "int8", "calibration_cache": cache, "plugins": [plugin]}
+    pinned = pin_as_the_release_stored_it(jetson, jetson.compile(**options))
+    jetson.store = Store(str(Path(jetson.store.location).rename(jetson.folder / "moved")))
+    jetson.run = partial(run_step, store=jetson.store)
+    trtexec.install(jetson.folder / "bin", "10.16.1")
+    engine = jetson.compile(model=with_a_layer_more(jetson), validation=jetson.data)
+    _, cell, _ = night(jetson, engine.model_copy(update={"precision": "int8"}))
+    rebuilt = jetson.store.get(cell.baseline_id, Artifact)
+    assert rebuilt.details["built_for"]["version"] == "10.16.1"
+    assert rebuilt.files["plugin_0"] == pinned.files["plugin_0"] and "calibration_cache" in rebuilt.files
+
+
+def test_a_baseline_that_tensorrt_8_built_unchecked_from_opset_18_is_built_again(jetson, monkeypatch):
+    jetson.trtexec.configure(version="8.6.2")
+    options = {"model": saved(jetson, CENTRE), "shapes": {}, "precision": "fp32"}
+    with monkeypatch.context() as release:
+        release.setattr("airflow_edge_provider.runtimes.tensorrt.lowering.needed_rewrites", lambda *_: [])
+        wrong = pin_as_the_release_stored_it(jetson, jetson.compile(**options, min_cosine=-1))
+    engine = jetson.compile(**options)
+    assert not engine.cached and engine.accuracy.passed
+    _, cell, _ = night(jetson, engine)
+    assert jetson.store.get(cell.baseline_id, Artifact).sha256 == engine.sha256 != wrong.sha256

@@ -125,10 +125,11 @@ def test_reference_checks_the_engine_against_the_onnx_model(jetson):
 @pytest.mark.parametrize("change", [{"version": "10.7.0"}, {"gpu": "Thor"}, {"compute_capability": "7.2"}])
 def test_an_engine_that_does_not_fit_is_refused_before_it_runs(jetson, change):
     engine = jetson.compile()
+    checks = jetson.trtexec.calls("--loadInputs")
     trtexec.install(jetson.folder / "bin", **change)
     with pytest.raises(InputError, match=r"was built for TensorRT 10\.3\.0 on Orin.*does not fit"):
         jetson.profile(engine)
-    assert jetson.trtexec.calls("--loadInputs") == []
+    assert jetson.trtexec.calls("--loadInputs") == checks
 
 
 def test_options_that_an_engine_cannot_honour_are_refused(jetson):

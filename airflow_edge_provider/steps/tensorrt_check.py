@@ -1,0 +1,82 @@
+"""Comparing an engine's outputs with ONNX Runtime's: on which data, and what a difference means."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from airflow_edge_provider.analysis.gate import NOTHING_COMPARED, describe_accuracy
+from airflow_edge_provider.errors import RejectedError
+from airflow_edge_provider.records import Accuracy, Artifact, Shapes
+from airflow_edge_provider.runtimes.tensorrt.shapes import Ranges, check_in_range, largest_batch
+from airflow_edge_provider.steps.invoke import InvokeStep
+from airflow_edge_provider.steps.workspace import Workspace
+
+if TYPE_CHECKING:
+    from airflow_edge_provider.data.dataset import Dataset
+    from airflow_edge_provider.data.shapes import Axes
+
+# Each batch costs a trtexec process, and calibration sets can be large.
+MAX_CALIBRATION_SAMPLES = 256
+# Rounding does not explain a relative error above this, even on random data.
+_GROSS_ERROR = 0.5
+# After these, the least rounding can give another answer on random data.
+_CHOOSING = {
+    "ArgMax",
+    "ArgMin",
+    "TopK",
+    "NonMaxSuppression",
+    "NonZero",
+    "Hardmax",
+    "Round",
+    "Floor",
+    "Ceil",
+    "Sign",
+    "Greater",
+    "GreaterOrEqual",
+    "Less",
+    "LessOrEqual",
+}
+
+
+class EngineCheck(InvokeStep):
+    """A check on some of the data's samples; by default on all."""
+
+    samples: list[int] = []
+
+    def dataset(self, work: Workspace, artifact: Artifact) -> Dataset:
+        data = super().dataset(work, artifact)
+        return data.subset(self.samples) if self.samples else data
+
+
+def first_shapes(data: Dataset, ranges: Ranges, axes: Axes) -> Shapes:
+    """Of the first of the largest batches that the engine takes. ``InputError`` if any does not fit it."""
+    batches = data.batches(largest_batch(ranges, axes) or 1)
+    shapes = [{name: list(feed[name].shape) for name in ranges} for feed in batches]
+    for batch in shapes:
+        check_in_range(ranges, batch)
+    return shapes[0]
+
+
+def judge_random(work: Workspace, engine: Artifact, reference: Artifact, accuracy: Accuracy) -> str:
+    """The warning for a failed check on random data; ``RejectedError`` if the engine must be wrong."""
+    from airflow_edge_provider.runtimes.onnx.graph import load_graph, operator_counts, random_operators
+
+    reasons = "; ".join(accuracy.reasons)
+    if accuracy.reasons == [NOTHING_COMPARED]:
+        return f"random data cannot check the engine: {reasons}"
+    errors = [
+        accuracy.outputs.get(spec.name, {}).get("relative_error")
+        for spec in engine.output_specs
+        if spec.dtype.startswith("float")
+    ]
+    # INT8 scales are made for real data. An output of the wrong shape has no error figure.
+    if engine.precision != "int8" and any(error is None or error > _GROSS_ERROR for error in errors):
+        graph = load_graph(work.path(reference.files["model"]))
+        if not (_CHOOSING & operator_counts(graph).keys() or random_operators(graph)):
+            raise RejectedError(
+                f"the engine of {engine.model} does not match its ONNX model: {reasons} "
+                f"({describe_accuracy(accuracy)})",
+                "use fp32, another opset or a newer TensorRT; if random values do not suit the model, "
+                "give validation data",
+            )
+    return f"the engine differs from its ONNX model on random data: {reasons}; give validation data"
