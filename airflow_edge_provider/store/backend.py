@@ -158,7 +158,7 @@ class Backend:
                 yield Entry(key, stat.st_size, stat.st_mtime)
                 return
             names = os.listdir(path)
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             if os.path.islink(path):  # it leads to a disk that is not mounted, say
                 raise
             return

@@ -153,6 +153,9 @@ def test_a_night_is_a_run_with_its_report_and_a_run_for_each_cell(mlflow, store,
         assert (data.params["model"], data.params["device"], data.params["variant"]) == cell.key
         assert (data.metrics.get("median_ms"), data.metrics.get("ratio")) == (cell.median_ms, cell.ratio)
         assert (data.tags["mlflow.parentRunId"], data.tags["edgebench.status"]) == (parent_id, cell.status)
+    assert runs[night.cells[0].label].data.params["threads"] == "4"
+    outcomes = [runs[night.cells[index].label].data.tags["edgebench.outcome"] for index in (0, 3)]
+    assert outcomes == [night.cells[0].verdict, "offline"]
 
 
 def test_nights_that_a_dead_server_missed_follow_with_the_next(mlflow, store, dead_server, monkeypatch):

@@ -7,6 +7,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
@@ -15,6 +16,7 @@ from airflow_edge_provider.agent.blobs import file_hash
 from airflow_edge_provider.errors import InputError, StoreError
 from airflow_edge_provider.history import History
 from airflow_edge_provider.records import Record, new_id
+from airflow_edge_provider.steps.invoke import InvokeStep
 from airflow_edge_provider.steps.quantize import QuantizeStep
 from airflow_edge_provider.steps.workspace import Labels, Workspace
 from airflow_edge_provider.store import Store
@@ -35,7 +37,7 @@ def old_store(tmp_path_factory):
     ours = Store(str(folder / "store"))
     needed = []
     for store in (ours, ours.for_project("Other Team")):
-        for variant, count in {"fp32": 2, "int8": 1}.items():
+        for variant, count in ({"fp32": 2, "int8": 1} if store is ours else {"fp32": 1}).items():
             for number in range(count):
                 name = f"{store.project} {variant} {number}"
                 source = add_old(store, folder, f"{name} source", 300)
@@ -53,14 +55,16 @@ def old_store(tmp_path_factory):
 def prune_damaged(old_store, victim, content):
     """Whether gc ran to its end. ``content``: the victim's new bytes, or ``None`` to delete it."""
     root, needed = old_store
-    with tempfile.TemporaryDirectory() as folder:
-        copy = shutil.copytree(root, Path(folder, "store"))
-        (copy / victim).unlink() if content is None else (copy / victim).write_bytes(content)
-        before, finished = set(copy.rglob("*")), False
+    with tempfile.TemporaryDirectory(dir=root.parent) as folder:
+        copy = shutil.copytree(root, Path(folder, "store"), copy_function=os.link)
+        (copy / victim).unlink()
+        if content is not None:
+            (copy / victim).write_bytes(content)
+        finished = False
         with suppress(StoreError):
             prune(Store(str(copy)), 30)
             finished = True
-        assert finished or set(copy.rglob("*")) == before
+        assert finished or {*files_of(copy), victim} == set(files_of(root))
         assert [path for path in needed if path != victim and not (copy / path).exists()] == [], victim
     return finished
 
@@ -178,6 +182,7 @@ def test_a_damaged_format_file_is_refused_and_its_remedy_works(store, content):
 @pytest.mark.parametrize("content", [None, '{"na', "{}"])
 def test_a_project_outlives_its_project_file(store, tmp_path, content):
     record = add_old(store.for_project("Other Team"), tmp_path, "theirs", 1)
+    Path(store.location, "projects", "README").touch()
     path = file_named(store, "project.json")
     path.unlink() if content is None else path.write_text(content)
     assert store.projects() == ["Other Team"] and store.get(record.id, Record) == record
@@ -230,3 +235,10 @@ def test_text_that_is_not_utf8_is_refused_and_an_old_tag_still_prints(store, tmp
     store.shelf("tag").put({"id": new_id("tag"), "record": record.id, "tags": {"place": text}})
     store.shelf("tag").put({"id": new_id("tag")})
     assert cli.json("log")[0]["tags"] == {"place": "caf?"}
+
+
+def test_refused_labels_leave_the_store_as_it_was(store, cnn, images, tmp_path):
+    np.savez(tmp_path / "odd.npz", **np.load(images), labels=np.full((32, 3), 0.5))
+    with pytest.raises(InputError, match="labels"):
+        run_step(InvokeStep.of(model=cnn, reference=cnn, inputs=tmp_path / "odd.npz"), store)
+    assert not Path(store.location).exists()
