@@ -245,6 +245,10 @@ def trace_layers(subject: dict[str, Any]) -> list[dict[str, Any]]:
         if done >= _SKIPPED_RUNS + _MIN_LAYER_RUNS and time.monotonic() - started > _LAYER_S:
             break
         _run(session, feed)
+    return read_trace(session)
+
+
+def read_trace(session: Any) -> list[dict[str, Any]]:
     trace = Path(session.end_profiling())
     events = json.loads(trace.read_bytes().decode(errors="replace"), strict=False)
     trace.unlink()

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from airflow_edge_provider.records import Layer, LayerChange
 
 _MOST = 5
 _MIN_SHARE = 0.1  # of the whole change
 _NAMES_MATCH = 0.5  # of the baseline's time
+_MOST_PAIRS = 4_000_000  # that an alignment weighs; beyond it, names decide
+
+# By layer name, in the model's order: digests of its structure and of its weights.
+Digests = Mapping[str, tuple[str, str]]
 
 
 def slowest(layers: Sequence[Layer], count: int = 10) -> list[Layer]:
@@ -19,6 +24,59 @@ def slowest(layers: Sequence[Layer], count: int = 10) -> list[Layer]:
 
 def count_by_unit(layers: Sequence[Layer]) -> dict[str, int]:
     return dict(Counter(layer.compute_unit or "UNKNOWN" for layer in layers))
+
+
+def within(layers: Sequence[Layer], total_ms: float) -> list[Layer]:
+    """Profiling slows a model down. Where the layers add up to more than it takes, they are scaled to fit."""
+    whole = sum(layer.ms or 0 for layer in layers)
+    if whole <= total_ms:
+        return list(layers)
+    return [layer.model_copy(update={"ms": layer.ms and layer.ms / whole * total_ms}) for layer in layers]
+
+
+def renumbered(baseline: Digests, candidate: Digests) -> dict[str, str]:
+    """The name that each of the baseline's layers goes by beside the candidate.
+
+    Exporters number layers, so one that is inserted or removed takes or leaves its name to another.
+    """
+    if baseline.keys() == candidate.keys() or len(baseline) * len(candidate) > _MOST_PAIRS:
+        return {}
+    pairs = _align(baseline, candidate)
+    taken = set(pairs.values())
+    return pairs | {name: f"{name} (removed)" for name in baseline if name not in pairs and name in taken}
+
+
+def _align(baseline: Digests, candidate: Digests) -> dict[str, str]:
+    """Pair layers in order: by their weights, then by structure if only a number differs, then by name."""
+    old, new = list(baseline.items()), list(candidate.items())
+    unit = len(old) + 1  # more than all names together
+    stems = {name: re.sub(r"[\d_.]", "", name) for name in (*baseline, *candidate)}
+
+    def likeness(row: int, column: int) -> int:
+        (name, (structure, weights)), (other_name, (other_structure, other_weights)) = old[row], new[column]
+        score = int(name == other_name)
+        if structure != other_structure:
+            return score
+        if weights and weights == other_weights:
+            return score + 3 * unit
+        return score + unit * (stems[name] == stems[other_name])
+
+    best = [[0] * (len(new) + 1) for _ in range(len(old) + 1)]
+    for row in reversed(range(len(old))):
+        here, below = best[row], best[row + 1]
+        for column in reversed(range(len(new))):
+            here[column] = max(below[column], here[column + 1], below[column + 1] + likeness(row, column))
+    pairs, row, column = {}, 0, 0
+    while row < len(old) and column < len(new):
+        score = likeness(row, column)
+        if score and best[row][column] == best[row + 1][column + 1] + score:
+            pairs[old[row][0]] = new[column][0]
+            row, column = row + 1, column + 1
+        elif best[row][column] == best[row + 1][column]:
+            row += 1
+        else:
+            column += 1
+    return pairs
 
 
 def _shares(layers: Sequence[Layer], key: Callable[[Layer], str], total_ms: float) -> dict[str, float]:
@@ -59,5 +117,5 @@ def attribute(
         )
         for name, op_type in types.items()
     ]
-    moved = [each for each in changes if whole and each.change_ms / whole >= _MIN_SHARE]
-    return sorted(moved, key=lambda each: -abs(each.change_ms))[:_MOST]
+    moved = [change for change in changes if whole and change.change_ms / whole >= _MIN_SHARE]
+    return sorted(moved, key=lambda change: -abs(change.change_ms))[:_MOST]

@@ -16,11 +16,19 @@ class RunOperator(DeviceOperator):
     :param target_options: Options of that provider or delegate.
     :param threads: CPU threads. Default: one per physical core.
     :param shapes: Sizes for inputs with dynamic dimensions, such as ``{"input_ids": [1, 128]}``.
+    :param batch_axes: The axis that counts samples, or ``None``, by input or output name. Default: inferred.
+    :param custom_ops: ONNX Runtime: libraries of custom operators, as paths or URLs.
     :param streams: TensorRT: also measure throughput on this many streams.
     :param tensorrt_version: TensorRT: which install to use.
     """
 
-    template_fields: Sequence[str] = (*DeviceOperator.template_fields, "inputs", "target", "shapes")
+    template_fields: Sequence[str] = (
+        *DeviceOperator.template_fields,
+        "inputs",
+        "target",
+        "shapes",
+        "custom_ops",
+    )
 
     def __init__(
         self,
@@ -30,6 +38,8 @@ class RunOperator(DeviceOperator):
         target_options: Mapping[str, Any] | None = None,
         threads: int | None = None,
         shapes: Mapping[str, Sequence[int]] | None = None,
+        batch_axes: Mapping[str, int | None] | None = None,
+        custom_ops: Sequence[Any] | None = None,
         streams: int | None = None,
         tensorrt_version: str | None = None,
         **kwargs: Any,
@@ -40,6 +50,8 @@ class RunOperator(DeviceOperator):
         self.target_options = target_options
         self.threads = threads
         self.shapes = shapes
+        self.batch_axes = batch_axes
+        self.custom_ops = custom_ops
         self.streams = streams
         self.tensorrt_version = tensorrt_version
 

@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import json
+import logging
 import statistics
+from dataclasses import replace
 from typing import Any
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from airflow_edge_provider.analysis import latency
 from airflow_edge_provider.analysis import layers as layer_analysis
-from airflow_edge_provider.errors import InputError
+from airflow_edge_provider.errors import EdgebenchError, InputError
 from airflow_edge_provider.jobs import Item, JobResult, Outcome
-from airflow_edge_provider.records import Artifact, Comparison, Contrast, Layer, Profile
-from airflow_edge_provider.runtimes.base import RunOptions
+from airflow_edge_provider.records import Artifact, Comparison, Contrast, Profile
+from airflow_edge_provider.runtimes.base import Reading, RunOptions
 from airflow_edge_provider.steps.artifacts import resolve
 from airflow_edge_provider.steps.base import DeviceView, ModelRef, Plan, Source, Step
+from airflow_edge_provider.steps.builds import source_of
 from airflow_edge_provider.steps.subjects import Subject, input_data
 from airflow_edge_provider.steps.workspace import Workspace
+
+log = logging.getLogger(__name__)
 
 _ITEM = "measure"
 _MAX_NAMED_LAYERS = 50  # the record stays small; the full table is a file
@@ -47,14 +52,16 @@ class _MeasureStep(MeasureOptions, Step):
             raise InputError(f"the two models have different formats, {formats}", "compare like with like")
         # A file that does not list its inputs runs on its runtime's own random values.
         data = [
-            input_data(work, artifact, self.inputs, self.shapes)
+            input_data(work, artifact, self.inputs, self.shapes, batch_axes=self.batch_axes)
             if artifact.input_specs or self.inputs
             else None
             for artifact in artifacts
         ]
         subjects = [
-            Subject.prepare(artifact, self, device, each).with_inputs(work, [each.example() if each else {}])
-            for artifact, each in zip(artifacts, data, strict=True)
+            Subject.prepare(artifact, self, device, dataset)
+            .with_inputs(work, [dataset.example() if dataset else {}])
+            .with_libraries(work, self.custom_ops)
+            for artifact, dataset in zip(artifacts, data, strict=True)
         ]
         args = self.model_dump(include={"runs", "processes", "layers", "threshold", "settle_s"})
         args |= {"subjects": [subject.arguments() for subject in subjects], "budget_s": self.compare_budget_s}
@@ -72,11 +79,18 @@ class _MeasureStep(MeasureOptions, Step):
         subjects = [Subject.from_note(work, note) for note in notes["subjects"]]
         outcome = subjects[-1].outcome(result, _ITEM)
         measured = outcome.value["subjects"]
-        read = [
-            _add_profile(work, subject, each, outcome, result)
-            for subject, each in zip(subjects, measured, strict=True)
+        readings = [
+            _read_extras(work, subject, raw, outcome) for subject, raw in zip(subjects, measured, strict=True)
         ]
-        (base, base_layers), (profile, layers) = read[0], read[-1]
+        paired = len(subjects) == 2
+        if paired:
+            readings[0] = _renumbered(*readings)
+            base = _add_profile(work, subjects[0], measured[0], readings[0], outcome, result)
+            base = work.keep(base.model_copy(update={"is_baseline": True, "name": None, "tags": {}}))
+        profile = _add_profile(work, subjects[-1], measured[-1], readings[-1], outcome, result)
+        if not paired:
+            base = profile
+        base_layers, layers = readings[0].layers or [], readings[-1].layers or []
         if notes["baseline"] is None:
             return profile
         if base is profile:
@@ -144,12 +158,68 @@ def _across(processes: list[latency.Process], key: str) -> float | None:
     return statistics.median(values) if values else None
 
 
+def _read_extras(work: Workspace, subject: Subject, measured: dict[str, Any], outcome: Outcome) -> Reading:
+    """Layers and telemetry. What cannot be read is left out with a warning, and the timings stand."""
+    runtime, artifact = subject.runtime, subject.artifact
+    no_layers = measured | {"layers": None}
+    no_telemetry = replace(outcome, value=outcome.value | {"telemetry": {}})
+    attempts = [
+        (measured, outcome, ""),
+        (no_layers, outcome, "the layers"),
+        (measured, no_telemetry, "the GPU telemetry"),
+        (no_layers, no_telemetry, "the layers and the GPU telemetry"),
+    ]
+    cause = ""
+    for raw, part, lost in attempts:
+        try:
+            reading = runtime.read_measurement(artifact, subject.setup, raw, part)
+        except EdgebenchError:  # a verdict on the measurement, such as an accelerator that took no layer
+            raise
+        except Exception as error:
+            log.warning("part of the measurement cannot be read", exc_info=not cause)
+            cause = cause or f"{type(error).__name__}: {error}"[:300]
+        else:
+            return _with_own_names(work, subject, _warned(reading, lost, cause) if lost else reading)
+    return _warned(Reading(), "all but the timings", cause)
+
+
+def _warned(reading: Reading, lost: str, cause: str) -> Reading:
+    return replace(reading, warnings=[*reading.warnings, f"{lost} could not be read: {cause}"])
+
+
+def _with_own_names(work: Workspace, subject: Subject, reading: Reading) -> Reading:
+    if not reading.layers:
+        return reading
+    try:
+        return subject.runtime.name_layers(
+            reading, lambda: work.path(source_of(work, subject.artifact).files["model"])
+        )
+    except Exception as error:
+        log.warning("the layers keep the runtime's names", exc_info=True)
+        return _warned(reading, "the model's own names for its layers", str(error).partition("\n")[0])
+
+
+def _renumbered(baseline: Reading, candidate: Reading) -> Reading:
+    """The baseline's layers under the names that they have in the candidate."""
+    names = layer_analysis.renumbered(baseline.layer_digests, candidate.layer_digests)
+    layers = baseline.layers and [
+        layer.model_copy(update={"name": names.get(layer.name, layer.name)}) for layer in baseline.layers
+    ]
+    fallen = [names.get(name, name) for name in baseline.cpu_fallback_layers]
+    return replace(baseline, layers=layers, cpu_fallback_layers=fallen)
+
+
 def _add_profile(
-    work: Workspace, subject: Subject, measured: dict[str, Any], outcome: Outcome, result: JobResult
-) -> tuple[Profile, list[Layer]]:
-    reading = subject.runtime.read_measurement(subject.artifact, subject.setup, measured, outcome)
-    processes, layers = measured["processes"], reading.layers
+    work: Workspace,
+    subject: Subject,
+    measured: dict[str, Any],
+    reading: Reading,
+    outcome: Outcome,
+    result: JobResult,
+) -> Profile:
+    processes = measured["processes"]
     figures = latency.summarize(processes)
+    layers = reading.layers and layer_analysis.within(reading.layers, figures.median)
     samples = [
         {key: each.get(key) for key in ("blocks", "summary", "load_ms", "first_ms")} for each in processes
     ]
@@ -161,12 +231,15 @@ def _add_profile(
     if layers is not None:
         files["layers"] = work.add_text(json.dumps([layer.model_dump() for layer in layers]), "layers.json")
     state = outcome.value["state"]
-    profile = work.add(
+    return work.add(
         Profile,
-        **subject.record_fields([*outcome.value["warnings"], *reading.warnings]),
+        **subject.record_fields(
+            [*outcome.value["warnings"], *measured.get("warnings", []), *reading.warnings]
+        ),
         files=files,
         latency_ms=figures,
         fps=1000 / figures.median,
+        samples_per_s=subject.samples * 1000 / figures.median if subject.samples else None,
         load_ms=_across(processes, "load_ms") or reading.load_ms,
         first_inference_ms=_across(processes, "first_ms"),
         peak_memory_mb=_across(processes, "peak_memory_mb") or reading.peak_memory_mb,
@@ -179,4 +252,3 @@ def _add_profile(
         device_state={**state["before"], "after": state["after"], **reading.device_state},
         details=reading.details,
     )
-    return profile, layers or []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -26,12 +27,12 @@ class OnnxRuntime(Runtime):
     )
 
     def read_model(self, path: Path) -> ModelFacts:
-        from airflow_edge_provider.runtimes.onnx.graph import read_facts
+        from airflow_edge_provider.runtimes.onnx.graph import facts_of
+        from airflow_edge_provider.runtimes.onnx.ort_format import load_outline
 
-        return read_facts(path)
+        return facts_of(load_outline(path), path)
 
     def set_up(self, artifact: Artifact, options: RunOptions, device: DeviceInfo, shapes: Shapes) -> Setup:
-        self.refuse(options, "streams", "tensorrt_version")
         tied.require_fit(artifact, device)
         installed = self.installed(device)
         available = installed.details["providers"]
@@ -55,7 +56,12 @@ class OnnxRuntime(Runtime):
                 "accelerated": provider != targets.CPU,
                 "watch": provider in NVIDIA,
             },
-            settings={"target": options.target or "cpu", **chosen, "float32_as": session.float32_as},
+            settings={
+                "target": options.target or "cpu",
+                **chosen,
+                "float32_as": session.float32_as,
+                "custom_ops": {},  # the subject lists its libraries here
+            },
             warnings=[f"{provider} computes this fp32 model in {session.float32_as}"] if lowered else [],
         )
 
@@ -89,6 +95,11 @@ class OnnxRuntime(Runtime):
             device_state=state,
             warnings=warnings + fallback_warnings,
         )
+
+    def name_layers(self, reading: Reading, source: Callable[[], Path]) -> Reading:
+        from airflow_edge_provider.runtimes.onnx.layer_names import name_layers
+
+        return name_layers(reading, source())
 
     def fits(self, artifact: Artifact, device: DeviceInfo) -> bool:
         return tied.fits(artifact, device)
