@@ -9,6 +9,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat
 
 from airflow_edge_provider.analysis import words
+from airflow_edge_provider.analysis.gate import NOTHING_COMPARED
 from airflow_edge_provider.records import Accuracy, Artifact, Cell, Contrast, Finding, Profile, Severity
 
 Kind = Literal[
@@ -123,6 +124,16 @@ def of_accuracy(before: Accuracy, after: Accuracy, max_drop: float) -> Iterator[
         yield finding("less_accurate", f"cosine with its FP32 source fell from {figures}")
 
 
+def differs(accuracy: Accuracy) -> bool:
+    """A check also fails where it had nothing to compare, which is no difference."""
+    return not accuracy.passed and NOTHING_COMPARED not in accuracy.reasons
+
+
+def doubts_about_score(accuracy: Accuracy) -> list[str]:
+    """Labels that the reference itself does not meet cannot tell two models apart."""
+    return [text for text in accuracy.warnings if "no better than chance" in text]
+
+
 def of_answers(against_baseline: Accuracy, max_drop: float) -> Iterator[Finding]:
     """A model's outputs against its baseline's, where no labels say which is right.
 
@@ -131,7 +142,7 @@ def of_answers(against_baseline: Accuracy, max_drop: float) -> Iterator[Finding]
     agreement, samples = against_baseline.top1_agreement, words.count(against_baseline.samples, "sample")
     if agreement is not None and round(1 - agreement, 9) > max_drop:
         detail = f"{1 - agreement:.1%} of its answers differ from the baseline's on {samples}"
-    elif not against_baseline.passed:
+    elif differs(against_baseline):
         detail = f"its outputs differ from the baseline's on {samples} ({against_baseline.reasons[0]})"
     else:
         return

@@ -18,6 +18,7 @@ from airflow_edge_provider.records import (
     CellKey,
     Failure,
     Finding,
+    Invocation,
     Loss,
     Measured,
     Profile,
@@ -141,7 +142,7 @@ class CellWork:
         elif baseline:  # the same file
             cell = cell.model_copy(update={"baseline_score": cell.score, "loss": earlier_loss})
         found = [*findings.over_budget(cell, self.spec.budget), *cell.findings]
-        return cell.model_copy(update={"findings": [*found, *self._remarks(profile, accuracy, notes)]})
+        return cell.model_copy(update={"findings": [*found, *self._remarks(profile, invocation, notes)]})
 
     def _compare(
         self,
@@ -166,7 +167,8 @@ class CellWork:
         found += findings.of_footprint(baseline, self.artifact, baseline_profile, profile)
         found += findings.of_placement(baseline_profile, profile)
         baseline_score, agreement = _figures(before).get("score"), None
-        if accuracy.verified and (baseline_score is None or accuracy.score is None):
+        scored = None not in (baseline_score, accuracy.score) and not findings.doubts_about_score(before)
+        if accuracy.verified and not scored:
             answers = self._answers(baseline, notes, result)
             found += findings.of_answers(answers, max_drop)
             agreement = answers.top1_agreement
@@ -193,20 +195,26 @@ class CellWork:
             return compare_outputs(_one_by_one(before), _one_by_one(after), limits)
         return compare_outputs(before, after, limits)
 
-    def _remarks(self, profile: Profile, accuracy: Accuracy, notes: dict[str, Any]) -> list[Finding]:
-        remarks = []
+    def _remarks(self, profile: Profile, invocation: Invocation, notes: dict[str, Any]) -> list[Finding]:
+        accuracy, remarks = invocation.accuracy, []
+        assert accuracy
         if notes["unusable"]:
             remarks.append(no_verdict(notes["unusable"], self.artifact))
         if is_unchecked_int8(self.artifact):
             remarks.append(
                 finding("unverified", "its accuracy was never checked on real data; give it calibration")
             )
-        elif not accuracy.passed:
+        elif findings.differs(accuracy):
             remarks.append(
                 finding("unverified", f"it differs from its source on random data: {accuracy.reasons[0]}")
             )
+        doubts = findings.doubts_about_score(accuracy)
+        remarks += [finding("unverified", text) for text in doubts]
+        warnings = dict.fromkeys([*profile.warnings, *(invocation.warnings if accuracy.verified else [])])
         return remarks + [
-            finding("note", text) for text in profile.warnings if not text.startswith("unverified")
+            finding("note", text)
+            for text in warnings
+            if text not in doubts and not text.startswith("unverified")
         ]
 
 

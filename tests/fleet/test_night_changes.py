@@ -20,7 +20,7 @@ def classifier(path, wrong, batch="N"):
     answers = (np.arange(SAMPLES) + (np.arange(SAMPLES) < wrong)) % 4
     node = helper.make_node("MatMul", ["x", "w"], ["logits"])
     tensors = [models.tensor("x", [batch, SAMPLES])], [models.tensor("logits", [batch, 4])]
-    return models.save(path, [node], *tensors, {"w": np.eye(4, dtype=np.float32)[answers] + 5})
+    return models.save(path, [node], *tensors, {"w": np.eye(4, dtype=np.float32)[answers] + 5.25})
 
 
 def validation(tmp_path, labelled):
@@ -57,6 +57,16 @@ def test_without_labels_a_retrained_models_answers_are_compared_with_its_baselin
         "answers changed: 15.0% of its answers differ from the baseline's on 200 samples" in tonight.summary
     )
     assert words.cell_accuracy(cell) == "85.0% agree with baseline"
+
+
+def test_labels_that_no_model_meets_are_named_and_do_not_hide_changed_answers(store, tmp_path):
+    options = validation(tmp_path, labelled=False)
+    shuffled = np.random.default_rng(0).integers(0, 4, SAMPLES)
+    np.savez(options["validation"], x=np.eye(SAMPLES, dtype=np.float32), labels=shuffled)
+    night(store, classifier(tmp_path / "a.onnx", 0), **options)
+    (cell,) = night(store, classifier(tmp_path / "b.onnx", 30), **options).cells
+    assert "no better than chance" in detail(cell, "unverified")
+    assert detail(cell, "answers_changed").startswith("15.0% of")
 
 
 def test_accuracy_lost_over_promotions_fails_the_night_until_it_is_accepted(store, tmp_path, cli):
@@ -107,6 +117,7 @@ def test_a_change_of_shapes_is_a_finding_with_its_effect_and_not_the_devices(sto
     [
         ({"threads": 7}, "threads 7 -> 1"),
         ({"target": "gpu", "provider": "CUDAExecutionProvider"}, "target gpu -> cpu"),
+        ({"custom_ops": {"ops.so": "ab"}}, 'custom_ops {"ops.so": "ab"} -> {}'),
         ({"provider_options": {"use_arena": "0"}}, 'target_options {"use_arena": "0"} -> {}'),
     ],
 )

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from airflow_edge_provider.analysis import findings, words
 from airflow_edge_provider.analysis import night as judging
 from airflow_edge_provider.analysis.findings import Budget, finding
+from airflow_edge_provider.analysis.gate import NOTHING_COMPARED
 from airflow_edge_provider.records import Accuracy, Night, Profile
 from airflow_edge_provider.report import formats
 from airflow_edge_provider.report.night import judged
@@ -89,6 +90,7 @@ def test_a_figure_is_printed_on_its_own_side_of_the_limit(value, limit):
     ("figures", "expected"),
     [
         ({"top1_agreement": 0.98}, None),
+        ({"passed": False, "reasons": [NOTHING_COMPARED]}, None),
         ({"top1_agreement": 0.97}, "3.0% of its answers differ"),
         ({"passed": False, "reasons": ["output 'depth': cosine 0.5"]}, "(output 'depth': cosine 0.5)"),
     ],
