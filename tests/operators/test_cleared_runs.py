@@ -32,12 +32,12 @@ def leave_xcoms(artifact, uri, night, run_id=None):
         XCom.set(key=key, value=value, dag_id="cleared", task_id=task_id, run_id=run_id)
     return uri
 
-def cells_task(task_id, source, **more):
+def cells_task(task_id, *chain, **more):
     spec = dict(model="net", device=task_id, variant="fp32")
-    cells = CellsOperator(
-        task_id=task_id, cells=[spec], options=[QUICK], chains=[[source.task_id]], night_cells=2, **more
+    chains = [[source.task_id for source in chain]]
+    return chain[-1] >> CellsOperator(
+        task_id=task_id, cells=[spec], options=[QUICK], chains=chains, night_cells=2, **more
     )
-    return source >> cells
 
 with DAG("cleared") as dag:
     good = ops.ExportOnnxOperator(task_id="good", model=MODEL)
@@ -55,7 +55,7 @@ with DAG("cleared") as dag:
     old_report >> ops.RegressionGateOperator(task_id="old_gate", **always)
     quick = {key: value for key, value in QUICK.items() if key != "threads"}
     [
-        cells_task("phone", build, device="local", **always),
+        cells_task("phone", broken, build, device="local", **always),
         cells_task("board", good, device="{{ 'LOCAL' | lower }}", deferrable=True),
         ops.ProfileOperator(task_id="never_ran", model=build.output),
         ops.ProfileOperator.partial(task_id="sweep", model=good.output, **quick).expand(threads=[2, 1]),
