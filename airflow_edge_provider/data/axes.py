@@ -114,14 +114,25 @@ def input_axes(
         default=(0, None),
     )
     recurrent = any(axes[name] or is_time(wanted[0]) for name, wanted in ranked.items())
+    # The other dynamic dimensions of the inputs that are cut, such as the length of a sentence.
+    lengths = {
+        (dimension, shapes[name][axis])
+        for name, wanted in ranked.items()
+        if (first := axes[name]) is not None and wanted[first] != shapes[name][first]
+        for axis, dimension in enumerate(wanted)
+        if axis != first and not _is_fixed(dimension)
+    }
     for name, wanted in ranked.items():
         shape = shapes[name]
         if name in hints.axes or wanted[0] != shape[0]:
             continue
         inner = range(1, len(shape))
-        dynamic = [axis for axis in inner if not _is_fixed(wanted[axis]) and not is_time(wanted[axis])]
-        unnamed = [axis for axis in dynamic if is_unnamed(wanted[axis])]
         stretched = [axis for axis in inner if _is_fixed(batch) and wanted[axis] == batch != shape[axis]]
+        dynamic = [axis for axis in inner if not _is_fixed(wanted[axis]) and not is_time(wanted[axis])]
+        # As in position ids of [1, length], which are broadcast to every sample.
+        borrowed = [axis for axis in dynamic if shape[0] == 1 and (wanted[axis], shape[axis]) in lengths]
+        dynamic = [axis for axis in dynamic if axis not in borrowed or is_unnamed(wanted[axis])]
+        unnamed = [axis for axis in dynamic if is_unnamed(wanted[axis]) and axis not in borrowed]
         matches = [axis for axis in (*dynamic, *stretched) if shape[axis] == count]
         if len(matches) == 1 and matches[0] in (*unnamed, *stretched):
             axes[name] = matches[0]

@@ -143,7 +143,7 @@ class Runtime(ABC):
             raise InputError(f"{device.name} has no usable {self.title}{why}", self.install_remedy)
         return info
 
-    def refuse(self, options: RunOptions, *names: str) -> None:
+    def refuse(self, options: RunOptions) -> None:
         """Fail on an option that this runtime lacks, since ignoring it would measure something else."""
         for name in refused_options(self.name):
             if getattr(options, name):

@@ -54,6 +54,8 @@ def opened(tmp_path_factory):
         ([["num_frames", 4]], [(6, 50, 4)], {}, 6, [(50, 4)]),
         ([["time", 4], [2, 1, 8]], [(50, 4), (2, 1, 8)], {}, 1, [(50, 4), (2, 1, 8)]),
         ([["N", 3], [1, "gallery", 3]], [(5, 3), (1, 9, 3)], {}, 5, [(1, 3), (1, 9, 3)]),
+        ([[None, None], [1, None]], [(5, 9), (1, 9)], {}, 5, [(1, 9), (1, 9)]),
+        ([["N", "W"], [1, "W"]], [(5, 5), (1, 5)], {}, 5, [(1, 5), (1, 5)]),
         ([[None, None, 4]], [(7, 3, 4)], {"a": 1}, 3, [(7, 1, 4)]),
         ([[None, 4]], [(7, 4)], {"a": None}, 1, [(7, 4)]),
         ([["time", 4]], [(7, 4)], {"a": 0}, 7, [(1, 4)]),
@@ -85,6 +87,11 @@ def test_samples_are_cut_along_their_own_axis(opened, inputs, sizes, stated, sam
 def test_an_unclear_or_wrong_axis_is_refused(opened, shape, size, stated, message):
     with pytest.raises(InputError, match=message):
         opened(model({"a": ["N", 3], "b": shape}), {"a": (5, 3), "b": size}, stated)
+
+
+def test_a_length_that_equals_the_number_of_samples_is_unclear(opened):
+    with pytest.raises(InputError, match="unclear which axis of input 'b'"):
+        opened(model({"a": [None, None], "b": [1, None]}), {"a": (5, 5), "b": (1, 5)})
 
 
 def test_colour_channels_are_not_taken_for_samples(opened):
