@@ -11,7 +11,8 @@ from itertools import pairwise
 
 from pydantic import Field
 
-from airflow_edge_provider.records import Cell, CellKey, Night, Record, Value
+from airflow_edge_provider.analysis.night import promote_commands
+from airflow_edge_provider.records import CellKey, Night, Record, Value
 from airflow_edge_provider.report import promotions
 from airflow_edge_provider.report.reader import NightHead, NotFoundError, Reader, fleet_of
 from airflow_edge_provider.store.history import superseded_by
@@ -67,9 +68,15 @@ class NightView(Value):
         return next((acceptance.at for acceptance in self.accepted if acceptance.key == cell.key), None)
 
     @property
-    def unaccepted(self) -> list[Cell]:
+    def commands(self) -> dict[str, str]:
+        """What would accept the changes that are not accepted yet, each with its model."""
         accepted = {acceptance.key for acceptance in self.accepted}
-        return [cell for cell in self.night.cells if cell.key not in accepted]
+        return {
+            command: cell.model
+            for cell in self.night.cells
+            if cell.key not in accepted
+            for command in promote_commands(self.night.cells, cell)
+        }
 
 
 def _overdue(nights: Sequence[NightHead]) -> bool:

@@ -70,7 +70,7 @@ def _with_device_names(rows: Iterator[Row], nights: Iterator[Row]) -> Iterator[R
     night = next(nights, None)
 
     def task_of(row: Row) -> tuple[str, ...]:
-        return row.get("dag_id", ""), row.get("task_id", row["id"]), row.get("device", "")
+        return row.get("dag_id", ""), row.get("task_id") or row["id"], row.get("device", "")
 
     for day, same_day in groupby(rows, key=lambda row: age_key(row["id"])[:8]):
         while night and age_key(night["id"]) >= day:

@@ -160,9 +160,10 @@ def test_each_task_links_to_its_result(platform):
         expect(frame.locator("h1")).to_have_text("Profile of <!channel> on local")
         frame.get_by_role("link", name="over the nights").click()
         expect(frame.locator("h1")).to_have_text("<!channel> fp32 on worker: over budget")
-        for unstored in ("fleet.channel.fp32_on_gone", "fleet.gate"):
-            page.goto(link(unstored))
-            expect(frame.locator("h1")).to_have_text("2 of 2 cells failed")
+        page.goto(link("fleet.channel.fp32_on_gone"))
+        expect(frame.locator("h1")).to_have_text("Failure of <!channel> on gone")
+        page.goto(link("fleet.gate"))
+        expect(frame.locator("h1")).to_have_text("2 of 2 cells failed")
 
 
 def test_a_backend_with_tags_gets_the_names_as_tags(store):

@@ -135,7 +135,9 @@ def site(tmp_path_factory, migrated_database, s3):
 
 @contextmanager
 def visit(site, address, width=1400):
-    """A browser that opens an address while signed out, and signs in. Yields its page and Airflow's frame."""
+    """A browser that signs in and reaches an address. Yields its page and Airflow's frame."""
+    if not address.startswith("/edgebench"):  # Airflow's own pages would only load twice to get there
+        address = f"/auth/login?next=/airflow{quote(address)}"
     with chromium(color_scheme="light") as page:
         page.set_viewport_size({"width": width, "height": 900})
         page.goto(site.url + address)
@@ -221,7 +223,7 @@ def test_another_dags_nights_are_in_no_page_of_ones_own(site):
 
 
 def test_a_person_logs_in_and_follows_a_slower_cell_to_its_layers(site):
-    with visit(site, "/auth/login") as (page, frame):
+    with visit(site, "/") as (page, frame):
         page.get_by_role("link", name="Edgebench").click()
         expect(frame.locator("h1")).to_have_text("3 of 18 cells failed")
 
@@ -292,18 +294,18 @@ def test_a_reload_keeps_the_night_its_filter_and_the_way_back(site):
 def test_a_copied_link_leads_through_the_login_and_one_cut_short_says_so(site):
     night = site.nights["vision"]
     address = f"/edgebench/records/{night.id}/cell?model=resnet50&device=pi5&variant=int8"
-    with visit(site, address, width=1024) as (page, frame):
+    with visit(site, address, width=960) as (page, _):  # what Airflow's frame leaves of 1024
         expect(page.locator("h1")).to_have_text("resnet50 int8 on pi5: ok")
-        page.goto(f"{site.url}/plugin/edgebench/airflow{address[:-16]}")
-        expect(frame.locator(".banner")).to_contain_text("check that you have all of it")
+        page.goto(f"{site.url}{address[:-16]}")
+        expect(page.locator(".banner")).to_contain_text("check that you have all of it")
 
         Nights(site.store.for_project("long"), "speech", text="x" * 200, connection="ssh_{}").add(
             CELLS[:1], {CELLS[0]: "failed"}, days_ago=3
         )
-        page.goto(f"{site.url}/plugin/edgebench/airflow/edgebench/runs?project=long")
-        expect(frame.locator(".runs")).to_contain_text("xxx")
-        assert frame.locator(".scroll").evaluate("box => box.scrollWidth <= box.clientWidth")
-        assert frame.get_by_role("link", name="resnet50").first.bounding_box()["height"] < 25
+        page.goto(f"{site.url}/edgebench/runs?project=long")
+        expect(page.locator(".runs")).to_contain_text("xxx")
+        assert page.locator(".scroll").evaluate("box => box.scrollWidth <= box.clientWidth")
+        assert page.get_by_role("link", name="resnet50").first.bounding_box()["height"] < 25
 
 
 def test_a_task_that_failed_before_its_job_links_to_its_cause_and_a_run_shows_its_state(site):
@@ -318,8 +320,10 @@ def test_a_task_that_failed_before_its_job_links_to_its_cause_and_a_run_shows_it
             "offline": "Failure of net on gone.*offline.*Remedy",
             "templated": "The task templated stored no record",
         }.items():
-            page.goto(
-                site.api("GET", f"{path}/taskInstances/{task_id}/links")["extra_links"]["Edgebench result"]
+            links = site.api("GET", f"{path}/taskInstances/{task_id}/links")["extra_links"]
+            frame.locator("html").evaluate(  # as Airflow does, without loading all of its UI again
+                "(_, address) => location.replace(address)",
+                links["Edgebench result"].removeprefix(f"{site.url}/plugin/edgebench"),
             )
             expect(frame.locator("header")).to_have_text(re.compile(says, re.S))
         assert site.get("admin", "/", format="json").json()["problems"] == []

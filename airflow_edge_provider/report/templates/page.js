@@ -103,9 +103,9 @@ function offerFilter() {
   filterMatrix(search.value, onlyAttention.checked);
 }
 
+document.addEventListener("DOMContentLoaded", offerFilter);
 nameTheNight();
 if (outer) {
   followAirflowTheme();
   if (outer.location.pathname.includes("/plugin/edgebench")) useAirflowHistory();
 }
-document.addEventListener("DOMContentLoaded", offerFilter);
