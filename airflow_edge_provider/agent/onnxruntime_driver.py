@@ -10,7 +10,6 @@ import functools
 import json
 import os
 import re
-import statistics
 import time
 from bisect import bisect_right
 from pathlib import Path
@@ -256,7 +255,10 @@ def read_trace(session: Any) -> list[dict[str, Any]]:
 
 
 def summarize_trace(events: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Each node's median time per run. A trace is megabytes, so it is reduced before it travels."""
+    """Each node's shortest time in a run: other load adds to single layers, and would be blamed on them.
+
+    A trace is megabytes, so it is reduced before it travels.
+    """
     starts = sorted(event["ts"] for event in events if event.get("name") == "model_run")
     skipped = _SKIPPED_RUNS if len(starts) > _SKIPPED_RUNS else 0
     nodes: dict[tuple[str, str, str], list[float]] = {}
@@ -276,6 +278,6 @@ def summarize_trace(events: list[dict[str, Any]]) -> list[dict[str, Any]]:
         if key[1] in _CONTROL_FLOW:
             around.append((event["ts"] + event["dur"], times))
     return [
-        {"name": name, "op_type": op_type, "provider": provider, "ms": max(statistics.median(times), 0) / 1e3}
+        {"name": name, "op_type": op_type, "provider": provider, "ms": max(min(times), 0) / 1e3}
         for (name, op_type, provider), times in nodes.items()
     ]

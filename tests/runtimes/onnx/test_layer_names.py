@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from onnx import helper
 
+from airflow_edge_provider.agent.onnxruntime_driver import summarize_trace
 from airflow_edge_provider.analysis.layers import renumbered
 from airflow_edge_provider.records import Profile
 from airflow_edge_provider.steps.profile import CompareStep, ProfileStep
@@ -123,6 +124,22 @@ def test_fusions_that_keep_no_name_are_placed_by_their_order(store, tmp_path):
         "a/norm",
         "b/norm",
     ]
+
+
+def test_a_layer_that_other_load_interrupts_in_most_runs_keeps_its_own_time():
+    events, args = [], {"op_name": "Conv", "provider": "CPU"}
+    for run, microseconds in enumerate([100, 100, 5000, 1000, 5000, 5000]):  # the first two are left out
+        events += [
+            {"name": "model_run", "ts": run * 10_000, "dur": 9000},
+            {
+                "cat": "Node",
+                "name": "a_kernel_time",
+                "ts": run * 10_000 + 1,
+                "dur": microseconds,
+                "args": args,
+            },
+        ]
+    assert [row["ms"] for row in summarize_trace(events)] == [1]
 
 
 def test_a_name_that_is_no_number_is_trusted_over_the_structure():

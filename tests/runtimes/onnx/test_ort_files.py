@@ -9,6 +9,7 @@ from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.runtimes.onnx.runtime import RUNTIME
 from airflow_edge_provider.steps.invoke import InvokeStep
 from airflow_edge_provider.steps.profile import ProfileStep
+from airflow_edge_provider.steps.quantize import QuantizeStep
 from tests.support.cells import QUICK
 
 
@@ -32,6 +33,11 @@ def test_it_is_profiled_and_checked_against_its_source(run_step, ort_file, cnn, 
     assert {"conv0", "conv1", "classifier"} <= {layer.name for layer in profile.slowest_layers}
     accuracy = run_step(InvokeStep.of(model=ort_file, inputs=images, reference=cnn)).accuracy
     assert accuracy.passed and accuracy.verified and accuracy.max_diff < 1e-4
+
+
+def test_it_cannot_be_converted_and_the_error_says_what_can(run_step, ort_file, images):
+    with pytest.raises(InputError, match=r"(?s)\.ort format.*Remedy: give the"):
+        run_step(QuantizeStep.of(model=ort_file, calibration=images))
 
 
 def test_a_damaged_file_is_read_or_refused_but_never_a_traceback(ort_file):
