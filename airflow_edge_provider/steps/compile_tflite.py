@@ -64,6 +64,8 @@ class TfliteStep(Step, DataOptions, AccuracyOptions):
     )
 
     def plan(self, work: Workspace, device: DeviceView) -> Artifact:
+        from airflow_edge_provider.runtimes.onnx.graph import load_graph
+
         source = resolve(work, self.model, ["onnx"])
         if self.precision == "int8" and not self.calibration:
             raise InputError("int8 needs calibration data", "give calibration: a hundred or so real samples")
@@ -99,11 +101,13 @@ class TfliteStep(Step, DataOptions, AccuracyOptions):
         # A metric is code, whose changes no key can see.
         if not self.metric and (cached := cached_artifact(work, key, source, build=build)):
             return cached
+        onnx_file = work.path(source.files["model"])
+        load_graph(onnx_file)  # refuses an .ort file, which only ONNX Runtime reads
         converter = Converter(self.python, folder)
         versions = converter.versions(*tools)
         with worker_lock():
             path, accuracy, details = self._convert(
-                converter, folder, work.path(source.files["model"]), source, specs, checked_on, calibration
+                converter, folder, onnx_file, source, specs, checked_on, calibration
             )
         if held_out:
             details["held_out"] = held_out

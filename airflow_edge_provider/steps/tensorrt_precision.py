@@ -125,12 +125,14 @@ def _in_precision(work: Workspace, step: TensorrtStep, source: Artifact, version
 
 def graph_file(work: Workspace, prepared: Prepared, version: Version) -> Blob:
     """The ONNX file that goes to the device."""
-    blob = prepared.model.files["model"]
-    if not (prepared.converter or prepared.rewrites):
-        return blob
+    from airflow_edge_provider.runtimes.onnx.graph import load_graph
     from airflow_edge_provider.runtimes.tensorrt.graphs import write_half
     from airflow_edge_provider.runtimes.tensorrt.lowering import write_lowered
 
+    blob = prepared.model.files["model"]
+    if not (prepared.converter or prepared.rewrites):
+        load_graph(work.path(blob))  # refuses an .ort file, which only ONNX Runtime reads
+        return blob
     path, external_weights = work.folder() / "model.onnx", len(blob.parts) > 1
     if prepared.rewrites:
         log.info("rewriting the graph for TensorRT %d.%d: %s", *version[:2], ", ".join(prepared.rewrites))

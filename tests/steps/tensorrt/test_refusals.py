@@ -1,10 +1,12 @@
 """Mistakes that trtexec would pass, or report only after a long build."""
 
 import numpy as np
+import onnxruntime
 import pytest
 from onnx import TensorProto, helper
 
 from airflow_edge_provider.errors import InputError
+from airflow_edge_provider.steps.compile_tflite import TfliteStep
 from tests.standins import trtexec_models as models
 
 
@@ -129,3 +131,13 @@ def test_one_dimension_with_two_sizes(jetson):
 def test_an_install_that_cannot_work(jetson, settings, message):
     jetson.trtexec.configure(**settings)
     assert message in refused(jetson)
+
+
+def test_an_ort_file_is_refused_by_both_compilers(jetson):
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = model = str(jetson.folder / "net.ort")
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    onnxruntime.InferenceSession(jetson.model, options)
+    assert ".ort format" in refused(jetson, model=model)
+    with pytest.raises(InputError, match=r"\.ort format"):
+        jetson.run(TfliteStep.of(model=model))

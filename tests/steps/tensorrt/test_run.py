@@ -49,7 +49,7 @@ def test_every_version_gives_the_same_profile(jetson, version):
         "name": "conv0",
         "op_type": "CaskConvolution",
         "compute_unit": "GPU",
-        "ms": 0.5,
+        "ms": pytest.approx(0.5 * 1.35 / 1.5, rel=0.002),  # the layers add up to 1.5 ms, scaled to the median
     }
     assert profile.layers_by_compute_unit == {"GPU": 5}
     assert profile.settings["shapes"] == {"image": [2, 3, 8, 8]}

@@ -1,0 +1,171 @@
+"""Every option is honoured or refused. A new option fails here until it has its value."""
+
+import time
+
+import numpy as np
+import pytest
+
+from airflow_edge_provider.agent import litert_log, litert_phone
+from airflow_edge_provider.agent.litert_adb import Adb
+from airflow_edge_provider.analysis import accuracy
+from airflow_edge_provider.analysis.gate import AccuracyOptions
+from airflow_edge_provider.cli.phones import open_phone
+from airflow_edge_provider.devices.addresses import direct_device
+from airflow_edge_provider.devices.blocking import BlockingDevice
+from airflow_edge_provider.errors import InputError
+from airflow_edge_provider.runtimes.options import refused_options
+from airflow_edge_provider.steps.compile_tensorrt import TensorrtStep
+from airflow_edge_provider.steps.compile_tflite import TfliteStep
+from airflow_edge_provider.steps.profile import MeasureOptions, ProfileStep
+from airflow_edge_provider.steps.workspace import Workspace
+from tests.agent.test_litert_log import TIMINGS
+from tests.standins import trtexec
+from tests.standins import trtexec_models as models
+from tests.standins.device_farm import device_farm  # noqa: F401
+from tests.standins.tflite_models import WIDTH, write_tflite
+from tests.steps.tensorrt.conftest import RANGE, jetson  # noqa: F401
+
+LIMITS = {"min_agreement": 0.5, "min_cosine": 0.8, "max_relative_error": 0.7, "max_accuracy_drop": 0.3}
+LIMITS |= {"metric": lambda outputs, labels: 1.0}
+
+
+@pytest.fixture
+def board(jetson):  # noqa: F811
+    return jetson
+
+
+def job_of(step, store, device, folder):
+    """All that the device would be sent."""
+    plan = step.plan(Workspace(store, folder), device)
+    return [item.args for item in plan.items], [blob.sha256 for blob in plan.files]
+
+
+@pytest.mark.parametrize("place", ["onnxruntime", "tensorrt", "litert", "phone"])
+def test_a_run_option_changes_the_job_or_is_refused_by_name(place, board, store, tmp_path, request):
+    runtime, device = place, direct_device("local")
+    model, name, shape = board.model, "image", [3, *models.SAMPLE]
+    if place == "tensorrt":
+        model = board.compile()
+    elif place != "onnxruntime":
+        model, name, shape = write_tflite(tmp_path / "m.tflite", dynamic=True), "pixels:0", [3, WIDTH]
+    if place == "phone":
+        arn = request.getfixturevalue("device_farm").project_arn
+        runtime, device = "litert", open_phone("Samsung Galaxy S24", project_arn=arn)
+    np.savez(tmp_path / "data.npz", **{name: np.full(shape, 0.5, np.float32)})
+    (tmp_path / "ops.so").write_bytes(b"\x7fELF")
+    values = {
+        "target": "npu",
+        "target_options": {"use_xnnpack": False},
+        "threads": 77,
+        "shapes": {name: shape},
+        "batch_axes": {name: None},
+        "custom_ops": [tmp_path / "ops.so"],
+        "streams": 2,
+        "tensorrt_version": "8.6",
+        "inputs": tmp_path / "data.npz",
+        "runs": 7,
+        "processes": 7,
+        "layers": False,
+        "threshold": 0.3,
+        "compare_budget_s": 7,
+        "settle_s": 7,
+    }
+    assert values.keys() == MeasureOptions.model_fields.keys()
+    refused = set()
+    with BlockingDevice(device) as view:
+        for option, value in values.items():
+            usual = {"model": model, "inputs": values["inputs"] if option == "batch_axes" else None}
+            before = job_of(ProfileStep.of(**usual), store, view, tmp_path)
+            try:
+                after = job_of(ProfileStep.of(**usual | {option: value}), store, view, tmp_path)
+            except InputError as error:
+                assert option.removesuffix("_options") in str(error), option
+                refused |= {option} if "does not apply" in error.cause else set()
+            else:
+                assert after != before, option
+    assert refused == set(refused_options(runtime))
+
+
+def test_a_phone_reads_every_argument_of_its_measurement(board, store, tmp_path, monkeypatch):
+    read = set()
+
+    class Watched(dict):
+        def __getitem__(self, key):
+            read.add(key)
+            return super().__getitem__(key)
+
+    first, second = (write_tflite(tmp_path / f"{op}.tflite", [op]) for op in ("TANH", "FLOOR"))
+    with BlockingDevice(direct_device("local")) as view:
+        (args,), _ = job_of(ProfileStep.of(model=first, baseline=second), store, view, tmp_path)
+    monkeypatch.setattr(Adb, "run", lambda *_, **__: ("", 1))
+    monkeypatch.setattr(litert_phone.Bench, "_stage", lambda *_: [])
+    monkeypatch.setattr(litert_phone.Bench, "_run", lambda *_: litert_log.parse(TIMINGS))
+    litert_phone.Bench(Adb(time.monotonic() + 60), tmp_path, tmp_path).measure(Watched(args), tmp_path, 60)
+    assert read == args.keys()
+
+
+@pytest.fixture
+def gates(monkeypatch):
+    """The limits of each accuracy check so far."""
+    seen, compare = [], accuracy.compare_outputs
+
+    def watched(reference, candidate, gate, **options):
+        seen.append({name: getattr(gate, name) for name in AccuracyOptions.model_fields})
+        return compare(reference, candidate, gate, **options)
+
+    monkeypatch.setattr(accuracy, "compare_outputs", watched)
+    return seen
+
+
+def test_every_option_of_compile_tensorrt_has_its_effect(board, gates, monkeypatch):
+    old = trtexec.install(board.folder / "old", "8.6.2")
+    monkeypatch.setenv("PATH", str(old.path.parent), prepend=":")
+    (plugin := board.folder / "fancy.so").write_text("Fancy")
+    options = {
+        "model": board.model,
+        "precision": "int8",
+        "calibration_cache": models.calibration_cache(board.folder / "scales.cache", board.model),
+        "validation": models.images(board.folder / "five.npz", 5),
+        "shapes": RANGE,
+        "batch_axes": {"scores": None},
+        "workspace_mb": 77,
+        "dla_core": 1,
+        "plugins": [plugin],
+        "tensorrt_version": "10.3",
+        "trtexec_args": ["--noTF32"],
+        **LIMITS,
+    }
+    assert {*options, "calibration", "gpu_fallback"} == TensorrtStep.model_fields.keys()
+    engine = board.compile(**options)
+    (build,) = board.builds
+    wanted = ["--int8", "--calib=", "--maxShapes=image:8x", "--memPoolSize=workspace:77", "--useDLACore=1"]
+    for start in (*wanted, "--staticPlugins=", "--noTF32"):
+        assert any(flag.startswith(start) for flag in build), start
+    assert (old.calls("--onnx"), gates, engine.accuracy.samples) == ([], [LIMITS], 5)
+    assert engine.details["batch_axes"]["scores"] is None
+
+    with BlockingDevice(direct_device("local")) as view:
+        step = TensorrtStep.of(**options | {"gpu_fallback": False})
+        (args,), _ = job_of(step, board.store, view, board.folder)
+    assert "--allowGPUFallback" in build and "--allowGPUFallback" not in args["flags"]
+    others = {"calibration": board.data, "validation": None}
+    assert board.compile(**options | others).accuracy.samples == 16
+
+
+def test_every_option_of_compile_tflite_has_its_effect(board, gates):
+    options = {
+        "model": board.model,
+        "precision": "int8",
+        "calibration": board.data,
+        "validation": models.images(board.folder / "six.npz", 6),
+        "shapes": {"image": [2, *models.SAMPLE]},
+        "batch_axes": {"image": 0, "scores": 0},
+        **LIMITS,
+    }
+    assert {*options, "python"} == TfliteStep.model_fields.keys()
+    artifact = board.run(TfliteStep.of(**options))
+    assert (artifact.precision, artifact.input_specs[0].shape[0], artifact.accuracy.samples) == ("int8", 2, 6)
+    assert gates == [LIMITS]
+    for option, value in {"python": "/no/python", "calibration": "/no/data", "batch_axes": {"no": 0}}.items():
+        with pytest.raises(InputError, match=r"/no/|names 'no'"):
+            board.run(TfliteStep.of(**options | {option: value}))
