@@ -106,7 +106,8 @@ def changed_facts(before: Profile, after: Profile) -> list[str]:
 
 def changed_settings(before: Profile, after: Profile) -> dict[str, str]:
     """The run options that differ, each in words. One that an older release did not record is left out."""
-    was, now = ({"custom_ops": {}} | run.settings for run in (before, after))  # recorded only where set
+    unset: dict[str, Any] = {"custom_ops": {}}  # recorded only where set
+    was, now = unset | before.settings, unset | after.settings
     ignored = set(_CHOSEN_BY_DEVICE)
     if all(
         run.device and run.settings.get("threads") == run.device.hardware.get("cores")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 from typing import Any
 
 from airflow_edge_provider.analysis import words
@@ -10,6 +11,7 @@ from airflow_edge_provider.cli.output import print_json, print_line, print_pairs
 from airflow_edge_provider.records import (
     Accuracy,
     Artifact,
+    Cell,
     Comparison,
     Contrast,
     Failure,
@@ -19,6 +21,8 @@ from airflow_edge_provider.records import (
     Profile,
     Record,
 )
+
+_WIDE_TERMINAL = 140  # columns that the full table of cells needs
 
 
 def _accuracy(accuracy: Accuracy | None) -> str | None:
@@ -118,11 +122,35 @@ def tags_of(record: Record) -> str:
     return " ".join(f"{key}={value}" for key, value in record.tags.items())
 
 
+def _short_row(cell: Cell) -> list[str | None]:
+    outcome, *_, best = words.cell_row(cell)
+    latency = [
+        words.ms(cell.median_ms),
+        words.throughput(cell.samples_per_s),
+        words.run_settings(cell.shapes, cell.threads),
+    ]
+    return [
+        outcome,
+        f"{cell.label} (best)" if best else cell.label,
+        "\n".join(filter(None, latency)) or None,
+        words.cell_change(cell),
+        words.cell_accuracy(cell),
+    ]
+
+
+def _print_cells(cells: list[Cell]) -> None:
+    """A narrow terminal would break the words of the full table, so it gets fewer columns."""
+    if shutil.get_terminal_size(fallback=(_WIDE_TERMINAL, 0)).columns >= _WIDE_TERMINAL:
+        print_table(words.CELL_HEADER, map(words.cell_row, cells))
+    else:
+        print_table(("outcome", "cell", "median", "against baseline", "accuracy"), map(_short_row, cells))
+
+
 def print_record(record: Record, as_json: bool) -> None:
     if as_json:
         print_json(record.to_dict())
     elif isinstance(record, Night):
-        print_table(words.CELL_HEADER, map(words.cell_row, record.cells))
+        _print_cells(record.cells)
         print_line(f"\n{record.summary}")
         print_line(f"Report: {record.report_uri}")
     else:

@@ -30,11 +30,16 @@ def test_a_cell_that_lost_accuracy_says_so_first_in_every_table(store, cli):
     night = judged(night_record(store, [worse]), {})
     store.put(night)
     assert night.summary.startswith("default: night failed. 1 cell: 1 less accurate.")
-    terminal, markdown = cli("show", night.id).stdout, formats.render(night, "md")
+    terminal, markdown = cli("show", night.id, env={"COLUMNS": "200"}).stdout, formats.render(night, "md")
     rows = terminal.splitlines()[1], words.cell_table(night.cells)[1], markdown.splitlines()[-1].strip("| ")
     for row in rows:
         assert row.startswith("less accurate") and "agree" not in row
         assert all(text in row for text in ("score 0.82, baseline 0.97", "1,460", "x 32x3, 2 threads"))
+    narrow = cli("show", night.id, env={"COLUMNS": "80"}).stdout
+    assert narrow.splitlines()[1].startswith("less accurate  net fp32 on board  21.9 ms")
+    assert all(
+        text in narrow for text in ("score 0.82, baseline 0.97", "1,460 samples/s", "x 32x3, 2 threads")
+    )
     (row,) = csv.DictReader(io.StringIO(formats.render(night, "csv")))
     assert next(iter(row.items())) == ("outcome", "less_accurate")
     assert (row["status"], row["baseline_score"], row["shapes"]) == ("ok", "0.97", "x 32x3")
