@@ -73,10 +73,11 @@ class NightStep(Step):
         )
 
     def _has_other_nights(self, store: Store, run: Run) -> bool:
+        cells = self.cells[:10]  # any one would do, and a missing index is costly to rebuild
         runs = chain(
             ((night.get("dag_id"), night["run_id"]) for night in store.shelf("night").rows()),
             # The cells' indexes outlive the nights that gc prunes.
-            ((point.dag_id, point.run_id) for cell in self.cells for point in recent(store, cell)),
+            ((point.dag_id, point.run_id) for cell in cells for point in recent(store, cell)),
         )
         return any(dag_id == run[0] and run_id != run[1] for dag_id, run_id in runs)
 

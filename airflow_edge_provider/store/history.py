@@ -127,7 +127,7 @@ def nights(store: Store, including: Night | None = None) -> Iterator[Row]:
     def dated(night: Row) -> Row:
         run_at = _due_at(night)
         if run_at is None and night.get("run_id"):  # its first report is the best date that there is
-            run_at = _reported_at(first_reports().get(_report_of(night), night["id"]))
+            run_at = _reported_at(first_reports().get(_report_of(night)) or night["id"])
         return night | {"run_at": run_at or _reported_at(night["id"])}
 
     rows = _in_run_order(map(dated, _last_reports(store)))
