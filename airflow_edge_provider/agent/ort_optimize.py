@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Sequence
 
-from .onnxruntime_driver import CPU, load_error
+from .onnxruntime_driver import CPU, load_error, register_custom_ops
 from .task import Task
 
 MODEL_FILE = "model.onnx"
@@ -17,21 +17,25 @@ def optimize(task: Task, args: dict[str, Any]) -> dict[str, Any]:
     subject = task.resolve(args)
     result = str(task.out / MODEL_FILE)
     pruned = str(task.file(args["pruned"]))
-    task.call("ort_optimize:save_optimized", pruned, result, args["level"], args["external_weights"])
+    settings = args["level"], args["external_weights"], subject["custom_ops"]
+    task.call("ort_optimize:save_optimized", pruned, result, *settings)
     task.call("onnxruntime_driver:write_outputs", subject, str(task.out / "expected.npz"))
-    optimized = {"model": result, "inputs": subject["inputs"]}
+    optimized = {"model": result, "inputs": subject["inputs"], "custom_ops": subject["custom_ops"]}
     task.call("onnxruntime_driver:write_outputs", optimized, str(task.out / "actual.npz"))
     if not (task.out / WEIGHTS_FILE).exists():
         task.keep(MODEL_FILE)
     return {}
 
 
-def save_optimized(source: str, target: str, level: str, external_weights: bool) -> None:
+def save_optimized(
+    source: str, target: str, level: str, external_weights: bool, custom_ops: Sequence[str] = ()
+) -> None:
     import onnxruntime
 
     levels = onnxruntime.GraphOptimizationLevel
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
+    register_custom_ops(options, custom_ops)
     options.graph_optimization_level = getattr(levels, f"ORT_ENABLE_{level.upper()}")
     options.optimized_model_filepath = target
     if external_weights:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, Iterable, Iterator, Sequence
 
 from . import onnxruntime_driver
 from .ort_quantize_recipe import Recipe
@@ -18,6 +18,7 @@ MODEL, REFERENCE, OUTPUTS = "model.onnx", "reference.npz", "outputs.npz"
 def quantize(task: Task, args: dict[str, Any]) -> dict[str, Any]:
     """With ``built``, an earlier result is only run again. A build has its own process, to free memory."""
     source, validation = (str(task.file(args[key])) for key in ("model", "validation"))
+    custom_ops = [str(task.file(ref)) for ref in args.get("custom_ops", [])]
     value: dict[str, Any] = {}
     if args["built"]:
         model = str(task.file(args["built"]))
@@ -25,36 +26,43 @@ def quantize(task: Task, args: dict[str, Any]) -> dict[str, Any]:
         model = str(task.out / MODEL)
         calibration = args["calibration"] and str(task.file(args["calibration"]))
         task.say(f"quantizing: {Recipe.from_dict(args['recipe'])}")
-        value = task.call("ort_quantize:build", source, calibration, args["recipe"], model)
+        value = task.call("ort_quantize:build", source, calibration, args["recipe"], model, custom_ops)
         task.keep(MODEL)
     task.say("running the float and the INT8 model on the validation data")
     with task.worker() as worker:
         for path, kind, name in ((source, None, REFERENCE), (model, args["recipe"]["kind"], OUTPUTS)):
-            worker.call("ort_quantize:write_outputs", path, kind, validation, str(task.out / name))
+            worker.call(
+                "ort_quantize:write_outputs", path, kind, validation, str(task.out / name), custom_ops
+            )
     return value
 
 
-def build(source: str, calibration: str | None, values: dict[str, Any], path: str) -> dict[str, Any]:
+def build(
+    source: str, calibration: str | None, values: dict[str, Any], path: str, custom_ops: list[str]
+) -> dict[str, Any]:
     from .batches import Batches
     from .ort_quantize_build import Quantizer
 
     recipe = Recipe.from_dict(values)
     batches = Batches(Path(calibration)) if calibration else []
-    quantizer = Quantizer(Path(source), batches, Path.cwd())
+    quantizer = Quantizer(Path(source), batches, Path.cwd(), list(map(Path, custom_ops)))
     return {"int8_layers": quantizer.build(recipe, Path(path))}
 
 
-def write_outputs(model: str, kind: str | None, inputs: str, path: str) -> None:
+def write_outputs(model: str, kind: str | None, inputs: str, path: str, custom_ops: list[str]) -> None:
     from .batches import Batches, write_batches
 
-    write_batches(Path(path), run_model(Path(model), kind, Batches(Path(inputs))))
+    outputs = run_model(Path(model), kind, Batches(Path(inputs)), list(map(Path, custom_ops)))
+    write_batches(Path(path), outputs)
 
 
-def run_model(model: Path, kind: str | None, batches: Iterable[Feed]) -> Iterator[Feed]:
+def run_model(
+    model: Path, kind: str | None, batches: Iterable[Feed], custom_ops: Sequence[Path] = ()
+) -> Iterator[Feed]:
     """The outputs of a model that this kind of recipe built, or with ``None`` of the float model."""
     run = _simulate if kind == "tensorrt" else onnxruntime_driver.run_batches
     try:
-        yield from run({"model": str(model)}, batches)
+        yield from run({"model": str(model), "custom_ops": custom_ops}, batches)
     except WorkError as error:
         if kind is None:
             raise
@@ -71,7 +79,7 @@ def _simulate(subject: dict[str, Any], batches: Iterable[Feed]) -> Iterator[Feed
 
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.disable_quant_qdq", "1")
-    session = open_session(Path(subject["model"]), options)
+    session = open_session(Path(subject["model"]), options, subject["custom_ops"])
     names = [output.name for output in session.get_outputs()]
     for batch in batches:
         yield dict(zip(names, session.run(None, onnxruntime_driver.runnable(batch))))

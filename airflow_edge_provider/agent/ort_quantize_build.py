@@ -6,10 +6,12 @@ import difflib
 import inspect
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, Collection, Sequence
 
 import numpy as np
-from onnx import ModelProto, NodeProto
+import onnx
+from onnx import ModelProto, NodeProto, helper
 from onnxruntime.quantization import CalibrationMethod, QuantizationMode, QuantType
 from onnxruntime.quantization.calibrate import TensorsData
 from onnxruntime.quantization.onnx_quantizer import ONNXQuantizer
@@ -48,8 +50,11 @@ _TENSORRT_OPTIONS = {
 class Quantizer:
     """One float model. It is prepared once and calibrated once, however many recipes are applied."""
 
-    def __init__(self, source: Path, calibration: Sequence[Feed], scratch: Path) -> None:
-        self.model, self._names = prepare(source, scratch)
+    def __init__(
+        self, source: Path, calibration: Sequence[Feed], scratch: Path, custom_ops: Sequence[Path] = ()
+    ) -> None:
+        self.model, self._names = prepare(source, scratch, custom_ops)
+        self.custom_ops = custom_ops
         self._calibration = calibration
         self.observed: dict[str, Observed] = {}
         self._covariances: Feed | None = None
@@ -78,7 +83,7 @@ class Quantizer:
             survey = Survey(self.model, watched, [name for span in spans for name in span.tensors], False)
             patches, every = PatchSurvey(self.model), len(self._calibration) // _PATCH_BATCHES + 1
             extras = [survey.extra, patches.extra]
-            for index, results in enumerate(watch(self.model, extras, self._calibration)):
+            for index, results in enumerate(watch(self.model, extras, self._calibration, self.custom_ops)):
                 survey.add(results)
                 if index % every == 0:
                     patches.add(results)
@@ -190,12 +195,15 @@ class Quantizer:
         self.tune(() if histograms else tensors)  # histograms are of the balanced model
         known = {name for name, seen in self.observed.items() if not histograms or seen.counts is not None}
         if missing := tensors - known:
-            self.observed.update(observe(self.model, missing, self._calibration, histograms))
+            self.observed.update(observe(self.model, missing, self._calibration, histograms, self.custom_ops))
         require_finite(self.observed, tensors)
 
 
 def _construct(kind: type, model: ModelProto, recipe: Recipe, **arguments: Any) -> Any:
     """Releases of ONNX Runtime differ in which of these arguments a quantizer takes."""
+    if not hasattr(onnx, "mapping"):  # gone from current onnx, but ONNX Runtime up to 1.18 reads this table
+        types = {code: helper.tensor_dtype_to_np_dtype(code) for code in helper.get_all_tensor_dtypes()}
+        vars(onnx)["mapping"] = SimpleNamespace(TENSOR_TYPE_TO_NP_TYPE=types)
     arguments.update(
         model=model,
         per_channel=recipe.per_channel,

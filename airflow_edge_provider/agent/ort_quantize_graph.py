@@ -8,13 +8,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from pathlib import Path
-from typing import Any, Collection, Iterable, Iterator
+from typing import Any, Collection, Iterable, Iterator, Sequence
 
 import onnx
 import onnxruntime
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
-from .onnxruntime_driver import CPU, load_error
+from .onnxruntime_driver import CPU, load_error, register_custom_ops
 from .task import WorkError
 
 PER_CHANNEL_OPSET = 13  # older DequantizeLinear has no axis
@@ -33,8 +33,11 @@ _CLAMP_OPS = frozenset(("Relu", "Clip"))
 _SMALL_TENSOR_VALUES = 64
 
 
-def open_session(model: bytes | Path, options: Any = None, **more: Any) -> onnxruntime.InferenceSession:
+def open_session(
+    model: bytes | Path, options: Any = None, custom_ops: Sequence[Path] = (), **more: Any
+) -> onnxruntime.InferenceSession:
     options = options or onnxruntime.SessionOptions()
+    register_custom_ops(options, custom_ops)
     options.log_severity_level = 4  # what matters is raised
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     source = model if isinstance(model, bytes) else str(model)
@@ -44,19 +47,19 @@ def open_session(model: bytes | Path, options: Any = None, **more: Any) -> onnxr
         raise load_error(str(error), onnxruntime.__version__) from error
 
 
-def prepare(source: Path, scratch: Path) -> tuple[ModelProto, set[str]]:
-    """The same model, with plain weights, named nodes, typed tensors and an opset fit for INT8.
+def prepare(source: Path, scratch: Path, custom_ops: Sequence[Path] = ()) -> tuple[ModelProto, set[str]]:
+    """The same model, with one graph, plain weights, named nodes, typed tensors and an opset fit for INT8.
 
     Also every name that a node had on the way.
     """
-    model = onnx.load(str(source))
+    model = _inline_functions(onnx.load(str(source)))
     _upgrade_opset(model)
     _freeze_weights(model)
     tidy_versions(model)
     _name_nodes(model.graph)
     names = {node.name for node in model.graph.node}
     if _needs_folding(model.graph):
-        model = _fold(model, scratch / "folded.onnx")
+        model = _fold(model, scratch / "folded.onnx", custom_ops)
         _name_nodes(model.graph)
     _infer_types(model)
     return model, names | {node.name for node in model.graph.node}
@@ -146,6 +149,22 @@ def all_nodes(graph: GraphProto) -> Iterator[NodeProto]:
                 yield from all_nodes(inner)
 
 
+def _inline_functions(model: ModelProto) -> ModelProto:
+    """The quantizers see only the main graph."""
+    if not model.functions:
+        return model
+    try:
+        from onnx.inliner import inline_local_functions
+
+        return inline_local_functions(model, convert_version=True)
+    except (ImportError, RuntimeError, onnx.checker.ValidationError) as error:
+        raise WorkError(
+            f"onnx {onnx.__version__} cannot inline the model's local functions: {error}",
+            "upgrade onnx, or export the model without functions",
+            "input",
+        ) from error
+
+
 def _upgrade_opset(model: ModelProto) -> None:
     opset = next((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), None)
     if opset is None:
@@ -194,12 +213,12 @@ def _needs_folding(graph: GraphProto) -> bool:
     return False
 
 
-def _fold(model: ModelProto, path: Path) -> ModelProto:
+def _fold(model: ModelProto, path: Path, custom_ops: Sequence[Path]) -> ModelProto:
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     options.optimized_model_filepath = str(path)
     # That fusion would rename the user's MatMuls, and hide them from the dynamic kernels.
-    open_session(model.SerializeToString(), options, disabled_optimizers={"MatMulAddFusion"})
+    open_session(model.SerializeToString(), options, custom_ops, disabled_optimizers={"MatMulAddFusion"})
     folded = onnx.load(str(path))
     path.unlink()
     return folded

@@ -6,7 +6,8 @@ ONNX Runtime's own histogram calibrators keep every activation of every sample.
 from __future__ import annotations
 
 from functools import partial
-from typing import Collection, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import onnxruntime
@@ -140,10 +141,14 @@ class Survey:
 
 
 def observe(
-    model: ModelProto, tensors: Collection[str], batches: Iterable[Feed], histograms: bool
+    model: ModelProto,
+    tensors: Collection[str],
+    batches: Iterable[Feed],
+    histograms: bool,
+    custom_ops: Sequence[Path] = (),
 ) -> dict[str, Observed]:
     survey = Survey(model, tensors, (), histograms)
-    for results in watch(model, [survey.extra], batches):
+    for results in watch(model, [survey.extra], batches, custom_ops):
         survey.add(results)
     require_finite(survey.observed, tensors)
     return survey.observed
@@ -159,7 +164,12 @@ def require_finite(observed: Mapping[str, Observed], tensors: Collection[str]) -
             )
 
 
-def watch(model: ModelProto, extras: Collection[ModelProto], batches: Iterable[Feed]) -> Iterator[Feed]:
+def watch(
+    model: ModelProto,
+    extras: Collection[ModelProto],
+    batches: Iterable[Feed],
+    custom_ops: Sequence[Path] = (),
+) -> Iterator[Feed]:
     """For each batch, the outputs that ``extras`` add to the model."""
     wanted = [value.name for extra in extras for value in extra.graph.output]
     if not wanted:
@@ -168,7 +178,9 @@ def watch(model: ModelProto, extras: Collection[ModelProto], batches: Iterable[F
     # In this order each tensor is reduced and freed at once.
     options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
     # Protobuf merges concatenated messages, which spares a copy of the weights.
-    session = open_session(b"".join(each.SerializeToString() for each in (model, *extras)), options)
+    session = open_session(
+        b"".join(each.SerializeToString() for each in (model, *extras)), options, custom_ops
+    )
     for batch in batches:
         try:
             results = session.run(wanted, runnable(batch))

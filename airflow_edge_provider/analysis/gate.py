@@ -16,6 +16,7 @@ _LEAST_PART_LIMIT = 0.21  # parts are checked for ruin, so a strict limit on the
 # Raise it when the same outputs could get another verdict. Cached builds are then checked again.
 GATE_VERSION = 2
 ROUNDING = 1e-9  # so that 9 of 10 meets 0.9, and equal outputs meet a cosine of 1
+NO_FINITE_VALUE = "holds no finite value, even in the reference"
 NOTHING_COMPARED = "there was nothing to compare: every output of the reference is empty or all one value"
 NOTHING_COMPARED_REMEDY = "give data in which the model finds something, and check its preprocessing"
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from airflow_edge_provider.analysis import words
 from airflow_edge_provider.analysis.answers import SCORE_NAMES, Answers, class_scores, is_byte
-from airflow_edge_provider.analysis.gate import ROUNDING, AccuracyOptions
+from airflow_edge_provider.analysis.gate import NO_FINITE_VALUE, ROUNDING, AccuracyOptions
 from airflow_edge_provider.analysis.parts import Parts
 from airflow_edge_provider.analysis.scoring import yes_or_no
 from airflow_edge_provider.analysis.varying_rows import Table
@@ -147,7 +147,7 @@ class OutputTally:
         if self.fault:
             result.reasons = [f"output {self.name!r} {self.fault}"]
         elif amounts and not amounts.finite:
-            result.reasons = [f"output {self.name!r} holds no finite value, even in the reference"]
+            result.reasons = [f"output {self.name!r} {NO_FINITE_VALUE}"]
         given = self._equal.given if self._equal else None
         one_answer = given is not None and len(given) == 1 and given.total() >= _MIN_BLANK_VALUES
         is_float = amounts is not None and self._byte_zero is None

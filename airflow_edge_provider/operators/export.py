@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from airflow_edge_provider.operators.base import StepOperator
 from airflow_edge_provider.runtimes.onnx.default_opset import DEFAULT_OPSET
+
+if TYPE_CHECKING:
+    from airflow_edge_provider.store import Store
 
 
 class ExportOnnxOperator(StepOperator):
@@ -27,9 +30,18 @@ class ExportOnnxOperator(StepOperator):
     :param output_names: Names for the outputs, in order.
     :param external_weights: Keep the weights in a file beside the graph.
     :param compare_speed: Also time the source framework against ONNX Runtime.
+    :param batch_axes: The axis that counts samples, or ``None``, by input or output name. Default: inferred.
+    :param custom_ops: Libraries of custom operators that the model needs, as paths or URLs.
     """
 
-    template_fields: Sequence[str] = (*StepOperator.template_fields, "model", "inputs", "shapes", "python")
+    template_fields: Sequence[str] = (
+        *StepOperator.template_fields,
+        "model",
+        "inputs",
+        "shapes",
+        "python",
+        "custom_ops",
+    )
     step_class = "export:ExportStep"
 
     def __init__(
@@ -47,6 +59,8 @@ class ExportOnnxOperator(StepOperator):
         output_names: Sequence[str] | None = None,
         external_weights: bool = False,
         compare_speed: bool = False,
+        batch_axes: Mapping[str, int | None] | None = None,
+        custom_ops: Sequence[Any] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -54,6 +68,8 @@ class ExportOnnxOperator(StepOperator):
         self.model_factory = model_factory
         self.inputs = inputs
         self.shapes = shapes
+        self.batch_axes = batch_axes
+        self.custom_ops = custom_ops
         self.opset = opset
         self.tolerance = tolerance
         self.python = python
@@ -62,3 +78,6 @@ class ExportOnnxOperator(StepOperator):
         self.output_names = output_names
         self.external_weights = external_weights
         self.compare_speed = compare_speed
+
+    def model_name(self, store: Store) -> str | None:
+        return str(self.name) if self.name else super().model_name(store)

@@ -17,9 +17,17 @@ class OptimizeOnnxOperator(DeviceOperator):
     :param inputs: Samples for the check. Default: random data.
     :param shapes: Sizes for inputs with dynamic dimensions.
     :param tolerance: Allowed difference, absolute plus relative. Default: 0.001, or 0.02 for float16.
+    :param batch_axes: The axis that counts samples, or ``None``, by input or output name. Default: inferred.
+    :param custom_ops: Libraries of custom operators that the model needs, as paths or URLs.
     """
 
-    template_fields: Sequence[str] = (*DeviceOperator.template_fields, "model", "inputs", "shapes")
+    template_fields: Sequence[str] = (
+        *DeviceOperator.template_fields,
+        "model",
+        "inputs",
+        "shapes",
+        "custom_ops",
+    )
     step_class = "optimize:OptimizeStep"
 
     def __init__(
@@ -30,6 +38,8 @@ class OptimizeOnnxOperator(DeviceOperator):
         inputs: Any = None,
         shapes: Mapping[str, Sequence[int]] | None = None,
         tolerance: float | None = None,
+        batch_axes: Mapping[str, int | None] | None = None,
+        custom_ops: Sequence[Any] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -37,4 +47,6 @@ class OptimizeOnnxOperator(DeviceOperator):
         self.level = level
         self.inputs = inputs
         self.shapes = shapes
+        self.batch_axes = batch_axes
+        self.custom_ops = custom_ops
         self.tolerance = tolerance

@@ -26,6 +26,8 @@ class OrtQuantizeOperator(DeviceOperator, AccuracyOperator):
     :param exclude_nodes: Names of nodes to keep in float.
     :param shapes: Sizes for inputs with dynamic dimensions, for random data.
     :param time_budget_s: When ``auto`` starts no further candidate.
+    :param batch_axes: The axis that counts samples, or ``None``, by input or output name. Default: inferred.
+    :param custom_ops: Libraries of custom operators that the model needs, as paths or URLs.
     """
 
     template_fields: Sequence[str] = (
@@ -35,6 +37,7 @@ class OrtQuantizeOperator(DeviceOperator, AccuracyOperator):
         "validation",
         "recipe",
         "shapes",
+        "custom_ops",
     )
     step_class = "quantize:QuantizeStep"
 
@@ -51,6 +54,8 @@ class OrtQuantizeOperator(DeviceOperator, AccuracyOperator):
         exclude_nodes: Sequence[str] | None = None,
         shapes: Mapping[str, Sequence[int]] | None = None,
         time_budget_s: float = 240,
+        batch_axes: Mapping[str, int | None] | None = None,
+        custom_ops: Sequence[Any] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -63,4 +68,6 @@ class OrtQuantizeOperator(DeviceOperator, AccuracyOperator):
         self.calibration_method = calibration_method
         self.exclude_nodes = exclude_nodes
         self.shapes = shapes
+        self.batch_axes = batch_axes
+        self.custom_ops = custom_ops
         self.time_budget_s = time_budget_s

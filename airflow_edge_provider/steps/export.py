@@ -10,12 +10,13 @@ from pydantic import BeforeValidator, Field, model_validator
 from airflow_edge_provider.records import Artifact, Shapes
 from airflow_edge_provider.runtimes.onnx.default_opset import DefaultOpset
 from airflow_edge_provider.steps.base import DeviceView, ModelRef, Source, Step
+from airflow_edge_provider.steps.check_options import CheckOptions
 
 if TYPE_CHECKING:
     from airflow_edge_provider.steps.workspace import Workspace
 
 
-class ExportStep(Step):
+class ExportStep(CheckOptions, Step):
     """Export a model to ONNX, and check every output against the source."""
 
     uses_device: ClassVar[bool] = False
@@ -82,5 +83,6 @@ class ExportStep(Step):
 
     def build(self) -> dict[str, Any]:
         """For the record. Where data and interpreters lie is left out: a URL can hold a secret."""
-        options = self.model_dump(mode="json", exclude={"model", "inputs", "python"}, exclude_defaults=True)
+        places = {"model", "inputs", "python", "custom_ops"}
+        options = self.model_dump(mode="json", exclude=places, exclude_defaults=True)
         return {"step": "export", "options": options}

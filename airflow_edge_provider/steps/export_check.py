@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,8 +15,10 @@ from airflow_edge_provider.data.shapes import is_batch, show
 from airflow_edge_provider.errors import EdgebenchError, RejectedError
 from airflow_edge_provider.records import Accuracy, TensorSpec
 from airflow_edge_provider.runtimes.onnx.session import run_batches
+from airflow_edge_provider.steps.check_options import remedy_in_source
 
 MAX_CHECK_RUNS = 16
+_WAVEFORM = "input_values"  # what Hugging Face calls it
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,32 @@ def resized_cases(
     return cases, warnings
 
 
+def fixed_length_warning(
+    feed: Feed, specs: Sequence[TensorSpec], run: Callable[[Feed], Feed | None]
+) -> list[str]:
+    """Where the file takes one length of tokens or sound, and the source takes others too."""
+    sequences = [
+        (spec, axis)
+        for spec in specs
+        if len(spec.shape or ()) == 2 and (feed[spec.name].dtype.kind in "iu" or spec.name == _WAVEFORM)
+        for axis, size in enumerate(spec.shape or ())
+        if isinstance(size, int) and not is_batch(spec, axis)
+    ]
+    if not sequences:
+        return []
+    first, axis = sequences[0]
+    length = feed[first.name].shape[axis]
+    # Masks and positions have the same length.
+    names = [name for name, array in feed.items() if array.shape[axis : axis + 1] == (length,)]
+    if all(run(other) is None for other in _other_sizes(feed, [(name, axis) for name in names])):
+        return []
+    axes = {name: {1 - axis: "batch", axis: "sequence"} for name in names}
+    return [
+        f"the sequence length of {', '.join(names)} is fixed at the example's {length}. For any length, give "
+        f"dynamic_axes {json.dumps(axes)}; to keep it without this warning, name only the batch there"
+    ]
+
+
 def with_random_floats(feed: Feed) -> Feed:
     """Examples are often all zeros, on which a wrong graph can look right."""
     generator = np.random.default_rng(1)
@@ -85,10 +114,18 @@ def resize(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
 
 
 def check_model(
-    path: Path, input_names: Sequence[str], cases: Sequence[Case], tolerance: float, *, verified: bool
+    path: Path,
+    input_names: Sequence[str],
+    cases: Sequence[Case],
+    tolerance: float,
+    *,
+    verified: bool,
+    custom_ops: Sequence[Path] = (),
 ) -> Accuracy:
     """The figures over all cases, or ``RejectedError``. The resized cases must come last."""
-    results = run_batches(path, ({name: case.feed[name] for name in input_names} for case in cases))
+    results = run_batches(
+        path, ({name: case.feed[name] for name in input_names} for case in cases), custom_ops
+    )
     pairs = []
     for case in cases:
         where = " at a second size, " + ", ".join(
@@ -102,11 +139,14 @@ def check_model(
                 raise SecondSizeError(f"the ONNX model fails{where}: {error.cause}", fixed) from error
             raise RejectedError(
                 f"the ONNX model does not run: {error.cause.removeprefix('on the worker: ')}",
-                "use types and operators that ONNX Runtime has on the CPU, or another opset",
+                "use types and operators that ONNX Runtime has on the CPU, or another opset; "
+                "give the library of a custom operator as custom_ops",
             ) from error
         one = check_equivalence(pairs[-1:], tolerance, verified=verified)
         if not one.passed:
             found = f"{'; '.join(one.reasons)} ({describe_equivalence(one)})"
+            if not case.resized and (remedy := remedy_in_source(one, [])):
+                raise RejectedError(f"the ONNX model cannot be checked: {found}", remedy)
             if case.resized:
                 raise SecondSizeError(f"the ONNX model differs from its source{where}: {found}", fixed)
             raise RejectedError(

@@ -15,7 +15,8 @@ import onnxruntime
 
 from airflow_edge_provider.agent.batches import Feed
 from airflow_edge_provider.analysis.equivalence import default_tolerance, describe_equivalence
-from airflow_edge_provider.data.shapes import show
+from airflow_edge_provider.data.axes import hints_for
+from airflow_edge_provider.data.shapes import is_batch, show
 from airflow_edge_provider.errors import EdgebenchError, InputError, RejectedError
 from airflow_edge_provider.records import Accuracy, Artifact, TensorSpec
 from airflow_edge_provider.runtimes.base import ModelFacts
@@ -23,10 +24,12 @@ from airflow_edge_provider.runtimes.onnx import canonical, graph, writing
 from airflow_edge_provider.runtimes.onnx.default_opset import DEFAULT_OPSET
 from airflow_edge_provider.runtimes.onnx.opsets import check_opset, with_opset
 from airflow_edge_provider.steps import artifacts, export_process
+from airflow_edge_provider.steps.custom_ops import take_libraries
 from airflow_edge_provider.steps.export import ExportStep
 from airflow_edge_provider.steps.export_check import (
     Case,
     check_model,
+    fixed_length_warning,
     resized_cases,
     with_random_floats,
 )
@@ -58,17 +61,26 @@ def export_framework(work: Workspace, step: ExportStep, source: ModelSource) -> 
             "onnxruntime": onnxruntime.__version__,
             "onnx here": onnx.__version__,
         }
+        libraries = take_libraries(work, step.custom_ops)
+        tools |= {library.parts[0].name: library.sha256 for library in libraries}
+        custom_ops = [work.path(library) for library in libraries]
         content = None if step.compare_speed else source.content_hash()
         key = cache_key("export", 1, content, step.build(), examples.sha256, tools)
         if content and (cached := artifacts.cached_artifact(work, key, model=source.name)):
             return cached
-        path, facts, fields = _first_that_passes(work, step, model, examples)
+        path, facts, fields = _first_that_passes(work, step, model, examples, custom_ops)
+        hints_for(facts, step.batch_axes)  # only now are the outputs' names known
+        fields["warnings"] += examples.warnings
+        if step.dynamic_axes is None and model.signature.specs is None:
+            fields["warnings"] += fixed_length_warning(examples.feeds[0], facts.input_specs, model.try_run)
         log.info("Checked: %s", describe_equivalence(fields["accuracy"]))
         if step.compare_speed:
             feed = examples.feeds[0]
             used = {spec.name: feed[spec.name] for spec in facts.input_specs}
             with model.explaining("failed while it was timed", "leave compare_speed out"):
-                speed, warnings = compare_speed(lambda seconds: model.time(feed, seconds), path, used)
+                speed, warnings = compare_speed(
+                    lambda seconds: model.time(feed, seconds), path, used, custom_ops
+                )
             fields["details"]["speed"] = speed
             fields["warnings"] += warnings
     blob = work.add_file(path, "model.onnx", facts.companions)
@@ -174,7 +186,7 @@ def _cases(model: _Model, examples: Examples) -> list[Case]:
 
 
 def _first_that_passes(
-    work: Workspace, step: ExportStep, model: _Model, examples: Examples
+    work: Workspace, step: ExportStep, model: _Model, examples: Examples, custom_ops: list[Path]
 ) -> tuple[Path, ModelFacts, dict[str, Any]]:
     opset = int(step.opset or DEFAULT_OPSET)
     cases = _cases(model, examples)
@@ -194,7 +206,9 @@ def _first_that_passes(
                 path, facts = _export(work, step, model, method, cases[0], layout, opset)
                 tolerance = default_tolerance(facts.precision) if step.tolerance is None else step.tolerance
                 names = [spec.name for spec in facts.input_specs]
-                accuracy = _check(path, facts, [*cases, *resized], tolerance, verified=bool(examples.sha256))
+                accuracy = _check(
+                    path, facts, [*cases, *resized], tolerance, custom_ops, verified=bool(examples.sha256)
+                )
             except (InputError, RejectedError) as error:
                 log.info("That did not pass: %s", error.cause)
                 failures[method] = error
@@ -216,7 +230,11 @@ def _first_that_passes(
 
 
 def _changes_batch(case: Case, example: Case, layout: list[TensorSpec]) -> bool:
-    return any(case.shapes[spec.name][:1] != example.shapes[spec.name][:1] for spec in layout)
+    return any(
+        is_batch(spec, axis) and case.shapes[spec.name][axis] != size
+        for spec in layout
+        for axis, size in enumerate(example.shapes[spec.name])
+    )
 
 
 def _all_of(failures: dict[str, EdgebenchError]) -> InputError:
@@ -248,11 +266,19 @@ def _export(
     return path, graph.read_facts(path)
 
 
-def _check(path: Path, facts: ModelFacts, cases: list[Case], tolerance: float, *, verified: bool) -> Accuracy:
+def _check(
+    path: Path,
+    facts: ModelFacts,
+    cases: list[Case],
+    tolerance: float,
+    custom_ops: list[Path],
+    *,
+    verified: bool,
+) -> Accuracy:
     names = [spec.name for spec in facts.input_specs]
     if strange := [name for name in names if name not in cases[0].feed]:
         raise InputError(
             f"the exported graph wants inputs that the source does not have: {', '.join(strange)}",
             "export a model whose state is all in plain weights",
         )
-    return check_model(path, names, cases, tolerance, verified=verified)
+    return check_model(path, names, cases, tolerance, verified=verified, custom_ops=custom_ops)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from airflow_edge_provider.agent.batches import Feed
+from airflow_edge_provider.data.axes import Hints, named_axes
 from airflow_edge_provider.data.casting import cast
 from airflow_edge_provider.data.dataset import fit_dataset, random_dataset
 from airflow_edge_provider.data.shapes import Dimension, check_shapes, show
@@ -46,6 +47,7 @@ class Examples:
     feeds: list[Feed]  # the first is exported with, and all are checked
     layouts: list[list[TensorSpec]]  # the inputs' shapes in the file: as wished, then as a fallback
     sha256: str | None = None  # of the user's own data
+    warnings: list[str] = field(default_factory=list)
 
 
 def choose_examples(work: Workspace, step: ExportStep, signature: Signature) -> Examples:
@@ -61,22 +63,31 @@ def choose_examples(work: Workspace, step: ExportStep, signature: Signature) -> 
     contents = read_source(place, work.folder(), name, names)
     specs = signature.specs or _guess_specs(contents, step, signature)
     check_shapes(specs, step.shapes)
+    hints = _hints(step, specs)
     # A model may depend on its example's batch size.
     stated = {
-        spec.name: [len(signature.example[spec.name]), *spec.shape[1:]]
+        spec.name: shape
         for spec in specs
         if signature.specs is None and signature.example and spec.name in signature.example and spec.shape
-        if all(isinstance(size, int) for size in spec.shape[1:])
+        if None not in (shape := _at_batch_of(signature.example[spec.name], spec, hints))
     }
-    feed = fit_dataset(contents, specs, name, step.shapes or stated).example()  # type: ignore[arg-type]
+    feed = fit_dataset(contents, specs, name, step.shapes or stated, hints=hints).example()  # type: ignore[arg-type]
     layouts = _layouts(step, signature, feed, specs)
     # At the example's batch size, so that the samples also fit an export with a fixed batch.
     pinned = [
-        spec.model_copy(update={"shape": [*feed[spec.name].shape[:1], *(spec.shape or ())[1:]]})
-        for spec in layouts[0]
+        spec.model_copy(update={"shape": _at_batch_of(feed[spec.name], spec, hints)}) for spec in layouts[0]
     ]
-    data = fit_dataset(contents, pinned, name)
-    return Examples([feed, *data.batches()[1:MAX_CHECK_RUNS]], layouts, data.sha256)
+    data = fit_dataset(contents, pinned, name, hints=hints)
+    return Examples([feed, *data.batches()[1:MAX_CHECK_RUNS]], layouts, data.sha256, data.warnings)
+
+
+def _hints(step: ExportStep, specs: Sequence[TensorSpec]) -> Hints:
+    return Hints(named_axes(specs) | step.batch_axes, frozenset(step.batch_axes))
+
+
+def _at_batch_of(example: np.ndarray, spec: TensorSpec, hints: Hints) -> list[Dimension]:
+    batch = hints.axes.get(spec.name, 0)
+    return [example.shape[axis] if axis == batch else size for axis, size in enumerate(spec.shape or ())]
 
 
 def _made_up(step: ExportStep, signature: Signature) -> Feed:
@@ -99,7 +110,9 @@ def _made_up(step: ExportStep, signature: Signature) -> Feed:
             for spec in specs
         }
     if signature.specs is not None:
-        return random_dataset(signature.specs, shapes=step.shapes).example()
+        return random_dataset(
+            signature.specs, shapes=step.shapes, hints=_hints(step, signature.specs)
+        ).example()
     if not step.shapes:
         raise InputError(
             "the model cannot be exported without example inputs",
@@ -139,9 +152,9 @@ def _guess_specs(contents: Contents, step: ExportStep, signature: Signature) -> 
         shape: list[Dimension] = [
             sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=False)
         ]
-        if shape:
-            counts.append(shapes[0][0])
-            shape[0] = "batch" if counts[-1] == counts[0] else shape[0]
+        if (axis := _batch_axis(step, name, shape)) is not None:
+            counts.append(shapes[0][axis])
+            shape[axis] = "batch" if counts[-1] == counts[0] else shape[axis]
         dtype = first.arrays[key].dtype if example is None else example.dtype
         specs.append(
             _spec(name, np.dtype("float32") if example is None and dtype == np.float64 else dtype, shape)
@@ -172,25 +185,37 @@ def _layouts(
                         f"dynamic_axes names axis {axis} of {name!r}, which is {show(feed[name].shape)}",
                         "count axes from 0",
                     )
-                shapes[name][axis] = axes[axis] if isinstance(axes, dict) else _axis_name(name, axis)
+                shapes[name][axis] = axes[axis] if isinstance(axes, dict) else _axis_name(step, name, axis)
         return [layout()]
 
     for spec in declared or ():
         for axis, size in enumerate(spec.shape or ()):
-            if not isinstance(size, int) and (axis or signature.specs is not None):
-                shapes[spec.name][axis] = size or _axis_name(spec.name, axis)
+            counts_samples = axis == step.batch_axes.get(spec.name, 0)
+            if not isinstance(size, int) and (signature.specs is not None or not counts_samples):
+                shapes[spec.name][axis] = size or _axis_name(step, spec.name, axis)
     fixed_batch = layout()
     if signature.specs is not None:
         return [fixed_batch]
-    batch = next((shape[0] for shape in shapes.values() if shape), None)
-    for shape in shapes.values():
-        if shape and shape[0] == batch:
-            shape[0] = "batch"
+    batched = [
+        (shape, at) for name, shape in shapes.items() if (at := _batch_axis(step, name, shape)) is not None
+    ]
+    batch = next((shape[at] for shape, at in batched), None)
+    for shape, at in batched:
+        if shape[at] == batch:
+            shape[at] = "batch"
     return [fixed_batch] if batch is None else [layout(), fixed_batch]
 
 
-def _axis_name(name: str, axis: int) -> str:
-    return f"axis_{axis}_of_{re.sub(r'[^A-Za-z0-9_]', '_', name).replace('batch', 'b')}" if axis else "batch"
+def _batch_axis(step: ExportStep, name: str, shape: Sequence[Dimension]) -> int | None:
+    """``None`` also for an axis that the input lacks, which is refused once the model is exported."""
+    axis = step.batch_axes.get(name, 0)
+    return axis if axis is not None and axis < len(shape) else None
+
+
+def _axis_name(step: ExportStep, name: str, axis: int) -> str:
+    if axis == step.batch_axes.get(name, 0):
+        return "batch"
+    return f"axis_{axis}_of_{re.sub(r'[^A-Za-z0-9_]', '_', name).replace('batch', 'b')}"
 
 
 def _spec(name: str, dtype: np.dtype, shape: list[Dimension] | None) -> TensorSpec:

@@ -11,15 +11,18 @@ import onnxruntime
 
 from airflow_edge_provider.agent.batches import Feed
 from airflow_edge_provider.analysis.equivalence import default_tolerance, describe_equivalence
+from airflow_edge_provider.data.axes import hints_for
 from airflow_edge_provider.data.dataset import Dataset, random_dataset
 from airflow_edge_provider.data.shapes import check_shapes
 from airflow_edge_provider.errors import EdgebenchError, InputError
-from airflow_edge_provider.records import Artifact, Blob
+from airflow_edge_provider.records import Artifact
+from airflow_edge_provider.runtimes import runtime_for
 from airflow_edge_provider.runtimes.base import ModelFacts
 from airflow_edge_provider.runtimes.onnx import graph, writing
 from airflow_edge_provider.runtimes.onnx.opsets import with_opset
 from airflow_edge_provider.runtimes.onnx.session import run_batches
 from airflow_edge_provider.steps import artifacts
+from airflow_edge_provider.steps.custom_ops import take_libraries
 from airflow_edge_provider.steps.datasets import load_dataset
 from airflow_edge_provider.steps.export_check import MAX_CHECK_RUNS, Case, check_model, resized_cases
 from airflow_edge_provider.steps.locks import worker_lock
@@ -45,7 +48,7 @@ def export_onnx(work: Workspace, step: ExportStep, source: ModelSource) -> Artif
     if source.stored:
         parent = artifacts.resolve(work, step.model, ["onnx"])
         blob = parent.files["model"]
-        facts = graph.read_facts(work.path(blob))
+        facts = runtime_for("onnx").read_model(work.path(blob))
     else:
         blob, facts = artifacts.take_file(work, str(step.model), "onnx")
     lineage: dict[str, Any] = {
@@ -53,9 +56,10 @@ def export_onnx(work: Workspace, step: ExportStep, source: ModelSource) -> Artif
         "parents": [parent.id] if parent else [],
     }
     data, no_data = _check_data(work, step, facts)
-    versions = [onnx.__version__, onnxruntime.__version__]
+    libraries = take_libraries(work, step.custom_ops)
+    tools = [onnx.__version__, onnxruntime.__version__, *(library.sha256 for library in libraries)]
     verified = data is not None and not data.synthetic and (parent is None or parent.verified)
-    key = cache_key("export", 1, blob.sha256, step.build(), data and data.sha256, verified, versions)
+    key = cache_key("export", 1, blob.sha256, step.build(), data and data.sha256, verified, tools)
     if cached := artifacts.cached_artifact(work, key, **lineage):
         return cached
 
@@ -69,7 +73,11 @@ def export_onnx(work: Workspace, step: ExportStep, source: ModelSource) -> Artif
         )
         fields: dict[str, Any] = {}
         if data is not None:
-            fields = _check(work, step, path, result, facts, data, verified, strict=bool(rewritten))
+            custom_ops = [work.path(library) for library in libraries]
+            fields = _check(
+                step, path, work.path(result), facts, data, verified, custom_ops, strict=bool(rewritten)
+            )
+            fields["warnings"] += data.warnings
         elif rewritten:
             assert no_data is not None
             raise InputError(f"the converted model cannot be checked: {no_data.cause}", no_data.remedy)
@@ -80,7 +88,7 @@ def export_onnx(work: Workspace, step: ExportStep, source: ModelSource) -> Artif
         result_facts,
         format="onnx",
         # INT8 that arrives as a file is not a lossy build of ours, so it is not ours to call unverified.
-        build={} if facts.precision == "int8" and not (parent and parent.build) else step.build(),
+        build={} if facts.precision in ("int8", "int4") and not (parent and parent.build) else step.build(),
         details={
             key: value for key, value in (parent.details if parent else {}).items() if key != "yardstick"
         }
@@ -96,11 +104,12 @@ def export_onnx(work: Workspace, step: ExportStep, source: ModelSource) -> Artif
 def _check_data(
     work: Workspace, step: ExportStep, facts: ModelFacts
 ) -> tuple[Dataset | None, InputError | None]:
+    hints = hints_for(facts, step.batch_axes)
     if step.inputs:
-        return load_dataset(work, step.inputs, facts.input_specs, shapes=step.shapes), None
+        return load_dataset(work, step.inputs, facts.input_specs, shapes=step.shapes, hints=hints), None
     check_shapes(facts.input_specs, step.shapes)
     try:
-        return random_dataset(facts.input_specs, shapes=step.shapes), None
+        return random_dataset(facts.input_specs, shapes=step.shapes, hints=hints), None
     except InputError as error:
         return None, error
 
@@ -126,13 +135,13 @@ def _rewrite(path: Path, target: Path, step: ExportStep, facts: ModelFacts) -> P
 
 
 def _check(
-    work: Workspace,
     step: ExportStep,
     source: Path,
-    result: Blob,
+    result: Path,
     facts: ModelFacts,
     data: Dataset,
     verified: bool,
+    custom_ops: list[Path],
     *,
     strict: bool,
 ) -> dict[str, Any]:
@@ -140,14 +149,14 @@ def _check(
 
     def run(feed: Feed) -> Feed | None:
         try:
-            return next(run_batches(source, [feed]))
+            return next(run_batches(source, [feed], custom_ops))
         except EdgebenchError:
             return None
 
     tolerance = default_tolerance(facts.precision) if step.tolerance is None else step.tolerance
     feeds = [data.example(), *data.batches()[1:MAX_CHECK_RUNS]]
     try:
-        cases = [Case(*each) for each in zip(feeds, run_batches(source, feeds), strict=True)]
+        cases = [Case(*each) for each in zip(feeds, run_batches(source, feeds, custom_ops), strict=True)]
     except EdgebenchError as error:
         cause = f"the model does not run on {data.name} {error.cause}"
         if strict:
@@ -156,7 +165,9 @@ def _check(
     resized, warnings = resized_cases(feeds[0], facts.input_specs, run)
     names = [spec.name for spec in facts.input_specs]
     try:
-        accuracy = check_model(work.path(result), names, [*cases, *resized], tolerance, verified=verified)
+        accuracy = check_model(
+            result, names, [*cases, *resized], tolerance, verified=verified, custom_ops=custom_ops
+        )
     except EdgebenchError as error:
         if strict:
             raise

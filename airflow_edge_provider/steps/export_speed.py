@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +22,13 @@ _PAUSE_S = 0.1  # an idle thread pool spins for a while, and would slow the othe
 
 
 def compare_speed(
-    time_source: Callable[[float], list[float]], model: Path, feed: Feed
+    time_source: Callable[[float], list[float]], model: Path, feed: Feed, custom_ops: Sequence[Path] = ()
 ) -> tuple[dict[str, Any], list[str]]:
     """The figures, and warnings. The two take turns in short blocks, so that a busy moment falls on both."""
     # Steady load does not cancel out: PyTorch's threads suffer from it far more than ONNX Runtime's.
     _, troubles = state.settle(_SETTLE_S, log.debug)
     bound = {name: array.astype(object) if array.dtype.kind == "U" else array for name, array in feed.items()}
-    run = onnxruntime_driver.open_session({"model": str(model)}, bound)
+    run = onnxruntime_driver.open_session({"model": str(model), "custom_ops": custom_ops}, bound)
     sides = [time_source, lambda seconds: time_block(run, seconds)]
     medians: list[list[float]] = [[], []]
     for number in range(ROUNDS + 1):

@@ -11,6 +11,7 @@ from pydantic import Field
 
 from airflow_edge_provider.agent import ort_optimize
 from airflow_edge_provider.agent.task import WorkError
+from airflow_edge_provider.data.axes import hints_for
 from airflow_edge_provider.errors import InputError, RejectedError
 from airflow_edge_provider.jobs import Item, JobResult, Problem
 from airflow_edge_provider.records import Artifact, Blob, DeviceInfo, Shapes
@@ -18,6 +19,8 @@ from airflow_edge_provider.runtimes import runtime_for
 from airflow_edge_provider.runtimes.onnx import tied
 from airflow_edge_provider.steps import artifacts
 from airflow_edge_provider.steps.base import DeviceView, ModelRef, Plan, Source, Step
+from airflow_edge_provider.steps.check_options import CheckOptions, remedy_in_source
+from airflow_edge_provider.steps.custom_ops import take_libraries
 from airflow_edge_provider.steps.datasets import load_dataset
 from airflow_edge_provider.steps.locks import worker_lock
 from airflow_edge_provider.steps.workspace import Workspace, cache_key
@@ -28,7 +31,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-class OptimizeStep(Step):
+class OptimizeStep(CheckOptions, Step):
     """Optimize an ONNX graph, and check every output against the source."""
 
     model: ModelRef = Field(description="An ONNX model: a path or URL, a record id, or latest.")
@@ -44,6 +47,10 @@ class OptimizeStep(Step):
         allow_inf_nan=False,
         description="Allowed difference, absolute plus relative. Default: 0.001, or 0.02 for float16.",
     )
+
+    @property
+    def works_in_plan(self) -> bool:
+        return True
 
     def plan(self, work: Workspace, device: DeviceView) -> Plan | Artifact:
         from importlib.metadata import version
@@ -62,27 +69,30 @@ class OptimizeStep(Step):
                 f"{source.model} is float16, which the optimizer would turn into float32 for the CPU",
                 "optimize the float32 model and convert it afterwards, or use level all on the device",
             )
+        hints = hints_for(source, self.batch_axes)
         if self.inputs:
-            data = load_dataset(work, self.inputs, source.input_specs, shapes=self.shapes)
+            data = load_dataset(work, self.inputs, source.input_specs, shapes=self.shapes, hints=hints)
         else:
-            data = random_dataset(source.input_specs, shapes=self.shapes, samples=2)
+            data = random_dataset(source.input_specs, shapes=self.shapes, hints=hints, samples=2)
         info = device.describe("onnxruntime") if self.level == "all" else None
         if info:
             runtime_for("onnx").installed(info)
         tools = tied.identity(info) if info else [onnxruntime.__version__, version("onnx")]
         verified = source.verified and not data.synthetic
-        key = cache_key("optimize", 1, source.sha256, self._options(), data.sha256, verified, tools)
+        libraries = take_libraries(work, self.custom_ops)
+        options = self._options() | ({"custom_ops": [blob.sha256 for blob in libraries]} if libraries else {})
+        key = cache_key("optimize", 1, source.sha256, options, data.sha256, verified, tools)
         if cached := artifacts.cached_artifact(work, key, source, device=info):
             return cached
 
         from airflow_edge_provider.steps.export_check import MAX_CHECK_RUNS
 
         feeds = [data.example(), *data.batches()[1:MAX_CHECK_RUNS]]
-        notes = {"source": source.to_dict(), "key": key, "verified": verified}
+        notes = {"source": source.to_dict(), "key": key, "verified": verified, "warnings": data.warnings}
         if info:
-            return self._on_device(work, source, feeds, notes | {"device": info.to_dict()})
+            return self._on_device(work, source, feeds, libraries, notes | {"device": info.to_dict()})
         with worker_lock():
-            return self._on_worker(work, source, feeds, notes)
+            return self._on_worker(work, source, feeds, libraries, notes)
 
     def read(self, work: Workspace, device: DeviceView, notes: dict[str, Any], result: JobResult) -> Artifact:
         from airflow_edge_provider.agent.batches import Batches
@@ -93,9 +103,16 @@ class OptimizeStep(Step):
         return self._record(work, folder / ort_optimize.MODEL_FILE, pairs, notes, info, [])
 
     def _options(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", exclude={"model", "inputs"})
+        return self.model_dump(mode="json", exclude={"model", "inputs", *self.unused_check_options()})
 
-    def _on_device(self, work: Workspace, source: Artifact, feeds: list[Feed], notes: dict[str, Any]) -> Plan:
+    def _on_device(
+        self,
+        work: Workspace,
+        source: Artifact,
+        feeds: list[Feed],
+        libraries: list[Blob],
+        notes: dict[str, Any],
+    ) -> Plan:
         from airflow_edge_provider.agent.batches import write_batches
 
         path = work.folder() / "inputs.npz"
@@ -106,14 +123,24 @@ class OptimizeStep(Step):
             **_reference(source, model.ref),
             "pruned": pruned.ref,
             "inputs": inputs.ref,
+            "custom_ops": [blob.ref for blob in libraries],
             "level": self.level,
             "external_weights": len(model.parts) > 1,
         }
         item = Item(name="optimize", runner="ort_optimize:optimize", args=args)
-        return Plan(items=[item], files=[model, inputs, *([] if pruned is model else [pruned])], notes=notes)
+        return Plan(
+            items=[item],
+            files=[model, inputs, *libraries, *([] if pruned is model else [pruned])],
+            notes=notes,
+        )
 
     def _on_worker(
-        self, work: Workspace, source: Artifact, feeds: list[Feed], notes: dict[str, Any]
+        self,
+        work: Workspace,
+        source: Artifact,
+        feeds: list[Feed],
+        libraries: list[Blob],
+        notes: dict[str, Any],
     ) -> Artifact:
         from airflow_edge_provider.agent.onnxruntime_driver import run_batches
         from airflow_edge_provider.runtimes.onnx import graph, writing
@@ -123,7 +150,8 @@ class OptimizeStep(Step):
         path = work.path(source.files["model"])
         external = len(source.files["model"].parts) > 1
         raw, result = work.folder() / ort_optimize.MODEL_FILE, work.folder() / ort_optimize.MODEL_FILE
-        reference = _reference(source, str(path))
+        custom_ops = [str(work.path(blob)) for blob in libraries]
+        reference = _reference(source, str(path)) | {"custom_ops": custom_ops}
 
         def try_source(feed: Feed) -> Feed | None:
             try:
@@ -133,7 +161,7 @@ class OptimizeStep(Step):
 
         try:
             pruned = work.path(_pruned(work, source.files["model"]))
-            ort_optimize.save_optimized(str(pruned), str(raw), self.level, external)
+            ort_optimize.save_optimized(str(pruned), str(raw), self.level, external, custom_ops)
             model = writing.load_with_weights(raw)
             if self.level == "basic":
                 _require_standard(source, graph.domains(model) - graph.domains(graph.load_graph(path)))
@@ -142,7 +170,9 @@ class OptimizeStep(Step):
             resized, warnings = resized_cases(feeds[0], source.input_specs, try_source)
             feeds = [*feeds, *(case.feed for case in resized)]
             pairs = zip(
-                run_batches(reference, feeds), run_batches({"model": str(result)}, feeds), strict=True
+                run_batches(reference, feeds),
+                run_batches({"model": str(result), "custom_ops": custom_ops}, feeds),
+                strict=True,
             )
             return self._record(work, result, pairs, notes, None, warnings)
         except WorkError as error:
@@ -167,9 +197,14 @@ class OptimizeStep(Step):
         accuracy = equivalence.check_equivalence(pairs, tolerance, verified=notes["verified"])
         figures = equivalence.describe_equivalence(accuracy)
         if not accuracy.passed:
+            if remedy := remedy_in_source(accuracy, source.details.get("random_operators", [])):
+                raise RejectedError(
+                    f"the optimized model cannot be checked: {'; '.join(accuracy.reasons)}", remedy
+                )
+            lower = "" if self.level == "basic" else "use a lower level; "
             raise RejectedError(
                 f"the optimized model differs from its source: {'; '.join(accuracy.reasons)} ({figures})",
-                "use a lower level; raise tolerance if it is rounding",
+                f"{lower}raise tolerance if it is rounding; or use the model as it is",
             )
         facts = read_facts(path)
         before, after = source.details["nodes"], facts.details["nodes"]
@@ -185,7 +220,7 @@ class OptimizeStep(Step):
             parents=[source.id],
             device=device,
             accuracy=accuracy,
-            warnings=warnings,
+            warnings=notes.get("warnings", []) + warnings,
             build={"step": "optimize", "options": self._options()},
             details=details | ({"tied_to": tied.identity(device)} if device else {}),
         )
@@ -209,7 +244,7 @@ def _reference(source: Artifact, model: str) -> dict[str, Any]:
 
     INT8 is the exception: unfused, it is simulated in float and rounds differently by design.
     """
-    return {"model": model, "as_written": source.precision != "int8"}
+    return {"model": model, "as_written": source.precision not in ("int8", "int4")}
 
 
 def _require_standard(source: Artifact, added_domains: set[str]) -> None:

@@ -13,8 +13,10 @@ from typing import TYPE_CHECKING, Any, Literal
 from pydantic import Field, PositiveFloat
 
 from airflow_edge_provider.agent import ort_quantize
+from airflow_edge_provider.agent.onnxruntime_driver import is_ort_format
 from airflow_edge_provider.agent.ort_quantize_recipe import Recipe
-from airflow_edge_provider.analysis.gate import AccuracyOptions, describe_accuracy
+from airflow_edge_provider.analysis.gate import GATE_VERSION, AccuracyOptions, describe_accuracy
+from airflow_edge_provider.data.axes import hints_for
 from airflow_edge_provider.data.functions import load_function
 from airflow_edge_provider.errors import InputError, RejectedError
 from airflow_edge_provider.jobs import Item, JobResult
@@ -28,6 +30,8 @@ from airflow_edge_provider.steps.artifacts import (
     resolve,
 )
 from airflow_edge_provider.steps.base import DeviceView, ModelRef, Plan, Source, Step
+from airflow_edge_provider.steps.check_options import CheckOptions, remedy_in_source
+from airflow_edge_provider.steps.custom_ops import take_libraries
 from airflow_edge_provider.steps.datasets import load_dataset, locate
 from airflow_edge_provider.steps.workspace import Workspace, cache_key
 
@@ -45,7 +49,7 @@ _MAX_HELD_OUT = 256  # indices in the record, which travels through XCom
 _SEARCH_DETAILS = ("recipe", "tried", "worst_layers", "worker_speedup", "search_s", "out_of_time")
 
 
-class QuantizeStep(AccuracyOptions, Step):
+class QuantizeStep(AccuracyOptions, CheckOptions, Step):
     """Quantize an ONNX model to INT8, and check its accuracy."""
 
     model: ModelRef = Field(description="An FP32 ONNX file or URL, a record id, or latest.")
@@ -73,8 +77,10 @@ class QuantizeStep(AccuracyOptions, Step):
         build = _Build(work, resolve(work, self.model, ["onnx"]), self)
         return build.plan_job(device) if device.remote else build.on_worker(device)
 
-    def read(self, work: Workspace, device: DeviceView, notes: dict[str, Any], result: JobResult) -> Artifact:
-        return _Build(work, work.get(notes["source"], Artifact), self).read_job(notes, result)
+    def read(
+        self, work: Workspace, device: DeviceView, notes: dict[str, Any], result: JobResult
+    ) -> Plan | Artifact:
+        return _Build(work, work.get(notes["source"], Artifact), self).read_job(device, notes, result)
 
     def first_recipe(self) -> Recipe:
         """The recipe that the options name; for ``auto``, where the search starts."""
@@ -100,7 +106,7 @@ class _Build:
 
     def __post_init__(self) -> None:
         _check_source(self.source)
-        self.options = self.step.model_dump(mode="json", exclude={"model"})
+        self.options = self.step.model_dump(mode="json", exclude={"model", *self.step.unused_check_options()})
         self._metric_name = _name_of(self.step.metric)
         if isinstance(self.step.metric, str):
             self.options["metric"] = self.step.metric
@@ -110,24 +116,26 @@ class _Build:
         key = self._key(_worker_versions())
         self._raise_earlier_rejection(key)
         earlier = recall_artifact(self.work, key)
-        if earlier and not self.step.metric:
+        if earlier and self._verdict_holds(earlier):
             return self._reuse(key)
 
         from airflow_edge_provider.steps import quantize_worker
 
-        source = self.work.path(self.source.files["model"])
-        if earlier:  # a metric is code, which no key covers, so its verdict is never reused
+        source, custom_ops = self._source_file(), [self.work.path(blob) for blob in self._libraries]
+        if earlier:
             model, kind = self.work.path(earlier.files["model"]), earlier.details["recipe"]["kind"]
-            accuracy = quantize_worker.check(self.step, source, model, kind, self._data, self.work.folder())
-            if _acceptable(accuracy):
-                return self._reuse(key, accuracy=accuracy)
-        trial, details = quantize_worker.build(self.step, source, self._data, self.work.folder())
+            accuracy = quantize_worker.check(
+                self.step, source, model, kind, self._data, self.work.folder(), custom_ops
+            )
+            if self._still_good(earlier, accuracy):
+                return self._reuse_checked(key, earlier, accuracy)
+        trial, details = quantize_worker.build(self.step, source, self._data, self.work.folder(), custom_ops)
         details |= {"recipe": trial.recipe.to_dict(), "int8_layers": trial.int8_layers}
         self._judge(key, trial.accuracy, details, "the worker")
         info = device.describe(runtime_for("onnx").name) if device else None
         return self._record(key, trial.path, trial.accuracy, details, info)
 
-    def plan_job(self, device: DeviceView) -> Plan | Artifact:
+    def plan_job(self, device: DeviceView, *, anew: bool = False) -> Plan | Artifact:
         runtime = runtime_for("onnx")
         info = device.describe(runtime.name)
         installed = runtime.installed(info)
@@ -140,10 +148,11 @@ class _Build:
         hardware = [info.hardware.get(name) for name in ("machine", "cpu")]
         key = self._key([info.name, hardware, installed.version, installed.details["onnx"]])
         self._raise_earlier_rejection(key)
-        earlier = recall_artifact(self.work, key)
-        if earlier and not self.step.metric:
+        earlier = None if anew else recall_artifact(self.work, key)
+        if earlier and self._verdict_holds(earlier):
             return self._reuse(key)
 
+        self._check_labels()
         details = earlier.details if earlier else self._choose_recipe()
         calibrates = not earlier and details["recipe"]["kind"] != "dynamic"
         files = {
@@ -152,10 +161,11 @@ class _Build:
             "calibration": self._pack(self._data.calibration) if calibrates else None,
             "validation": self._pack(self._data.validation),
         }
-        args = {name: blob and blob.ref for name, blob in files.items()} | {"recipe": details["recipe"]}
+        args = {name: blob and blob.ref for name, blob in files.items()}
+        settings = {"recipe": details["recipe"], "custom_ops": [blob.ref for blob in self._libraries]}
         return Plan(
-            items=[Item(name=_ITEM, runner="ort_quantize:quantize", args=args)],
-            files=[blob for blob in files.values() if blob],
+            items=[Item(name=_ITEM, runner="ort_quantize:quantize", args=args | settings)],
+            files=[blob for blob in files.values() if blob] + self._libraries,
             notes={
                 "source": self.source.id,
                 "key": key,
@@ -166,7 +176,7 @@ class _Build:
             },
         )
 
-    def read_job(self, notes: dict[str, Any], result: JobResult) -> Artifact:
+    def read_job(self, device: DeviceView, notes: dict[str, Any], result: JobResult) -> Plan | Artifact:
         from airflow_edge_provider.agent.batches import Batches
         from airflow_edge_provider.analysis.accuracy import compare_outputs
 
@@ -184,9 +194,12 @@ class _Build:
             reference, outputs, self.step, labels=data.validation.labels, verified=data.verified
         )
         key, details = notes["key"], notes["details"] | outcome.value
-        self._judge(key, accuracy, details, result.device, searched=False)
         if notes["reused"]:
-            return self._reuse(key, accuracy=accuracy)
+            earlier = recall_artifact(self.work, key)
+            if earlier and self._still_good(earlier, accuracy):
+                return self._reuse_checked(key, earlier, accuracy)
+            return self.plan_job(device, anew=True)
+        self._judge(key, accuracy, details, result.device, searched=False)
         info = DeviceInfo.model_validate(notes["device"])
         return self._record(key, outcome.folder / ort_quantize.MODEL, accuracy, details, info)
 
@@ -197,6 +210,29 @@ class _Build:
         return load_data(self.work, self.step, self.source)
 
     @cached_property
+    def _libraries(self) -> list[Blob]:
+        return take_libraries(self.work, self.step.custom_ops)
+
+    def _source_file(self) -> Path:
+        path = self.work.path(self.source.files["model"])
+        if is_ort_format(path):
+            raise InputError(
+                f"{self.source.model} is in ONNX Runtime's .ort format, which cannot be quantized",
+                "give the ONNX model that it was made from",
+            )
+        return path
+
+    def _check_labels(self) -> None:
+        """Before a job starts, which would store the model and the data."""
+        from airflow_edge_provider.analysis.accuracy import check_labels
+        from airflow_edge_provider.runtimes.onnx.session import run_batches
+
+        source, data = self._source_file(), self._data.validation
+        if data.labels is not None:
+            outputs = run_batches(source, data.batches(), [self.work.path(blob) for blob in self._libraries])
+            check_labels(data.labels, next(data.trim(outputs)), self.step)
+
+    @cached_property
     def _data_hashes(self) -> list[Any]:
         return [each and self._hash(each) for each in (self.step.calibration, self.step.validation)]
 
@@ -205,11 +241,30 @@ class _Build:
         found = locate(self.work, source)
         if isinstance(found, Path) and found.is_file():
             return self.work.hash(found)
-        return load_dataset(self.work, source, self.source.input_specs, shapes=self.step.shapes).sha256
+        hints = hints_for(self.source, self.step.batch_axes)
+        return load_dataset(
+            self.work, source, self.source.input_specs, shapes=self.step.shapes, hints=hints
+        ).sha256
 
     def _key(self, tools: Any) -> str:
         options = self.options | {"calibration": None, "validation": None, "metric": self._metric_name}
+        if self._libraries:
+            options["custom_ops"] = [blob.sha256 for blob in self._libraries]
         return cache_key("quantize", _METHOD_VERSION, self.source.sha256, self._data_hashes, options, tools)
+
+    def _verdict_holds(self, earlier: Artifact) -> bool:
+        """A metric is code, which no key covers, so its verdict is never reused. Nor is an older gate's."""
+        return not self.step.metric and earlier.details.get("gate_version") == GATE_VERSION
+
+    def _still_good(self, earlier: Artifact, accuracy: Accuracy) -> bool:
+        # With another count, an older release cut the data along the wrong axis, also for calibration.
+        same_samples = earlier.accuracy is not None and earlier.accuracy.samples == accuracy.samples
+        return same_samples and _acceptable(accuracy)
+
+    def _reuse_checked(self, key: str, earlier: Artifact, accuracy: Accuracy) -> Artifact:
+        details = earlier.details | {"gate_version": GATE_VERSION}
+        warnings = list(dict.fromkeys(earlier.warnings + accuracy.warnings))
+        return self._reuse(key, accuracy=accuracy, details=details, warnings=warnings)
 
     def _reuse(self, key: str, **fields: Any) -> Artifact:
         log.info("%s is unchanged; its INT8 model comes from the cache", self.source.model)
@@ -235,7 +290,7 @@ class _Build:
         return self.work.add_file(path, path.name)
 
     def _raise_earlier_rejection(self, key: str) -> None:
-        if entry := self.work.recall(cache_key("rejected", key)):
+        if entry := self.work.recall(cache_key("rejected", GATE_VERSION, key)):
             log.info("%s is unchanged since it was rejected", self.source.model)
             raise RejectedError(entry["cause"], entry["remedy"])
 
@@ -244,12 +299,12 @@ class _Build:
     ) -> None:
         if _acceptable(accuracy):
             return
-        error = _rejection(
-            self.source.model, accuracy, details, where, searched and self.step.recipe == "auto"
-        )
+        error = _rejection(self.source, accuracy, details, where, searched and self.step.recipe == "auto")
         # More time, or changed code, may give another answer. Nothing else would.
         if not (self.step.metric or details.get("out_of_time")):
-            self.work.remember(cache_key("rejected", key), {"cause": error.cause, "remedy": error.remedy})
+            self.work.remember(
+                cache_key("rejected", GATE_VERSION, key), {"cause": error.cause, "remedy": error.remedy}
+            )
         raise error
 
     def _record(
@@ -258,6 +313,13 @@ class _Build:
         runtime, data = runtime_for("onnx"), self._data
         calibrated = details["recipe"]["kind"] != "dynamic"
         details = details | {"calibration_samples": len(data.calibration) if calibrated else 0}
+        details["gate_version"] = GATE_VERSION
+        warnings = data.warnings + _warnings(accuracy, details, calibrated and data.calibration.synthetic)
+        if (size := path.stat().st_size) > self.source.size_bytes:
+            warnings.append(
+                f"the INT8 file is larger than its source ({size:,} > {self.source.size_bytes:,} bytes): "
+                "few weights became INT8, and their scales and the added nodes outweigh the saving"
+            )
         if data.held_out:
             details["held_out"] = data.held_out[:: math.ceil(len(data.held_out) / _MAX_HELD_OUT)]
         artifact = add_artifact(
@@ -269,7 +331,7 @@ class _Build:
             parents=[self.source.id],
             device=device,
             accuracy=accuracy,
-            warnings=data.warnings + _warnings(accuracy, details, calibrated and data.calibration.synthetic),
+            warnings=warnings,
             build=self._build(),
             details=details,
         )
@@ -281,7 +343,7 @@ def _acceptable(accuracy: Accuracy) -> bool:
 
 
 def _check_source(source: Artifact) -> None:
-    if source.precision == "int8":
+    if source.precision in ("int8", "int4"):
         raise InputError(f"{source.model} is already quantized", "give the FP32 model that it was made from")
     if source.precision == "fp16":
         raise InputError(
@@ -313,7 +375,7 @@ def _worker_versions() -> list[str]:
 
 
 def _warnings(accuracy: Accuracy, details: dict[str, Any], random_calibration: bool) -> list[str]:
-    found = []
+    found = list(accuracy.warnings)
     if accuracy.verified and random_calibration:
         found.append("calibrated on random data; give calibration for a more accurate model")
     if accuracy.verified and accuracy.samples < _FEW_SAMPLES:
@@ -326,11 +388,13 @@ def _warnings(accuracy: Accuracy, details: dict[str, Any], random_calibration: b
 
 
 def _rejection(
-    model: str, accuracy: Accuracy, details: dict[str, Any], where: str, searched: bool
+    source: Artifact, accuracy: Accuracy, details: dict[str, Any], where: str, searched: bool
 ) -> RejectedError:
     recipe, figures = Recipe.from_dict(details["recipe"]), describe_accuracy(accuracy)
-    reasons = "; ".join(accuracy.reasons)
-    lower = "or lower the limit that it missed"
+    model, reasons = source.model, "; ".join(accuracy.reasons)
+    if remedy := remedy_in_source(accuracy, source.details.get("random_operators", [])):
+        return RejectedError(f"{model} in INT8 cannot be checked: {reasons}", remedy)
+    lower = "or ease the limit that it missed"
     if not searched:
         others = "give more typical calibration data" if "worst_layers" in details else "use the recipe auto"
         if recipe.kind != "tensorrt" and not recipe.reduce_range:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from airflow_edge_provider.data.axes import Hints, hints_for
 from airflow_edge_provider.data.dataset import Dataset, random_dataset
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.records import Artifact
@@ -34,10 +35,23 @@ class QuantizeData:
 
 
 def load_data(work: Workspace, step: QuantizeStep, source: Artifact) -> QuantizeData:
-    calibration, validation = (
-        load_dataset(work, each, source.input_specs, shapes=step.shapes) if each else None
-        for each in (step.calibration, step.validation)
-    )
+    hints = hints_for(source, step.batch_axes)
+    given = [
+        load_dataset(work, place, source.input_specs, shapes=step.shapes, hints=hints) if place else None
+        for place in (step.calibration, step.validation)
+    ]
+    data = _assign(step, source, hints, *given)
+    warnings = [warning for dataset in given if dataset for warning in dataset.warnings]
+    return replace(data, warnings=[*dict.fromkeys(warnings), *data.warnings])
+
+
+def _assign(
+    step: QuantizeStep,
+    source: Artifact,
+    hints: Hints,
+    calibration: Dataset | None,
+    validation: Dataset | None,
+) -> QuantizeData:
     if step.recipe == "dynamic" and (real := validation or calibration):
         return QuantizeData(real, real, True, [])  # it calibrates on nothing
     if calibration:
@@ -45,10 +59,15 @@ def load_data(work: Workspace, step: QuantizeStep, source: Artifact) -> Quantize
     if validation:
         shapes = {name: list(array.shape) for name, array in validation.example().items()}
         return QuantizeData(
-            random_dataset(source.input_specs, shapes=shapes, samples=_RANDOM_SAMPLES), validation, True, []
+            random_dataset(source.input_specs, shapes=shapes, hints=hints, samples=_RANDOM_SAMPLES),
+            validation,
+            True,
+            [],
         )
     calibration, validation = (
-        random_dataset(source.input_specs, shapes=step.shapes, samples=_RANDOM_SAMPLES, seed=seed)
+        random_dataset(
+            source.input_specs, shapes=step.shapes, hints=hints, samples=_RANDOM_SAMPLES, seed=seed
+        )
         for seed in (0, 1)
     )
     warning = (

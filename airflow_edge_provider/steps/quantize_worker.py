@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -34,7 +34,7 @@ def _on_worker() -> Iterator[None]:
 
 
 def build(
-    step: QuantizeStep, source: Path, data: QuantizeData, scratch: Path
+    step: QuantizeStep, source: Path, data: QuantizeData, scratch: Path, custom_ops: Sequence[Path]
 ) -> tuple[Trial, dict[str, Any]]:
     """The best candidate, which may have failed the gate, and what the record says of the search."""
     with _on_worker():
@@ -42,11 +42,11 @@ def build(
         searching = step.recipe == "auto" and data.verified  # on random data there is nothing to search for
         settings = {name: value for name, value in _OTHER_SETTINGS.items() if getattr(step, name) is None}
         recipe = step.first_recipe()
-        quantizer = Quantizer(source, data.calibration.batches(), scratch)
+        quantizer = Quantizer(source, data.calibration.batches(), scratch, custom_ops)
         if step.recipe == "auto":
             recipe = replace(recipe, kind=suitable_kinds(quantizer)[0])
         quantizer.chosen(recipe)  # refuse before the slow part
-        bench = Bench(source, data.validation, step, data.verified, scratch)
+        bench = Bench(source, data.validation, step, data.verified, scratch, custom_ops)
         if not searching:
             trial = bench.attempt(quantizer, recipe)
             return trial, {"tried": [trial.summary()]}
@@ -63,7 +63,13 @@ def build(
 
 
 def check(
-    step: QuantizeStep, source: Path, model: Path, kind: str, data: QuantizeData, scratch: Path
+    step: QuantizeStep,
+    source: Path,
+    model: Path,
+    kind: str,
+    data: QuantizeData,
+    scratch: Path,
+    custom_ops: Sequence[Path],
 ) -> Accuracy:
     with _on_worker():
-        return Bench(source, data.validation, step, data.verified, scratch).check(model, kind)
+        return Bench(source, data.validation, step, data.verified, scratch, custom_ops).check(model, kind)

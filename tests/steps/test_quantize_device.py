@@ -112,6 +112,17 @@ class TestOldDevice:
         assert artifact.device.runtimes["onnxruntime"].version == "1.16.3"
         assert (artifact.precision, artifact.verified) == ("int8", True)
 
+    @pytest.mark.parametrize("version", ["1.16.3", "1.17.3", "1.18.1"])
+    def test_an_old_runtime_quantizes_beside_a_current_onnx(
+        self, run_step, sshd, cnn, images, tmp_path, version
+    ):
+        python = environment("3.11", f"onnxruntime=={version}", "onnx", "numpy<2")
+        board = sshd.device(tmp_path / "board", python=python)
+        for recipe in ("static", "dynamic"):
+            artifact = run_step(QuantizeStep.of(model=cnn, calibration=images, recipe=recipe), board)
+            assert (artifact.precision, artifact.verified) == ("int8", True)
+        assert artifact.device.runtimes["onnxruntime"].version == version
+
     def test_it_folds_and_keeps_a_dead_channels_bias(self, run_step, sshd, tmp_path):
         board = sshd.device(tmp_path / "board", python=environment("3.8", "onnxruntime==1.16.3", "onnx"))
         weight, bias = pointwise(0, 8, 4)

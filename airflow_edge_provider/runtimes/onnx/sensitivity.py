@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
@@ -68,7 +69,9 @@ def layer_noise(
         if node.input[2:] and node.input[2] in stored and node.input[0] in floats
         if readers[node.input[2]] == 1 and len(stored[node.input[2]].dims) == 1
     }
-    board = Switchboard(model, ranges, [*(node.input[1] for node in layers), *biases.values()])
+    board = Switchboard(
+        model, ranges, [*(node.input[1] for node in layers), *biases.values()], quantizer.custom_ops
+    )
     reference = board.run(batches, [], {})
     for node in layers:
         weight = numpy_helper.to_array(stored[node.input[1]])
@@ -100,7 +103,11 @@ class Switchboard:
     """The float model, in which any activation can be rounded and any weight replaced for one run."""
 
     def __init__(
-        self, source: ModelProto, ranges: Mapping[str, Range | None], weights: Iterable[str]
+        self,
+        source: ModelProto,
+        ranges: Mapping[str, Range | None],
+        weights: Iterable[str],
+        custom_ops: Sequence[Path] = (),
     ) -> None:
         """A range of ``None`` is found anew on each run, as the dynamic recipe does."""
         model = ModelProto()
@@ -124,7 +131,7 @@ class Switchboard:
             for each in graph.initializer
             if each.name in replaceable
         )
-        self._session = open_session(model.SerializeToString())
+        self._session = open_session(model.SerializeToString(), custom_ops=custom_ops)
         self._outputs = [value.name for value in graph.output if value.type.HasField("tensor_type")]
 
     def run(self, batches: Sequence[Feed], tensors: Iterable[str], weights: Feed) -> list[Feed]:

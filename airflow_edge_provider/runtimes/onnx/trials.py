@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -54,11 +54,18 @@ class Bench:
     """One float model, its validation data and the gate. Reference outputs are computed once."""
 
     def __init__(
-        self, source: Path, validation: Dataset, gate: AccuracyOptions, verified: bool, scratch: Path
+        self,
+        source: Path,
+        validation: Dataset,
+        gate: AccuracyOptions,
+        verified: bool,
+        scratch: Path,
+        custom_ops: Sequence[Path] = (),
     ) -> None:
         self.gate = gate
         self.scratch = scratch
         self._source = source
+        self._custom_ops = custom_ops
         self._validation = validation
         self._verified = verified
         self._batches = validation.batches()
@@ -66,7 +73,7 @@ class Bench:
         self._speedups: dict[tuple[str, tuple[str, ...]], float] = {}
         log.info("running the float model on %d samples", len(validation))
         started = time.monotonic()
-        write_batches(scratch / "reference.npz", run_model(source, None, self._batches))
+        write_batches(scratch / "reference.npz", self._run(source, None, self._batches))
         self.pass_s = time.monotonic() - started
         self.batch_s = self.pass_s / len(self._batches)
         self._reference = Batches(scratch / "reference.npz")
@@ -86,17 +93,17 @@ class Bench:
         early: dict[int, Feed] = {}
         if screen and count >= 2 * _SCREEN_BATCHES and self.pass_s > _SCREEN_FROM_S:
             picked = [index * count // _SCREEN_BATCHES for index in range(_SCREEN_BATCHES)]
-            outputs = run_model(model, kind, (self._batches[index] for index in picked))
+            outputs = self._run(model, kind, (self._batches[index] for index in picked))
             early = dict(zip(picked, outputs, strict=True))
             without_metric = self.gate.model_copy(update={"metric": None})
             first = compare_outputs(
-                (self._reference[index] for index in picked), early.values(), without_metric
+                self._trim_some({}, picked), self._trim_some(early, picked), without_metric
             )
             if not first.passed and self._hopeless(first):
                 return first
 
         def everything() -> Iterator[Feed]:
-            rest = run_model(
+            rest = self._run(
                 model, kind, (self._batches[index] for index in range(count) if index not in early)
             )
             return (early[index] if index in early else next(rest) for index in range(count))
@@ -109,6 +116,11 @@ class Bench:
             labels=data.labels,
             verified=self._verified,
         )
+
+    def _trim_some(self, outputs: dict[int, Feed], picked: list[int]) -> Iterator[Feed]:
+        """The picked batches, samples first. The reference's stand in for those that ``outputs`` lacks."""
+        every = (outputs.get(index) or self._reference[index] for index in range(len(self._batches)))
+        return (feed for index, feed in enumerate(self._validation.trim(every)) if index in picked)
 
     def _hopeless(self, accuracy: Accuracy) -> bool:
         gate, agreement = self.gate, accuracy.top1_agreement
@@ -129,7 +141,10 @@ class Bench:
         # Settings change only the numbers in a graph, and noise must not decide between two alike.
         graph = trial.recipe.kind, trial.recipe.float_layers
         if graph not in self._speedups:
-            sessions, feed = (self._float_session, _timing_session(trial.path)), runnable(self._batches[0])
+            sessions, feed = (
+                (self._float_session, self._timing_session(trial.path)),
+                runnable(self._batches[0]),
+            )
             ratios: list[float] = []
             until = time.monotonic() + _TIMING_S
             while len(ratios) <= _MIN_ROUNDS or (len(ratios) < _MAX_ROUNDS and time.monotonic() < until):
@@ -145,10 +160,12 @@ class Bench:
 
     @cached_property
     def _float_session(self) -> onnxruntime.InferenceSession:
-        return _timing_session(self._source)
+        return self._timing_session(self._source)
 
+    def _timing_session(self, model: Path) -> onnxruntime.InferenceSession:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1
+        return open_session(model, options, self._custom_ops)
 
-def _timing_session(model: Path) -> onnxruntime.InferenceSession:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    return open_session(model, options)
+    def _run(self, model: Path, kind: str | None, batches: Iterable[Feed]) -> Iterator[Feed]:
+        return run_model(model, kind, batches, self._custom_ops)

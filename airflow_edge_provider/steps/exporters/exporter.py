@@ -65,10 +65,7 @@ class Exporter:
             if missing in ("torch", "tensorflow", "keras"):
                 extra = "torch" if missing == "torch" else "tensorflow"
                 raise SourceError(f"{name} cannot be imported: {error}", extra, "missing") from error
-            raise SourceError(
-                f"{name} cannot be imported: {error}",
-                "check the name; install the module where the export runs, or add its folder to PYTHONPATH",
-            ) from error
+            raise SourceError(f"{name} cannot be imported: {error}", _import_remedy(name, error)) from error
         return self.load_factory(factory)
 
     def load_factory(self, factory: Any) -> dict[str, Any]:
@@ -140,6 +137,15 @@ def _framework(model: Any) -> str | None:
     ):
         return "tensorflow"
     return None
+
+
+def _import_remedy(name: str, error: Exception) -> str:
+    module = name.partition(":")[0]
+    if not (isinstance(error, ModuleNotFoundError) and error.name):
+        return f"{module} was found; correct the function's name, or the line of the module that raises this"
+    if f"{module}.".startswith(f"{error.name}."):
+        return "check the name; install the module where the export runs, or add its folder to PYTHONPATH"
+    return f"install {error.name}, which {module} needs, for the interpreter that exports"
 
 
 def _seed() -> None:

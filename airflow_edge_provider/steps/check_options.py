@@ -1,0 +1,37 @@
+"""What export, optimize and quantize need to run an ONNX model for their checks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from pydantic import Field
+
+from airflow_edge_provider.analysis.gate import NO_FINITE_VALUE, NOTHING_COMPARED, NOTHING_COMPARED_REMEDY
+from airflow_edge_provider.data.options import DataOptions
+from airflow_edge_provider.steps.base import Source
+
+if TYPE_CHECKING:
+    from airflow_edge_provider.records import Accuracy
+
+
+class CheckOptions(DataOptions):
+    custom_ops: list[Source] = Field([], description="Libraries of custom operators that the model needs.")
+
+    def unused_check_options(self) -> set[str]:
+        """Cache keys and records leave these out, so that they equal those of a release without them."""
+        return {name for name in CheckOptions.model_fields if not getattr(self, name)}
+
+
+def remedy_in_source(accuracy: Accuracy, random_operators: Sequence[str]) -> str | None:
+    """For a check that no build could pass, since the cause lies in the source model or the data."""
+    if NOTHING_COMPARED in accuracy.reasons:
+        return NOTHING_COMPARED_REMEDY
+    if any(reason.endswith(NO_FINITE_VALUE) for reason in accuracy.reasons):
+        return "give real inputs on which the source's outputs are finite; a mask must not hide every value"
+    if random_operators:
+        return (
+            f"{', '.join(random_operators)} draws random values, so two runs differ; "
+            "export the model without sampling, or with its noise as an input"
+        )
+    return None
