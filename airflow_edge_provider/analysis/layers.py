@@ -11,6 +11,7 @@ from airflow_edge_provider.records import Layer, LayerChange
 _MOST = 5
 _MIN_SHARE = 0.1  # of the whole change
 _NAMES_MATCH = 0.5  # of the baseline's time
+_EXPLAINED = 0.5  # of the whole change, by added or removed layers
 _MOST_PAIRS = 4_000_000  # that an alignment weighs; beyond it, names decide
 
 # By layer name, in the model's order: digests of its structure and of its weights.
@@ -117,5 +118,17 @@ def attribute(
         )
         for name, op_type in types.items()
     ]
-    moved = [change for change in changes if whole and change.change_ms / whole >= _MIN_SHARE]
+    if not whole:
+        return []
+    moved = [change for change in changes if change.change_ms / whole >= _MIN_SHARE]
+    shared = before.keys() & after.keys()
+    was, now = (sum(shares[name] for name in shared) for shares in (before, after))
+    if was and 1 - (now - was) / whole >= _EXPLAINED:
+        # The rest is then mostly the error of the ratio, which every untouched layer has a part in.
+        moved = [
+            change
+            for change in moved
+            if change.name not in shared
+            or (after[change.name] - before[change.name] * now / was) / whole >= _MIN_SHARE
+        ]
     return sorted(moved, key=lambda change: -abs(change.change_ms))[:_MOST]

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from onnx import helper
 
 from airflow_edge_provider.agent.onnxruntime_driver import summarize_trace
-from airflow_edge_provider.analysis.layers import renumbered
-from airflow_edge_provider.records import Profile
+from airflow_edge_provider.analysis.layers import attribute, renumbered
+from airflow_edge_provider.records import Layer, Profile
 from airflow_edge_provider.steps.profile import CompareStep, ProfileStep
 from airflow_edge_provider.steps.quantize import QuantizeStep
 from tests.support.measurements import Described, measure
@@ -140,6 +140,15 @@ def test_a_layer_that_other_load_interrupts_in_most_runs_keeps_its_own_time():
             },
         ]
     assert [row["ms"] for row in summarize_trace(events)] == [1]
+
+
+@pytest.mark.parametrize(("b_ms", "ratio", "named"), [(5, 1.8, ["new"]), (8, 1.8, ["new", "b"])])
+def test_an_overstated_ratio_blames_no_untouched_layer(b_ms, ratio, named):
+    def table(**times):
+        return [Layer(name=name, op_type="Conv", compute_unit="CPU", ms=ms) for name, ms in times.items()]
+
+    changes = attribute(table(a=5, b=5), table(a=5, b=b_ms, new=5), 10, ratio)
+    assert [change.name for change in changes] == named
 
 
 def test_a_name_that_is_no_number_is_trusted_over_the_structure():
