@@ -11,6 +11,7 @@ from onnx import TensorProto, helper
 from airflow_edge_provider.errors import InputError, RejectedError
 from airflow_edge_provider.runtimes.onnx.graph import read_facts
 from airflow_edge_provider.steps.invoke import InvokeStep
+from airflow_edge_provider.steps.profile import ProfileStep
 from airflow_edge_provider.steps.quantize import QuantizeStep
 from tests.support.models import save, tensor
 
@@ -53,6 +54,16 @@ def test_a_recurrent_model_without_names_is_cut_along_its_batch(invoke, tmp_path
         np.testing.assert_allclose(array, expected, atol=1e-5)
     assert record.settings["shapes"] == {"x": [20, 1, 4], "h": [1, 1, 8]}
     assert not checked or record.accuracy.samples == 6
+
+
+def test_quantize_and_profile_use_the_stated_axis(run_step, tmp_path):
+    ends = [tensor("x", [None, None, 32])], [tensor("y", [None, None, 8])]
+    model = save(tmp_path / "m.onnx", [make("MatMul", ["x", "w"], ["y"])], *ends, {"w": normal(32, 8)})
+    np.savez(data := tmp_path / "data.npz", x=normal(10, 64, 32))
+    options = {"model": model, "batch_axes": {"x": 1}}
+    assert run_step(QuantizeStep.of(calibration=data, recipe="static", **options)).accuracy.samples == 32
+    profile = run_step(ProfileStep.of(inputs=data, runs=3, processes=1, settle_s=0, layers=False, **options))
+    assert profile.settings["shapes"] == {"x": [10, 1, 32]}
 
 
 def test_batch_axes_keeps_a_sequence_whole(invoke, tmp_path):
