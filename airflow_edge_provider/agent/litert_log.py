@@ -109,7 +109,7 @@ def parse_table(text: str) -> list[dict[str, Any]]:
     # A GPU kernel's type can end in a number, so each column must match its own kind of figure.
     figures = "".join(rf"\s+({_column_pattern(column)})" for column in columns[1:-1])
     pattern = re.compile(rf"\s*(.+?){figures}(?:\s+(.*))?")
-    rows = []
+    rows: list[dict[str, Any]] = []
     for line in lines[1:]:
         if not (match := pattern.fullmatch(line)):
             return [] if "%" in line else rows  # part of a table would pass for the whole
