@@ -165,7 +165,7 @@ def test_every_option_of_compile_tflite_has_its_effect(board, gates):
     assert {*options, "python"} == TfliteStep.model_fields.keys()
     artifact = board.run(TfliteStep.of(**options))
     assert (artifact.precision, artifact.input_specs[0].shape[0], artifact.accuracy.samples) == ("int8", 2, 6)
-    assert gates == [LIMITS]
+    assert gates and all(gate == LIMITS for gate in gates)  # one check for each recipe that was tried
     for option, value in {"python": "/no/python", "calibration": "/no/data", "batch_axes": {"no": 0}}.items():
         with pytest.raises(InputError, match=r"/no/|names 'no'"):
             board.run(TfliteStep.of(**options | {option: value}))

@@ -81,9 +81,13 @@ def test_a_baseline_with_a_calibration_cache_needs_data_to_reach_11(jetson, has_
 
 def test_a_cell_is_timed_at_opt_and_checked_in_the_largest_batches(jetson):
     engine = jetson.compile(shapes={"image": {"min": [2, 3, 8, 8], "opt": [4, 3, 8, 8], "max": [8, 3, 8, 8]}})
+    by_the_build = len(jetson.trtexec.calls("--dumpRawBindingsToFile"))
     _, cell, _ = night(jetson, engine, validation=str(jetson.data), processes=1)
     assert jetson.store.get(cell.profile_id, Profile).settings["shapes"] == {"image": [4, 3, 8, 8]}
-    assert (cell.top1_agreement, len(jetson.trtexec.calls("--dumpRawBindingsToFile"))) == (1, 2)
+    assert (cell.top1_agreement, len(jetson.trtexec.calls("--dumpRawBindingsToFile")) - by_the_build) == (
+        1,
+        2,
+    )
 
 
 def pin_as_the_release_stored_it(jetson, engine):
