@@ -6,6 +6,7 @@ disagreement, and does not shift all the others.
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from difflib import SequenceMatcher
@@ -69,10 +70,7 @@ class Table:
         return sides if alike and all(len(set(map(len, side.values()))) == 1 for side in sides) else None
 
     def _columns(self, side: Feed) -> np.ndarray:
-        arrays = [
-            side[name].reshape(len(side[name]), np.prod(side[name].shape[1:], dtype=int))
-            for name in self._keys
-        ]
+        arrays = [side[name].reshape(len(side[name]), math.prod(side[name].shape[1:])) for name in self._keys]
         return np.nan_to_num(np.hstack(arrays).astype(np.float64), posinf=0, neginf=0)
 
     def _match(self, reference: np.ndarray, candidate: np.ndarray) -> np.ndarray:
@@ -141,4 +139,4 @@ def _find_tables(pairs: Sequence[Pair], one_sample: bool) -> list[Table]:
 
 def _is_narrow(arrays: Sequence[np.ndarray]) -> bool:
     shapes = {array.shape[1:] for array in arrays}
-    return len(shapes) == 1 and arrays[0].dtype.kind in "fiub" and np.prod(shapes.pop()) <= _MAX_COLUMNS
+    return len(shapes) == 1 and arrays[0].dtype.kind in "fiub" and math.prod(shapes.pop()) <= _MAX_COLUMNS
