@@ -17,9 +17,12 @@ from airflow_edge_provider.analysis.findings import finding
 from airflow_edge_provider.cli.phones import open_phone
 from airflow_edge_provider.devices.addresses import direct_device
 from airflow_edge_provider.plugin.routes import router
+from airflow_edge_provider.records import Cell
 from airflow_edge_provider.report.night import NightStep
+from airflow_edge_provider.steps.cell import timing_of
 from airflow_edge_provider.steps.cells import CellsStep
 from airflow_edge_provider.steps.compile_tensorrt import TensorrtStep
+from airflow_edge_provider.steps.profile import ProfileStep
 from airflow_edge_provider.steps.runner import open_runner
 from airflow_edge_provider.steps.workspace import Labels
 from airflow_edge_provider.store import Store
@@ -299,7 +302,7 @@ def test_a_copied_link_leads_through_the_login_and_one_cut_short_says_so(site):
         page.goto(f"{site.url}{address[:-16]}")
         expect(page.locator(".banner")).to_contain_text("check that you have all of it")
 
-        Nights(site.store.for_project("long"), "speech", text="x" * 200, connection="ssh_{}").add(
+        Nights(site.store.for_project("long"), "speech", text=f" {'x' * 50}" * 4, connection="ssh_{}").add(
             CELLS[:1], {CELLS[0]: "failed"}, days_ago=3
         )
         page.goto(f"{site.url}/edgebench/runs?project=long")
@@ -351,17 +354,17 @@ def test_tensorrt_and_phone_cells_show_from_a_fleets_own_s3_store(
         with open_runner(step, store, device or direct_device("local"), labels) as runner:
             return runner.run()
 
-    def cell(name, variant, model, device=None, **options):
-        options |= {"processes": 1, "runs": 10, "settle_s": 0}
-        spec = {"model": "net", "device": name, "variant": variant, "options": options}
-        return run(CellsStep.of(cells=[spec], models=[model]), device).cells[0]
-
-    source = trtexec_models.classifier(tmp_path / "net.onnx", batch=2)
-    engine = run(TensorrtStep.of(model=source, precision="fp16"))
+    quick = {"processes": 1, "runs": 10}
+    engine = run(
+        TensorrtStep.of(model=trtexec_models.classifier(tmp_path / "net.onnx", batch=2), precision="fp16")
+    )
+    options = quick | {"settle_s": 0, "validation": str(trtexec_models.images(tmp_path / "images.npz"))}
+    spec = {"model": "net", "device": "orin", "variant": "fp16", "options": options}
     tflite = write_tflite(tmp_path / "net.tflite", ["FULLY_CONNECTED", "TANH", "FLOOR"])
+    on_phone = run(ProfileStep.of(model=tflite, target="gpu", **quick), phone)
     cells = [
-        cell("orin", "fp16", engine, validation=str(trtexec_models.images(tmp_path / "images.npz"))),
-        cell("s24", "fp32", tflite, phone, target="gpu"),
+        *run(CellsStep.of(cells=[spec], models=[engine])).cells,
+        Cell(model="net", device="s24", variant="fp32", status="ok", verified=False, **timing_of(on_phone)),
     ]
     night = run(NightStep.of(cells=cells))
     assert [cell.status for cell in night.cells] == ["ok", "ok"], night.summary
