@@ -2,47 +2,78 @@
 
 import json
 import os
+import platform
 import subprocess
 import sys
+import tomllib
+from importlib import metadata
 from pathlib import Path
 
 import pytest
+from packaging.specifiers import SpecifierSet
+
+from tests.support.cells import QUICK
+
+pytestmark = pytest.mark.system
 
 REPO = Path(__file__).parents[1]
+PROJECT = tomllib.loads((REPO / "pyproject.toml").read_text())["project"]
 UV = [sys.executable, "-m", "uv", "--quiet"]
 
 
-def wheel(folder):
-    subprocess.run([*UV, "build", "--out-dir", folder, REPO], check=True)  # by way of the sdist
-    return next(folder.glob("*.whl")).as_uri()
+def install(folder, *arguments):
+    subprocess.run([*UV, "venv", "--python", sys.executable, folder / "venv"], check=True)
+    subprocess.run([*UV, "pip", "install", "-p", folder / "venv", *arguments], check=True)
 
 
-def git_url(folder):
-    return f"git+{REPO.as_uri()}"
-
-
-@pytest.mark.system
-@pytest.mark.parametrize("source", [wheel, git_url])
-def test_the_demo_runs_and_names_the_layer_that_was_added(source, tmp_path):
-    venv, home = tmp_path / "venv", tmp_path / "home"
-    subprocess.run([*UV, "venv", "--python", sys.executable, venv], check=True)
-    requirement = f"airflow-edge-provider[demo] @ {source(tmp_path / 'dist')}"
-    subprocess.run(
-        [*UV, "pip", "install", "-p", venv, "-c", REPO / "constraints.txt", requirement], check=True
-    )
-
-    environment = {
-        key: value for key, value in os.environ.items() if key not in ("PYTHONPATH", "AIRFLOW_HOME")
-    }
+def night_of(folder, *arguments):
+    unset = ("PYTHONPATH", "AIRFLOW_HOME")
+    environment = {key: value for key, value in os.environ.items() if key not in unset}
     done = subprocess.run(
-        [venv / "bin" / "edgebench", "demo", "--json"],
-        cwd=tmp_path,
-        env=environment | {"HOME": str(home)},
+        [folder / "venv" / "bin" / "edgebench", *arguments, "--json"],
+        cwd=folder,
+        env=environment | {"HOME": str(folder / "home")},
         capture_output=True,
         text=True,
     )
-    assert done.returncode == 0, done.stderr
-    night = json.loads(done.stdout)
-    assert [each["status"] for each in night["cells"]] == ["ok"] * 4
+    assert done.returncode == 0, done.stdout + done.stderr
+    return json.loads(done.stdout)
+
+
+def test_the_demo_runs_from_a_git_url_and_names_the_layer_that_was_added(tmp_path):
+    install(tmp_path, "-c", REPO / "constraints.txt", f"airflow-edge-provider[demo] @ git+{REPO.as_uri()}")
+    night = night_of(tmp_path, "demo")
+    assert [cell["status"] for cell in night["cells"]] == ["ok"] * 4
     assert night["status"] == "failed" and "new extra_conv" in night["summary"]
-    assert "convnet" in Path(night["report_uri"]).read_text() and not (home / "airflow").exists()
+    assert "convnet" in Path(night["report_uri"]).read_text()
+    assert not (tmp_path / "home" / "airflow").exists()
+
+
+@pytest.mark.parametrize("airflow", ["3.3.0", "3.3.1"])
+def test_the_wheel_runs_a_night_with_the_oldest_versions_that_it_allows(
+    airflow, tmp_path, cnn, images, board, monkeypatch
+):
+    subprocess.run([*UV, "build", "--out-dir", tmp_path, REPO], check=True)  # by way of the sdist
+    wheel = f"airflow-edge-provider @ {next(tmp_path.glob('*.whl')).as_uri()}"
+    floors = [line for line in PROJECT["dependencies"] if ">=" in line]
+    install(tmp_path, "--resolution", "lowest-direct", f"apache-airflow=={airflow}", *floors, wheel)
+    assert list(tmp_path.glob("venv/lib/*/site-packages/apache_airflow_providers_ssh-6.0.1.dist-info"))
+
+    for name, value in board.connection("pi").items():
+        monkeypatch.setenv(name, value)
+    model = {"source": str(cnn), "calibration": str(images), "recipe": "static", "min_agreement": 0.5}
+    fleet = {"defaults": QUICK, "models": {"net": model}, "devices": {"pi": {"device": "pi"}}}
+    (tmp_path / "fleet.yaml").write_text(json.dumps(fleet))
+    assert [cell["status"] for cell in night_of(tmp_path, "run", "fleet.yaml")["cells"]] == ["ok", "ok"]
+
+
+def test_pip_can_install_every_extra_under_the_constraints():
+    extras = ",".join(PROJECT["optional-dependencies"])
+    command = ["install", "--dry-run", "--constraint", REPO / "constraints.txt", f"{REPO}[{extras}]"]
+    done = subprocess.run([sys.executable, "-m", "pip", *command], capture_output=True, text=True)
+    assert done.returncode == 0 and "tf2onnx" in done.stdout, done.stdout[-3000:] + done.stderr[-3000:]
+    # pip does not look at what is installed already, and uv installs past a package's newest Python.
+    ranges = {
+        package.name: package.metadata.get("Requires-Python", "") for package in metadata.distributions()
+    }
+    assert [name for name in ranges if platform.python_version() not in SpecifierSet(ranges[name])] == []

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, get_args
+from typing import Any, NamedTuple, get_args
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
@@ -54,7 +54,7 @@ def has_template(value: Any) -> bool:
 @cache
 def _adapter(kind: type[BaseModel], key: str) -> TypeAdapter[Any]:
     field = kind.model_fields[key]
-    return TypeAdapter(Annotated[field.annotation, None, *field.metadata])
+    return TypeAdapter(field.rebuild_annotation())
 
 
 def _typed(kind: type[BaseModel], key: str, value: Any) -> Any:
