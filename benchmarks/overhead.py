@@ -21,13 +21,13 @@ import psutil
 import yaml
 from onnx import helper
 
-from airflow_edge_provider.agent.hardware import physical_cores
-from airflow_edge_provider.devices.addresses import direct_device
+from airflow_edge_provider.agent.measure.hardware import physical_cores
+from airflow_edge_provider.devices.address import direct_device
 from airflow_edge_provider.devices.blocking import BlockingDevice
 from airflow_edge_provider.devices.channel import PYTHON_ARGUMENTS
+from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.jobs import Job
-from airflow_edge_provider.steps.profile import ProfileStep
-from airflow_edge_provider.steps.workspace import Workspace
+from airflow_edge_provider.steps.measure.profile import ProfileStep
 from airflow_edge_provider.store import Store
 from benchmarks import models
 from benchmarks.quantization import interval

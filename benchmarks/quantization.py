@@ -18,10 +18,10 @@ from pathlib import Path
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-from airflow_edge_provider.agent.ort_quantize_graph import open_session
-from airflow_edge_provider.agent.ort_quantize_recipe import Recipe
+from airflow_edge_provider.agent.drivers.onnxruntime.quantize.graph import open_session
+from airflow_edge_provider.agent.drivers.onnxruntime.quantize.recipe import Recipe
 from airflow_edge_provider.analysis.accuracy import agreement_interval
-from airflow_edge_provider.runtimes.onnx.session import run_batches
+from airflow_edge_provider.runtimes.onnxruntime.session import run_batches
 from benchmarks import models
 
 CALIBRATION, VALIDATION = 32, 128

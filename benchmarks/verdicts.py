@@ -23,7 +23,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from airflow_edge_provider.records import Profile
-from airflow_edge_provider.steps.profile import CompareStep
+from airflow_edge_provider.steps.measure.profile import CompareStep
 from airflow_edge_provider.store import Store
 from benchmarks import models
 from tests.support.cells import kinds, night, run_step

@@ -12,9 +12,9 @@ import tempfile
 import pytest
 from hypothesis import settings
 
-from airflow_edge_provider.devices.addresses import direct_device
-from airflow_edge_provider.steps.runner import Limits, open_runner
-from airflow_edge_provider.steps.workspace import Labels
+from airflow_edge_provider.devices.address import direct_device
+from airflow_edge_provider.engine.runner import Limits, open_runner
+from airflow_edge_provider.engine.workspace import Labels
 from airflow_edge_provider.store import Store
 from tests.support import models
 from tests.support.airflow_home import AirflowHome

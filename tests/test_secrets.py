@@ -14,12 +14,12 @@ import numpy as np
 import pytest
 
 from airflow_edge_provider.cli.phones import open_phone
-from airflow_edge_provider.devices.addresses import direct_device
+from airflow_edge_provider.devices.address import direct_device
+from airflow_edge_provider.engine.runner import Journal, open_runner
+from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import EdgebenchError
 from airflow_edge_provider.steps.artifacts import resolve
 from airflow_edge_provider.steps.builds import rebuild_step, step_class
-from airflow_edge_provider.steps.runner import Journal, open_runner
-from airflow_edge_provider.steps.workspace import Workspace
 from airflow_edge_provider.store import Store
 from tests.standins import trtexec, trtexec_models
 from tests.standins.device_farm import device_farm  # noqa: F401
@@ -29,17 +29,17 @@ from tests.support.cells import QUICK
 SECRET = "hunter2"
 # Each step, with its arguments that take a URL.
 STEPS = {
-    "export:ExportStep": ["model", "inputs"],
+    "export.step:ExportStep": ["model", "inputs"],
     "optimize:OptimizeStep": ["model", "inputs"],
-    "quantize:QuantizeStep": ["model", "calibration", "validation"],
-    "invoke:InvokeStep": ["model", "inputs", "reference"],
-    "profile:ProfileStep": ["model", "baseline", "inputs"],
-    "profile:CompareStep": ["baseline", "candidate", "inputs"],
-    "promote:PromoteStep": ["model"],
+    "quantize.step:QuantizeStep": ["model", "calibration", "validation"],
+    "measure.invoke:InvokeStep": ["model", "inputs", "reference"],
+    "measure.profile:ProfileStep": ["model", "baseline", "inputs"],
+    "measure.profile:CompareStep": ["baseline", "candidate", "inputs"],
+    "night.promote:PromoteStep": ["model"],
 }
 COMPILERS = {
-    "compile_tflite:TfliteStep": ["model", "calibration", "validation"],
-    "compile_tensorrt:TensorrtStep": ["model", "calibration", "validation"],
+    "tflite.step:TfliteStep": ["model", "calibration", "validation"],
+    "tensorrt.step:TensorrtStep": ["model", "calibration", "validation"],
 }
 DATA = ("inputs", "calibration", "validation")
 
@@ -121,7 +121,7 @@ def test_an_engine_keeps_no_secret(scales, url, run, jetson, tmp_path):
     np.savez(tmp_path / "few.npz", image=np.load(trtexec_models.images(tmp_path / "small.npz"))["image"][:1])
     trtexec_models.calibration_cache(tmp_path / "scales.cache", model)
     (tmp_path / "plugin.so").write_text("Fancy")
-    step = step_class("compile_tensorrt:TensorrtStep").of(
+    step = step_class("tensorrt.step:TensorrtStep").of(
         model=url("net.onnx"),
         precision="int8",
         shapes={"image": [1, 3, 8, 8]},
@@ -147,7 +147,7 @@ def test_a_step_that_fails_on_a_url_shows_no_secret(name, argument, url, run, je
 
 
 def test_a_new_signature_finds_the_cached_build_and_serves_a_rebuild(url, run):
-    name = "quantize:QuantizeStep"
+    name = "quantize.step:QuantizeStep"
     first = run(step_of(name, url, ["model", "calibration"]))
     renewed = url("images.npz", f"{SECRET}-renewed")
     assert run(step_of(name, url, ["model"], calibration=renewed)).cached
@@ -164,7 +164,7 @@ def test_a_phone_keeps_no_secret(url, run, device_farm, tmp_path):  # noqa: F811
     shutil.copy(device_farm.benchmark_model, tmp_path / "benchmark_model")
     (tmp_path / "library.so").write_text("synthetic")
     write_tflite(tmp_path / "small.tflite")
-    step = step_class("profile:ProfileStep").of(model=url("small.tflite"), processes=1)
+    step = step_class("measure.profile:ProfileStep").of(model=url("small.tflite"), processes=1)
     for program, kind in {
         "library.so": "failure",
         "missing": "failure",
@@ -181,7 +181,7 @@ def test_a_phone_keeps_no_secret(url, run, device_farm, tmp_path):  # noqa: F811
 
 def test_a_login_in_the_stores_url_stays_out_of_records(run_step, cnn, tmp_path):
     store = Store(f"memory://me:{SECRET}@host/{tmp_path.name}")
-    export = step_class("export:ExportStep")
+    export = step_class("export.step:ExportStep")
     artifact = run_step(export.of(model=cnn), store=store)
     assert SECRET not in artifact.model_dump_json()
     assert run_step(export.of(model=artifact.uri), store=store).sha256 == artifact.sha256

@@ -22,13 +22,13 @@ def greet(problem: object = None) -> None:
 
 def unpack(folder: str, sources: dict) -> None:
     """Write the modules that are missing or damaged, each in one rename."""
-    os.makedirs(folder, mode=0o700, exist_ok=True)
     for name, text in sources.items():
         path, content = os.path.join(folder, name), text.encode()
         if os.path.exists(path):
             with open(path, "rb") as existing:
                 if existing.read() == content:
                     continue
+        os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
         partial = path + "." + str(os.getpid())
         with open(partial, "wb") as stream:
             stream.write(content)
@@ -59,7 +59,7 @@ def main() -> None:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     os.environ["PYTHONUTF8"] = "1"  # file names must mean the same in every locale
     sys.path.insert(0, home)
-    server = importlib.import_module(PACKAGE + ".server")
+    server = importlib.import_module(PACKAGE + ".job.server")
     greet()
     server.serve(settings)
 

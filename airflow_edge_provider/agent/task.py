@@ -3,7 +3,7 @@
 A runner is ``function(task, args) -> dict``. It runs in the job's supervisor, which must stay small
 and must survive a crash, so anything that imports a runtime goes through ``call`` or ``Worker``.
 
-A driver is the module named after a runtime (``onnxruntime_driver``). It has:
+A driver is the module ``drivers/<runtime>/driver.py``. It has:
 
 ``fingerprint(settings) -> str``
     Cheap, and changes when the install does. ``probe``'s answer is kept until then.
@@ -41,6 +41,14 @@ from typing import IO, Any, Callable, Iterator, Sequence
 _PR_SET_PDEATHSIG = 1
 _LOG_TAIL_BYTES = 2000
 _MEMORY_REMEDY = "use a smaller model or batch, or free memory on the device"
+
+
+# Saved jobs hold these names, so they stay when a module moves.
+_RUNNER_MODULES = {
+    "measure": "measure.run",
+    "ort_optimize": "drivers.onnxruntime.optimize",
+    "ort_quantize": "drivers.onnxruntime.quantize.run",
+}
 
 
 class WorkError(Exception):
@@ -84,13 +92,15 @@ def run_error(error: Exception) -> WorkError:
 
 
 def lookup(name: str) -> Callable[..., Any]:
-    """The function that ``module:function`` names in this package."""
+    """The function that ``module:function`` names in this package. ``<runtime>_driver`` is that driver."""
     module, function = name.split(":")
-    return getattr(importlib.import_module(f".{module}", __package__), function)
+    if module.endswith("_driver"):
+        return getattr(driver(module[: -len("_driver")]), function)
+    return getattr(importlib.import_module(f".{_RUNNER_MODULES.get(module, module)}", __package__), function)
 
 
 def driver(runtime: str) -> ModuleType:
-    return importlib.import_module(f".{runtime}_driver", __package__)
+    return importlib.import_module(f".drivers.{runtime}.driver", __package__)
 
 
 def agent_command(*arguments: str) -> list[str]:

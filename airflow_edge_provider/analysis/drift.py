@@ -8,7 +8,7 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-from airflow_edge_provider.agent.pairing import MAD_TO_SD
+from airflow_edge_provider.agent.measure.pairing import MAD_TO_SD
 from airflow_edge_provider.analysis import words
 from airflow_edge_provider.records import Profile
 

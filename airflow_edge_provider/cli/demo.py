@@ -15,7 +15,7 @@ import yaml
 from onnx import TensorProto, helper, numpy_helper
 
 from airflow_edge_provider.errors import require
-from airflow_edge_provider.runtimes.onnx.session import run_batches
+from airflow_edge_provider.runtimes.onnxruntime.session import run_batches
 
 _TRAINING, _CALIBRATION = 1200, 200
 _CHANNELS = 32

@@ -12,7 +12,7 @@ import typer
 
 from airflow_edge_provider.cli.output import print_json, print_pairs, print_table, working
 from airflow_edge_provider.cli.settings import JsonOption, ProjectOption, StoreOption, open_store
-from airflow_edge_provider.devices.addresses import direct_device
+from airflow_edge_provider.devices.address import direct_device
 from airflow_edge_provider.devices.base import Device
 from airflow_edge_provider.devices.blocking import BlockingDevice
 from airflow_edge_provider.devices.names import LOCAL

@@ -16,12 +16,12 @@ import typer
 from airflow_edge_provider.cli.output import print_json, print_line, print_pairs, print_table
 from airflow_edge_provider.cli.settings import JsonOption, ProjectOption, StoreOption, open_store
 from airflow_edge_provider.data.shapes import show
+from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import require
+from airflow_edge_provider.onnx_graph import graph
 from airflow_edge_provider.records import Artifact
-from airflow_edge_provider.runtimes.onnx import graph
 from airflow_edge_provider.scratch import scratch_folder
 from airflow_edge_provider.steps.artifacts import resolve
-from airflow_edge_provider.steps.workspace import Workspace
 
 
 def inspect(

@@ -25,12 +25,12 @@ _COMMANDS = {
     "doctor": ("devices:doctor", "Say what a device has and lacks."),
     "list-devices": ("devices:list_devices", "List the known devices, or Device Farm's phones."),
     "inspect": ("inspect:inspect", "Show an ONNX model's inputs, outputs and operators."),
-    "export": ("export:ExportStep", "Export a model to ONNX, and check the result."),
+    "export": ("export.step:ExportStep", "Export a model to ONNX, and check the result."),
     "optimize": ("optimize:OptimizeStep", "Optimize an ONNX graph, and check the result."),
-    "quantize": ("quantize:QuantizeStep", "Quantize an ONNX model to INT8, and check its accuracy."),
-    "profile": ("profile:ProfileStep", "Measure a model on a device or a phone."),
-    "invoke": ("invoke:InvokeStep", "Run a model on a device and fetch its outputs."),
-    "compare": ("profile:CompareStep", "Say whether a candidate is slower than a baseline."),
+    "quantize": ("quantize.step:QuantizeStep", "Quantize an ONNX model to INT8, and check its accuracy."),
+    "profile": ("measure.profile:ProfileStep", "Measure a model on a device or a phone."),
+    "invoke": ("measure.invoke:InvokeStep", "Run a model on a device and fetch its outputs."),
+    "compare": ("measure.profile:CompareStep", "Say whether a candidate is slower than a baseline."),
     "promote": ("baselines:promote", "Make an artifact the baseline of its cells."),
     "report": ("report:report", "Write a night as HTML, Markdown, CSV or JSON."),
     "log": ("records:log", "List records, newest first."),
@@ -38,8 +38,8 @@ _COMMANDS = {
     "gc": ("gc:gc", "Prune old records and files from the store."),
 }
 _COMPILERS = {
-    "tensorrt": ("compile_tensorrt:TensorrtStep", "Build a TensorRT engine on a device."),
-    "tflite": ("compile_tflite:TfliteStep", "Convert an ONNX model to TFLite on this machine."),
+    "tensorrt": ("tensorrt.step:TensorrtStep", "Build a TensorRT engine on a device."),
+    "tflite": ("tflite.step:TfliteStep", "Convert an ONNX model to TFLite on this machine."),
 }
 
 

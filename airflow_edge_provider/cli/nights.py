@@ -8,12 +8,12 @@ from typing import Annotated
 import typer
 
 from airflow_edge_provider.cli.describe import print_record
+from airflow_edge_provider.cli.embedded.airflow_home import EmbeddedAirflow
 from airflow_edge_provider.cli.flags import parse_pairs
 from airflow_edge_provider.cli.output import print_line, working
 from airflow_edge_provider.cli.settings import JsonOption, ProjectOption, StoreOption, open_store
 from airflow_edge_provider.errors import GateError
 from airflow_edge_provider.fleet.config import load_fleet
-from airflow_edge_provider.fleet.embedded import EmbeddedAirflow
 from airflow_edge_provider.scratch import scratch_folder
 
 NameOption = Annotated[str | None, typer.Option("--name", help="A name for the night's record.")]
@@ -54,7 +54,7 @@ def demo(
 
     Two small classifiers run in FP32 and INT8. For the second night one of them gains a layer.
     """
-    from airflow_edge_provider.fleet.demo import train_convnet, write_demo
+    from airflow_edge_provider.cli.demo import train_convnet, write_demo
 
     opened, tags = open_store(store, project or "demo"), parse_pairs(tag)
     with scratch_folder() as folder:

@@ -13,12 +13,12 @@ from airflow_edge_provider.cli.output import print_json, working
 from airflow_edge_provider.cli.settings import JsonOption, ProjectOption, StoreOption, open_store
 from airflow_edge_provider.devices.base import Device
 from airflow_edge_provider.devices.device_farm.phone import Phone
+from airflow_edge_provider.engine.runner import Limits, open_runner
+from airflow_edge_provider.engine.step import Step
+from airflow_edge_provider.engine.workspace import Labels
 from airflow_edge_provider.errors import EdgebenchError, InputError
 from airflow_edge_provider.records import Record
 from airflow_edge_provider.runtimes.base import RunOptions
-from airflow_edge_provider.steps.base import Step
-from airflow_edge_provider.steps.runner import Limits, open_runner
-from airflow_edge_provider.steps.workspace import Labels
 from airflow_edge_provider.store import Store
 
 

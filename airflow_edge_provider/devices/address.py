@@ -5,7 +5,7 @@ from __future__ import annotations
 from airflow_edge_provider.devices.base import Device
 from airflow_edge_provider.devices.local import LocalDevice
 from airflow_edge_provider.devices.names import LOCAL, SCHEME
-from airflow_edge_provider.devices.ssh_settings import SSHSettings
+from airflow_edge_provider.devices.ssh.settings import SSHSettings
 from airflow_edge_provider.errors import InputError
 
 
@@ -19,7 +19,7 @@ def direct_device(address: str, *, allow_secrets: bool = False) -> Device | None
             shown = address.rpartition("@")[2].partition("?")[0]
             raise InputError(f"{shown!r} does not name a device", remedy)
         return None
-    from airflow_edge_provider.devices.ssh import SSHDevice
+    from airflow_edge_provider.devices.ssh.device import SSHDevice
 
     settings = SSHSettings.from_url(address)
     if settings.has_secret and not allow_secrets:

@@ -9,12 +9,11 @@ import json
 import zlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from airflow_edge_provider import agent
 from airflow_edge_provider.agent.bootstrap import GREETING
+from airflow_edge_provider.devices.agent_sources import agent_sources
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.jobs import Problem
 
@@ -38,8 +37,7 @@ class LinkError(Exception):
 
 @functools.cache
 def _agent_archive() -> tuple[bytes, bytes]:
-    modules = sorted(resources.files(agent).iterdir(), key=lambda each: each.name)
-    sources = {each.name: each.read_text("utf-8") for each in modules if each.name.endswith(".py")}
+    sources = agent_sources()
     return sources["bootstrap.py"].encode(), zlib.compress(json.dumps(sources).encode())
 
 

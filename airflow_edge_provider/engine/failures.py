@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import EdgebenchError
 from airflow_edge_provider.jobs import JobResult
 from airflow_edge_provider.records import ID_PATTERN, Failure, Record
 from airflow_edge_provider.steps.artifacts import model_name
-from airflow_edge_provider.steps.workspace import Workspace
 from airflow_edge_provider.store import Store
 
 

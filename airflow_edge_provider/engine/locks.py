@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 
 from airflow_edge_provider.devices.local import local_work_dir
-from airflow_edge_provider.steps.deadline import paused
+from airflow_edge_provider.engine.deadline import paused
 
 log = logging.getLogger(__name__)
 

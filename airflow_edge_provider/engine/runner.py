@@ -13,6 +13,10 @@ from typing import Any
 
 from airflow_edge_provider.devices.base import Device
 from airflow_edge_provider.devices.blocking import BlockingDevice
+from airflow_edge_provider.engine.deadline import deadline
+from airflow_edge_provider.engine.failures import add_failure, failure_of, model_of
+from airflow_edge_provider.engine.step import Plan, Step
+from airflow_edge_provider.engine.workspace import Labels, Workspace, cache_key
 from airflow_edge_provider.errors import (
     DeviceOfflineError,
     EdgebenchError,
@@ -24,10 +28,6 @@ from airflow_edge_provider.errors import (
 from airflow_edge_provider.jobs import Job, JobResult, JobStatus
 from airflow_edge_provider.records import Failure, Value
 from airflow_edge_provider.scratch import scratch_folder
-from airflow_edge_provider.steps.base import Plan, Step
-from airflow_edge_provider.steps.deadline import deadline
-from airflow_edge_provider.steps.failures import add_failure, failure_of, model_of
-from airflow_edge_provider.steps.workspace import Labels, Workspace, cache_key
 from airflow_edge_provider.store import Store
 
 log = logging.getLogger(__name__)

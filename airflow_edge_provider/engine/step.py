@@ -18,7 +18,7 @@ from airflow_edge_provider.records import Blob, DeviceInfo, Record, Value
 from airflow_edge_provider.urls import redact
 
 if TYPE_CHECKING:
-    from airflow_edge_provider.steps.workspace import Workspace
+    from airflow_edge_provider.engine.workspace import Workspace
 
 
 def _as_text(value: Any) -> Any:

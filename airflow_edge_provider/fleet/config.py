@@ -19,9 +19,9 @@ from airflow_edge_provider.fleet.schema import DeviceEntry, FleetFile, ModelEntr
 from airflow_edge_provider.runtimes.options import refused_options
 from airflow_edge_provider.runtimes.tensorrt.shapes import by_input
 from airflow_edge_provider.steps.builds import build_step
-from airflow_edge_provider.steps.export import ExportStep
-from airflow_edge_provider.steps.invoke import InvokeStep
-from airflow_edge_provider.steps.profile import ProfileStep
+from airflow_edge_provider.steps.export.step import ExportStep
+from airflow_edge_provider.steps.measure.invoke import InvokeStep
+from airflow_edge_provider.steps.measure.profile import ProfileStep
 
 # Runtime -> its default variants, and the step that builds each precision.
 _RUNTIMES: dict[str, tuple[list[str], dict[str, str]]] = {
@@ -195,7 +195,7 @@ class _Loader:
 
     def _check_url(self, address: str, where: Where) -> None:
         """Now, because Airflow stores a task's arguments as soon as it has parsed the DAG."""
-        from airflow_edge_provider.devices.addresses import direct_device
+        from airflow_edge_provider.devices.address import direct_device
 
         try:
             direct_device(address)

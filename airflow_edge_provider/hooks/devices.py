@@ -6,7 +6,7 @@ import asyncio
 import importlib
 from typing import Any
 
-from airflow_edge_provider.devices.addresses import direct_device
+from airflow_edge_provider.devices.address import direct_device
 from airflow_edge_provider.devices.base import Device
 
 # "local", a connection id or an ssh:// URL; or the fields of a Device Farm phone.

@@ -8,9 +8,9 @@ from typing import Any
 from airflow.providers.ssh.hooks.ssh import SSHHookAsync
 
 from airflow_edge_provider.devices.blocking import BlockingDevice
-from airflow_edge_provider.devices.ssh import SSHDevice
-from airflow_edge_provider.devices.ssh_login import connect
-from airflow_edge_provider.devices.ssh_settings import SSHSettings
+from airflow_edge_provider.devices.ssh.device import SSHDevice
+from airflow_edge_provider.devices.ssh.login import connect
+from airflow_edge_provider.devices.ssh.settings import SSHSettings
 from airflow_edge_provider.errors import EdgebenchError, InputError
 from airflow_edge_provider.hooks.connections import aget_connection, get_connection
 from airflow_edge_provider.runtimes import FORMATS, runtime_for

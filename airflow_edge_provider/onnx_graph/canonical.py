@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 
 from onnx import GraphProto, ModelProto, NodeProto
 
+from airflow_edge_provider.onnx_graph.graph import all_graphs
 from airflow_edge_provider.records import TensorSpec
-from airflow_edge_provider.runtimes.onnx.graph import all_graphs
 
 # tf2onnx merges equal nodes, which are mostly these, and the name that survives is left to chance.
 _PLUMBING_OPS = {

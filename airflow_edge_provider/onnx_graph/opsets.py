@@ -9,12 +9,7 @@ import onnx
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper, version_converter
 
 from airflow_edge_provider.errors import InputError
-from airflow_edge_provider.runtimes.onnx.graph import (
-    DEFAULT_DOMAINS,
-    all_graphs,
-    all_nodes,
-    opset_of,
-)
+from airflow_edge_provider.onnx_graph.graph import DEFAULT_DOMAINS, all_graphs, all_nodes, opset_of
 
 
 def check_opset(opset: int) -> None:

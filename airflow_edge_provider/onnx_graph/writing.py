@@ -9,12 +9,7 @@ import onnx
 from onnx import ModelProto, TensorProto, helper
 from onnx.external_data_helper import uses_external_data
 
-from airflow_edge_provider.runtimes.onnx.graph import (
-    all_graphs,
-    all_tensors,
-    domains,
-    load_graph,
-)
+from airflow_edge_provider.onnx_graph.graph import all_graphs, all_tensors, domains, load_graph
 
 WEIGHTS_FILE = "model.onnx.data"
 _INLINE_BYTES = 1024  # shapes and axes stay in the graph, where shape inference needs them

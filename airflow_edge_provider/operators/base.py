@@ -22,11 +22,11 @@ if TYPE_CHECKING:
     from jinja2 import Environment
 
     from airflow_edge_provider.devices.base import Device
+    from airflow_edge_provider.engine.runner import Journal, Runner
+    from airflow_edge_provider.engine.step import Step
+    from airflow_edge_provider.engine.workspace import Labels
     from airflow_edge_provider.hooks.devices import Address
     from airflow_edge_provider.records import Failure, Value
-    from airflow_edge_provider.steps.base import Step
-    from airflow_edge_provider.steps.runner import Journal, Runner
-    from airflow_edge_provider.steps.workspace import Labels
     from airflow_edge_provider.store import Store
 
 DEFAULT_DEFERRABLE = conf.getboolean("operators", "default_deferrable", fallback=False)
@@ -152,7 +152,7 @@ class StepOperator(BaseOperator):
             runner.stop()
 
     def _proceed(self, context: Context, event: dict[str, Any] | None = None) -> dict[str, Any]:
-        from airflow_edge_provider.steps.runner import Waiting
+        from airflow_edge_provider.engine.runner import Waiting
 
         with self._open_runner(context) as runner:
             if problem := (event or {}).get("problem"):
@@ -177,7 +177,7 @@ class StepOperator(BaseOperator):
         return self.defer(trigger=trigger, method_name="execute_complete")
 
     def _labels(self, context: Context) -> Labels:
-        from airflow_edge_provider.steps.workspace import Labels
+        from airflow_edge_provider.engine.workspace import Labels
 
         if not isinstance(self.tags or {}, Mapping):
             raise InputError(f"tags is {self.tags!r}", 'give a dict, such as {"branch": "main"}')
@@ -192,8 +192,8 @@ class StepOperator(BaseOperator):
     @contextmanager
     def _open_runner(self, context: Context) -> Iterator[Runner]:
         """A runner, whose expected failures go to the store and to XCom, and then end the task."""
+        from airflow_edge_provider.engine.runner import Limits, open_runner
         from airflow_edge_provider.operators.journal import journal_for
-        from airflow_edge_provider.steps.runner import Limits, open_runner
 
         self._reveal_urls()
         try:
@@ -244,8 +244,8 @@ class StepOperator(BaseOperator):
                     )
 
     def _failure_without_runner(self, context: Context, error: EdgebenchError) -> Failure:
+        from airflow_edge_provider.engine.failures import failure_of
         from airflow_edge_provider.records import new_id
-        from airflow_edge_provider.steps.failures import failure_of
 
         now = datetime.now(UTC)
         stamp = {"id": new_id("failure", now), "created_at": now, "project": self.project or ""}
@@ -259,7 +259,7 @@ class StepOperator(BaseOperator):
 
     def model_name(self, store: Store) -> str | None:
         """For a failure, which has no artifact to take it from."""
-        from airflow_edge_provider.steps.failures import model_of
+        from airflow_edge_provider.engine.failures import model_of
 
         return model_of(self, store)
 

@@ -11,9 +11,9 @@ from airflow_edge_provider.operators.xcoms import CurrentXComs
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
+    from airflow_edge_provider.engine.step import Step
     from airflow_edge_provider.hooks.devices import Address
     from airflow_edge_provider.records import Value
-    from airflow_edge_provider.steps.base import Step
     from airflow_edge_provider.store import Store
 
 CELLS_KEY = "cells"
@@ -73,7 +73,7 @@ class CellsOperator(RemoteOperator):
         return models
 
     def build_step(self, context: Context) -> Step:
-        from airflow_edge_provider.steps.cells import CellsStep
+        from airflow_edge_provider.steps.night.cells import CellsStep
 
         models = self._models(context)
         built = [index for index, model in enumerate(models) if model]
@@ -86,7 +86,7 @@ class CellsOperator(RemoteOperator):
 
     def finish(self, context: Context, record: Value) -> None:
         from airflow_edge_provider.records import Failure
-        from airflow_edge_provider.steps.cells import Cells
+        from airflow_edge_provider.steps.night.cells import Cells
 
         assert isinstance(record, Cells)
         if len(self.cells) == 1 and record.cells and record.cells[0].failure_id:

@@ -18,7 +18,7 @@ class CompareOperator(MeasureOperator):
     """
 
     template_fields: Sequence[str] = (*MeasureOperator.template_fields, "baseline", "candidate")
-    step_class = "profile:CompareStep"
+    step_class = "measure.profile:CompareStep"
 
     def __init__(self, *, baseline: Any, candidate: Any, **kwargs: Any) -> None:
         super().__init__(**kwargs)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from airflow_edge_provider.onnx_graph.default_opset import DEFAULT_OPSET
 from airflow_edge_provider.operators.base import StepOperator
-from airflow_edge_provider.runtimes.onnx.default_opset import DEFAULT_OPSET
 
 if TYPE_CHECKING:
     from airflow_edge_provider.store import Store
@@ -42,7 +42,7 @@ class ExportOnnxOperator(StepOperator):
         "python",
         "custom_ops",
     )
-    step_class = "export:ExportStep"
+    step_class = "export.step:ExportStep"
 
     def __init__(
         self,

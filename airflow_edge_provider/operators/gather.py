@@ -10,7 +10,7 @@ from airflow_edge_provider.operators.cells import CELLS_KEY, CellsOperator
 from airflow_edge_provider.operators.profile import MeasureOperator
 from airflow_edge_provider.operators.xcoms import RESULT_KEY, UNMAPPED, CurrentXComs
 from airflow_edge_provider.records import Cell, Comparison, Failure, Profile, parse_record
-from airflow_edge_provider.steps.cell import CellSpec, cell_of_profile
+from airflow_edge_provider.steps.night.cell import CellSpec, cell_of_profile
 from airflow_edge_provider.store import Store
 
 if TYPE_CHECKING:

@@ -19,7 +19,7 @@ class InvokeOperator(RunOperator, AccuracyOperator):
     """
 
     template_fields: Sequence[str] = (*RunOperator.template_fields, "model", "reference")
-    step_class = "invoke:InvokeStep"
+    step_class = "measure.invoke:InvokeStep"
 
     def __init__(
         self,

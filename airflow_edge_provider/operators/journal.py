@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from airflow_edge_provider.steps.runner import Journal, Saved
+from airflow_edge_provider.engine.runner import Journal, Saved
 
 if TYPE_CHECKING:
     from airflow.sdk import Context

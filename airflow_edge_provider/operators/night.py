@@ -12,8 +12,8 @@ from airflow_edge_provider.operators.xcoms import CurrentXComs
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
+    from airflow_edge_provider.engine.step import Step
     from airflow_edge_provider.records import Value
-    from airflow_edge_provider.steps.base import Step
 
 
 class FleetReportOperator(StepOperator):

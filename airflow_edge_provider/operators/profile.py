@@ -97,7 +97,7 @@ class ProfileOperator(MeasureOperator):
     """
 
     template_fields: Sequence[str] = (*MeasureOperator.template_fields, "model", "baseline")
-    step_class = "profile:ProfileStep"
+    step_class = "measure.profile:ProfileStep"
 
     def __init__(self, *, model: Any, baseline: Any = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)

@@ -22,7 +22,7 @@ class PromoteOperator(StepOperator):
     """
 
     template_fields: Sequence[str] = (*StepOperator.template_fields, "model", "devices", "variants")
-    step_class = "promote:PromoteStep"
+    step_class = "night.promote:PromoteStep"
 
     def __init__(
         self,

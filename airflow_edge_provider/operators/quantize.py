@@ -39,7 +39,7 @@ class OrtQuantizeOperator(DeviceOperator, AccuracyOperator):
         "shapes",
         "custom_ops",
     )
-    step_class = "quantize:QuantizeStep"
+    step_class = "quantize.step:QuantizeStep"
 
     def __init__(
         self,

@@ -41,7 +41,7 @@ class TrtexecCompileOperator(DeviceOperator, AccuracyOperator):
         "tensorrt_version",
         "trtexec_args",
     )
-    step_class = "compile_tensorrt:TensorrtStep"
+    step_class = "tensorrt.step:TensorrtStep"
 
     def __init__(
         self,

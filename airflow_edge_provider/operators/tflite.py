@@ -31,7 +31,7 @@ class TfliteCompileOperator(AccuracyOperator):
         "shapes",
         "python",
     )
-    step_class = "compile_tflite:TfliteStep"
+    step_class = "tflite.step:TfliteStep"
 
     def __init__(
         self,

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from airflow_edge_provider.analysis import night as judging
+from airflow_edge_provider.engine.workspace import cache_key
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.records import Cell, Night
 from airflow_edge_provider.report import formats
 from airflow_edge_provider.scratch import scratch_folder
-from airflow_edge_provider.steps.workspace import cache_key
 from airflow_edge_provider.store import Store
 from airflow_edge_provider.store.registry import mlflow_client
 

@@ -10,11 +10,11 @@ from pydantic import Field
 
 from airflow_edge_provider.analysis import night as judging
 from airflow_edge_provider.analysis.findings import Kind, finding
+from airflow_edge_provider.engine.step import DeviceView, ModelRef, Step
+from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import GateError, InputError
 from airflow_edge_provider.records import Cell, Finding, Night, Severity, parse_record
-from airflow_edge_provider.steps.base import DeviceView, ModelRef, Step
-from airflow_edge_provider.steps.promote import mark_first_baselines, pin_first_baselines
-from airflow_edge_provider.steps.workspace import Workspace
+from airflow_edge_provider.steps.night.promote import mark_first_baselines, pin_first_baselines
 from airflow_edge_provider.store import Store
 from airflow_edge_provider.store.baselines import Baselines
 from airflow_edge_provider.store.history import Run, index_night, nights, points_of, recent

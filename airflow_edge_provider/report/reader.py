@@ -15,7 +15,7 @@ from airflow_edge_provider.errors import EdgebenchError, InputError
 from airflow_edge_provider.records import ID_PATTERN, Cell, Night, Record, Value
 from airflow_edge_provider.store import Store, history
 from airflow_edge_provider.store.history import Key, Point
-from airflow_edge_provider.store.shelf import Row
+from airflow_edge_provider.store.index import Row
 from airflow_edge_provider.store.store import age_key
 
 R = TypeVar("R", bound=Record)

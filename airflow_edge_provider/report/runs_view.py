@@ -12,8 +12,8 @@ from pydantic import SerializeAsAny, field_validator
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.records import ID_PATTERN, Record, Value
 from airflow_edge_provider.report.reader import Reader
+from airflow_edge_provider.store.index import Row
 from airflow_edge_provider.store.rows import POINT_KEYS
-from airflow_edge_provider.store.shelf import Row
 from airflow_edge_provider.store.store import age_key
 
 PAGE_RECORDS = 50

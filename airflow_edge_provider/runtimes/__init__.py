@@ -8,7 +8,7 @@ from pathlib import PurePath
 from airflow_edge_provider.runtimes.base import Runtime
 
 # Artifact format -> folder, whose runtime.py holds RUNTIME.
-_FOLDERS = {"onnx": "onnx", "tensorrt": "tensorrt", "tflite": "litert"}
+_FOLDERS = {"onnx": "onnxruntime", "tensorrt": "tensorrt", "tflite": "litert"}
 _SUFFIXES = {".engine": "tensorrt", ".plan": "tensorrt", ".trt": "tensorrt", ".tflite": "tflite"}
 
 FORMATS = tuple(_FOLDERS)

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from airflow_edge_provider.engine.workspace import Workspace, cache_key
 from airflow_edge_provider.errors import DamagedError, InputError, as_utf8
 from airflow_edge_provider.records import ID_PATTERN, Artifact, Blob, parse_record
 from airflow_edge_provider.runtimes import FORMATS, format_of, runtime_for
 from airflow_edge_provider.runtimes.base import ModelFacts
-from airflow_edge_provider.steps.workspace import Workspace, cache_key
 from airflow_edge_provider.store.registry import is_registered, registered_name
 from airflow_edge_provider.store.sources import download_beside
 from airflow_edge_provider.urls import without_secrets

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import importlib
 
+from airflow_edge_provider.engine.step import Step
+from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.records import Artifact
-from airflow_edge_provider.steps.base import Step
-from airflow_edge_provider.steps.workspace import Workspace
 from airflow_edge_provider.urls import without_secrets
 
 # Artifact.build["step"] -> its class, for the steps that turn one artifact into another.
 _STEPS = {
     "optimize": "optimize:OptimizeStep",
-    "quantize": "quantize:QuantizeStep",
-    "tensorrt": "compile_tensorrt:TensorrtStep",
-    "tflite": "compile_tflite:TfliteStep",
+    "quantize": "quantize.step:QuantizeStep",
+    "tensorrt": "tensorrt.step:TensorrtStep",
+    "tflite": "tflite.step:TfliteStep",
 }
 
 
@@ -52,5 +52,5 @@ def rebuild_step(artifact: Artifact, options: dict[str, object]) -> Step | None:
     }
     chosen = {"model": artifact.parents[0], **recorded, **signed, **pinned}
     if artifact.build["step"] == "tensorrt":
-        return step_class("compile_tensorrt:TensorrtRebuildStep").of(stored=artifact.files, **chosen)
+        return step_class("tensorrt.step:TensorrtRebuildStep").of(stored=artifact.files, **chosen)
     return kind.of(**chosen)

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from airflow_edge_provider.analysis.gate import NO_FINITE_VALUE, NOTHING_COMPARED, NOTHING_COMPARED_REMEDY
 from airflow_edge_provider.data.options import DataOptions
-from airflow_edge_provider.steps.base import Source
+from airflow_edge_provider.engine.step import Source
 
 if TYPE_CHECKING:
     from airflow_edge_provider.records import Accuracy

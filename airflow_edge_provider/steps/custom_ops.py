@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.records import Blob
-from airflow_edge_provider.steps.workspace import Workspace
 
 
 def take_libraries(work: Workspace, sources: Sequence[str]) -> list[Blob]:

@@ -14,7 +14,7 @@ from airflow_edge_provider.urls import without_secrets
 if TYPE_CHECKING:
     from airflow_edge_provider.data.axes import Hints
     from airflow_edge_provider.data.dataset import Dataset
-    from airflow_edge_provider.steps.workspace import Workspace
+    from airflow_edge_provider.engine.workspace import Workspace
 
 
 def locate(work: Workspace, source: str) -> Path | str:

@@ -9,21 +9,21 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field
 
-from airflow_edge_provider.agent import ort_optimize
+from airflow_edge_provider.agent.drivers.onnxruntime import optimize as ort_optimize
 from airflow_edge_provider.agent.task import WorkError
 from airflow_edge_provider.data.axes import hints_for
+from airflow_edge_provider.engine.locks import worker_lock
+from airflow_edge_provider.engine.step import DeviceView, ModelRef, Plan, Source, Step
+from airflow_edge_provider.engine.workspace import Workspace, cache_key
 from airflow_edge_provider.errors import InputError, RejectedError
 from airflow_edge_provider.jobs import Item, JobResult, Problem
 from airflow_edge_provider.records import Artifact, Blob, DeviceInfo, Shapes
 from airflow_edge_provider.runtimes import runtime_for
-from airflow_edge_provider.runtimes.onnx import tied
+from airflow_edge_provider.runtimes.onnxruntime import tied
 from airflow_edge_provider.steps import artifacts
-from airflow_edge_provider.steps.base import DeviceView, ModelRef, Plan, Source, Step
 from airflow_edge_provider.steps.check_options import CheckOptions, remedy_in_source
 from airflow_edge_provider.steps.custom_ops import take_libraries
 from airflow_edge_provider.steps.datasets import load_dataset
-from airflow_edge_provider.steps.locks import worker_lock
-from airflow_edge_provider.steps.workspace import Workspace, cache_key
 
 if TYPE_CHECKING:
     from airflow_edge_provider.agent.batches import Feed
@@ -85,7 +85,7 @@ class OptimizeStep(CheckOptions, Step):
         if cached := artifacts.cached_artifact(work, key, source, device=info):
             return cached
 
-        from airflow_edge_provider.steps.export_check import MAX_CHECK_RUNS
+        from airflow_edge_provider.steps.export.check import MAX_CHECK_RUNS
 
         feeds = [data.example(), *data.batches()[1:MAX_CHECK_RUNS]]
         notes = {"source": source.to_dict(), "key": key, "verified": verified, "warnings": data.warnings}
@@ -142,9 +142,9 @@ class OptimizeStep(CheckOptions, Step):
         libraries: list[Blob],
         notes: dict[str, Any],
     ) -> Artifact:
-        from airflow_edge_provider.agent.onnxruntime_driver import run_batches
-        from airflow_edge_provider.runtimes.onnx import graph, writing
-        from airflow_edge_provider.steps.export_check import resized_cases
+        from airflow_edge_provider.agent.drivers.onnxruntime.driver import run_batches
+        from airflow_edge_provider.onnx_graph import graph, writing
+        from airflow_edge_provider.steps.export.check import resized_cases
 
         log.info("Optimizing on the worker: level %s is the same for every device", self.level)
         path = work.path(source.files["model"])
@@ -188,7 +188,7 @@ class OptimizeStep(CheckOptions, Step):
         warnings: list[str],
     ) -> Artifact:
         from airflow_edge_provider.analysis import equivalence
-        from airflow_edge_provider.runtimes.onnx.graph import read_facts
+        from airflow_edge_provider.onnx_graph.graph import read_facts
 
         source = Artifact.model_validate(notes["source"])
         tolerance = (
@@ -229,7 +229,7 @@ class OptimizeStep(CheckOptions, Step):
 
 def _pruned(work: Workspace, model: Blob) -> Blob:
     """Before the optimizer, since a dead reader keeps two nodes from being fused."""
-    from airflow_edge_provider.runtimes.onnx import graph, pruning, writing
+    from airflow_edge_provider.onnx_graph import graph, pruning, writing
 
     if not pruning.prune(graph.load_graph(work.path(model)).graph):
         return model

@@ -18,8 +18,8 @@ from functools import cache
 from pydantic import Field
 
 from airflow_edge_provider.records import KINDS, CellKey, Night, Value
+from airflow_edge_provider.store.index import Row
 from airflow_edge_provider.store.rows import POINT_KEYS, summarize
-from airflow_edge_provider.store.shelf import Row
 from airflow_edge_provider.store.store import Store, age_key, folder_name
 
 RECENT_NIGHTS = 14

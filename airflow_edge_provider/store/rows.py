@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from airflow_edge_provider.store.shelf import Row
+from airflow_edge_provider.store.index import Row
 
 # A night's row keeps these of each cell, as a list, under the cell's model, device and variant.
 POINT_KEYS = (

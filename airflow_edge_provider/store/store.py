@@ -27,8 +27,8 @@ from airflow_edge_provider.records import (
 from airflow_edge_provider.store.backend import open_backend
 from airflow_edge_provider.store.files import Files
 from airflow_edge_provider.store.holds import Holds
+from airflow_edge_provider.store.index import Row, Shelf
 from airflow_edge_provider.store.rows import summarize
-from airflow_edge_provider.store.shelf import Row, Shelf
 from airflow_edge_provider.urls import without_secrets
 
 log = logging.getLogger(__name__)

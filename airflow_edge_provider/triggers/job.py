@@ -14,10 +14,10 @@ from airflow.sdk import conf
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from airflow_edge_provider.devices.base import Device
+from airflow_edge_provider.engine.runner import relay
 from airflow_edge_provider.errors import EdgebenchError
 from airflow_edge_provider.hooks.connections import UnknownConnectionError
 from airflow_edge_provider.hooks.devices import Address, open_device
-from airflow_edge_provider.steps.runner import relay
 
 _OUTAGE_S = 600
 _OUTAGE_PAUSE_S = 10

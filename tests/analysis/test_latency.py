@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from airflow_edge_provider.agent import pairing
+from airflow_edge_provider.agent.measure import pairing
 from airflow_edge_provider.analysis import latency
 
 times = st.floats(1e-3, 1e4)

@@ -3,8 +3,8 @@ from concurrent.futures import Future
 
 import pytest
 
-from airflow_edge_provider.devices.addresses import direct_device
-from airflow_edge_provider.steps.runner import Limits, Waiting, open_runner
+from airflow_edge_provider.devices.address import direct_device
+from airflow_edge_provider.engine.runner import Limits, Waiting, open_runner
 from tests.support.drill import Drill
 from tests.support.relay import Relay
 

@@ -6,9 +6,9 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from airflow_edge_provider.devices.addresses import direct_device
+from airflow_edge_provider.devices.address import direct_device
 from airflow_edge_provider.errors import DeviceOfflineError, StoreError
-from airflow_edge_provider.steps.invoke import InvokeStep
+from airflow_edge_provider.steps.measure.invoke import InvokeStep
 from tests.support import models
 from tests.support.drill import retrying_journal
 from tests.support.sshd import Sshd, free_port, wait_for

@@ -6,8 +6,8 @@ import shutil
 import time
 from types import SimpleNamespace
 
-from airflow_edge_provider.agent import cache
-from airflow_edge_provider.devices.addresses import direct_device
+from airflow_edge_provider.agent.job import cache
+from airflow_edge_provider.devices.address import direct_device
 from tests.support.drill import retrying_journal
 from tests.support.sshd import Sshd, wait_for
 
@@ -39,7 +39,7 @@ def test_a_file_goes_up_once_and_again_when_it_is_corrupted(make_drill, relay, r
 
 def test_a_damaged_agent_is_repaired(drill, run_step):
     run_step(drill.step(), drill)
-    next(drill.board.work_dir.glob("agent/*/*/supervisor.py")).write_text("(")
+    next(drill.board.work_dir.glob("agent/*/*/job/supervisor.py")).write_text("(")
     assert run_step(drill.step(), drill).output_whole
 
 

@@ -9,12 +9,12 @@ import time
 
 import pytest
 
-from airflow_edge_provider.agent.jobdir import JobDir, write_json
+from airflow_edge_provider.agent.job.jobdir import JobDir, write_json
 from airflow_edge_provider.agent.task import agent_command
-from airflow_edge_provider.devices.addresses import direct_device
+from airflow_edge_provider.devices.address import direct_device
+from airflow_edge_provider.engine.runner import Limits, open_runner
 from airflow_edge_provider.errors import JobError
 from airflow_edge_provider.jobs import Job
-from airflow_edge_provider.steps.runner import Limits, open_runner
 from tests.support.drill import retrying_journal
 from tests.support.sshd import wait_for
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from airflow_edge_provider.errors import DeviceOfflineError, JobError, StoreError
-from airflow_edge_provider.steps.invoke import InvokeStep
-from airflow_edge_provider.steps.profile import ProfileStep
+from airflow_edge_provider.steps.measure.invoke import InvokeStep
+from airflow_edge_provider.steps.measure.profile import ProfileStep
 from tests.support import models
 from tests.support.drill import retrying_journal
 from tests.support.sshd import wait_for

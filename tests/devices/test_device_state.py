@@ -4,8 +4,8 @@ from functools import partial
 
 import pytest
 
-from airflow_edge_provider.agent import state
-from airflow_edge_provider.steps.profile import ProfileStep
+from airflow_edge_provider.agent.measure import state
+from airflow_edge_provider.steps.measure.profile import ProfileStep
 
 
 def write(root, files):

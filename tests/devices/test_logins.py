@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from airflow_edge_provider.devices.addresses import direct_device
+from airflow_edge_provider.devices.address import direct_device
 from airflow_edge_provider.devices.blocking import BlockingDevice
-from airflow_edge_provider.devices.ssh_settings import SSHSettings
+from airflow_edge_provider.devices.ssh.settings import SSHSettings
 from airflow_edge_provider.errors import DeviceOfflineError, InputError
 from tests.support.sshd import Dropbear, Sshd, free_port, make_key
 

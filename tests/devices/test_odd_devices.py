@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from airflow_edge_provider.agent.cache import path_of
-from airflow_edge_provider.agent.jobdir import JobDir
+from airflow_edge_provider.agent.job.cache import path_of
+from airflow_edge_provider.agent.job.jobdir import JobDir
 from airflow_edge_provider.agent.task import WorkError
-from airflow_edge_provider.devices.ssh import shell_word
+from airflow_edge_provider.devices.ssh.device import shell_word
 from airflow_edge_provider.errors import InputError
-from airflow_edge_provider.steps.profile import ProfileStep
+from airflow_edge_provider.steps.measure.profile import ProfileStep
 from airflow_edge_provider.store import Store
 from tests.support import models
 from tests.support.sshd import Dropbear, Sshd, program

@@ -2,9 +2,9 @@
 
 import pytest
 
-from airflow_edge_provider.devices.addresses import direct_device
+from airflow_edge_provider.devices.address import direct_device
+from airflow_edge_provider.engine.runner import open_runner
 from airflow_edge_provider.errors import JobError, StoreError
-from airflow_edge_provider.steps.runner import open_runner
 from tests.support.drill import retrying_journal
 from tests.support.sshd import wait_for
 

@@ -8,10 +8,10 @@ import time
 import pytest
 
 from airflow_edge_provider.devices.local import local_work_dir
+from airflow_edge_provider.engine.deadline import deadline
+from airflow_edge_provider.engine.locks import worker_lock
+from airflow_edge_provider.engine.runner import Limits
 from airflow_edge_provider.errors import InputError, JobError
-from airflow_edge_provider.steps.deadline import deadline
-from airflow_edge_provider.steps.locks import worker_lock
-from airflow_edge_provider.steps.runner import Limits
 
 pytestmark = pytest.mark.timeout(600, method="thread")  # the default method takes the same signal
 

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from onnx import TensorProto, helper
 
 from airflow_edge_provider.errors import InputError
-from airflow_edge_provider.runtimes.onnx import graph
-from airflow_edge_provider.runtimes.onnx.graph import read_facts
+from airflow_edge_provider.onnx_graph import graph
+from airflow_edge_provider.onnx_graph.graph import read_facts
 from tests.support import models
 from tests.support.models import save, tensor
 

@@ -1,7 +1,7 @@
 import pytest
 
 from airflow_edge_provider.operators import OrtQuantizeOperator
-from airflow_edge_provider.steps.quantize import QuantizeStep
+from airflow_edge_provider.steps.quantize.step import QuantizeStep
 from tests.support.quantize_models import chain, rows
 
 

@@ -15,16 +15,16 @@ from playwright.sync_api import expect
 
 from airflow_edge_provider.analysis.findings import finding
 from airflow_edge_provider.cli.phones import open_phone
-from airflow_edge_provider.devices.addresses import direct_device
+from airflow_edge_provider.devices.address import direct_device
+from airflow_edge_provider.engine.runner import open_runner
+from airflow_edge_provider.engine.workspace import Labels
 from airflow_edge_provider.plugin.routes import router
 from airflow_edge_provider.records import Cell
 from airflow_edge_provider.report.night import NightStep
-from airflow_edge_provider.steps.cell import timing_of
-from airflow_edge_provider.steps.cells import CellsStep
-from airflow_edge_provider.steps.compile_tensorrt import TensorrtStep
-from airflow_edge_provider.steps.profile import ProfileStep
-from airflow_edge_provider.steps.runner import open_runner
-from airflow_edge_provider.steps.workspace import Labels
+from airflow_edge_provider.steps.measure.profile import ProfileStep
+from airflow_edge_provider.steps.night.cell import timing_of
+from airflow_edge_provider.steps.night.cells import CellsStep
+from airflow_edge_provider.steps.tensorrt.step import TensorrtStep
 from airflow_edge_provider.store import Store
 from tests.standins import benchmark_model, trtexec, trtexec_models
 from tests.standins.tflite_models import write_tflite

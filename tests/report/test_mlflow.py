@@ -6,16 +6,16 @@ from pathlib import Path
 import pytest
 
 from airflow_edge_provider.agent.blobs import file_hash
-from airflow_edge_provider.devices.addresses import direct_device
+from airflow_edge_provider.devices.address import direct_device
+from airflow_edge_provider.engine.runner import Journal, Waiting, open_runner
+from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import InputError, StoreError
 from airflow_edge_provider.report.mlflow_runs import log_night, log_nights
 from airflow_edge_provider.report.night import NightStep
 from airflow_edge_provider.steps.artifacts import resolve
-from airflow_edge_provider.steps.export import ExportStep
-from airflow_edge_provider.steps.invoke import InvokeStep
-from airflow_edge_provider.steps.profile import ProfileStep
-from airflow_edge_provider.steps.runner import Journal, Waiting, open_runner
-from airflow_edge_provider.steps.workspace import Workspace
+from airflow_edge_provider.steps.export.step import ExportStep
+from airflow_edge_provider.steps.measure.invoke import InvokeStep
+from airflow_edge_provider.steps.measure.profile import ProfileStep
 from airflow_edge_provider.store.sources import download
 from tests.standins.tflite_models import write_tflite
 from tests.support import models

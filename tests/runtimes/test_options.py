@@ -4,21 +4,22 @@ import time
 
 import numpy as np
 import pytest
+from tests.agent.test_litert_log import TIMINGS
 
-from airflow_edge_provider.agent import litert_log, litert_phone
-from airflow_edge_provider.agent.litert_adb import Adb
+from airflow_edge_provider.agent.drivers.litert import log as litert_log
+from airflow_edge_provider.agent.drivers.litert import phone as litert_phone
+from airflow_edge_provider.agent.drivers.litert.adb import Adb
 from airflow_edge_provider.analysis import accuracy
 from airflow_edge_provider.analysis.gate import AccuracyOptions
 from airflow_edge_provider.cli.phones import open_phone
-from airflow_edge_provider.devices.addresses import direct_device
+from airflow_edge_provider.devices.address import direct_device
 from airflow_edge_provider.devices.blocking import BlockingDevice
+from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.runtimes.options import refused_options
-from airflow_edge_provider.steps.compile_tensorrt import TensorrtStep
-from airflow_edge_provider.steps.compile_tflite import TfliteStep
-from airflow_edge_provider.steps.profile import MeasureOptions, ProfileStep
-from airflow_edge_provider.steps.workspace import Workspace
-from tests.agent.test_litert_log import TIMINGS
+from airflow_edge_provider.steps.measure.profile import MeasureOptions, ProfileStep
+from airflow_edge_provider.steps.tensorrt.step import TensorrtStep
+from airflow_edge_provider.steps.tflite.step import TfliteStep
 from tests.standins import trtexec
 from tests.standins import trtexec_models as models
 from tests.standins.device_farm import device_farm  # noqa: F401

@@ -5,7 +5,7 @@ import copy
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from airflow_edge_provider.agent import litert_rewrite
+from airflow_edge_provider.agent.drivers.litert import rewrite as litert_rewrite
 
 WIDTH = 32
 WEIGHTS = np.random.default_rng(0).normal(size=(WIDTH, WIDTH)).astype(np.float32) / 4

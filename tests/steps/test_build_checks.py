@@ -10,14 +10,14 @@ import onnxruntime
 import pytest
 from onnx import TensorProto, helper
 
-from airflow_edge_provider.agent import ort_optimize
+from airflow_edge_provider.agent.drivers.onnxruntime import optimize as ort_optimize
 from airflow_edge_provider.analysis import parts
 from airflow_edge_provider.errors import InputError, JobError, RejectedError
-from airflow_edge_provider.runtimes.onnx import trials
-from airflow_edge_provider.steps import quantize
-from airflow_edge_provider.steps.export import ExportStep
+from airflow_edge_provider.steps.export.step import ExportStep
 from airflow_edge_provider.steps.optimize import OptimizeStep
-from airflow_edge_provider.steps.quantize import QuantizeStep
+from airflow_edge_provider.steps.quantize import step as quantize
+from airflow_edge_provider.steps.quantize import trials
+from airflow_edge_provider.steps.quantize.step import QuantizeStep
 from tests.support.environments import environment
 from tests.support.models import cnn, save, tensor
 from tests.support.quantize_models import chain, matmul, normal, rows

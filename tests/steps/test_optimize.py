@@ -4,10 +4,10 @@ import onnxruntime
 import pytest
 from onnx import TensorProto, helper
 
-from airflow_edge_provider.agent import ort_optimize
+from airflow_edge_provider.agent.drivers.onnxruntime import optimize as ort_optimize
 from airflow_edge_provider.errors import InputError, RejectedError
 from airflow_edge_provider.runtimes import runtime_for
-from airflow_edge_provider.steps.invoke import InvokeStep
+from airflow_edge_provider.steps.measure.invoke import InvokeStep
 from airflow_edge_provider.steps.optimize import OptimizeStep
 from tests.support import models
 from tests.support.models import save, tensor

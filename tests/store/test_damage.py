@@ -13,12 +13,12 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from airflow_edge_provider.agent.blobs import file_hash
+from airflow_edge_provider.engine.workspace import Labels, Workspace
 from airflow_edge_provider.errors import InputError, StoreError
 from airflow_edge_provider.history import History
 from airflow_edge_provider.records import Record, new_id
-from airflow_edge_provider.steps.invoke import InvokeStep
-from airflow_edge_provider.steps.quantize import QuantizeStep
-from airflow_edge_provider.steps.workspace import Labels, Workspace
+from airflow_edge_provider.steps.measure.invoke import InvokeStep
+from airflow_edge_provider.steps.quantize.step import QuantizeStep
 from airflow_edge_provider.store import Store
 from airflow_edge_provider.store.baselines import Baselines
 from airflow_edge_provider.store.gc import prune

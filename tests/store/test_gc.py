@@ -4,13 +4,13 @@ from pathlib import Path
 
 import pytest
 
-from airflow_edge_provider.devices.addresses import direct_device
+from airflow_edge_provider.devices.address import direct_device
+from airflow_edge_provider.engine.runner import Journal, Limits, Waiting, open_runner
+from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import StoreError
 from airflow_edge_provider.records import new_id
 from airflow_edge_provider.steps.artifacts import resolve
-from airflow_edge_provider.steps.profile import ProfileStep
-from airflow_edge_provider.steps.runner import Journal, Limits, Waiting, open_runner
-from airflow_edge_provider.steps.workspace import Workspace
+from airflow_edge_provider.steps.measure.profile import ProfileStep
 from airflow_edge_provider.store.baselines import Baselines
 from airflow_edge_provider.store.gc import prune
 from tests.support.cells import QUICK, artifact_of, cell

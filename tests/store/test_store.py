@@ -10,10 +10,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import InputError, StoreError
 from airflow_edge_provider.records import Accuracy, Artifact, Failure, Profile, Record, new_id, parse_record
-from airflow_edge_provider.steps.invoke import InvokeStep
-from airflow_edge_provider.steps.workspace import Workspace
+from airflow_edge_provider.steps.measure.invoke import InvokeStep
 from airflow_edge_provider.store import Store
 from airflow_edge_provider.store.store import folder_name
 from tests.support import models

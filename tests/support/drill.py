@@ -9,10 +9,10 @@ from pathlib import Path
 
 import psutil
 
+from airflow_edge_provider.engine.runner import Journal
+from airflow_edge_provider.engine.step import Plan, Source, Step
 from airflow_edge_provider.jobs import Item
 from airflow_edge_provider.records import Value
-from airflow_edge_provider.steps.base import Plan, Source, Step
-from airflow_edge_provider.steps.runner import Journal
 from tests.support.sshd import wait_for
 
 STANDIN = Path(__file__).parents[1] / "standins" / "drill"

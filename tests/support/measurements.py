@@ -5,10 +5,10 @@ from pathlib import Path
 
 import onnxruntime
 
-from airflow_edge_provider.agent import onnxruntime_driver
+from airflow_edge_provider.agent.drivers.onnxruntime import driver as onnxruntime_driver
+from airflow_edge_provider.engine.workspace import Labels, Workspace
 from airflow_edge_provider.jobs import JobResult, Outcome
 from airflow_edge_provider.records import DeviceInfo, RuntimeInfo
-from airflow_edge_provider.steps.workspace import Labels, Workspace
 
 
 class Described:

@@ -24,7 +24,7 @@ from airflow_edge_provider.records import (
     new_id,
 )
 from airflow_edge_provider.report.night import judged
-from airflow_edge_provider.steps.cell import timing_of
+from airflow_edge_provider.steps.night.cell import timing_of
 from airflow_edge_provider.store.files import key_of
 
 MODELS = ("resnet50", "mobilenet_v2", "yolo_nano", "minilm", "whisper_tiny")

@@ -3,8 +3,8 @@
 import os
 from datetime import UTC, datetime, timedelta
 
+from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.records import Failure, new_id
-from airflow_edge_provider.steps.workspace import Workspace
 
 
 def days_ago(days):

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from airflow_edge_provider.agent.jobdir import modified
+from airflow_edge_provider.agent.job.jobdir import modified
 from tests.support.drill import Drill
 from tests.support.sshd import wait_for
 

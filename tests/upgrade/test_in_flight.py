@@ -14,14 +14,14 @@ from pathlib import Path
 import pytest
 
 from airflow_edge_provider.devices.local import LocalDevice, local_work_dir
-from airflow_edge_provider.steps.cells import CellsStep
-from airflow_edge_provider.steps.compile_tensorrt import TensorrtStep
-from airflow_edge_provider.steps.export import ExportStep
-from airflow_edge_provider.steps.invoke import InvokeStep
+from airflow_edge_provider.engine.runner import Journal, Saved, open_runner
+from airflow_edge_provider.steps.export.step import ExportStep
+from airflow_edge_provider.steps.measure.invoke import InvokeStep
+from airflow_edge_provider.steps.measure.profile import CompareStep, ProfileStep
+from airflow_edge_provider.steps.night.cells import CellsStep
 from airflow_edge_provider.steps.optimize import OptimizeStep
-from airflow_edge_provider.steps.profile import CompareStep, ProfileStep
-from airflow_edge_provider.steps.quantize import QuantizeStep
-from airflow_edge_provider.steps.runner import Journal, Saved, open_runner
+from airflow_edge_provider.steps.quantize.step import QuantizeStep
+from airflow_edge_provider.steps.tensorrt.step import TensorrtStep
 from tests.standins import trtexec
 from tests.standins.device_farm import device_farm  # noqa: F401
 from tests.support.cells import QUICK, night

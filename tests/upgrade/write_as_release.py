@@ -11,10 +11,11 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from airflow_edge_provider.steps.runner import Journal, open_runner
+
 from airflow_edge_provider.devices.local import LocalDevice
 from airflow_edge_provider.errors import DeviceOfflineError
 from airflow_edge_provider.steps.builds import step_class
-from airflow_edge_provider.steps.runner import Journal, open_runner
 from airflow_edge_provider.store import Store
 from tests.standins import trtexec
 from tests.standins.tflite_models import write_tflite

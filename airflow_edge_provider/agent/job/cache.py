@@ -9,9 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from .blobs import file_hash
+from ..blobs import file_hash
+from ..task import WorkError
 from .jobdir import JobDir, modified, touch
-from .task import WorkError
 
 ABANDONED_S = 7 * 86400
 HEADROOM_BYTES = 256 << 20  # for what a job writes

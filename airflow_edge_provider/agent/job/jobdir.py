@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from .task import WorkError
+from ..task import WorkError
 
 MARKER = "EDGEBENCH_JOB"  # in the environment of everything that a job starts
 

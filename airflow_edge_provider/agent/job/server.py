@@ -18,10 +18,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from . import cache, hardware
-from .blobs import CHUNK_BYTES
+from ..blobs import CHUNK_BYTES
+from ..measure import hardware
+from ..task import WorkError, agent_command, problem_of, tail
+from . import cache
 from .jobdir import MARKER, JobDir, read_json, touch, write_json
-from .task import WorkError, agent_command, problem_of, tail
 
 _LOG_CHUNK_BYTES = 64 << 10
 

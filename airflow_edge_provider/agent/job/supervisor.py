@@ -12,10 +12,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
+from ..blobs import file_hash
+from ..task import Task, WorkError, lookup, problem_of
 from . import cache
-from .blobs import file_hash
 from .jobdir import JobDir, modified, read_json, write_json
-from .task import Task, WorkError, lookup, problem_of
 
 LARGE_OUTPUT_BYTES = 4 << 20
 _RESERVE_BYTES = 64 << 10

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Iterator
 
-from .task import Task
+from ..task import Task
 
 INTERVAL_MS = 200
 # Drivers from 535 on call the reasons "event", and still accept the old name.

@@ -14,9 +14,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from .jobdir import modified, read_json, write_json
+from ..job.jobdir import modified, read_json, write_json
+from ..task import Worker, WorkError, driver
 from .state import proc_kilobytes, read_text
-from .task import Worker, WorkError, driver
 
 
 def describe(settings: dict[str, Any], runtimes: list[str]) -> dict[str, Any]:

@@ -24,8 +24,8 @@ import time
 from contextlib import ExitStack
 from typing import Any
 
+from ..task import Task, Worker, WorkError, driver, optional
 from . import pairing, state
-from .task import Task, Worker, WorkError, driver, optional
 
 PROCESSES = 3
 # A process times for about this many runs, within these bounds in seconds.
@@ -128,12 +128,16 @@ def _alone(task: Task, subject: dict[str, Any], runs: int | None) -> dict[str, A
     if hasattr(module, "time_process"):
         return module.time_process(task, subject, {"runs": runs} if runs else {"seconds": EXTERNAL_PROCESS_S})
     with task.worker() as worker:
-        facts = worker.call("timing:load", subject)
-        run_s = worker.call("timing:warm_up")
+        facts = worker.call("measure.timing:load", subject)
+        run_s = worker.call("measure.timing:warm_up")
         if not runs:
             seconds = min(max(TARGET_RUNS * run_s, MIN_S), MAX_S)
             runs = min(max(MIN_RUNS, round(seconds / run_s)), MAX_RUNS)
-        return {**facts, "blocks": [worker.call("timing:block", runs)], **worker.call("timing:finish")}
+        return {
+            **facts,
+            "blocks": [worker.call("measure.timing:block", runs)],
+            **worker.call("measure.timing:finish"),
+        }
 
 
 def _interleave(task: Task, subjects: list[dict[str, Any]], runs: int | None) -> list[dict[str, Any]] | None:
@@ -146,8 +150,8 @@ def _interleave(task: Task, subjects: list[dict[str, Any]], runs: int | None) ->
             for worker, subject in zip(workers, subjects):
                 if results and not state.has_room(workers[0].process.pid):
                     return None
-                results.append({**worker.call("timing:load", subject), "blocks": []})
-                run_s = max(run_s, worker.call("timing:warm_up"))
+                results.append({**worker.call("measure.timing:load", subject), "blocks": []})
+                run_s = max(run_s, worker.call("measure.timing:warm_up"))
                 worker.process.send_signal(signal.SIGSTOP)
             size = max(1, min(round(BLOCK_S / run_s), 500))
             most, until = runs or MAX_RUNS, time.monotonic() + PAIRED_S
@@ -155,9 +159,11 @@ def _interleave(task: Task, subjects: list[dict[str, Any]], runs: int | None) ->
                 if not runs and done >= MIN_RUNS and time.monotonic() > until:
                     break
                 for index in random.sample(range(len(workers)), len(workers)):
-                    block = _awake(workers[index], "timing:block", min(size, most - done))
+                    block = _awake(workers[index], "measure.timing:block", min(size, most - done))
                     results[index]["blocks"].append(block)
-            return [{**each, **_awake(worker, "timing:finish")} for each, worker in zip(results, workers)]
+            return [
+                {**each, **_awake(worker, "measure.timing:finish")} for each, worker in zip(results, workers)
+            ]
         except WorkError:
             if results and any(worker.process.poll() == -signal.SIGKILL for worker in workers):
                 return None

@@ -14,8 +14,8 @@ import sys
 import time
 from typing import Any, Callable
 
+from ..task import driver, run_error
 from .state import proc_kilobytes
-from .task import driver, run_error
 
 WARM_UP_RUNS = 3
 WARM_UP_S = 0.1

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 DAG_ID = "edgebench_run"
 REQUEST_VARIABLE = "EDGEBENCH_RUN"
-_DAG_FILE = Path(__file__).with_name("embedded_dag.py")
+_DAG_FILE = Path(__file__).with_name("dag_file.py")
 _STOP_S = 15
 
 

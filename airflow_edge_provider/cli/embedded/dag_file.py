@@ -6,9 +6,9 @@ import os
 import sys
 from pathlib import Path
 
+from airflow_edge_provider.cli.embedded.airflow_home import DAG_ID, REQUEST_VARIABLE
 from airflow_edge_provider.fleet.config import load_fleet
 from airflow_edge_provider.fleet.dag import build_dag
-from airflow_edge_provider.fleet.embedded import DAG_ID, REQUEST_VARIABLE
 
 if REQUEST_VARIABLE in os.environ:
     request = json.loads(os.environ[REQUEST_VARIABLE])

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import yaml
 
-from airflow_edge_provider import agent
 from airflow_edge_provider.agent.blobs import file_hash
+from airflow_edge_provider.devices.agent_sources import agent_sources
 from airflow_edge_provider.devices.base import FileSource
 from airflow_edge_provider.devices.device_farm.phone import Listing, Phone
 from airflow_edge_provider.errors import InputError, StoreError
@@ -44,7 +44,7 @@ def time_limit_s(job: Job) -> float:
 def write_spec(path: Path, phone: Phone) -> None:
     test = (
         'cd "$DEVICEFARM_TEST_PACKAGE_PATH" && PYTHONPATH=tests/agent.zip '
-        f'python3 -m edgebench_agent.litert_phone tests "$DEVICEFARM_LOG_DIR/{RESULTS}"'
+        f'python3 -m edgebench_agent.drivers.litert.phone tests "$DEVICEFARM_LOG_DIR/{RESULTS}"'
     )
     phases = {
         # A newer host may drop this version. Its own Python will do: the agent needs only 3.8.
@@ -100,8 +100,8 @@ def write_package(path: Path, job: Job, files: FileSource, phone: Phone, listing
 def _agent_archive() -> bytes:
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:
-        for module in sorted(Path(agent.__file__).parent.glob("*.py")):
-            archive.writestr(f"edgebench_agent/{module.name}", module.read_bytes())
+        for name, text in agent_sources().items():
+            archive.writestr(f"edgebench_agent/{name}", text)
     return content.getvalue()
 
 

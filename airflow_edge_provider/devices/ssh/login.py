@@ -7,8 +7,8 @@ import logging
 from contextlib import AsyncExitStack
 
 from airflow_edge_provider.devices.channel import LinkError
-from airflow_edge_provider.devices.ssh_options import asyncssh, login_options
-from airflow_edge_provider.devices.ssh_settings import SSHSettings
+from airflow_edge_provider.devices.ssh.options import asyncssh, login_options
+from airflow_edge_provider.devices.ssh.settings import SSHSettings
 from airflow_edge_provider.errors import InputError
 
 SSHError = asyncssh.Error

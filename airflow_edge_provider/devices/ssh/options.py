@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from airflow_edge_provider.devices.ssh_settings import AlgorithmKind, SSHSettings
+from airflow_edge_provider.devices.ssh.settings import AlgorithmKind, SSHSettings
 from airflow_edge_provider.errors import InputError
 
 with warnings.catch_warnings():

@@ -16,10 +16,10 @@ from pathlib import Path
 
 from onnx import AttributeProto, ModelProto, NodeProto, TensorProto
 
+from airflow_edge_provider.onnx_graph.graph import all_nodes
 from airflow_edge_provider.records import Layer
 from airflow_edge_provider.runtimes.base import Reading
-from airflow_edge_provider.runtimes.onnx.graph import all_nodes
-from airflow_edge_provider.runtimes.onnx.ort_format import load_outline
+from airflow_edge_provider.runtimes.onnxruntime.ort_format import load_outline
 
 # What is added to the name of a node. Several can pile up.
 _AFFIX = re.compile(

@@ -8,9 +8,9 @@ from typing import Any
 
 from onnx import GraphProto, ModelProto, TypeProto
 
-from airflow_edge_provider.agent.onnxruntime_driver import is_ort_format
+from airflow_edge_provider.agent.drivers.onnxruntime.driver import is_ort_format
 from airflow_edge_provider.errors import InputError
-from airflow_edge_provider.runtimes.onnx.graph import load_graph
+from airflow_edge_provider.onnx_graph.graph import load_graph
 
 __all__ = ["is_ort_format", "load_outline"]
 

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from airflow_edge_provider.agent.onnxruntime_driver import NVIDIA, cpu_fallback
+from airflow_edge_provider.agent.drivers.onnxruntime.driver import NVIDIA, cpu_fallback
 from airflow_edge_provider.agent.task import WorkError
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.jobs import Outcome
 from airflow_edge_provider.records import Artifact, DeviceInfo, Layer, RuntimeInfo, Shapes
 from airflow_edge_provider.runtimes.base import ModelFacts, Reading, RunOptions, Runtime, Setup
-from airflow_edge_provider.runtimes.onnx import targets, tied
+from airflow_edge_provider.runtimes.onnxruntime import targets, tied
 from airflow_edge_provider.runtimes.tensorrt import telemetry
 
 
@@ -27,8 +27,8 @@ class OnnxRuntime(Runtime):
     )
 
     def read_model(self, path: Path) -> ModelFacts:
-        from airflow_edge_provider.runtimes.onnx.graph import facts_of
-        from airflow_edge_provider.runtimes.onnx.ort_format import load_outline
+        from airflow_edge_provider.onnx_graph.graph import facts_of
+        from airflow_edge_provider.runtimes.onnxruntime.ort_format import load_outline
 
         return facts_of(load_outline(path), path)
 
@@ -97,7 +97,7 @@ class OnnxRuntime(Runtime):
         )
 
     def name_layers(self, reading: Reading, source: Callable[[], Path]) -> Reading:
-        from airflow_edge_provider.runtimes.onnx.layer_names import name_layers
+        from airflow_edge_provider.runtimes.onnxruntime.layer_names import name_layers
 
         return name_layers(reading, source())
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from airflow_edge_provider.agent import onnxruntime_driver
+from airflow_edge_provider.agent.drivers.onnxruntime import driver as onnxruntime_driver
 from airflow_edge_provider.agent.task import WorkError
 from airflow_edge_provider.jobs import Problem
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from airflow_edge_provider.agent.onnxruntime_driver import CUDA, NVIDIA, TENSORRT, XNNPACK
+from airflow_edge_provider.agent.drivers.onnxruntime.driver import CUDA, NVIDIA, TENSORRT, XNNPACK
 from airflow_edge_provider.errors import InputError, nearest
 
 SUFFIX = "ExecutionProvider"

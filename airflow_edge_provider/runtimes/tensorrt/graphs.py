@@ -10,7 +10,7 @@ from onnx import TensorProto, numpy_helper
 
 from airflow_edge_provider.agent.batches import Feed
 from airflow_edge_provider.errors import InputError
-from airflow_edge_provider.runtimes.onnx.graph import all_graphs, all_nodes, load_graph
+from airflow_edge_provider.onnx_graph.graph import all_graphs, all_nodes, load_graph
 from airflow_edge_provider.runtimes.tensorrt.calibration import ModelTensors
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16)
@@ -85,7 +85,7 @@ def write_half(source: Path, target: Path, external_weights: bool) -> list[str]:
 
 def activation_scales(path: Path, batches: Iterable[Feed]) -> dict[str, float]:
     """A symmetric scale for every float tensor, from the largest value that it held."""
-    from airflow_edge_provider.agent.ort_quantize_ranges import observe
+    from airflow_edge_provider.agent.drivers.onnxruntime.quantize.ranges import observe
     from airflow_edge_provider.agent.task import WorkError
 
     model = onnx.shape_inference.infer_shapes(onnx.load(path))

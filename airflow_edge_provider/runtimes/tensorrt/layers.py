@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from airflow_edge_provider.agent.tensorrt_output import NUMBER
+from airflow_edge_provider.agent.drivers.tensorrt.output import NUMBER
 from airflow_edge_provider.records import Layer
 
 

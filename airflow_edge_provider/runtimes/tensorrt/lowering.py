@@ -13,15 +13,15 @@ from typing import Any
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from airflow_edge_provider.errors import InputError
-from airflow_edge_provider.runtimes.onnx.graph import (
+from airflow_edge_provider.onnx_graph.graph import (
     DEFAULT_DOMAINS,
     all_graphs,
     all_nodes,
     load_graph,
     opset_of,
 )
-from airflow_edge_provider.runtimes.onnx.opsets import with_opset
-from airflow_edge_provider.runtimes.onnx.writing import WEIGHTS_FILE, load_with_weights, save
+from airflow_edge_provider.onnx_graph.opsets import with_opset
+from airflow_edge_provider.onnx_graph.writing import WEIGHTS_FILE, load_with_weights, save
 from airflow_edge_provider.runtimes.tensorrt.installs import CURRENT_PARSER, Version
 
 log = logging.getLogger(__name__)

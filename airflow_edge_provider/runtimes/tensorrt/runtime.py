@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from airflow_edge_provider.agent.tensorrt_driver import OUTPUTS
+from airflow_edge_provider.agent.drivers.tensorrt.driver import OUTPUTS
 from airflow_edge_provider.data.axes import hints_for
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.jobs import Outcome

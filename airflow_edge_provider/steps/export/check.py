@@ -14,7 +14,7 @@ from airflow_edge_provider.analysis.equivalence import check_equivalence, descri
 from airflow_edge_provider.data.shapes import is_batch, show
 from airflow_edge_provider.errors import EdgebenchError, RejectedError
 from airflow_edge_provider.records import Accuracy, TensorSpec
-from airflow_edge_provider.runtimes.onnx.session import run_batches
+from airflow_edge_provider.runtimes.onnxruntime.session import run_batches
 from airflow_edge_provider.steps.check_options import remedy_in_source
 
 MAX_CHECK_RUNS = 16

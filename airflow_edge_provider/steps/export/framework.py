@@ -17,30 +17,31 @@ from airflow_edge_provider.agent.batches import Feed
 from airflow_edge_provider.analysis.equivalence import default_tolerance, describe_equivalence
 from airflow_edge_provider.data.axes import hints_for
 from airflow_edge_provider.data.shapes import is_batch, show
+from airflow_edge_provider.engine.locks import worker_lock
+from airflow_edge_provider.engine.workspace import Workspace, cache_key
 from airflow_edge_provider.errors import EdgebenchError, InputError, RejectedError
+from airflow_edge_provider.onnx_graph import canonical, graph, writing
+from airflow_edge_provider.onnx_graph.default_opset import DEFAULT_OPSET
+from airflow_edge_provider.onnx_graph.opsets import check_opset, with_opset
 from airflow_edge_provider.records import Accuracy, Artifact, TensorSpec
 from airflow_edge_provider.runtimes.base import ModelFacts
-from airflow_edge_provider.runtimes.onnx import canonical, graph, writing
-from airflow_edge_provider.runtimes.onnx.default_opset import DEFAULT_OPSET
-from airflow_edge_provider.runtimes.onnx.opsets import check_opset, with_opset
-from airflow_edge_provider.steps import artifacts, export_process
+from airflow_edge_provider.steps import artifacts
 from airflow_edge_provider.steps.custom_ops import take_libraries
-from airflow_edge_provider.steps.export import ExportStep
-from airflow_edge_provider.steps.export_check import (
+from airflow_edge_provider.steps.export import process as export_process
+from airflow_edge_provider.steps.export.check import (
     Case,
     check_model,
     fixed_length_warning,
     resized_cases,
     with_random_floats,
 )
-from airflow_edge_provider.steps.export_inputs import Examples, Signature, choose_examples
-from airflow_edge_provider.steps.export_process import ExporterClient, FrameworkError
-from airflow_edge_provider.steps.export_speed import compare_speed
-from airflow_edge_provider.steps.locks import worker_lock
-from airflow_edge_provider.steps.workspace import Workspace, cache_key
+from airflow_edge_provider.steps.export.inputs import Examples, Signature, choose_examples
+from airflow_edge_provider.steps.export.process import ExporterClient, FrameworkError
+from airflow_edge_provider.steps.export.speed import compare_speed
+from airflow_edge_provider.steps.export.step import ExportStep
 
 if TYPE_CHECKING:
-    from airflow_edge_provider.steps.export_source import ModelSource
+    from airflow_edge_provider.steps.export.source import ModelSource
 
 log = logging.getLogger(__name__)
 

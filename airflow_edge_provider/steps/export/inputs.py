@@ -19,11 +19,11 @@ from airflow_edge_provider.data.sources import LABELS, Contents, read_source
 from airflow_edge_provider.errors import InputError, nearest
 from airflow_edge_provider.records import TensorSpec
 from airflow_edge_provider.steps.datasets import data_name, locate
-from airflow_edge_provider.steps.export_check import MAX_CHECK_RUNS, resize
+from airflow_edge_provider.steps.export.check import MAX_CHECK_RUNS, resize
 
 if TYPE_CHECKING:
-    from airflow_edge_provider.steps.export import ExportStep
-    from airflow_edge_provider.steps.workspace import Workspace
+    from airflow_edge_provider.engine.workspace import Workspace
+    from airflow_edge_provider.steps.export.step import ExportStep
 
 _INTEGER_NAMES = re.compile(r"(^|_)(ids?|idx|tokens?|indices|lengths?)$|attention_mask")
 

@@ -14,23 +14,23 @@ from airflow_edge_provider.analysis.equivalence import default_tolerance, descri
 from airflow_edge_provider.data.axes import hints_for
 from airflow_edge_provider.data.dataset import Dataset, random_dataset
 from airflow_edge_provider.data.shapes import check_shapes
+from airflow_edge_provider.engine.locks import worker_lock
+from airflow_edge_provider.engine.workspace import Workspace, cache_key
 from airflow_edge_provider.errors import EdgebenchError, InputError
+from airflow_edge_provider.onnx_graph import graph, writing
+from airflow_edge_provider.onnx_graph.opsets import with_opset
 from airflow_edge_provider.records import Artifact
 from airflow_edge_provider.runtimes import runtime_for
 from airflow_edge_provider.runtimes.base import ModelFacts
-from airflow_edge_provider.runtimes.onnx import graph, writing
-from airflow_edge_provider.runtimes.onnx.opsets import with_opset
-from airflow_edge_provider.runtimes.onnx.session import run_batches
+from airflow_edge_provider.runtimes.onnxruntime.session import run_batches
 from airflow_edge_provider.steps import artifacts
 from airflow_edge_provider.steps.custom_ops import take_libraries
 from airflow_edge_provider.steps.datasets import load_dataset
-from airflow_edge_provider.steps.export_check import MAX_CHECK_RUNS, Case, check_model, resized_cases
-from airflow_edge_provider.steps.locks import worker_lock
-from airflow_edge_provider.steps.workspace import Workspace, cache_key
+from airflow_edge_provider.steps.export.check import MAX_CHECK_RUNS, Case, check_model, resized_cases
 
 if TYPE_CHECKING:
-    from airflow_edge_provider.steps.export import ExportStep
-    from airflow_edge_provider.steps.export_source import ModelSource
+    from airflow_edge_provider.steps.export.source import ModelSource
+    from airflow_edge_provider.steps.export.step import ExportStep
 
 log = logging.getLogger(__name__)
 

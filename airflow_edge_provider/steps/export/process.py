@@ -15,8 +15,8 @@ from typing import Any
 
 from airflow_edge_provider.agent.task import tail
 from airflow_edge_provider.errors import EdgebenchError, InputError, JobError, install_command
-from airflow_edge_provider.steps.exporters import wire
-from airflow_edge_provider.steps.exporters.exporter import Exporter
+from airflow_edge_provider.steps.export.exporters import wire
+from airflow_edge_provider.steps.export.exporters.exporter import Exporter
 
 log = logging.getLogger(__name__)
 

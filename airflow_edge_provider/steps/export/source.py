@@ -16,8 +16,8 @@ from airflow_edge_provider.steps.datasets import data_name
 from airflow_edge_provider.store.registry import is_registered
 
 if TYPE_CHECKING:
-    from airflow_edge_provider.steps.export import ExportStep
-    from airflow_edge_provider.steps.workspace import Workspace
+    from airflow_edge_provider.engine.workspace import Workspace
+    from airflow_edge_provider.steps.export.step import ExportStep
 
 MAX_SOURCE_BYTES = 32 * 2**30  # on disk, and unpacked
 

@@ -9,9 +9,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from airflow_edge_provider.agent import onnxruntime_driver, state
 from airflow_edge_provider.agent.batches import Feed
-from airflow_edge_provider.steps.exporters.exporter import time_block
+from airflow_edge_provider.agent.drivers.onnxruntime import driver as onnxruntime_driver
+from airflow_edge_provider.agent.measure import state
+from airflow_edge_provider.steps.export.exporters.exporter import time_block
 
 log = logging.getLogger(__name__)
 

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from airflow_edge_provider.engine.step import DeviceView, ModelRef, Source, Step
+from airflow_edge_provider.onnx_graph.default_opset import DefaultOpset
 from airflow_edge_provider.records import Artifact, Shapes
-from airflow_edge_provider.runtimes.onnx.default_opset import DefaultOpset
-from airflow_edge_provider.steps.base import DeviceView, ModelRef, Source, Step
 from airflow_edge_provider.steps.check_options import CheckOptions
 
 if TYPE_CHECKING:
-    from airflow_edge_provider.steps.workspace import Workspace
+    from airflow_edge_provider.engine.workspace import Workspace
 
 
 class ExportStep(CheckOptions, Step):
@@ -70,14 +70,14 @@ class ExportStep(CheckOptions, Step):
         return self
 
     def plan(self, work: Workspace, device: DeviceView) -> Artifact:
-        from airflow_edge_provider.steps.export_source import identify
+        from airflow_edge_provider.steps.export.source import identify
 
         source = identify(work, self)
         if source.kind == "onnx":
-            from airflow_edge_provider.steps.export_onnx import export_onnx
+            from airflow_edge_provider.steps.export.onnx_file import export_onnx
 
             return export_onnx(work, self, source)
-        from airflow_edge_provider.steps.export_framework import export_framework
+        from airflow_edge_provider.steps.export.framework import export_framework
 
         return export_framework(work, self, source)
 

@@ -14,15 +14,15 @@ from airflow_edge_provider.analysis.gate import (
     describe_accuracy,
 )
 from airflow_edge_provider.data.axes import hints_for
+from airflow_edge_provider.engine.locks import worker_lock
+from airflow_edge_provider.engine.step import DeviceView, ModelRef, Plan, Source, Step
+from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import InputError, RejectedError
 from airflow_edge_provider.jobs import Item, JobResult, Outcome
 from airflow_edge_provider.records import Artifact, Invocation, TensorSpec
 from airflow_edge_provider.runtimes.base import RunOptions
 from airflow_edge_provider.steps.artifacts import resolve
-from airflow_edge_provider.steps.base import DeviceView, ModelRef, Plan, Source, Step
-from airflow_edge_provider.steps.locks import worker_lock
-from airflow_edge_provider.steps.subjects import Subject, input_data
-from airflow_edge_provider.steps.workspace import Workspace
+from airflow_edge_provider.steps.measure.subjects import Subject, input_data
 
 if TYPE_CHECKING:
     from airflow_edge_provider.agent.batches import Outputs
@@ -191,7 +191,7 @@ def _expected(
 ) -> Iterator[Outputs]:
     """The reference's outputs. It gets the same values in its own types, such as float32 for float16."""
     from airflow_edge_provider.data.casting import cast
-    from airflow_edge_provider.runtimes.onnx.session import run_batches
+    from airflow_edge_provider.runtimes.onnxruntime.session import run_batches
 
     specs = [*reference.input_specs, *hints_for(reference, override_defaults=True).optional]
     feeds = (

@@ -12,15 +12,15 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from airflow_edge_provider.analysis import latency
 from airflow_edge_provider.analysis import layers as layer_analysis
+from airflow_edge_provider.engine.step import DeviceView, ModelRef, Plan, Source, Step
+from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import EdgebenchError, InputError
 from airflow_edge_provider.jobs import Item, JobResult, Outcome
 from airflow_edge_provider.records import Artifact, Comparison, Contrast, Profile
 from airflow_edge_provider.runtimes.base import Reading, RunOptions
 from airflow_edge_provider.steps.artifacts import resolve
-from airflow_edge_provider.steps.base import DeviceView, ModelRef, Plan, Source, Step
 from airflow_edge_provider.steps.builds import source_of
-from airflow_edge_provider.steps.subjects import Subject, input_data
-from airflow_edge_provider.steps.workspace import Workspace
+from airflow_edge_provider.steps.measure.subjects import Subject, input_data
 
 log = logging.getLogger(__name__)
 

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 from airflow_edge_provider.data.axes import hints_for
 from airflow_edge_provider.data.shapes import Axes
+from airflow_edge_provider.engine.step import DeviceView
+from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.jobs import JobResult, Outcome
 from airflow_edge_provider.records import Artifact, Blob, DeviceInfo, Shapes, Value
 from airflow_edge_provider.runtimes import runtime_for
 from airflow_edge_provider.runtimes.base import RunOptions, Runtime, Setup
-from airflow_edge_provider.steps.base import DeviceView
 from airflow_edge_provider.steps.custom_ops import take_libraries
 from airflow_edge_provider.steps.datasets import load_dataset
-from airflow_edge_provider.steps.workspace import Workspace
 
 if TYPE_CHECKING:
     from airflow_edge_provider.data.dataset import Dataset

@@ -9,6 +9,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from airflow_edge_provider.analysis import findings, loss
 from airflow_edge_provider.analysis.findings import Budget, finding
 from airflow_edge_provider.analysis.gate import AccuracyOptions
+from airflow_edge_provider.engine.failures import add_failure
+from airflow_edge_provider.engine.step import DeviceView, Plan, part
+from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import EdgebenchError, InputError
 from airflow_edge_provider.jobs import JobResult
 from airflow_edge_provider.records import (
@@ -23,13 +26,10 @@ from airflow_edge_provider.records import (
     Measured,
     Profile,
 )
-from airflow_edge_provider.steps.base import DeviceView, Plan, part
 from airflow_edge_provider.steps.builds import source_of
-from airflow_edge_provider.steps.failures import add_failure
-from airflow_edge_provider.steps.invoke import InvokeStep, rejection_of
-from airflow_edge_provider.steps.profile import ProfileStep
-from airflow_edge_provider.steps.promote import is_unchecked_int8
-from airflow_edge_provider.steps.workspace import Workspace
+from airflow_edge_provider.steps.measure.invoke import InvokeStep, rejection_of
+from airflow_edge_provider.steps.measure.profile import ProfileStep
+from airflow_edge_provider.steps.night.promote import is_unchecked_int8
 from airflow_edge_provider.store import Store
 
 if TYPE_CHECKING:

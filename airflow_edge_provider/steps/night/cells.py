@@ -11,17 +11,17 @@ from collections.abc import Callable
 from typing import Any
 
 from airflow_edge_provider.analysis.latency import ALPHA
+from airflow_edge_provider.engine.step import DeviceView, ModelRef, Plan, Step, part
+from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import InputError, JobError, RejectedError
 from airflow_edge_provider.jobs import JobResult
 from airflow_edge_provider.records import Artifact, Cell, Finding, Loss, Value
 from airflow_edge_provider.runtimes import runtime_for
 from airflow_edge_provider.steps.artifacts import resolve
-from airflow_edge_provider.steps.base import DeviceView, ModelRef, Plan, Step, part
 from airflow_edge_provider.steps.builds import rebuild_step
-from airflow_edge_provider.steps.cell import CellSpec, CellWork, as_baseline, no_verdict
-from airflow_edge_provider.steps.device_history import DeviceHistory
-from airflow_edge_provider.steps.profile import ProfileStep
-from airflow_edge_provider.steps.workspace import Workspace
+from airflow_edge_provider.steps.measure.profile import ProfileStep
+from airflow_edge_provider.steps.night.cell import CellSpec, CellWork, as_baseline, no_verdict
+from airflow_edge_provider.steps.night.device_history import DeviceHistory
 from airflow_edge_provider.store.baselines import Baselines, Promotion
 
 log = logging.getLogger(__name__)

@@ -6,8 +6,8 @@ import statistics
 
 from airflow_edge_provider.analysis import drift, findings, words
 from airflow_edge_provider.analysis.findings import finding
+from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.records import Cell, Finding, Profile
-from airflow_edge_provider.steps.workspace import Workspace
 from airflow_edge_provider.store.history import recent
 
 _FRESH_STARTS = {"device_changed", "settings_changed"}  # the nights before one of these say nothing now

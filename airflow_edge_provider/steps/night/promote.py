@@ -9,12 +9,12 @@ from pydantic import Field
 
 from airflow_edge_provider.analysis import loss
 from airflow_edge_provider.analysis.night import has_error
+from airflow_edge_provider.engine.step import DeviceView, ModelRef, Step
+from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import InputError, StoreError
 from airflow_edge_provider.records import Artifact, Cell, CellKey, Night
 from airflow_edge_provider.steps.artifacts import resolve
-from airflow_edge_provider.steps.base import DeviceView, ModelRef, Step
 from airflow_edge_provider.steps.builds import source_of
-from airflow_edge_provider.steps.workspace import Workspace
 from airflow_edge_provider.store import Store
 from airflow_edge_provider.store.baselines import FIRST_REASON, Baselines, any_cell, standing
 from airflow_edge_provider.store.history import points_of

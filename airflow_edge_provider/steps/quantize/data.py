@@ -15,8 +15,8 @@ from airflow_edge_provider.records import Artifact
 from airflow_edge_provider.steps.datasets import load_dataset
 
 if TYPE_CHECKING:
-    from airflow_edge_provider.steps.quantize import QuantizeStep
-    from airflow_edge_provider.steps.workspace import Workspace
+    from airflow_edge_provider.engine.workspace import Workspace
+    from airflow_edge_provider.steps.quantize.step import QuantizeStep
 
 _RANDOM_SAMPLES = 8
 

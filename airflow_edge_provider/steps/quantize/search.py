@@ -10,14 +10,14 @@ from itertools import accumulate
 from typing import Any
 
 from airflow_edge_provider.agent.batches import Feed
-from airflow_edge_provider.agent.ort_quantize_build import Quantizer
-from airflow_edge_provider.agent.ort_quantize_recipe import Recipe
+from airflow_edge_provider.agent.drivers.onnxruntime.quantize.build import Quantizer
+from airflow_edge_provider.agent.drivers.onnxruntime.quantize.recipe import Recipe
 from airflow_edge_provider.agent.task import WorkError
 from airflow_edge_provider.analysis.accuracy import agreement_interval
 from airflow_edge_provider.analysis.gate import NOTHING_COMPARED, AccuracyOptions
 from airflow_edge_provider.records import Accuracy
-from airflow_edge_provider.runtimes.onnx.sensitivity import layer_noise, layer_work, noise_of, part_noise
-from airflow_edge_provider.runtimes.onnx.trials import Bench, Trial
+from airflow_edge_provider.steps.quantize.sensitivity import layer_noise, layer_work, noise_of, part_noise
+from airflow_edge_provider.steps.quantize.trials import Bench, Trial
 
 log = logging.getLogger(__name__)
 

@@ -15,11 +15,15 @@ import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from airflow_edge_provider.agent.batches import Feed
-from airflow_edge_provider.agent.onnxruntime_driver import runnable
-from airflow_edge_provider.agent.ort_quantize_build import Quantizer
-from airflow_edge_provider.agent.ort_quantize_graph import biased_layers, float_activations, open_session
-from airflow_edge_provider.agent.ort_quantize_recipe import Recipe
-from airflow_edge_provider.agent.ort_quantize_repair import bias_shift, rounded
+from airflow_edge_provider.agent.drivers.onnxruntime.driver import runnable
+from airflow_edge_provider.agent.drivers.onnxruntime.quantize.build import Quantizer
+from airflow_edge_provider.agent.drivers.onnxruntime.quantize.graph import (
+    biased_layers,
+    float_activations,
+    open_session,
+)
+from airflow_edge_provider.agent.drivers.onnxruntime.quantize.recipe import Recipe
+from airflow_edge_provider.agent.drivers.onnxruntime.quantize.repair import bias_shift, rounded
 from airflow_edge_provider.analysis.accuracy import compare_outputs
 from airflow_edge_provider.analysis.gate import AccuracyOptions, part_excess
 from airflow_edge_provider.records import Accuracy

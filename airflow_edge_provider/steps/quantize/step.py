@@ -12,12 +12,14 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field, PositiveFloat
 
-from airflow_edge_provider.agent import ort_quantize
-from airflow_edge_provider.agent.onnxruntime_driver import is_ort_format
-from airflow_edge_provider.agent.ort_quantize_recipe import Recipe
+from airflow_edge_provider.agent.drivers.onnxruntime.driver import is_ort_format
+from airflow_edge_provider.agent.drivers.onnxruntime.quantize import run as ort_quantize
+from airflow_edge_provider.agent.drivers.onnxruntime.quantize.recipe import Recipe
 from airflow_edge_provider.analysis.gate import GATE_VERSION, AccuracyOptions, describe_accuracy
 from airflow_edge_provider.data.axes import hints_for
 from airflow_edge_provider.data.functions import load_function
+from airflow_edge_provider.engine.step import DeviceView, ModelRef, Plan, Source, Step
+from airflow_edge_provider.engine.workspace import Workspace, cache_key
 from airflow_edge_provider.errors import InputError, RejectedError
 from airflow_edge_provider.jobs import Item, JobResult
 from airflow_edge_provider.records import Accuracy, Artifact, Blob, DeviceInfo, Shapes
@@ -29,15 +31,13 @@ from airflow_edge_provider.steps.artifacts import (
     remember_artifact,
     resolve,
 )
-from airflow_edge_provider.steps.base import DeviceView, ModelRef, Plan, Source, Step
 from airflow_edge_provider.steps.check_options import CheckOptions, remedy_in_source
 from airflow_edge_provider.steps.custom_ops import take_libraries
 from airflow_edge_provider.steps.datasets import load_dataset, locate
-from airflow_edge_provider.steps.workspace import Workspace, cache_key
 
 if TYPE_CHECKING:
     from airflow_edge_provider.data.dataset import Dataset
-    from airflow_edge_provider.steps.quantize_data import QuantizeData
+    from airflow_edge_provider.steps.quantize.data import QuantizeData
 
 log = logging.getLogger(__name__)
 
@@ -119,7 +119,7 @@ class _Build:
         if earlier and self._verdict_holds(earlier):
             return self._reuse(key)
 
-        from airflow_edge_provider.steps import quantize_worker
+        from airflow_edge_provider.steps.quantize import worker as quantize_worker
 
         source, custom_ops = self._source_file(), [self.work.path(blob) for blob in self._libraries]
         if earlier:
@@ -205,7 +205,7 @@ class _Build:
 
     @cached_property
     def _data(self) -> QuantizeData:
-        from airflow_edge_provider.steps.quantize_data import load_data
+        from airflow_edge_provider.steps.quantize.data import load_data
 
         return load_data(self.work, self.step, self.source)
 
@@ -225,7 +225,7 @@ class _Build:
     def _check_labels(self) -> None:
         """Before a job starts, which would store the model and the data."""
         from airflow_edge_provider.analysis.accuracy import check_labels
-        from airflow_edge_provider.runtimes.onnx.session import run_batches
+        from airflow_edge_provider.runtimes.onnxruntime.session import run_batches
 
         source, data = self._source_file(), self._data.validation
         if data.labels is not None:

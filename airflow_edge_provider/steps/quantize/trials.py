@@ -14,11 +14,11 @@ from typing import Any
 import onnxruntime
 
 from airflow_edge_provider.agent.batches import Batches, Feed, write_batches
-from airflow_edge_provider.agent.onnxruntime_driver import runnable
-from airflow_edge_provider.agent.ort_quantize import run_model
-from airflow_edge_provider.agent.ort_quantize_build import Quantizer
-from airflow_edge_provider.agent.ort_quantize_graph import open_session
-from airflow_edge_provider.agent.ort_quantize_recipe import Recipe
+from airflow_edge_provider.agent.drivers.onnxruntime.driver import runnable
+from airflow_edge_provider.agent.drivers.onnxruntime.quantize.build import Quantizer
+from airflow_edge_provider.agent.drivers.onnxruntime.quantize.graph import open_session
+from airflow_edge_provider.agent.drivers.onnxruntime.quantize.recipe import Recipe
+from airflow_edge_provider.agent.drivers.onnxruntime.quantize.run import run_model
 from airflow_edge_provider.analysis.accuracy import agreement_interval, compare_outputs
 from airflow_edge_provider.analysis.gate import AccuracyOptions, describe_accuracy
 from airflow_edge_provider.data.dataset import Dataset

@@ -9,17 +9,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from airflow_edge_provider.agent.ort_quantize_build import Quantizer
+from airflow_edge_provider.agent.drivers.onnxruntime.quantize.build import Quantizer
 from airflow_edge_provider.agent.task import WorkError
+from airflow_edge_provider.engine.locks import worker_lock
 from airflow_edge_provider.jobs import Problem
 from airflow_edge_provider.records import Accuracy
-from airflow_edge_provider.runtimes.onnx.search import Search, suitable_kinds
-from airflow_edge_provider.runtimes.onnx.trials import Bench, Trial
-from airflow_edge_provider.steps.locks import worker_lock
-from airflow_edge_provider.steps.quantize_data import QuantizeData
+from airflow_edge_provider.steps.quantize.data import QuantizeData
+from airflow_edge_provider.steps.quantize.search import Search, suitable_kinds
+from airflow_edge_provider.steps.quantize.trials import Bench, Trial
 
 if TYPE_CHECKING:
-    from airflow_edge_provider.steps.quantize import QuantizeStep
+    from airflow_edge_provider.steps.quantize.step import QuantizeStep
 
 _OTHER_SETTINGS = {"calibration_method": "mse", "reduce_range": False}
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from airflow_edge_provider.analysis.gate import NOTHING_COMPARED, describe_accuracy
+from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import RejectedError
 from airflow_edge_provider.records import Accuracy, Artifact, Shapes
 from airflow_edge_provider.runtimes.tensorrt.shapes import Ranges, check_in_range, largest_batch
-from airflow_edge_provider.steps.invoke import InvokeStep
-from airflow_edge_provider.steps.workspace import Workspace
+from airflow_edge_provider.steps.measure.invoke import InvokeStep
 
 if TYPE_CHECKING:
     from airflow_edge_provider.data.dataset import Dataset
@@ -59,7 +59,7 @@ def first_shapes(data: Dataset, ranges: Ranges, axes: Axes) -> Shapes:
 
 def judge_random(work: Workspace, engine: Artifact, reference: Artifact, accuracy: Accuracy) -> str:
     """The warning for a failed check on random data; ``RejectedError`` if the engine must be wrong."""
-    from airflow_edge_provider.runtimes.onnx.graph import load_graph, operator_counts, random_operators
+    from airflow_edge_provider.onnx_graph.graph import load_graph, operator_counts, random_operators
 
     reasons = "; ".join(accuracy.reasons)
     if accuracy.reasons == [NOTHING_COMPARED]:

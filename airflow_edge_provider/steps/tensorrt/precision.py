@@ -7,17 +7,17 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
+from airflow_edge_provider.engine.locks import worker_lock
+from airflow_edge_provider.engine.workspace import Workspace, cache_key
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.records import Artifact, Blob
 from airflow_edge_provider.runtimes.tensorrt import calibration
 from airflow_edge_provider.runtimes.tensorrt.commands import strongly_typed
 from airflow_edge_provider.runtimes.tensorrt.installs import CURRENT_PARSER, Target, Version
-from airflow_edge_provider.steps.locks import worker_lock
-from airflow_edge_provider.steps.quantize import QuantizeStep, quantize_on_worker
-from airflow_edge_provider.steps.workspace import Workspace, cache_key
+from airflow_edge_provider.steps.quantize.step import QuantizeStep, quantize_on_worker
 
 if TYPE_CHECKING:
-    from airflow_edge_provider.steps.compile_tensorrt import TensorrtStep
+    from airflow_edge_provider.steps.tensorrt.step import TensorrtStep
 
 log = logging.getLogger(__name__)
 
@@ -125,7 +125,7 @@ def _in_precision(work: Workspace, step: TensorrtStep, source: Artifact, version
 
 def graph_file(work: Workspace, prepared: Prepared, version: Version) -> Blob:
     """The ONNX file that goes to the device."""
-    from airflow_edge_provider.runtimes.onnx.graph import load_graph
+    from airflow_edge_provider.onnx_graph.graph import load_graph
     from airflow_edge_provider.runtimes.tensorrt.graphs import write_half
     from airflow_edge_provider.runtimes.tensorrt.lowering import write_lowered
 
@@ -161,7 +161,7 @@ def _from_cache(work: Workspace, location: str, source: Artifact, version: Versi
 
 def _calibrated(work: Workspace, quantize: QuantizeStep, source: Artifact, version: Version) -> Prepared:
     from airflow_edge_provider.runtimes.tensorrt.graphs import activation_scales
-    from airflow_edge_provider.steps.quantize_data import load_data
+    from airflow_edge_provider.steps.quantize.data import load_data
 
     data = load_data(work, quantize, source)
     samples = data.calibration

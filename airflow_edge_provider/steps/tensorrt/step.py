@@ -9,44 +9,31 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 
-from airflow_edge_provider.agent.tensorrt_driver import ENGINE, LAYER_INFO, LOG
+from airflow_edge_provider.agent.drivers.tensorrt.driver import ENGINE, LAYER_INFO, LOG
 from airflow_edge_provider.analysis.gate import GATE_VERSION, AccuracyOptions
 from airflow_edge_provider.data.axes import Hints, hints_for
 from airflow_edge_provider.data.options import DataOptions
+from airflow_edge_provider.engine.step import DeviceView, ModelRef, Plan, Source, Step
+from airflow_edge_provider.engine.workspace import Workspace, cache_key
 from airflow_edge_provider.errors import InputError, JobError
 from airflow_edge_provider.jobs import Item, JobResult, Outcome
-from airflow_edge_provider.records import (
-    Accuracy,
-    Artifact,
-    Blob,
-    DeviceInfo,
-    Shapes,
-    TensorSpec,
-    Value,
-)
+from airflow_edge_provider.records import Accuracy, Artifact, Blob, DeviceInfo, Shapes, TensorSpec, Value
 from airflow_edge_provider.runtimes.base import ModelFacts
 from airflow_edge_provider.runtimes.tensorrt import commands, layers
 from airflow_edge_provider.runtimes.tensorrt.installs import Install, Version, choose
 from airflow_edge_provider.runtimes.tensorrt.runtime import PLUGIN_FOLDER, RUNTIME
-from airflow_edge_provider.runtimes.tensorrt.shapes import (
-    Ranges,
-    build_ranges,
-    by_input,
-    engine_specs,
-)
+from airflow_edge_provider.runtimes.tensorrt.shapes import Ranges, build_ranges, by_input, engine_specs
 from airflow_edge_provider.steps.artifacts import add_artifact, cached_artifact, remember_artifact, resolve
-from airflow_edge_provider.steps.base import DeviceView, ModelRef, Plan, Source, Step
 from airflow_edge_provider.steps.datasets import data_name, load_dataset
-from airflow_edge_provider.steps.invoke import rejection_of
-from airflow_edge_provider.steps.subjects import UNVERIFIED
-from airflow_edge_provider.steps.tensorrt_check import (
+from airflow_edge_provider.steps.measure.invoke import rejection_of
+from airflow_edge_provider.steps.measure.subjects import UNVERIFIED
+from airflow_edge_provider.steps.tensorrt.check import (
     MAX_CALIBRATION_SAMPLES,
     EngineCheck,
     first_shapes,
     judge_random,
 )
-from airflow_edge_provider.steps.tensorrt_precision import Prepared, check_precision, graph_file, prepare
-from airflow_edge_provider.steps.workspace import Workspace, cache_key
+from airflow_edge_provider.steps.tensorrt.precision import Prepared, check_precision, graph_file, prepare
 
 _TYPES = ("float32", "float16", "int64", "int32", "int8", "uint8", "bool")
 

@@ -29,7 +29,7 @@ _OWN_ENVIRONMENT = (
 
 
 class Converter:
-    """Calls the functions of ``agent/litert_convert.py``, each in a fresh process of that environment."""
+    """Calls the functions of ``agent/drivers/litert/convert.py``, each in a fresh process of that environment."""
 
     def __init__(self, python: str | None, folder: Path) -> None:
         found = shutil.which(os.path.expanduser(python)) if python else str(default_python())
@@ -52,7 +52,7 @@ class Converter:
         # onnx2tf looks for onnxsim on PATH, and without it skips simplification and carries on.
         environment["PATH"] = os.pathsep.join([os.path.dirname(self._python), os.environ.get("PATH", "")])
         environment["ORT_DISABLE_TELEMETRY"] = "1"
-        request = json.dumps([f"litert_convert:{function}", arguments], default=str)
+        request = json.dumps([f"drivers.litert.convert:{function}", arguments], default=str)
         with open(self.log, "ab") as stream:
             process = subprocess.Popen(
                 [self._python, *agent_command("worker")[1:]],

@@ -19,15 +19,15 @@ from airflow_edge_provider.analysis.gate import (
 )
 from airflow_edge_provider.data.axes import Hints, hints_for
 from airflow_edge_provider.data.options import DataOptions
+from airflow_edge_provider.engine.locks import worker_lock
+from airflow_edge_provider.engine.step import DeviceView, ModelRef, Source, Step
+from airflow_edge_provider.engine.workspace import Workspace, cache_key
 from airflow_edge_provider.errors import InputError, JobError, RejectedError
 from airflow_edge_provider.records import Accuracy, Artifact, Shapes, TensorSpec
 from airflow_edge_provider.runtimes import runtime_for
 from airflow_edge_provider.steps.artifacts import add_artifact, cached_artifact, remember_artifact, resolve
-from airflow_edge_provider.steps.base import DeviceView, ModelRef, Source, Step
 from airflow_edge_provider.steps.datasets import data_name, load_dataset
-from airflow_edge_provider.steps.locks import worker_lock
-from airflow_edge_provider.steps.tflite_converter import REQUIREMENTS, Converter
-from airflow_edge_provider.steps.workspace import Workspace, cache_key
+from airflow_edge_provider.steps.tflite.converter import REQUIREMENTS, Converter
 
 if TYPE_CHECKING:
     from airflow_edge_provider.data.dataset import Dataset
@@ -64,7 +64,7 @@ class TfliteStep(Step, DataOptions, AccuracyOptions):
     )
 
     def plan(self, work: Workspace, device: DeviceView) -> Artifact:
-        from airflow_edge_provider.runtimes.onnx.graph import load_graph
+        from airflow_edge_provider.onnx_graph.graph import load_graph
 
         source = resolve(work, self.model, ["onnx"])
         if self.precision == "int8" and not self.calibration:
@@ -184,7 +184,7 @@ class TfliteStep(Step, DataOptions, AccuracyOptions):
     ) -> tuple[Path, Accuracy, dict[str, Any]]:
         from airflow_edge_provider.agent.batches import Batches, write_batches
         from airflow_edge_provider.analysis.accuracy import compare_outputs
-        from airflow_edge_provider.runtimes.onnx.session import run_batches
+        from airflow_edge_provider.runtimes.onnxruntime.session import run_batches
 
         samples, expected, got = (folder / f"{name}.npz" for name in ("samples", "expected", "got"))
         write_batches(samples, data.batches())

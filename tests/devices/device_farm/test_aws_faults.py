@@ -11,7 +11,7 @@ from airflow_edge_provider.cli.phones import list_phones
 from airflow_edge_provider.devices.device_farm import api
 from airflow_edge_provider.devices.device_farm.apk import PACKAGE, write_apk
 from airflow_edge_provider.errors import DeviceOfflineError, EdgebenchError, InputError, JobError
-from airflow_edge_provider.steps.profile import ProfileStep
+from airflow_edge_provider.steps.measure.profile import ProfileStep
 from tests.standins.device_farm import ACCOUNT, Refusal, catalogue_entry
 from tests.standins.tflite_models import write_tflite
 

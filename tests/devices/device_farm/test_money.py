@@ -5,10 +5,10 @@ import time
 
 import pytest
 
+from airflow_edge_provider.engine.runner import Journal, open_runner
 from airflow_edge_provider.errors import DeviceOfflineError, JobError
 from airflow_edge_provider.jobs import Job
-from airflow_edge_provider.steps.profile import ProfileStep
-from airflow_edge_provider.steps.runner import Journal, open_runner
+from airflow_edge_provider.steps.measure.profile import ProfileStep
 from tests.standins.device_farm import Refusal
 
 

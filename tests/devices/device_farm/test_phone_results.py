@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from airflow_edge_provider.engine.step import Plan, Step, part
 from airflow_edge_provider.errors import EdgebenchError, InputError, JobError
-from airflow_edge_provider.steps.base import Plan, Step, part
-from airflow_edge_provider.steps.invoke import InvokeStep
-from airflow_edge_provider.steps.profile import ProfileStep
+from airflow_edge_provider.steps.measure.invoke import InvokeStep
+from airflow_edge_provider.steps.measure.profile import ProfileStep
 from tests.standins import benchmark_model
 from tests.standins.device_farm import PROJECT_ID, Refusal
 from tests.standins.tflite_models import WEIGHTS, WIDTH, write_tflite

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from airflow_edge_provider.cli.phones import open_phone
-from airflow_edge_provider.steps.profile import ProfileStep
+from airflow_edge_provider.steps.measure.profile import ProfileStep
 
 PROJECT_ARN = os.environ.get("EDGEBENCH_TEST_PROJECT_ARN")
 

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 from ai_edge_litert.interpreter import Interpreter
 
-from airflow_edge_provider.agent import litert_rewrite
+from airflow_edge_provider.agent.drivers.litert import rewrite as litert_rewrite
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.records import Profile
 from airflow_edge_provider.runtimes.litert.layers import read_rows
 from airflow_edge_provider.runtimes.litert.model import read_facts
-from airflow_edge_provider.steps.invoke import InvokeStep
-from airflow_edge_provider.steps.profile import CompareStep, ProfileStep
+from airflow_edge_provider.steps.measure.invoke import InvokeStep
+from airflow_edge_provider.steps.measure.profile import CompareStep, ProfileStep
 from tests.standins import benchmark_model
 from tests.standins.tflite_models import WEIGHTS, WIDTH, write_tflite
 

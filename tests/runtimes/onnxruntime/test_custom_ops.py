@@ -9,8 +9,8 @@ import pytest
 from onnx import helper
 
 from airflow_edge_provider.errors import InputError
-from airflow_edge_provider.steps.invoke import InvokeStep
-from airflow_edge_provider.steps.profile import ProfileStep
+from airflow_edge_provider.steps.measure.invoke import InvokeStep
+from airflow_edge_provider.steps.measure.profile import ProfileStep
 from tests.support.cells import QUICK, night
 from tests.support.environments import environment
 from tests.support.models import save, tensor

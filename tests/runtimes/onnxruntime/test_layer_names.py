@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from onnx import helper
 
-from airflow_edge_provider.agent.onnxruntime_driver import summarize_trace
+from airflow_edge_provider.agent.drivers.onnxruntime.driver import summarize_trace
 from airflow_edge_provider.analysis.layers import attribute, renumbered
 from airflow_edge_provider.records import Layer, Profile
-from airflow_edge_provider.steps.profile import CompareStep, ProfileStep
-from airflow_edge_provider.steps.quantize import QuantizeStep
+from airflow_edge_provider.steps.measure.profile import CompareStep, ProfileStep
+from airflow_edge_provider.steps.quantize.step import QuantizeStep
 from tests.support.measurements import Described, measure
 from tests.support.models import images, save, tensor
 

@@ -5,10 +5,10 @@ import onnx
 import pytest
 from onnx import TensorProto, helper
 
-from airflow_edge_provider.agent.onnxruntime_driver import summarize_trace
+from airflow_edge_provider.agent.drivers.onnxruntime.driver import summarize_trace
 from airflow_edge_provider.errors import InputError, JobError, RejectedError
-from airflow_edge_provider.steps.invoke import InvokeStep
-from airflow_edge_provider.steps.profile import ProfileStep
+from airflow_edge_provider.steps.measure.invoke import InvokeStep
+from airflow_edge_provider.steps.measure.profile import ProfileStep
 from tests.support import models
 from tests.support.models import save, tensor
 

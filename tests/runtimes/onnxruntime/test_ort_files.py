@@ -6,10 +6,10 @@ import onnxruntime
 import pytest
 
 from airflow_edge_provider.errors import InputError
-from airflow_edge_provider.runtimes.onnx.runtime import RUNTIME
-from airflow_edge_provider.steps.invoke import InvokeStep
-from airflow_edge_provider.steps.profile import ProfileStep
-from airflow_edge_provider.steps.quantize import QuantizeStep
+from airflow_edge_provider.runtimes.onnxruntime.runtime import RUNTIME
+from airflow_edge_provider.steps.measure.invoke import InvokeStep
+from airflow_edge_provider.steps.measure.profile import ProfileStep
+from airflow_edge_provider.steps.quantize.step import QuantizeStep
 from tests.support.cells import QUICK
 
 

@@ -5,11 +5,11 @@ import os
 import onnxruntime
 import pytest
 
-from airflow_edge_provider.agent import onnxruntime_driver as driver
-from airflow_edge_provider.agent.onnxruntime_driver import CPU, CUDA, TENSORRT, XNNPACK
+from airflow_edge_provider.agent.drivers.onnxruntime import driver
+from airflow_edge_provider.agent.drivers.onnxruntime.driver import CPU, CUDA, TENSORRT, XNNPACK
 from airflow_edge_provider.runtimes.base import RunOptions
-from airflow_edge_provider.runtimes.onnx.runtime import RUNTIME
-from airflow_edge_provider.steps.profile import ProfileStep
+from airflow_edge_provider.runtimes.onnxruntime.runtime import RUNTIME
+from airflow_edge_provider.steps.measure.profile import ProfileStep
 from tests.support.cells import artifact_of
 from tests.support.measurements import Described, measure
 

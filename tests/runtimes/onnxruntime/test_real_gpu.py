@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 from onnx import helper
 
-from airflow_edge_provider.steps.invoke import InvokeStep
-from airflow_edge_provider.steps.profile import CompareStep, ProfileStep
+from airflow_edge_provider.steps.measure.invoke import InvokeStep
+from airflow_edge_provider.steps.measure.profile import CompareStep, ProfileStep
 from tests.support.models import save, tensor
 
 DEVICE = os.environ.get("EDGEBENCH_TEST_GPU")

@@ -7,9 +7,9 @@ import pytest
 from onnx import helper
 
 from airflow_edge_provider.errors import InputError
-from airflow_edge_provider.runtimes.onnx.targets import CPU, SUFFIX, choose, compute_unit
-from airflow_edge_provider.steps.invoke import InvokeStep
-from airflow_edge_provider.steps.profile import ProfileStep
+from airflow_edge_provider.runtimes.onnxruntime.targets import CPU, SUFFIX, choose, compute_unit
+from airflow_edge_provider.steps.measure.invoke import InvokeStep
+from airflow_edge_provider.steps.measure.profile import ProfileStep
 from tests.support.environments import environment
 from tests.support.models import save, tensor
 

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from airflow_edge_provider.agent import tensorrt_output as output
-from airflow_edge_provider.agent.tensorrt_failures import diagnose
-from airflow_edge_provider.agent.tensorrt_installs import jetson_release
+from airflow_edge_provider.agent.drivers.tensorrt import output
+from airflow_edge_provider.agent.drivers.tensorrt.failures import diagnose
+from airflow_edge_provider.agent.drivers.tensorrt.installs import jetson_release
 from airflow_edge_provider.errors import InputError, JobError
 from airflow_edge_provider.records import TensorSpec
 from airflow_edge_provider.runtimes.tensorrt import calibration, layers, telemetry, tensors

@@ -5,8 +5,7 @@ from collections import Counter
 
 import pytest
 
-from airflow_edge_provider.agent import tensorrt_failures as failures
-from airflow_edge_provider.agent import tensorrt_output as output
+from airflow_edge_provider.agent.drivers.tensorrt import failures, output
 from airflow_edge_provider.runtimes.tensorrt import calibration, commands, layers, telemetry
 from airflow_edge_provider.runtimes.tensorrt.shapes import ShapeRange
 from tests.standins.recordings import RECORDINGS, needs_recordings

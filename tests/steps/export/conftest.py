@@ -1,6 +1,6 @@
 import pytest
 
-from airflow_edge_provider.steps.export import ExportStep
+from airflow_edge_provider.steps.export.step import ExportStep
 
 
 @pytest.fixture

@@ -7,10 +7,11 @@ import pytest
 from onnx import TensorProto, helper
 
 from airflow_edge_provider.errors import InputError, RejectedError
-from airflow_edge_provider.runtimes.onnx import opsets
-from airflow_edge_provider.runtimes.onnx.default_opset import DEFAULT_OPSET
-from airflow_edge_provider.steps import export_onnx, export_source
-from airflow_edge_provider.steps.invoke import InvokeStep
+from airflow_edge_provider.onnx_graph import opsets
+from airflow_edge_provider.onnx_graph.default_opset import DEFAULT_OPSET
+from airflow_edge_provider.steps.export import onnx_file as export_onnx
+from airflow_edge_provider.steps.export import source as export_source
+from airflow_edge_provider.steps.measure.invoke import InvokeStep
 from tests.support import models
 from tests.support.environments import environment
 from tests.support.models import save, tensor

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from airflow_edge_provider.agent import state
+from airflow_edge_provider.agent.measure import state
 from airflow_edge_provider.errors import InputError, JobError, RejectedError
 from tests.steps.export import torch_models
 from tests.steps.export.torch_models import Encoder, Function, classifier

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from airflow_edge_provider.errors import InputError
-from airflow_edge_provider.steps.exporters.exporter import Exporter
+from airflow_edge_provider.steps.export.exporters.exporter import Exporter
 
 
 class Pooled(nn.Module):

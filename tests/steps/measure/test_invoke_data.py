@@ -9,10 +9,10 @@ import pytest
 from onnx import TensorProto, helper
 
 from airflow_edge_provider.errors import InputError, RejectedError
-from airflow_edge_provider.runtimes.onnx.graph import read_facts
-from airflow_edge_provider.steps.invoke import InvokeStep
-from airflow_edge_provider.steps.profile import ProfileStep
-from airflow_edge_provider.steps.quantize import QuantizeStep
+from airflow_edge_provider.onnx_graph.graph import read_facts
+from airflow_edge_provider.steps.measure.invoke import InvokeStep
+from airflow_edge_provider.steps.measure.profile import ProfileStep
+from airflow_edge_provider.steps.quantize.step import QuantizeStep
 from tests.support.models import save, tensor
 
 make = helper.make_node

@@ -7,8 +7,8 @@ import pytest
 from airflow_edge_provider.analysis import latency
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.records import Profile
-from airflow_edge_provider.steps.invoke import InvokeStep
-from airflow_edge_provider.steps.profile import CompareStep, ProfileStep
+from airflow_edge_provider.steps.measure.invoke import InvokeStep
+from airflow_edge_provider.steps.measure.profile import CompareStep, ProfileStep
 from tests.support import models
 from tests.support.cells import QUICK
 from tests.support.environments import environment

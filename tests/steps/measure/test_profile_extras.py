@@ -5,10 +5,10 @@ import sys
 
 import pytest
 
+from airflow_edge_provider.engine.workspace import Labels
 from airflow_edge_provider.records import Profile
-from airflow_edge_provider.steps.invoke import InvokeStep
-from airflow_edge_provider.steps.profile import ProfileStep
-from airflow_edge_provider.steps.workspace import Labels
+from airflow_edge_provider.steps.measure.invoke import InvokeStep
+from airflow_edge_provider.steps.measure.profile import ProfileStep
 from tests.support import models
 from tests.support.measurements import measure
 

@@ -6,7 +6,7 @@ from onnx import helper
 
 from airflow_edge_provider.analysis import words
 from airflow_edge_provider.records import Profile, RuntimeInfo, new_id
-from airflow_edge_provider.steps.promote import PromoteStep
+from airflow_edge_provider.steps.night.promote import PromoteStep
 from airflow_edge_provider.store.history import index_night
 from tests.support import models
 from tests.support.cells import QUICK, artifact_of, kinds, night, night_record, run_step

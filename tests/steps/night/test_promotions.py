@@ -8,8 +8,8 @@ from airflow_edge_provider.analysis.findings import finding
 from airflow_edge_provider.analysis.night import promote_commands
 from airflow_edge_provider.report import formats
 from airflow_edge_provider.report.night import NightStep
-from airflow_edge_provider.steps.cells import CellsStep
-from airflow_edge_provider.steps.quantize import QuantizeStep
+from airflow_edge_provider.steps.night.cells import CellsStep
+from airflow_edge_provider.steps.quantize.step import QuantizeStep
 from airflow_edge_provider.store.baselines import Baselines
 from airflow_edge_provider.store.files import key_of
 from tests.support import models

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from airflow_edge_provider.errors import InputError, RejectedError
-from airflow_edge_provider.steps.invoke import InvokeStep
-from airflow_edge_provider.steps.quantize import QuantizeStep
+from airflow_edge_provider.steps.measure.invoke import InvokeStep
+from airflow_edge_provider.steps.quantize.step import QuantizeStep
 from tests.support import models
 from tests.support.environments import environment
 from tests.support.quantize_models import chain, convolutions, matmul, normal, pointwise, rows, run

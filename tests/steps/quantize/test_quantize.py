@@ -8,11 +8,11 @@ import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
+from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import InputError, JobError, RejectedError
-from airflow_edge_provider.steps import quantize_worker
 from airflow_edge_provider.steps.artifacts import resolve
-from airflow_edge_provider.steps.quantize import QuantizeStep, quantize_on_worker
-from airflow_edge_provider.steps.workspace import Workspace
+from airflow_edge_provider.steps.quantize import worker as quantize_worker
+from airflow_edge_provider.steps.quantize.step import QuantizeStep, quantize_on_worker
 from tests.support import models
 from tests.support.quantize_models import chain, convolutions, matmul, normal, pointwise, rows, run
 

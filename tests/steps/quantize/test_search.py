@@ -3,8 +3,8 @@ import onnx
 import pytest
 
 from airflow_edge_provider.errors import RejectedError
-from airflow_edge_provider.runtimes.onnx import trials
-from airflow_edge_provider.steps.quantize import QuantizeStep
+from airflow_edge_provider.steps.quantize import trials
+from airflow_edge_provider.steps.quantize.step import QuantizeStep
 from tests.support.quantize_models import chain, convolutions, normal, pointwise, rows
 
 

@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from airflow_edge_provider.steps.compile_tensorrt import TensorrtStep
-from airflow_edge_provider.steps.profile import ProfileStep
+from airflow_edge_provider.steps.measure.profile import ProfileStep
+from airflow_edge_provider.steps.tensorrt.step import TensorrtStep
 from tests.standins import trtexec, trtexec_models
 
 RANGE = {"image": {"min": [1, 3, 8, 8], "opt": [2, 3, 8, 8], "max": [8, 3, 8, 8]}}

@@ -5,8 +5,8 @@ import pytest
 from airflow_edge_provider.errors import InputError, JobError, RejectedError
 from airflow_edge_provider.runtimes.tensorrt.calibration import parse_cache
 from airflow_edge_provider.runtimes.tensorrt.runtime import RUNTIME
-from airflow_edge_provider.steps.compile_tensorrt import TensorrtStep
-from airflow_edge_provider.steps.invoke import InvokeStep
+from airflow_edge_provider.steps.measure.invoke import InvokeStep
+from airflow_edge_provider.steps.tensorrt.step import TensorrtStep
 from tests.standins import trtexec
 from tests.standins import trtexec_models as models
 

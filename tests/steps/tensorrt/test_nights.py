@@ -7,7 +7,7 @@ import pytest
 
 from airflow_edge_provider.records import Artifact, CellKey, Profile, new_id
 from airflow_edge_provider.report.night import NightStep
-from airflow_edge_provider.steps.cells import CellsStep
+from airflow_edge_provider.steps.night.cells import CellsStep
 from airflow_edge_provider.store import Store
 from airflow_edge_provider.store.baselines import Baselines
 from tests.standins import trtexec

@@ -6,7 +6,7 @@ from onnx import TensorProto
 from onnx.helper import make_node
 
 from airflow_edge_provider.errors import InputError
-from airflow_edge_provider.steps.invoke import InvokeStep
+from airflow_edge_provider.steps.measure.invoke import InvokeStep
 from tests.standins import trtexec_models as models
 
 SHAPE = [2, 4, 6]

@@ -9,9 +9,9 @@ import os
 import pytest
 
 from airflow_edge_provider.errors import EdgebenchError
-from airflow_edge_provider.steps.compile_tensorrt import TensorrtStep
-from airflow_edge_provider.steps.invoke import InvokeStep
-from airflow_edge_provider.steps.profile import ProfileStep
+from airflow_edge_provider.steps.measure.invoke import InvokeStep
+from airflow_edge_provider.steps.measure.profile import ProfileStep
+from airflow_edge_provider.steps.tensorrt.step import TensorrtStep
 from tests.standins import trtexec
 from tests.standins import trtexec_models as models
 from tests.support.environments import environment

@@ -6,7 +6,7 @@ import pytest
 from onnx import TensorProto, helper
 
 from airflow_edge_provider.errors import InputError
-from airflow_edge_provider.steps.compile_tflite import TfliteStep
+from airflow_edge_provider.steps.tflite.step import TfliteStep
 from tests.standins import trtexec_models as models
 
 

@@ -8,8 +8,8 @@ import pytest
 from onnx import TensorProto, helper
 
 from airflow_edge_provider.errors import InputError
-from airflow_edge_provider.steps.invoke import InvokeStep
-from airflow_edge_provider.steps.profile import CompareStep
+from airflow_edge_provider.steps.measure.invoke import InvokeStep
+from airflow_edge_provider.steps.measure.profile import CompareStep
 from tests.standins import trtexec
 from tests.standins import trtexec_models as models
 

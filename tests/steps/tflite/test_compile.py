@@ -10,8 +10,8 @@ from ai_edge_litert.interpreter import Interpreter
 from onnx import TensorProto, helper
 
 from airflow_edge_provider.errors import InputError, RejectedError
-from airflow_edge_provider.steps.compile_tflite import TfliteStep
-from airflow_edge_provider.steps.invoke import InvokeStep
+from airflow_edge_provider.steps.measure.invoke import InvokeStep
+from airflow_edge_provider.steps.tflite.step import TfliteStep
 from tests.support import models
 
 

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from typing import Any, Sequence
 
-from .task import WorkError
+from ...task import WorkError
 
 FOLDER = "/data/local/tmp/edgebench"
 _EXIT = "edgebench-exit="

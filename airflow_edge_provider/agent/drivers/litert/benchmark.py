@@ -8,8 +8,8 @@ import zipfile
 from pathlib import Path
 from typing import Any, Sequence
 
-from .litert_log import Report, parse
-from .task import WorkError
+from ...task import WorkError
+from .log import Report, parse
 
 MIN_RUNS = 10
 MAX_PROCESS_S = 30

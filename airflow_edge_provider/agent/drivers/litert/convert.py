@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from .batches import Batches, write_batches
-from .task import WorkError, crash
+from ...batches import Batches, write_batches
+from ...task import WorkError, crash
 
 TOOLS = ("onnx2tf", "ai-edge-litert", "ai-edge-quantizer")
 # onnx2tf writes a transformer's dense layers as BATCH_MATMUL.
@@ -41,7 +41,7 @@ def to_float32(
     ``samples`` and ``expected`` hold inputs and ONNX Runtime's outputs for them. Returns the outputs
     that needed a transpose, with its axes.
     """
-    from . import litert_rewrite as rewrite
+    from . import rewrite
 
     folder = Path(target).parent
     inputs, outputs = _stage(source, shapes, folder / "staged.onnx")
@@ -73,7 +73,7 @@ def to_float32(
 
 
 def to_float16(source: str, target: str) -> None:
-    from . import litert_rewrite as rewrite
+    from . import rewrite
 
     model = rewrite.load(Path(source))
     rewrite.halve_weights(model)
@@ -89,7 +89,7 @@ def to_int8(source: str, calibration: str, recipe: str, target: str) -> None:
     from ai_edge_litert.interpreter import Interpreter
     from ai_edge_quantizer import qtyping, quantizer
 
-    from . import litert_rewrite as rewrite
+    from . import rewrite
 
     model = rewrite.load(Path(source))
     rewrite.make_pad_values_scalar(model)
@@ -140,7 +140,7 @@ def run(model: str, inputs: list[str], outputs: list[str], samples: str, target:
 
 
 def _runner(model: str, inputs: list[str], outputs: list[str]) -> Any:
-    from .litert_driver import Session
+    from .driver import Session
 
     return Session({"model": model, "input_names": inputs, "output_names": outputs, "threads": 1}).run
 

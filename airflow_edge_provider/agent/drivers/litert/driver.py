@@ -13,11 +13,11 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable
 
-from . import litert_benchmark as benchmark
-from .task import Task, WorkError
+from ...task import Task, WorkError
+from . import benchmark
 
 if TYPE_CHECKING:
-    from .batches import Feed
+    from ...batches import Feed
 
 # LiteRT, and its former name, which is the only one with wheels for some boards.
 _PACKAGES = ("ai_edge_litert", "tflite_runtime")
@@ -110,7 +110,7 @@ class Session:
 
 
 def prepare(subject: dict[str, Any]) -> Feed:
-    from .batches import Batches
+    from ...batches import Batches
 
     _api()
     return Batches(Path(subject["inputs"]))[0]
@@ -123,7 +123,7 @@ def open_session(subject: dict[str, Any], feed: Feed) -> Callable[[], object]:
 
 
 def run_batches(subject: dict[str, Any], target: str) -> None:
-    from .batches import Batches, write_batches
+    from ...batches import Batches, write_batches
 
     write_batches(Path(target), map(Session(subject).run, Batches(Path(subject["inputs"]))))
 

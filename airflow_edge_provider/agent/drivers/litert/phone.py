@@ -1,6 +1,6 @@
 """Runs a job's items on a phone. This is the test that the Device Farm host executes.
 
-Usage: ``python3 -m edgebench_agent.litert_phone PAYLOAD RESULTS``. Item ``n`` leaves its files and,
+Usage: ``python3 -m edgebench_agent.drivers.litert.phone PAYLOAD RESULTS``. Item ``n`` leaves its files and,
 as soon as it ends, ``outcome.json`` in ``RESULTS/n``, so a run that is cut off keeps what it finished.
 """
 
@@ -14,11 +14,11 @@ import time
 from pathlib import Path
 from typing import Any
 
-from . import litert_benchmark as benchmark
-from . import pairing
-from .litert_adb import FOLDER, Adb
-from .litert_log import Report
-from .task import WorkError, problem_of
+from ...measure import pairing
+from ...task import WorkError, problem_of
+from . import benchmark
+from .adb import FOLDER, Adb
+from .log import Report
 
 PROCESSES = 3
 PAIRED_BUDGET_S = 30

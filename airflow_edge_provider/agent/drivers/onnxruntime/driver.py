@@ -15,12 +15,12 @@ from bisect import bisect_right
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, Iterable, Iterator, Sequence
 
-from .gpu_telemetry import watch as watch
-from .hardware import module_fingerprint
-from .task import Task, WorkError, optional, run_error
+from ...measure.gpu_telemetry import watch as watch
+from ...measure.hardware import module_fingerprint
+from ...task import Task, WorkError, optional, run_error
 
 if TYPE_CHECKING:
-    from .batches import Feed
+    from ...batches import Feed
 
 CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
@@ -183,7 +183,7 @@ def run_batches(subject: dict[str, Any], batches: Iterable[Feed]) -> Iterator[Fe
 
 
 def prepare(subject: dict[str, Any]) -> Feed:
-    from .batches import Batches
+    from ...batches import Batches
 
     _import_runtime(subject)  # this is not the model's load time
     return runnable(Batches(Path(subject["inputs"]))[0])
@@ -224,7 +224,7 @@ def cpu_fallback(rows: list[dict[str, Any]], provider: str) -> tuple[list[str], 
 
 
 def write_outputs(subject: dict[str, Any], path: str) -> None:
-    from .batches import Batches, write_batches
+    from ...batches import Batches, write_batches
 
     write_batches(Path(path), run_batches(subject, Batches(Path(subject["inputs"]))))
 

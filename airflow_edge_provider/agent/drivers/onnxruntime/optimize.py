@@ -5,8 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any, Sequence
 
-from .onnxruntime_driver import CPU, load_error, register_custom_ops
-from .task import Task
+from ...task import Task
+from .driver import CPU, load_error, register_custom_ops
 
 MODEL_FILE = "model.onnx"
 WEIGHTS_FILE = "model.onnx.data"

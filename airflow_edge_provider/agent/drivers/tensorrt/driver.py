@@ -19,11 +19,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Iterator, NamedTuple
 
-from . import tensorrt_output as output
-from .gpu_telemetry import watch
-from .task import Task, WorkError
-from .tensorrt_failures import diagnose
-from .tensorrt_installs import environment, fingerprint, probe
+from ...measure.gpu_telemetry import watch
+from ...task import Task, WorkError
+from . import output
+from .failures import diagnose
+from .installs import environment, fingerprint, probe
 
 __all__ = ["build", "fingerprint", "invoke", "layers", "probe", "time_process", "watch"]
 

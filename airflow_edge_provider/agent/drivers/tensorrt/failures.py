@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 import signal
 
-from .task import WorkError
-from .tensorrt_output import NO_GPU
+from ...task import WorkError
+from .output import NO_GPU
 
 _REBUILD = "build it on this device from its ONNX model: edgebench compile tensorrt"
 _MEMORY = "free memory on the device, lower the largest shapes, or change workspace_mb"

@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from . import tensorrt_output as output
+from . import output
 
 FOLDERS = (
     "/usr/src/tensorrt/bin",

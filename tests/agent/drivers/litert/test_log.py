@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from airflow_edge_provider.agent import litert_log
-from airflow_edge_provider.agent.litert_benchmark import checked
+from airflow_edge_provider.agent.drivers.litert import log as litert_log
+from airflow_edge_provider.agent.drivers.litert.benchmark import checked
 from airflow_edge_provider.agent.task import WorkError
 from tests.standins.recordings import RECORDINGS, needs_recordings
 

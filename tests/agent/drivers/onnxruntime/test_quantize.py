@@ -10,12 +10,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 
-from airflow_edge_provider.agent.ort_quantize_build import Quantizer
-from airflow_edge_provider.agent.ort_quantize_graph import open_session
-from airflow_edge_provider.agent.ort_quantize_ranges import PERCENTILE, Observed, observe, watch
-from airflow_edge_provider.agent.ort_quantize_recipe import Recipe
-from airflow_edge_provider.agent.ort_quantize_repair import rounded
-from airflow_edge_provider.agent.ort_quantize_rounding import PatchSurvey
+from airflow_edge_provider.agent.drivers.onnxruntime.quantize.build import Quantizer
+from airflow_edge_provider.agent.drivers.onnxruntime.quantize.graph import open_session
+from airflow_edge_provider.agent.drivers.onnxruntime.quantize.ranges import (
+    PERCENTILE,
+    Observed,
+    observe,
+    watch,
+)
+from airflow_edge_provider.agent.drivers.onnxruntime.quantize.recipe import Recipe
+from airflow_edge_provider.agent.drivers.onnxruntime.quantize.repair import rounded
+from airflow_edge_provider.agent.drivers.onnxruntime.quantize.rounding import PatchSurvey
 from tests.support.models import save, tensor
 from tests.support.quantize_models import convolutions, normal, pointwise, run
 
@@ -151,8 +156,8 @@ def test_a_skip_connection_around_a_matmul_is_not_rounded(tmp_path):
 MEMORY_PROBE = """
 import pathlib, re, sys
 import numpy as np
-from airflow_edge_provider.agent.ort_quantize_build import Quantizer
-from airflow_edge_provider.agent.ort_quantize_recipe import Recipe
+from airflow_edge_provider.agent.drivers.onnxruntime.quantize.build import Quantizer
+from airflow_edge_provider.agent.drivers.onnxruntime.quantize.recipe import Recipe
 
 model = pathlib.Path(sys.argv[1])
 batch = {"image": np.random.default_rng(0).normal(size=(64, 4, 8, 8)).astype(np.float32)}

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from airflow_edge_provider.agent import tensorrt_installs as installs
+from airflow_edge_provider.agent.drivers.tensorrt import installs
 from airflow_edge_provider.records import DeviceInfo, RuntimeInfo
 from airflow_edge_provider.runtimes.tensorrt.installs import choose
 from airflow_edge_provider.runtimes.tensorrt.runtime import RUNTIME

@@ -14,9 +14,9 @@ from typing import Mapping, Sequence
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, numpy_helper
 
-from .batches import Feed
-from .ort_quantize_graph import all_nodes, layers
-from .ort_quantize_ranges import Observed
+from ....batches import Feed
+from .graph import all_nodes, layers
+from .ranges import Observed
 
 _COMMUTING_OPS = frozenset(("Add", "AveragePool", "GlobalAveragePool", "LeakyRelu", "MaxPool", "Relu"))
 # A channel that is silent on the calibration data may not be on other data, and must keep some room.

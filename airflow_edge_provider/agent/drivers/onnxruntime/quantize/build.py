@@ -18,22 +18,14 @@ from onnxruntime.quantization.onnx_quantizer import ONNXQuantizer
 from onnxruntime.quantization.qdq_quantizer import QDQQuantizer
 from onnxruntime.quantization.quant_utils import add_infer_metadata
 
-from .batches import Feed
-from .ort_quantize_balance import balance_channels, find_spans
-from .ort_quantize_graph import (
-    LAYER_OPS,
-    biased_layers,
-    float_activations,
-    layers,
-    prepare,
-    tidy_versions,
-    with_glue,
-)
-from .ort_quantize_ranges import Observed, Survey, observe, require_finite, watch
-from .ort_quantize_recipe import Recipe
-from .ort_quantize_repair import protect_float_nodes, repair_layer
-from .ort_quantize_rounding import PatchSurvey
-from .task import WorkError
+from ....batches import Feed
+from ....task import WorkError
+from .balance import balance_channels, find_spans
+from .graph import LAYER_OPS, biased_layers, float_activations, layers, prepare, tidy_versions, with_glue
+from .ranges import Observed, Survey, observe, require_finite, watch
+from .recipe import Recipe
+from .repair import protect_float_nodes, repair_layer
+from .rounding import PatchSurvey
 
 _PATCH_BATCHES = 64  # at most; ranges are taken from all
 _TENSORRT_OPTIONS = {

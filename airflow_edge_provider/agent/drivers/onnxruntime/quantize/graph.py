@@ -14,8 +14,8 @@ import onnx
 import onnxruntime
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
-from .onnxruntime_driver import CPU, load_error, register_custom_ops
-from .task import WorkError
+from ....task import WorkError
+from ..driver import CPU, load_error, register_custom_ops
 
 PER_CHANNEL_OPSET = 13  # older DequantizeLinear has no axis
 

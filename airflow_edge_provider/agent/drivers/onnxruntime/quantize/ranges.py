@@ -13,10 +13,10 @@ import numpy as np
 import onnxruntime
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from .batches import Feed
-from .onnxruntime_driver import runnable
-from .ort_quantize_graph import biased_layers, layers, open_session
-from .task import WorkError, run_error
+from ....batches import Feed
+from ....task import WorkError, run_error
+from ..driver import runnable
+from .graph import biased_layers, layers, open_session
 
 PERCENTILE = 99.99
 

@@ -7,8 +7,8 @@ from typing import Collection
 import numpy as np
 from onnx import GraphProto, NodeProto, helper, numpy_helper
 
-from .ort_quantize_recipe import Recipe
-from .ort_quantize_rounding import round_together
+from .recipe import Recipe
+from .rounding import round_together
 
 _LARGEST_BIAS = 2.0**28  # in int32, with room for the products that are added to it
 

@@ -11,8 +11,8 @@ import math
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
-from .batches import Feed
-from .ort_quantize_graph import layers
+from ....batches import Feed
+from .graph import layers
 
 _MAX_PATCH = 640  # values under one filter. Cost goes with its square, and larger filters gain little.
 # At most. A grouped convolution has many small filters, and each needs few patches.

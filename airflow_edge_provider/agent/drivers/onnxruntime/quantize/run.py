@@ -5,12 +5,12 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Iterable, Iterator, Sequence
 
-from . import onnxruntime_driver
-from .ort_quantize_recipe import Recipe
-from .task import Task, WorkError
+from ....task import Task, WorkError
+from .. import driver as onnxruntime_driver
+from .recipe import Recipe
 
 if TYPE_CHECKING:
-    from .batches import Feed
+    from ....batches import Feed
 
 MODEL, REFERENCE, OUTPUTS = "model.onnx", "reference.npz", "outputs.npz"
 
@@ -40,8 +40,8 @@ def quantize(task: Task, args: dict[str, Any]) -> dict[str, Any]:
 def build(
     source: str, calibration: str | None, values: dict[str, Any], path: str, custom_ops: list[str]
 ) -> dict[str, Any]:
-    from .batches import Batches
-    from .ort_quantize_build import Quantizer
+    from ....batches import Batches
+    from .build import Quantizer
 
     recipe = Recipe.from_dict(values)
     batches = Batches(Path(calibration)) if calibration else []
@@ -50,7 +50,7 @@ def build(
 
 
 def write_outputs(model: str, kind: str | None, inputs: str, path: str, custom_ops: list[str]) -> None:
-    from .batches import Batches, write_batches
+    from ....batches import Batches, write_batches
 
     outputs = run_model(Path(model), kind, Batches(Path(inputs)), list(map(Path, custom_ops)))
     write_batches(Path(path), outputs)
@@ -75,7 +75,7 @@ def _simulate(subject: dict[str, Any], batches: Iterable[Feed]) -> Iterator[Feed
     """Round as the Q/DQ nodes say, and compute in float: the CPU's INT8 kernels have flaws a GPU lacks."""
     import onnxruntime
 
-    from .ort_quantize_graph import open_session
+    from .graph import open_session
 
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.disable_quant_qdq", "1")

@@ -1,0 +1,1 @@
+"""LiteRT, through its Python package or benchmark_model."""

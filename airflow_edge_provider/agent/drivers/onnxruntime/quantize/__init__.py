@@ -1,0 +1,1 @@
+"""INT8 quantization, on the worker or on a device."""

@@ -1,0 +1,1 @@
+"""Timing, pairing and the device's state."""

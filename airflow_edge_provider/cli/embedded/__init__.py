@@ -1,0 +1,1 @@
+"""The private Airflow of ``run`` and ``demo``."""

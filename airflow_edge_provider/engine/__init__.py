@@ -1,0 +1,1 @@
+"""How any step runs: planning, the runner, the workspace, deadlines, locks and failures."""

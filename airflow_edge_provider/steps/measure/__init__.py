@@ -1,0 +1,1 @@
+"""Profile, compare and invoke."""

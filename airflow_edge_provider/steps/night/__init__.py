@@ -1,0 +1,1 @@
+"""A fleet's cells, their baselines and their devices' history."""

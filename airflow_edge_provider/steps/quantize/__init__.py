@@ -1,0 +1,1 @@
+"""Quantize an ONNX model to INT8."""

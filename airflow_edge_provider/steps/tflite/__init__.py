@@ -1,0 +1,1 @@
+"""Convert an ONNX model to TFLite."""
