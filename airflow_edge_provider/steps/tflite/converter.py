@@ -29,7 +29,7 @@ _OWN_ENVIRONMENT = (
 
 
 class Converter:
-    """Calls the functions of ``agent/drivers/litert/convert.py``, each in a fresh process of that environment."""
+    """Calls the functions of ``agent/drivers/litert/convert.py``, each in a fresh process there."""
 
     def __init__(self, python: str | None, folder: Path) -> None:
         found = shutil.which(os.path.expanduser(python)) if python else str(default_python())
