@@ -76,7 +76,7 @@ def mark_best(cells: Sequence[Cell]) -> list[Cell]:
     return [marked.get(cell.key, cell) for cell in cells]
 
 
-def excuse(cells: Sequence[Cell], passed_before: Collection[tuple[str, str, str]]) -> list[Cell]:
+def downgrade_expected(cells: Sequence[Cell], passed_before: Collection[tuple[str, str, str]]) -> list[Cell]:
     """Only warn of an optional device without a result, and of a variant that has never passed."""
 
     def severity(cell: Cell, each: Finding) -> Severity:

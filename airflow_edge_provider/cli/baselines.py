@@ -14,13 +14,13 @@ from airflow_edge_provider.records import ID_PATTERN, Artifact
 from airflow_edge_provider.scratch import scratch_folder
 from airflow_edge_provider.steps.night.promote import PromoteStep
 from airflow_edge_provider.store import Store
-from airflow_edge_provider.store.baselines import Baselines, Promotion, standing
+from airflow_edge_provider.store.baselines import Baselines, Promotion, in_force
 
 _HEADER = ("model", "device", "variant", "id", "state", "why")
 
 
 def _rows(history: list[Promotion]) -> list[tuple[str | None, ...]]:
-    stack = standing(history)
+    stack = in_force(history)
     return [
         (*each.cell.key, each.artifact_id, "baseline" if [each] == stack[-1:] else "", each.reason)
         for each in history

@@ -40,7 +40,7 @@ class NightStep(Step):
         store = work.store
         run = work.labels.dag_id, work.labels.run_id
         cells = judging.mark_best(judging.control_false_alarms(self.cells))
-        cells = judging.excuse(cells, _passed_before(store, cells, run))
+        cells = judging.downgrade_expected(cells, _passed_before(store, cells, run))
         if lost := self._lost_history(store, run):
             cells = [cell.model_copy(update={"findings": [*cell.findings, lost]}) for cell in cells]
         cells = mark_first_baselines(store, judging.with_severities(cells, self.severity))
@@ -75,7 +75,7 @@ class NightStep(Step):
     def _has_other_nights(self, store: Store, run: Run) -> bool:
         cells = self.cells[:10]  # any one would do, and a missing index is costly to rebuild
         runs = chain(
-            ((night.get("dag_id"), night["run_id"]) for night in store.shelf("night").rows()),
+            ((night.get("dag_id"), night["run_id"]) for night in store.index("night").rows()),
             # The cells' indexes outlive the nights that gc prunes.
             ((point.dag_id, point.run_id) for cell in cells for point in recent(store, cell)),
         )

@@ -164,7 +164,7 @@ class Reader:
 
     def reports_after(self, record: Record) -> list[str]:
         """The ids of the nights that the record's run reported after it, oldest first."""
-        rows = self.store_of(record).shelf("night").rows()
+        rows = self.store_of(record).index("night").rows()
         since = takewhile(lambda row: age_key(row["id"]) > age_key(record.id), rows)
         run = record.dag_id, record.run_id
         return [row["id"] for row in since if (row.get("dag_id"), row.get("run_id")) == run][::-1]

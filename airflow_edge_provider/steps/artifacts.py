@@ -17,11 +17,15 @@ from airflow_edge_provider.urls import without_secrets
 
 
 def resolve(
-    work: Workspace, model: str | dict[str, Any], formats: Sequence[str] = FORMATS, *, yardstick: bool = False
+    work: Workspace,
+    model: str | dict[str, Any],
+    formats: Sequence[str] = FORMATS,
+    *,
+    for_comparison: bool = False,
 ) -> Artifact:
     """The artifact behind a record, a record id, ``latest``, a path or a URL.
 
-    A ``yardstick`` is a baseline or a reference: its file does not become ``latest``.
+    A ``for_comparison`` model is a baseline or a reference: its file does not become ``latest``.
     """
     if isinstance(model, dict):
         artifact = parse_record(model)
@@ -35,7 +39,7 @@ def resolve(
     elif model == "latest":
         artifact = work.store.latest_artifact(formats)
     else:
-        artifact = _import_file(work, model, yardstick)
+        artifact = _import_file(work, model, for_comparison)
     if artifact.format not in formats:
         raise InputError(
             f"{artifact.model} is a {artifact.format} model; this step takes {' or '.join(formats)}",
@@ -120,18 +124,18 @@ def recall_artifact(work: Workspace, key: str) -> Artifact | None:
     return artifact if isinstance(artifact, Artifact) and work.has(artifact.files["model"]) else None
 
 
-def _import_file(work: Workspace, source: str, yardstick: bool) -> Artifact:
+def _import_file(work: Workspace, source: str, for_comparison: bool) -> Artifact:
     blob, facts = take_file(work, source)
     name = model_name(source)
     kind = format_of(work.localize(source).name if is_registered(source) else without_secrets(source))
     # One record serves every later use of the file, but never across DAGs: they have different readers.
     key = cache_key("import", blob.sha256, kind, facts.to_dict(), name, work.labels.dag_id)
     known = recall_artifact(work, key)
-    if yardstick and not known:  # a record of its own, so that a later use as the model makes the latest
+    if for_comparison and not known:  # a record of its own, so that a later use as the model makes the latest
         key = cache_key("yardstick", key)
         known = recall_artifact(work, key)
     if known:
         return known
-    details = {"yardstick": True} if yardstick else {}
+    details = {"yardstick": True} if for_comparison else {}
     artifact = add_artifact(work, blob, facts, model=name, format=kind, name=None, tags={}, details=details)
     return remember_artifact(work, key, artifact)

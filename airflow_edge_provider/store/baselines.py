@@ -85,7 +85,7 @@ class Baselines:
 
     def promotions(self, cell: CellKey) -> list[Promotion]:
         """The cell's own promotions that were not taken back, oldest first."""
-        return standing(self._read(cell_folder(cell)))
+        return in_force(self._read(cell_folder(cell)))
 
     def of(self, cell: CellKey) -> Promotion | None:
         return next(reversed(self.promotions(cell)), None)
@@ -110,7 +110,7 @@ class Baselines:
         return artifact.sha256 if isinstance(artifact, Artifact) else None
 
 
-def standing(history: list[Promotion]) -> list[Promotion]:
+def in_force(history: list[Promotion]) -> list[Promotion]:
     """The promotions that were not taken back. The last is the baseline; the rest are the way back."""
     stack: list[Promotion] = []
     for promotion in history:

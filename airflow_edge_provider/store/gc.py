@@ -18,7 +18,7 @@ from typing import NamedTuple, TypeVar
 from airflow_edge_provider.errors import DamagedError, StoreError
 from airflow_edge_provider.records import ID_PATTERN, Value, new_id
 from airflow_edge_provider.store.backend import Backend, Entry
-from airflow_edge_provider.store.baselines import Promotion, standing
+from airflow_edge_provider.store.baselines import Promotion, in_force
 from airflow_edge_provider.store.holds import GRACE_S, Hold
 from airflow_edge_provider.store.store import Store, age_key
 
@@ -83,7 +83,7 @@ def prune(store: Store, older_than_days: float, *, dry_run: bool = False) -> Pru
         for entry in garbage:
             backend.delete(entry.key)
         for kind, month in {(name.partition("-")[0], age_key(name)[:6]) for name in doomed}:
-            store.shelf(kind).forget_month(month)
+            store.index(kind).forget_month(month)
     return Pruned(
         dry_run=dry_run,
         records=[name for name in doomed if name not in tags],
@@ -155,7 +155,7 @@ def _baselines(backend: Backend, entries: list[Entry], nodes: dict[str, _Node]) 
     """The ids of every project's baselines, and of the earlier ones that an undo would return to."""
     read = _read(backend, _documents(entries, "baselines"), Promotion)
     promotions = {entry.key: promotion for entry, promotion in read.items()}
-    current = _standing(promotions)
+    current = _in_force_by_key(promotions)
     for key, promotion in current.items():
         pending = [str(promotion.artifact_id)]
         for name in pending:
@@ -170,11 +170,13 @@ def _baselines(backend: Backend, entries: list[Entry], nodes: dict[str, _Node]) 
     for entry, promotion in _read(backend, lost, Promotion).items():
         log.warning("a promotion is missing, but for its backup %s", backend.uri(entry.key))
         backed_up[entry.key] = promotion
-    kept = " ".join(promotion.model_dump_json() for promotion in (current | _standing(backed_up)).values())
+    kept = " ".join(
+        promotion.model_dump_json() for promotion in (current | _in_force_by_key(backed_up)).values()
+    )
     return [match.group() for match in ID_PATTERN.finditer(kept)]
 
 
-def _standing(promotions: dict[str, Promotion]) -> dict[str, Promotion]:
+def _in_force_by_key(promotions: dict[str, Promotion]) -> dict[str, Promotion]:
     """Of the promotions at these keys, those that were not taken back."""
     histories: dict[str, list[Promotion]] = {}
     for key in sorted(promotions):
@@ -182,7 +184,7 @@ def _standing(promotions: dict[str, Promotion]) -> dict[str, Promotion]:
     return {
         f"{folder}/{promotion.id}.json": promotion
         for folder, history in histories.items()
-        for promotion in standing(history)
+        for promotion in in_force(history)
     }
 
 

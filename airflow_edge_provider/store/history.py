@@ -92,7 +92,7 @@ def _same_run(earlier: Row, later: Row) -> bool:
 def _last_reports(store: Store) -> Iterator[Row]:
     """Each run's last report, the most recently reported first."""
     seen: dict[Report, list[Row]] = {}
-    for night in store.shelf("night").rows():
+    for night in store.index("night").rows():
         report = _report_of(night)
         if any(_same_run(night, later) for later in seen.setdefault(report, [])):
             continue
@@ -122,7 +122,7 @@ def nights(store: Store, including: Night | None = None) -> Iterator[Row]:
 
     @cache
     def first_reports() -> dict[Report, str]:
-        return {_report_of(night): night["id"] for night in store.shelf("night").rows()}
+        return {_report_of(night): night["id"] for night in store.index("night").rows()}
 
     def dated(night: Row) -> Row:
         run_at = _due_at(night)
@@ -141,7 +141,7 @@ def nights(store: Store, including: Night | None = None) -> Iterator[Row]:
 def superseded_by(store: Store, night: Night) -> str | None:
     """The id of the last report of this night's run, unless that is this night."""
     own = summarize(night.to_dict())
-    for row in store.shelf("night").rows():
+    for row in store.index("night").rows():
         if row["id"] <= night.id:
             break
         if _same_run(own, row):
@@ -233,4 +233,4 @@ def index_night(store: Store, night: Night) -> None:
         list(pool.map(write, night.cells, earlier))
     # So that the morning's first page opens no record to list it, even where it may not write.
     for kind in KINDS:
-        store.shelf(kind).refresh_index()
+        store.index(kind).refresh_index()

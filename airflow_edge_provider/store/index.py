@@ -35,7 +35,7 @@ class _Index(NamedTuple):
     unread: list[str]  # damaged documents, which may yet be restored
 
 
-class Shelf:
+class RecordIndex:
     def __init__(
         self, backend: Backend, project_key: str, kind: str, summarize: Callable[[Row], Row]
     ) -> None:

@@ -27,7 +27,7 @@ from airflow_edge_provider.records import (
 from airflow_edge_provider.store.backend import open_backend
 from airflow_edge_provider.store.files import Files
 from airflow_edge_provider.store.holds import Holds
-from airflow_edge_provider.store.index import Row, Shelf
+from airflow_edge_provider.store.index import RecordIndex, Row
 from airflow_edge_provider.store.rows import summarize
 from airflow_edge_provider.urls import without_secrets
 
@@ -122,25 +122,25 @@ class Store:
         root = self.backend.uri("")
         return f"{self.location}/{url.removeprefix(root)}" if url.startswith(root) else url
 
-    def shelf(self, kind: str, summary: Callable[[Row], Row] = summarize) -> Shelf:
-        return Shelf(self.backend, self.key, kind, summary)
+    def index(self, kind: str, summary: Callable[[Row], Row] = summarize) -> RecordIndex:
+        return RecordIndex(self.backend, self.key, kind, summary)
 
     def put(self, record: Record) -> None:
         self.prepare()
-        self.shelf(record.kind).put(record.to_dict())
+        self.index(record.kind).put(record.to_dict())
 
     def find(self, record_id: str) -> Record | None:
         match = ID_PATTERN.fullmatch(record_id)
         if not match or match["kind"] not in KINDS:
             return None
-        shelf = self.shelf(match["kind"])
-        data = shelf.get(record_id)
+        index = self.index(match["kind"])
+        data = index.get(record_id)
         try:
             return parse_record(data) if data else None
         except InputError as error:
             if data and data.get("schema_version", SCHEMA_VERSION) != SCHEMA_VERSION:
                 raise
-            raise shelf.damaged(record_id, error.cause.rpartition(" is damaged: ")[2]) from error
+            raise index.damaged(record_id, error.cause.rpartition(" is damaged: ")[2]) from error
 
     def get(self, record_id: str, kind: type[R]) -> R:
         """A record of this project, or failing that of another. Its tags are those it was made with."""
@@ -171,8 +171,8 @@ class Store:
             raise InputError(f"unknown kind {kind!r}", nearest(kind, KINDS))
         wanted = {key: value for key, value in equal.items() if value is not None}
         changes = self._tag_changes()
-        shelves = [self.shelf(each).rows() for each in ([kind] if kind else KINDS)]
-        for row in heapq.merge(*shelves, key=lambda row: age_key(row["id"]), reverse=True):
+        indexes = [self.index(each).rows() for each in ([kind] if kind else KINDS)]
+        for row in heapq.merge(*indexes, key=lambda row: age_key(row["id"]), reverse=True):
             if all(row.get(key) == value for key, value in wanted.items()):
                 current = _retag(row.get("tags", {}), changes.get(row["id"], {}))
                 if all(current.get(key) == value for key, value in (tags or {}).items()):
@@ -207,7 +207,7 @@ class Store:
         check_utf8("the tag", *changes, *changes.values())
         record = self.get(record_id, Record)
         owner = self.for_project(record.project)
-        owner.shelf("tag").put({"id": new_id("tag"), "record": record_id, "tags": dict(changes)})
+        owner.index("tag").put({"id": new_id("tag"), "record": record_id, "tags": dict(changes)})
         return owner.with_current_tags(record)
 
     def with_current_tags(self, record: R) -> R:
@@ -215,7 +215,7 @@ class Store:
 
     def _tag_changes(self) -> dict[str, dict[str, str | None]]:
         changes: dict[str, dict[str, str | None]] = {}
-        for event in self.shelf("tag", _tag_row).rows():
+        for event in self.index("tag", _tag_row).rows():
             # The first release stored tags that are not UTF-8.
             tags = {as_utf8(key): value and as_utf8(value) for key, value in event["tags"].items()}
             changes[event["record"]] = tags | changes.get(event["record"], {})

@@ -49,7 +49,7 @@ def test_the_best_variant_is_the_fastest_that_passed():
     assert cells[0].findings[0].detail == "fp32 is faster here than int8"
 
 
-def test_only_an_optional_devices_absence_and_a_variant_that_never_passed_are_excused():
+def test_only_an_optional_devices_absence_and_a_variant_that_never_passed_only_warn():
     def without(device, status, **fields):
         return cell(device=device, status=status, findings=[finding(status, "why")], **fields)
 
@@ -61,8 +61,8 @@ def test_only_an_optional_devices_absence_and_a_variant_that_never_passed_are_ex
         without("absent", "missing"),
         slower("optional but slower", 0).model_copy(update={"optional": True}),
     ]
-    excused = night.excuse(cells, {("net", "worked", "fp32")})
-    assert list(map(night.has_error, excused)) == [False, False, True, True, True, True]
+    downgraded = night.downgrade_expected(cells, {("net", "worked", "fp32")})
+    assert list(map(night.has_error, downgraded)) == [False, False, True, True, True, True]
 
 
 def test_drift_and_doubt_warn_until_they_are_made_errors():

@@ -209,7 +209,7 @@ def test_a_cell_opens_when_its_records_or_files_are_gone(store, client):
     shutil.rmtree(Path(store.location, "files"))
     assert "single runs are not in the store" in Page(client.get(address)).text
     assert client.get(f"/records/{cell.profile_id}/file?role=log").status_code == 404
-    Path(store.backend.uri(store.shelf("profile").key(cell.profile_id))).write_text("{")
+    Path(store.backend.uri(store.index("profile").key(cell.profile_id))).write_text("{")
     shutil.rmtree(Path(store.location, store.key, "records", "artifact"))
     assert EXTRA_LAYER in Page(client.get(address)).text
     damaged = client.get(f"/records/{cell.profile_id}?format=json")

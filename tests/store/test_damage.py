@@ -192,7 +192,7 @@ def test_a_project_outlives_its_project_file(store, tmp_path, content):
 
 def test_a_damaged_record_is_listed_again_once_it_is_restored(any_store, tmp_path):
     damaged, whole = (add_old(any_store, tmp_path, name, 50) for name in "ab")
-    any_store.backend.write(any_store.shelf("failure").key(damaged.id), b"{}")
+    any_store.backend.write(any_store.index("failure").key(damaged.id), b"{}")
     assert [row["id"] for row in any_store.rows()] == [whole.id]
     any_store.put(damaged)
     assert [row["id"] for row in any_store.rows()] == [whole.id, damaged.id]
@@ -232,8 +232,8 @@ def test_text_that_is_not_utf8_is_refused_and_an_old_tag_still_prints(store, tmp
     ):
         with pytest.raises(InputError, match=r"'caf\?' is not UTF-8"):
             attempt()
-    store.shelf("tag").put({"id": new_id("tag"), "record": record.id, "tags": {"place": text}})
-    store.shelf("tag").put({"id": new_id("tag")})
+    store.index("tag").put({"id": new_id("tag"), "record": record.id, "tags": {"place": text}})
+    store.index("tag").put({"id": new_id("tag")})
     assert cli.json("log")[0]["tags"] == {"place": "caf?"}
 
 

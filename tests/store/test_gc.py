@@ -82,7 +82,7 @@ def test_old_records_leave_the_listing_of_any_store(any_store, add):
 @pytest.fixture
 def old_model(store, cnn):
     new, at = artifact_of(store, cnn), days_ago(200)
-    store.backend.delete(store.shelf("artifact").key(new.id))
+    store.backend.delete(store.index("artifact").key(new.id))
     store.put(old := new.model_copy(update={"id": new_id("artifact", at), "created_at": at}))
     os.utime(old.uri, (at.timestamp(),) * 2)
     return old

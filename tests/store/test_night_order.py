@@ -22,7 +22,7 @@ def report(store, run, on, ms=1.0, *, stored_as="today", task_id="report", **fie
     night = night_record(store, [cell(median_ms=ms)], START + timedelta(days=on, hours=1))
     night = night.model_copy(update={"dag_id": "nightly", "task_id": task_id, **names, **fields})
     store.put(night)
-    store.shelf("night").forget_month(f"{night.created_at:%Y%m}")  # its index has closed that day
+    store.index("night").forget_month(f"{night.created_at:%Y%m}")  # its index has closed that day
     if stored_as == "today":
         history.index_night(store, night)
     return night
@@ -78,7 +78,7 @@ def test_any_sequence_of_reports_reads_as_each_runs_last(store, seed):
 
 def test_history_goes_on_without_a_damaged_night_that_was_deleted(store):
     kept, damaged = report(store, 0, 0), report(store, 1, 1)
-    store.backend.delete(store.shelf("night").key(damaged.id))
+    store.backend.delete(store.index("night").key(damaged.id))
     assert [row["night_id"] for row in History().cells()] == [kept.id]
 
 

@@ -48,7 +48,7 @@ def collect(farm: api.DeviceFarm, run: Run, folder: Path) -> tuple[Outcomes, Pat
             farm.download(job["arn"], "TESTSPEC_OUTPUT", log)
         except EdgebenchError as error:  # the results stand without it
             log.write_text(error.cause)
-    otherwise = Outcome(folder / "out", problem=_fate(run, job, log))
+    otherwise = Outcome(folder / "out", problem=_problem_of_run(run, job, log))
     facts = {
         "run_arn": run["arn"],
         "console_url": console_url(run),
@@ -82,7 +82,7 @@ def _unpack(archive: Path, folder: Path) -> None:
         raise JobError(f"the run's files are damaged: {error}", "run it again") from error
 
 
-def _fate(run: Run, job: dict[str, Any], log: Path) -> Problem:
+def _problem_of_run(run: Run, job: dict[str, Any], log: Path) -> Problem:
     result, link = run.get("result"), f"\nThe run: {console_url(run)}"
     # A job that never got a handset has no log. Real jobs can lack a start time either way.
     if result == "STOPPED" and (missed := overdue(run, waiting=not log.stat().st_size)):

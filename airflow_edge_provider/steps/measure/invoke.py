@@ -44,7 +44,7 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
 
     def plan(self, work: Workspace, device: DeviceView) -> Plan:
         artifact = resolve(work, self.model)
-        reference = resolve(work, self.reference, ["onnx"], yardstick=True) if self.reference else None
+        reference = resolve(work, self.reference, ["onnx"], for_comparison=True) if self.reference else None
         if reference:
             _check_alike(artifact, reference)
         data = self.dataset(work, artifact)

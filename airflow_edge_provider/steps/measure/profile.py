@@ -125,7 +125,7 @@ class ProfileStep(_MeasureStep):
 
     def plan(self, work: Workspace, device: DeviceView) -> Plan:
         candidate = resolve(work, self.model)
-        baseline = resolve(work, self.baseline, yardstick=True) if self.baseline else None
+        baseline = resolve(work, self.baseline, for_comparison=True) if self.baseline else None
         return self._plan(work, device, candidate, baseline)
 
     def read(self, work: Workspace, device: DeviceView, notes: dict[str, Any], result: JobResult) -> Profile:
@@ -140,7 +140,7 @@ class CompareStep(_MeasureStep):
 
     def plan(self, work: Workspace, device: DeviceView) -> Plan:
         candidate = resolve(work, self.candidate)
-        return self._plan(work, device, candidate, resolve(work, self.baseline, yardstick=True))
+        return self._plan(work, device, candidate, resolve(work, self.baseline, for_comparison=True))
 
     def read(
         self, work: Workspace, device: DeviceView, notes: dict[str, Any], result: JobResult

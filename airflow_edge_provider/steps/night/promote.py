@@ -16,7 +16,7 @@ from airflow_edge_provider.records import Artifact, Cell, CellKey, Night
 from airflow_edge_provider.steps.artifacts import resolve
 from airflow_edge_provider.steps.builds import source_of
 from airflow_edge_provider.store import Store
-from airflow_edge_provider.store.baselines import FIRST_REASON, Baselines, any_cell, standing
+from airflow_edge_provider.store.baselines import FIRST_REASON, Baselines, any_cell, in_force
 from airflow_edge_provider.store.history import points_of
 
 log = logging.getLogger(__name__)
@@ -136,7 +136,7 @@ class PromoteStep(Step):
         artifact = resolve(work, self.model)
         baselines = Baselines(work.store)
         family = {artifact.sha256, *(cell.sha256 for cell in _cells_of(work.store, artifact))}
-        tops = [stack[-1] for stack in map(standing, baselines.histories()) if stack]
+        tops = [stack[-1] for stack in map(in_force, baselines.histories()) if stack]
         mine = [
             top
             for top in tops
@@ -165,7 +165,7 @@ def _check_files(work: Workspace, artifacts: Sequence[Artifact]) -> None:
 def _cells_of(store: Store, artifact: Artifact) -> Iterator[Cell]:
     """Each cell that ran this file, or a build of it, as of the last night that it did."""
     seen: set[tuple[str, str, str]] = set()
-    for row in store.shelf("night").rows():
+    for row in store.index("night").rows():
         keys = {
             key for key, point in points_of(row) if artifact.sha256 in (point.sha256, point.source_sha256)
         }
