@@ -8,7 +8,8 @@ import typer
 from rich.filesize import decimal
 
 from airflow_edge_provider.cli.output import print_json, print_line, working
-from airflow_edge_provider.cli.settings import JsonOption, ProjectOption, StoreOption, open_store
+from airflow_edge_provider.cli.settings import JsonOption, ProjectOption, StoreOption
+from airflow_edge_provider.settings import open_store
 from airflow_edge_provider.store.gc import prune
 
 

@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 import typer
 
 from airflow_edge_provider.cli.output import print_line, working
-from airflow_edge_provider.cli.settings import JsonOption, ProjectOption, StoreOption, open_store
+from airflow_edge_provider.cli.settings import JsonOption, ProjectOption, StoreOption
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.records import Night
 from airflow_edge_provider.report import night_view
@@ -18,6 +18,7 @@ from airflow_edge_provider.report.mlflow_runs import log_night
 from airflow_edge_provider.report.night_view import Fleet
 from airflow_edge_provider.report.pages import render_as
 from airflow_edge_provider.report.reader import Reader
+from airflow_edge_provider.settings import open_store
 from airflow_edge_provider.store import Store
 from airflow_edge_provider.store.history import superseded_by
 
