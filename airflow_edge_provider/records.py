@@ -11,19 +11,22 @@ import re
 import secrets
 from collections.abc import Mapping
 from datetime import UTC, datetime
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal, TypedDict, get_args
 
-from pydantic import BaseModel, ConfigDict, ValidationError, computed_field
+from pydantic import BaseModel, ConfigDict, GetPydanticSchema, ValidationError, computed_field
 
 from airflow_edge_provider.errors import FailureStatus, InputError
 
 SCHEMA_VERSION = 1
 
-Format = Literal["onnx", "tensorrt", "tflite"]
+Format = str  # one that a runtime of the catalog reads, such as onnx, tensorrt or tflite
 Verdict = Literal["slower", "faster", "same", "inconclusive"]
 CellStatus = Literal["ok", "rejected", "failed", "offline", "missing"]
 Severity = Literal["error", "warning", "info"]
 Shapes = dict[str, list[int]]
+# For a field whose type is a TypedDict. Its keys are checked by mypy, and pydantic keeps the mapping
+# as it was written: the same order, the same numbers, and the keys of other releases and runtimes.
+AS_WRITTEN = GetPydanticSchema(lambda _, handler: handler(dict[str, Any]))
 
 ID_PATTERN = re.compile(r"(?P<kind>[a-z]+)-(?P<day>\d{8})-(?P<time>\d{12})-[0-9a-f]{6}")
 
@@ -127,6 +130,79 @@ class Record(Value):
     files: dict[str, Blob] = {}  # by role; every stored file that the record needs is named here
 
 
+class Build(TypedDict, total=False):
+    """How an artifact was made from ``parents[0]``. Empty for a file that was imported as it is."""
+
+    step: str
+    options: dict[str, Any]  # the step's own fields, as JSON
+
+
+class Details(TypedDict, total=False):
+    """What is special to an artifact's format, or to the step that made it."""
+
+    yardstick: bool  # imported only as a baseline or a reference, so it is never ``latest``
+    batch_axes: dict[str, int | None]  # by tensor: the axis that counts samples
+    held_out: list[int]  # calibration samples that were kept for the check
+    # ONNX files
+    opset: int
+    ir_version: int
+    nodes: int
+    qdq: bool
+    optional_inputs: list[dict[str, object]]  # each a TensorSpec
+    random_operators: list[str]
+    # export and optimize
+    source: dict[str, str | int]
+    tolerance: float
+    second_sizes: list[Shapes]
+    speed: dict[str, float | list[float]]
+    level: str
+    nodes_before: int
+    nodes_after: int
+    tied_to: dict[str, str]  # the only CPU and ONNX Runtime version that the graph runs on
+    # quantize
+    recipe: Any  # the fields of a Recipe; for TFLite, a name
+    gate_version: int  # of the accuracy gate that it passed
+    int8_layers: int
+    calibration_samples: int
+    tried: list[dict[str, object]]
+    worst_layers: list[dict[str, str | float]]
+    worker_speedup: float | None
+    search_s: float
+    out_of_time: bool
+    # TensorRT engines
+    built_for: dict[str, str | None]  # a Target; absent for an engine that was built elsewhere
+    shapes: dict[str, Shapes]  # by input: min, opt and max
+    flags: list[str]
+    fp16_converter: str | None
+    rewrites: list[str]  # of the graph, for an old parser
+    layers_by_compute_unit: dict[str, int] | None
+    checked_by: str  # the id of the invocation that compared it with its ONNX model
+    # TFLite files
+    layers: int
+    weight_dequantizes: int
+    quantization: dict[str, dict[str, float]]  # by tensor: scale and zero_point
+    signatures: list[str]  # only where there are several; the first one runs
+    mapping: TensorMapping
+    tools: dict[str, str | None]
+
+
+class TensorMapping(TypedDict, total=False):
+    """Where a converted file's tensors differ from its ONNX model's."""
+
+    dtypes: dict[str, str]  # by tensor: its type in the file
+    transposed_outputs: list[str]
+
+
+class ModelFacts(Value):
+    """What a model file says about itself."""
+
+    precision: str
+    input_specs: list[TensorSpec]
+    output_specs: list[TensorSpec]
+    companions: list[str] = []  # files that it needs beside it, as relative paths
+    details: Annotated[Details, AS_WRITTEN] = {}
+
+
 class Artifact(Record):
     """A model file. ``files["model"]`` holds it."""
 
@@ -141,8 +217,8 @@ class Artifact(Record):
     output_specs: list[TensorSpec]
     cached: bool = False
     accuracy: Accuracy | None = None
-    build: dict[str, Any] = {}  # "step" and the options that made it from parents[0]
-    details: dict[str, Any] = {}  # what is special to its format, or to the step that made it
+    build: Annotated[Build, AS_WRITTEN] = {}
+    details: Annotated[Details, AS_WRITTEN] = {}
 
     @property
     def verified(self) -> bool:
@@ -196,6 +272,55 @@ class Contrast(Value):
     layer_changes: list[LayerChange] = []
 
 
+class RunSettings(TypedDict, total=False):
+    """All that shaped a run, as it was really chosen. A runtime may add keys of its own."""
+
+    target: str
+    target_options: Mapping[str, object]
+    threads: int
+    shapes: Shapes
+    custom_ops: dict[str, str]  # by library: its hash
+    # ONNX Runtime
+    provider: str
+    provider_options: Mapping[str, object]
+    float32_as: str | None
+    # LiteRT
+    delegate: str
+    signature: str
+    # TensorRT
+    tensorrt_version: str
+    streams: int
+    data_transfers: bool
+    spin_wait: bool
+    cuda_graph: bool
+
+
+class DeviceState(TypedDict, total=False):
+    """What the device showed of itself when measuring began."""
+
+    load: float
+    busy_percent: float | None
+    governor: str | None
+    frequency_mhz: float | None
+    temperature_c: float | None
+    throttling: list[str] | None
+    after: DeviceState  # when measuring ended
+    # Phones
+    build: str | None  # Android's fingerprint
+    thermal_status: int | None
+    benchmark_model_sha256: str
+    # NVIDIA GPUs, during the timed runs
+    power_mode: str
+    gpu_driver: str | None
+    gpu_clock_pinned: bool
+    gpu_clock_mhz: float
+    gpu_max_clock_mhz: float | None
+    gpu_load_percent: float
+    gpu_temperature_c: float
+    power_w: float
+    peak_power_w: float
+
+
 class Measured(Record):
     """A record of running an artifact, which is ``parents[0]``."""
 
@@ -205,7 +330,7 @@ class Measured(Record):
     sha256: str
     verified: bool = True
     is_baseline: bool = False  # run only to compare another model with it
-    settings: dict[str, Any] = {}  # target, provider, threads, shapes: all that shaped the run
+    settings: Annotated[RunSettings, AS_WRITTEN] = {}
 
 
 class Profile(Measured):
@@ -223,7 +348,7 @@ class Profile(Measured):
     cpu_fallback_layers: list[str] = []
     runs: int = 0
     processes: int = 0
-    device_state: dict[str, Any] = {}
+    device_state: Annotated[DeviceState, AS_WRITTEN] = {}
     comparison: Contrast | None = None
     details: dict[str, Any] = {}  # what only its runtime or device measures
 
