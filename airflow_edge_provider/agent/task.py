@@ -23,6 +23,7 @@ A subject is ``Setup.args`` plus ``runtime`` and the files ``model``, ``inputs``
 
 from __future__ import annotations
 
+import copy
 import ctypes
 import errno
 import importlib
@@ -36,7 +37,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
-from typing import IO, Any, Callable, Iterator, Sequence
+from typing import IO, Any, Callable, Iterator, Sequence, TypeVar
+
+from .protocol import ProblemKind, ProblemSpec, Settings, Subject
+
+S = TypeVar("S", bound=Subject)
 
 _PR_SET_PDEATHSIG = 1
 _LOG_TAIL_BYTES = 2000
@@ -52,14 +57,14 @@ _RUNNER_MODULES = {
 
 
 class WorkError(Exception):
-    """A failure with a remedy. ``kind`` is input, failed, crashed, timeout or disk."""
+    """A failure with a remedy."""
 
-    def __init__(self, cause: str, remedy: str = "", kind: str = "failed") -> None:
+    def __init__(self, cause: str, remedy: str = "", kind: ProblemKind = "failed") -> None:
         super().__init__(cause)
-        self.problem = {"kind": kind, "cause": cause, "remedy": remedy}
+        self.problem: ProblemSpec = {"kind": kind, "cause": cause, "remedy": remedy}
 
 
-def problem_of(error: BaseException) -> dict[str, str]:
+def problem_of(error: BaseException) -> ProblemSpec:
     if isinstance(error, WorkError):
         return error.problem
     if isinstance(error, OSError) and error.errno == errno.EROFS:
@@ -129,7 +134,7 @@ def crash(what: str, code: int, log: Path | None) -> WorkError:
     ending = f"exited with code {code}"
     remedy = "check that the runtime works on the device: edgebench doctor"
     if code < 0:
-        names = {each.value: each.name for each in signal.Signals}
+        names = {known.value: known.name for known in signal.Signals}
         ending = f"was killed by {names.get(-code, f'signal {-code}')}"
     if code == -signal.SIGKILL:
         ending += ", most often for lack of memory"
@@ -181,18 +186,20 @@ class Task:
     scratch: Path  # the working folder, removed with the job
     out: Path  # what is written here is fetched
     log: Path
-    settings: dict[str, Any]  # the connection's extras: trtexec_path, benchmark_model_path
+    settings: Settings
     kept: list[str] = field(default_factory=list)
 
     def file(self, ref: str) -> Path:
         """Where one of the job's files lies, from its ``Blob.ref``."""
         return self.work_dir / "files" / ref
 
-    def resolve(self, subject: dict[str, Any]) -> dict[str, Any]:
+    def resolve(self, subject: S) -> S:
         """The subject, with paths for its files."""
-        files = {key: str(self.file(subject[key])) for key in ("model", "inputs")}
-        libraries = [str(self.file(ref)) for ref in subject.get("custom_ops", [])]
-        return {**subject, **files, "custom_ops": libraries}
+        resolved = copy.copy(subject)
+        resolved["model"] = str(self.file(subject["model"]))
+        resolved["inputs"] = str(self.file(subject["inputs"]))
+        resolved["custom_ops"] = [str(self.file(ref)) for ref in subject.get("custom_ops", [])]
+        return resolved
 
     def keep(self, name: str) -> None:
         """Leave ``out / name`` in the device's cache once it is fetched, so it is never sent back."""

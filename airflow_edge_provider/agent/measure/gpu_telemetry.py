@@ -8,8 +8,9 @@ import shutil
 import subprocess
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Iterator, Literal
 
+from ..protocol import Telemetry
 from ..task import Task
 
 INTERVAL_MS = 200
@@ -18,7 +19,7 @@ _QUERY = (
     "uuid,driver_version,pstate,utilization.gpu,temperature.gpu,power.draw,clocks.sm,clocks.max.sm,"
     "clocks_throttle_reasons.active"
 )
-_SAMPLERS = {
+_SAMPLERS: dict[Literal["tegrastats", "nvidia-smi"], list[str]] = {
     "tegrastats": ["--interval", str(INTERVAL_MS)],
     "nvidia-smi": [f"--query-gpu={_QUERY}", "--format=csv", f"--loop-ms={INTERVAL_MS}"],
 }
@@ -27,13 +28,14 @@ _ANSWER_S = 5
 
 
 @contextmanager
-def watch(task: Task) -> Iterator[dict[str, Any]]:
+def watch(task: Task) -> Iterator[Telemetry]:
     """Fill a dict with raw text by tool name. A Jetson's nvidia-smi knows little, so tegrastats wins."""
-    raw: dict[str, Any] = {"nvpmodel": _power_mode(), "gpu_clock_range_hz": _clock_range()}
-    name, program = next(((name, path) for name in _SAMPLERS if (path := _find(name))), ("", ""))
-    if not program:
+    raw: Telemetry = {"nvpmodel": _power_mode(), "gpu_clock_range_hz": _clock_range()}
+    found = [(name, path) for name in _SAMPLERS if (path := _find(name))]
+    if not found:
         yield raw
         return
+    name, program = found[0]
     samples = task.scratch / f"{name}.txt"
     with open(samples, "wb") as stream:
         sampler = task.spawn([program, *_SAMPLERS[name]], stream)

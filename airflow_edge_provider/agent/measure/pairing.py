@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import math
 import statistics
-from typing import Any, NamedTuple, Sequence
+from typing import NamedTuple, Sequence
+
+from ..protocol import Process
 
 MIN_PROCESSES = 4
 STRETCH = 30  # neighbouring pairs of blocks that share one estimate of the noise
@@ -54,14 +56,14 @@ def mean_of(logs: Sequence[float]) -> Estimate:
     return Estimate(statistics.fmean(logs), error, len(logs) - 1)
 
 
-def process_median(process: dict[str, Any]) -> float:
+def process_median(process: Process) -> float:
     samples = [ms for block in process["blocks"] for ms in block]
     if samples:
         return statistics.median(samples)
     return process["summary"]["median"] or process["summary"]["mean"]
 
 
-def log_ratios(baseline: dict[str, Any], candidate: dict[str, Any]) -> list[float]:
+def log_ratios(baseline: Process, candidate: Process) -> list[float]:
     """Of one pair of processes. Neighbouring blocks met the same machine, so they are paired."""
     if len(baseline["blocks"]) > 1 and len(baseline["blocks"]) == len(candidate["blocks"]):
         pairs = zip(baseline["blocks"], candidate["blocks"])
@@ -71,7 +73,7 @@ def log_ratios(baseline: dict[str, Any], candidate: dict[str, Any]) -> list[floa
     return [math.log(process_median(candidate) / process_median(baseline))]
 
 
-def estimate(rounds: Sequence[Sequence[dict[str, Any]]]) -> Estimate:
+def estimate(rounds: Sequence[Sequence[Process]]) -> Estimate:
     """The candidate over the baseline: Tukey's biweight of all pairs, with its error from a jackknife
     over the processes, so that more runs never pass for more processes.
     """
@@ -79,7 +81,7 @@ def estimate(rounds: Sequence[Sequence[dict[str, Any]]]) -> Estimate:
     medians = [statistics.median(group) for group in groups]
     if len(groups) < 3 or min(map(len, groups)) < 2:
         return mean_of(medians)
-    centre = statistics.median(each for group in groups for each in group)
+    centre = statistics.median(log for group in groups for log in group)
     between = _between_processes(groups, medians)
     scaled = [_with_reach(group, centre, between) for group in groups]
     for _ in range(10):
@@ -96,7 +98,7 @@ def estimate(rounds: Sequence[Sequence[dict[str, Any]]]) -> Estimate:
 
 def _variance(logs: Sequence[float], centre: float) -> float:
     """By the median deviation. A coarse clock can make that zero."""
-    return max(MAD_TO_SD * statistics.median(abs(each - centre) for each in logs), 1e-4) ** 2
+    return max(MAD_TO_SD * statistics.median(abs(log - centre) for log in logs), 1e-4) ** 2
 
 
 def _between_processes(groups: Sequence[Sequence[float]], medians: Sequence[float]) -> float:
@@ -120,27 +122,25 @@ def _with_reach(logs: Sequence[float], centre: float, between: float) -> list[tu
         stretch = logs[index * len(logs) // count : (index + 1) * len(logs) // count]
         own = _variance(stretch, statistics.median(stretch)) + len(logs) * between
         reach = REACH * math.sqrt(max(own, _variance(stretch, centre)))
-        scaled += [(each, reach) for each in stretch]
+        scaled += [(log, reach) for log in stretch]
     return scaled
 
 
 def _biweight(pairs: Sequence[tuple[float, float]], centre: float) -> tuple[float, float, float, float]:
     """Sums over these pairs: their pull on the centre, its square, its slope, and their weight."""
     pulls = squares = slopes = weights = 0.0
-    for each, reach in pairs:
-        near = 1 - ((each - centre) / reach) ** 2
+    for log, reach in pairs:
+        near = 1 - ((log - centre) / reach) ** 2
         if near > 0:
             weight = (near / reach) ** 2
-            pulls += weight * (each - centre)
-            squares += (weight * (each - centre)) ** 2
+            pulls += weight * (log - centre)
+            squares += (weight * (log - centre)) ** 2
             slopes += near * (5 * near - 4) / reach**2
             weights += weight
     return pulls, squares, slopes, weights
 
 
-def enough(
-    rounds: Sequence[Sequence[dict[str, Any]]], threshold: float, alpha: float, out_of_time: bool
-) -> bool:
+def enough(rounds: Sequence[Sequence[Process]], threshold: float, alpha: float, out_of_time: bool) -> bool:
     """Whether to stop. A slowdown must be clear at the one-sided level ``alpha`` too.
 
     Looking after every process gives chance many tries. So to end early, a change needs its whole

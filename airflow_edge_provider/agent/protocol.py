@@ -1,0 +1,172 @@
+"""The JSON that passes between the controller and the agent. Saved jobs hold it, so keys keep their names.
+
+Python 3.8 has no ``NotRequired``, so a type with optional keys inherits its required ones.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Literal, TypedDict
+
+ProblemKind = Literal["input", "failed", "crashed", "timeout", "disk"]
+
+
+class Settings(TypedDict, total=False):
+    """From the device's connection. A phone has none."""
+
+    work_dir: str
+    cache_gb: float
+    lease_s: float
+    trtexec_path: str | None
+    benchmark_model_path: str | None
+
+
+class Probe(TypedDict, total=False):
+    """The fields of a ``RuntimeInfo``."""
+
+    version: str
+    problem: str
+    details: dict[str, Any]
+
+
+class PartSpec(TypedDict):
+    name: str
+    sha256: str
+    size_bytes: int
+
+
+class BlobSpec(TypedDict):
+    sha256: str
+    parts: list[PartSpec]
+
+
+class ItemSpec(TypedDict):
+    name: str
+    runner: str
+    args: object  # of the type that its runner takes
+
+
+class JobSpec(TypedDict):
+    """A ``jobs.Job``, to which the server adds the settings."""
+
+    id: str
+    items: list[ItemSpec]
+    files: list[BlobSpec]
+    timeout_s: float
+    lock_timeout_s: float
+    expires_s: float | None
+    settings: Settings
+
+
+class ProblemSpec(TypedDict):
+    kind: ProblemKind
+    cause: str
+    remedy: str
+
+
+class ItemResult(TypedDict, total=False):
+    """Either what the runner returned, or why it failed."""
+
+    value: dict[str, Any]
+    problem: ProblemSpec
+
+
+class _Subject(TypedDict):
+    runtime: str
+    model: str  # files are named by ``Blob.ref``, until ``Task.resolve`` makes paths of them
+    inputs: str
+
+
+class Subject(_Subject, total=False):
+    """A model with its inputs. Each driver extends this type with the keys of its ``Setup.args``."""
+
+    custom_ops: list[str]
+    accelerated: bool  # the layers must then show that the accelerator took some of the model
+    watch: bool  # false: record no GPU telemetry
+
+
+class Invoked(TypedDict, total=False):
+    """The value of a driver's ``invoke``."""
+
+    warnings: list[str]
+    raw_outputs: list[str]  # from a phone: one file for each batch
+
+
+class MeasureArgs(TypedDict):
+    subjects: list[Subject]  # one, or the baseline and then the candidate
+    runs: int | None
+    processes: int | None
+    layers: bool
+    threshold: float
+    alpha: float
+    budget_s: float | None
+    settle_s: float
+
+
+class Summary(TypedDict):
+    """In milliseconds, from a program that prints no single timings."""
+
+    count: int
+    median: float | None
+    mean: float
+    min: float
+
+
+class _Process(TypedDict):
+    blocks: list[list[float]]  # of timed runs, in milliseconds
+    load_ms: float | None
+    first_ms: float | None
+    peak_memory_mb: float | None
+
+
+class Process(_Process, total=False):
+    """What one fresh process measured. A driver may extend this type."""
+
+    summary: Summary  # in place of blocks
+
+
+class _MeasuredSubject(TypedDict):
+    processes: list[Process]
+    layers: Any  # what the driver's ``layers`` returned, or None
+
+
+class MeasuredSubject(_MeasuredSubject, total=False):
+    warnings: list[str]
+
+
+class DeviceState(TypedDict, total=False):
+    load: float
+    governor: str | None
+    frequency_mhz: float | None
+    temperature_c: float | None
+    throttling: list[str] | None
+    busy_percent: float | None
+    thermal_status: int | None  # of a phone, from 0 (none) to 6 (shutdown). Android throttles from 1.
+    battery_temperature_c: float | None
+
+
+class States(TypedDict):
+    before: DeviceState
+    after: DeviceState
+
+
+# Raw text by the name of the tool that printed it, and a Jetson's range of clocks.
+Telemetry = TypedDict(
+    "Telemetry",
+    {
+        "tegrastats": str,
+        "nvidia-smi": str,
+        "nvpmodel": "str | None",
+        "gpu_clock_range_hz": "list[int] | None",
+    },
+    total=False,
+)
+
+
+class Measurement(TypedDict):
+    """Process ``i`` of one subject was measured beside process ``i`` of the other, and so was block ``j``."""
+
+    subjects: list[MeasuredSubject]
+    interleaved: bool
+    state: States
+    telemetry: Telemetry
+    warnings: list[str]
