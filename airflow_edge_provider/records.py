@@ -190,7 +190,7 @@ class TensorMapping(TypedDict, total=False):
     """Where a converted file's tensors differ from its ONNX model's."""
 
     dtypes: dict[str, str]  # by tensor: its type in the file
-    transposed_outputs: list[str]
+    transposed_outputs: dict[str, list[int]]  # by output: the order of axes that restores it
 
 
 class ModelFacts(Value):
