@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -16,14 +17,13 @@ from airflow_edge_provider.jobs import Outcome
 from airflow_edge_provider.records import (
     Artifact,
     DeviceInfo,
-    Format,
     Layer,
     RuntimeInfo,
     Shapes,
     TensorSpec,
     Value,
 )
-from airflow_edge_provider.runtimes.options import refused_options
+from airflow_edge_provider.runtimes import catalog
 
 if TYPE_CHECKING:
     from airflow_edge_provider.agent.batches import Feed
@@ -84,11 +84,11 @@ class Reading:
 class Runtime(ABC):
     """Builds arguments and reads results. It never talks to a device or the store."""
 
-    name: ClassVar[str]  # in the fleet file and in DeviceInfo.runtimes; also its driver module's name
-    title: ClassVar[str]
-    format: ClassVar[Format]
-    file_name: ClassVar[str]  # of its model file in the store
     install_remedy: ClassVar[str]
+
+    def __init__(self, entry: catalog.RuntimeEntry) -> None:
+        self.name, self.title = entry.name, entry.title
+        self.file_name = entry.formats[0].file_name
 
     @abstractmethod
     def read_model(self, path: Path) -> ModelFacts:
@@ -145,6 +145,16 @@ class Runtime(ABC):
 
     def refuse(self, options: RunOptions) -> None:
         """Fail on an option that this runtime lacks, since ignoring it would measure something else."""
-        for name in refused_options(self.name):
+        for name in catalog.RUNTIMES[self.name].refused_options:
             if getattr(options, name):
                 raise InputError(f"{name} does not apply to {self.title}", f"leave {name} out")
+
+
+def load_runtime(name: str) -> Runtime:
+    entry = catalog.RUNTIMES[name]
+    return pkgutil.resolve_name(entry.runtime_class)(entry)
+
+
+def runtime_of(artifact: Artifact, name: str | None = None) -> Runtime:
+    """The runtime of this name, which must read the artifact; or else its format's first."""
+    return load_runtime(catalog.reader_of(artifact.format, name).name)

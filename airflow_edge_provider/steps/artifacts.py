@@ -9,8 +9,8 @@ from typing import Any
 from airflow_edge_provider.engine.workspace import Workspace, cache_key
 from airflow_edge_provider.errors import DamagedError, InputError, as_utf8
 from airflow_edge_provider.records import ID_PATTERN, Artifact, Blob, parse_record
-from airflow_edge_provider.runtimes import FORMATS, format_of, runtime_for
-from airflow_edge_provider.runtimes.base import ModelFacts
+from airflow_edge_provider.runtimes import catalog
+from airflow_edge_provider.runtimes.base import ModelFacts, load_runtime
 from airflow_edge_provider.store.registry import is_registered, registered_name
 from airflow_edge_provider.store.sources import download_beside
 from airflow_edge_provider.urls import without_secrets
@@ -19,7 +19,7 @@ from airflow_edge_provider.urls import without_secrets
 def resolve(
     work: Workspace,
     model: str | dict[str, Any],
-    formats: Sequence[str] = FORMATS,
+    formats: Sequence[str] = (),
     *,
     for_comparison: bool = False,
 ) -> Artifact:
@@ -27,6 +27,7 @@ def resolve(
 
     A ``for_comparison`` model is a baseline or a reference: its file does not become ``latest``.
     """
+    formats = formats or list(catalog.formats())
     if isinstance(model, dict):
         artifact = parse_record(model)
         if not isinstance(artifact, Artifact):
@@ -55,18 +56,18 @@ def take_file(work: Workspace, source: str, model_format: str | None = None) -> 
     if path.is_dir() or path.stat().st_size == 0:
         state = "a folder" if path.is_dir() else "empty"
         raise InputError(f"{source} is {state}", "give the model file itself; export or copy it again")
-    runtime = runtime_for(model_format or format_of(path.name))
+    model_format = model_format or catalog.format_of(path.name)
     # Parsing a large model costs more than hashing it, so the facts are remembered by content.
-    key = cache_key("facts", 2, runtime.format, work.hash(path))
+    key = cache_key("facts", 2, model_format, work.hash(path))
     if known := work.recall(key):
         facts = ModelFacts.model_validate(known)
     else:
-        facts = runtime.read_model(path)
+        facts = load_runtime(catalog.reader_of(model_format).name).read_model(path)
         work.remember(key, facts.to_dict())
     for name in facts.companions:
         download_beside(work.store.with_login(source), path, name, work.store.options_for(source))
-    name = runtime.file_name if runtime.file_name not in facts.companions else f"_{runtime.file_name}"
-    return work.add_file(path, name, facts.companions), facts
+    name = catalog.formats()[model_format].file_name
+    return work.add_file(path, f"_{name}" if name in facts.companions else name, facts.companions), facts
 
 
 def add_artifact(
@@ -127,7 +128,7 @@ def recall_artifact(work: Workspace, key: str) -> Artifact | None:
 def _import_file(work: Workspace, source: str, for_comparison: bool) -> Artifact:
     blob, facts = take_file(work, source)
     name = model_name(source)
-    kind = format_of(work.localize(source).name if is_registered(source) else without_secrets(source))
+    kind = catalog.format_of(work.localize(source).name if is_registered(source) else without_secrets(source))
     # One record serves every later use of the file, but never across DAGs: they have different readers.
     key = cache_key("import", blob.sha256, kind, facts.to_dict(), name, work.labels.dag_id)
     known = recall_artifact(work, key)

@@ -16,7 +16,7 @@ from airflow_edge_provider.devices.address import direct_device
 from airflow_edge_provider.devices.blocking import BlockingDevice
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import InputError
-from airflow_edge_provider.runtimes.options import refused_options
+from airflow_edge_provider.runtimes.catalog import RUNTIMES
 from airflow_edge_provider.steps.measure.profile import MeasureOptions, ProfileStep
 from airflow_edge_provider.steps.tensorrt.step import TensorrtStep
 from airflow_edge_provider.steps.tflite.step import TfliteStep
@@ -84,7 +84,7 @@ def test_a_run_option_changes_the_job_or_is_refused_by_name(place, board, store,
                 refused |= {option} if "does not apply" in error.cause else set()
             else:
                 assert after != before, option
-    assert refused == set(refused_options(runtime))
+    assert refused == set(RUNTIMES[runtime].refused_options)
 
 
 def test_a_phone_reads_every_argument_of_its_measurement(board, store, tmp_path, monkeypatch):

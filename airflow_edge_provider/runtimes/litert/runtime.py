@@ -33,10 +33,6 @@ PHONE_SAMPLES = 32
 
 
 class LiteRT(Runtime):
-    name = "litert"
-    title = "LiteRT"
-    format = "tflite"
-    file_name = "model.tflite"
     install_remedy = f"on a board: pip install ai-edge-litert; on the worker: {install_command('tflite')}"
 
     def read_model(self, path: Path) -> ModelFacts:
@@ -221,6 +217,3 @@ def _split(artifact: Artifact, content: bytes) -> Feed:
         feed[spec.name] = np.frombuffer(content, dtype, math.prod(shape), offset).reshape(shape)
         offset += feed[spec.name].nbytes
     return feed
-
-
-RUNTIME = LiteRT()

@@ -17,10 +17,6 @@ from airflow_edge_provider.runtimes.tensorrt import telemetry
 
 
 class OnnxRuntime(Runtime):
-    name = "onnxruntime"
-    title = "ONNX Runtime"
-    format = "onnx"
-    file_name = "model.onnx"
     install_remedy = (
         "on the device: python3 -m pip install onnxruntime; or name a Python that has it in the "
         "connection's python extra"
@@ -107,6 +103,3 @@ class OnnxRuntime(Runtime):
     def summarize(self, info: RuntimeInfo) -> str:
         providers = ", ".join(name.removesuffix(targets.SUFFIX) for name in info.details["providers"])
         return f"{info.version}; providers: {providers}"
-
-
-RUNTIME = OnnxRuntime()

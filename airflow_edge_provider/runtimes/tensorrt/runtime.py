@@ -13,6 +13,7 @@ from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.jobs import Outcome
 from airflow_edge_provider.records import Artifact, DeviceInfo, RuntimeInfo, Shapes
 from airflow_edge_provider.runtimes.base import ModelFacts, Reading, RunOptions, Runtime, Setup
+from airflow_edge_provider.runtimes.catalog import RUNTIMES
 from airflow_edge_provider.runtimes.tensorrt import commands, layers, telemetry
 from airflow_edge_provider.runtimes.tensorrt.installs import (
     CURRENT_PARSER,
@@ -31,10 +32,6 @@ TIMING_MODES = {"data_transfers": True, "spin_wait": True, "cuda_graph": False}
 
 
 class Tensorrt(Runtime):
-    name = "tensorrt"
-    title = "TensorRT"
-    format = "tensorrt"
-    file_name = "model.engine"
     install_remedy = (
         "install trtexec (on a Jetson: sudo apt install nvidia-jetpack; pip's tensorrt lacks it), "
         "or set the connection's trtexec_path"
@@ -153,4 +150,4 @@ def _median(values: Iterable[float | None]) -> float | None:
     return statistics.median(known) if known else None
 
 
-RUNTIME = Tensorrt()
+RUNTIME = Tensorrt(RUNTIMES["tensorrt"])

@@ -6,7 +6,7 @@ import onnxruntime
 import pytest
 
 from airflow_edge_provider.errors import InputError
-from airflow_edge_provider.runtimes.onnxruntime.runtime import RUNTIME
+from airflow_edge_provider.runtimes.base import load_runtime
 from airflow_edge_provider.steps.measure.invoke import InvokeStep
 from airflow_edge_provider.steps.measure.profile import ProfileStep
 from airflow_edge_provider.steps.quantize.step import QuantizeStep
@@ -23,7 +23,10 @@ def ort_file(cnn):
 
 
 def test_it_is_profiled_and_checked_against_its_source(run_step, ort_file, cnn, images):
-    ours, source = RUNTIME.read_model(ort_file), RUNTIME.read_model(cnn)
+    ours, source = (
+        load_runtime("onnxruntime").read_model(ort_file),
+        load_runtime("onnxruntime").read_model(cnn),
+    )
     assert (ours.input_specs, ours.output_specs, ours.precision) == (
         source.input_specs,
         source.output_specs,
@@ -48,7 +51,7 @@ def test_a_damaged_file_is_read_or_refused_but_never_a_traceback(ort_file):
             content[rng.randrange(7, len(content))] ^= rng.randrange(256)
         ort_file.write_bytes(whole[:8] + content[8:])
         try:
-            RUNTIME.read_model(ort_file)
+            load_runtime("onnxruntime").read_model(ort_file)
         except InputError:
             refused += 1
     assert refused >= 50

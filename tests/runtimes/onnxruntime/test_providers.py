@@ -7,8 +7,7 @@ import pytest
 
 from airflow_edge_provider.agent.drivers.onnxruntime import driver
 from airflow_edge_provider.agent.drivers.onnxruntime.driver import CPU, CUDA, TENSORRT, XNNPACK
-from airflow_edge_provider.runtimes.base import RunOptions
-from airflow_edge_provider.runtimes.onnxruntime.runtime import RUNTIME
+from airflow_edge_provider.runtimes.base import RunOptions, load_runtime
 from airflow_edge_provider.steps.measure.profile import ProfileStep
 from tests.support.cells import artifact_of
 from tests.support.measurements import Described, measure
@@ -22,7 +21,7 @@ def set_up(store, cnn):
 
     def make(device, precision="fp32", **options):
         model = artifact.model_copy(update={"precision": precision})
-        return RUNTIME.set_up(model, RunOptions(**options), device.info, {})
+        return load_runtime("onnxruntime").set_up(model, RunOptions(**options), device.info, {})
 
     return make
 

@@ -3,8 +3,8 @@ import onnx
 import pytest
 
 from airflow_edge_provider.errors import InputError, JobError, RejectedError
+from airflow_edge_provider.runtimes.base import load_runtime
 from airflow_edge_provider.runtimes.tensorrt.calibration import parse_cache
-from airflow_edge_provider.runtimes.tensorrt.runtime import RUNTIME
 from airflow_edge_provider.steps.measure.invoke import InvokeStep
 from airflow_edge_provider.steps.tensorrt.step import TensorrtStep
 from tests.standins import trtexec
@@ -140,7 +140,9 @@ def test_plugins_travel_with_the_engine_and_a_record_rebuilds_without_the_users_
         file.unlink()
     jetson.trtexec.configure(version="10.3.0")
     new = jetson.run(TensorrtStep.of(model=old.parents[0], **old.build["options"]))
-    assert RUNTIME.fits(new, new.device) and not RUNTIME.fits(old, new.device)
+    assert load_runtime("tensorrt").fits(new, new.device) and not load_runtime("tensorrt").fits(
+        old, new.device
+    )
     assert jetson.run(InvokeStep.of(model=new)).output_specs[0].shape == [2, 4]
 
 
