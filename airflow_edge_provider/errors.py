@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import difflib
 import importlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from types import ModuleType
 from typing import ClassVar, Literal
 
@@ -68,6 +69,23 @@ class StoreError(EdgebenchError):
 
 class DamagedError(StoreError):
     """A file of the store was read, and does not hold what it should."""
+
+
+def from_agent(kind: str, cause: str, remedy: str, where: str) -> EdgebenchError:
+    """Our error for a problem that the agent's code reported."""
+    return (InputError if kind == "input" else JobError)(f"on {where}: {cause}" if where else cause, remedy)
+
+
+@contextmanager
+def agent_errors(where: str = "the worker", remedy: str = "") -> Iterator[None]:
+    """Turn the ``WorkError`` of agent code that runs in this process into one of our errors."""
+    from airflow_edge_provider.agent.task import WorkError
+
+    try:
+        yield
+    except WorkError as error:
+        problem = error.problem
+        raise from_agent(problem["kind"], problem["cause"], remedy or problem["remedy"], where) from error
 
 
 def check_utf8(what: str, *texts: str | None) -> None:

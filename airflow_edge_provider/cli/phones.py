@@ -6,7 +6,7 @@ from typing import Any
 
 from airflow_edge_provider.devices.base import Device
 from airflow_edge_provider.devices.device_farm.phone import Listing, Phone
-from airflow_edge_provider.engine.step import validated
+from airflow_edge_provider.validation import validated
 
 
 def open_phone(phone: str, **options: Any) -> Device:

@@ -35,7 +35,7 @@ _PROBE_S = 180.0
 class AgentSettings(BaseModel):
     """The connection extras that are ours."""
 
-    model_config = ConfigDict(frozen=True, defer_build=True)
+    model_config = ConfigDict(frozen=True, defer_build=True, hide_input_in_errors=True)
 
     python: str = "python3"
     work_dir: str = DEFAULT_WORK_DIR

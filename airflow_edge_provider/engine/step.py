@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Protocol, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, JsonValue
 
-from airflow_edge_provider.errors import InputError, nearest
 from airflow_edge_provider.jobs import Item, JobResult
 from airflow_edge_provider.records import Blob, DeviceInfo, Record, Value
 from airflow_edge_provider.urls import redact
+from airflow_edge_provider.validation import validated
 
 if TYPE_CHECKING:
     from airflow_edge_provider.engine.workspace import Workspace
@@ -37,25 +37,6 @@ Source = Annotated[str, BeforeValidator(_as_text)]
 # A Source, a record id, "latest", or an upstream task's record.
 ModelRef = Annotated[str | dict[str, Any], BeforeValidator(_as_model)]
 
-M = TypeVar("M", bound=BaseModel)
-
-
-def validated(kind: type[M], values: Mapping[str, Any]) -> M:
-    """Build a model of options, turning pydantic's complaint into one of ours."""
-    try:
-        return kind.model_validate(values)
-    except ValidationError as error:
-        first = error.errors()[0]
-        name = str(first["loc"][0]) if first["loc"] else ""
-        if first["type"] == "extra_forbidden":
-            raise InputError(f"unknown option {name!r}", nearest(name, kind.model_fields)) from error
-        message = first["msg"].removeprefix("Value error, ")
-        if not name:
-            raise InputError(message, "correct the arguments") from error
-        given = "" if first["type"] == "missing" else f" (got {str(redact(first['input']))[:80]!r})"
-        about = kind.model_fields[name].description if name in kind.model_fields else None
-        raise InputError(f"{name}: {message}{given}", f"correct {name}. {about or ''}".strip()) from error
-
 
 class DeviceView(Protocol):
     """As much of a device as a step may see. It connects on first use."""
@@ -66,35 +47,57 @@ class DeviceView(Protocol):
     def describe(self, *runtimes: str) -> DeviceInfo: ...
 
 
+# Notes as Airflow's database keeps them. ``read`` parses them with the model that ``plan`` wrote.
+SavedNotes = dict[str, JsonValue]
+
+
+def _saved(notes: Value | Mapping[str, object]) -> Any:
+    return redact(notes.to_dict() if isinstance(notes, Value) else notes)
+
+
+class JoinedNotes(Value):
+    """The base of a joined plan's notes."""
+
+    parts: dict[str, SavedNotes] = {}  # Plan.join fills it
+
+    def part(self, result: JobResult, key: str) -> tuple[SavedNotes, JobResult]:
+        """The notes and the result that one of the joined steps expects."""
+        prefix = f"{key}/"
+        outcomes = {
+            name.removeprefix(prefix): outcome
+            for name, outcome in result.outcomes.items()
+            if name.startswith(prefix)
+        }
+        return self.parts[key], JobResult(result.device, outcomes, result.log)
+
+
 class Plan(Value):
-    """The items of one job, the files that they read, and small JSON notes for ``Step.read``."""
+    """The items of one job, the files that they read, and small notes for ``Step.read``.
+
+    Give the notes as a ``Value``. A job may outlive an upgrade, so a new field there needs a default.
+    """
 
     items: list[Item]
     files: list[Blob] = []
-    notes: Annotated[dict[str, Any], AfterValidator(redact)] = {}  # Airflow's database keeps them
+    notes: Annotated[dict[str, Any], BeforeValidator(_saved)] = {}
 
     @classmethod
-    def join(cls, parts: Mapping[str, Plan], **notes: Any) -> Plan:
-        """Several steps' plans as one job. ``part`` takes it apart again."""
+    def join(cls, parts: Mapping[str, Plan], notes: JoinedNotes | None = None, **loose: Any) -> Plan:
+        """Several steps' plans as one job. ``JoinedNotes.part`` takes it apart again."""
         items = [
             item.model_copy(update={"name": f"{key}/{item.name}"})
             for key, plan in parts.items()
             for item in plan.items
         ]
         files = {blob.ref: blob for plan in parts.values() for blob in plan.files}
-        inner = {key: plan.notes for key, plan in parts.items()}
-        return cls(items=items, files=list(files.values()), notes={**notes, "parts": inner})
+        inner = {"parts": {key: plan.notes for key, plan in parts.items()}}
+        return cls(
+            items=items, files=list(files.values()), notes=(notes.to_dict() if notes else loose) | inner
+        )
 
 
 def part(notes: dict[str, Any], result: JobResult, key: str) -> tuple[dict[str, Any], JobResult]:
-    """The notes and the result that one of the steps in a joined plan expects."""
-    prefix = f"{key}/"
-    outcomes = {
-        name.removeprefix(prefix): outcome
-        for name, outcome in result.outcomes.items()
-        if name.startswith(prefix)
-    }
-    return notes["parts"][key], JobResult(result.device, outcomes, result.log)
+    return JoinedNotes.model_construct(parts=notes["parts"]).part(result, key)
 
 
 class Step(BaseModel):
@@ -120,8 +123,6 @@ class Step(BaseModel):
         """Check the input and plan a job; or return the record, where no job is needed."""
         raise NotImplementedError
 
-    def read(
-        self, work: Workspace, device: DeviceView, notes: dict[str, Any], result: JobResult
-    ) -> Plan | Value:
+    def read(self, work: Workspace, device: DeviceView, notes: SavedNotes, result: JobResult) -> Plan | Value:
         """Turn a job's result into the record; or plan a further job."""
         raise NotImplementedError

@@ -10,9 +10,9 @@ from airflow.sdk import BaseHook
 from airflow_edge_provider.devices.device_farm.api import CLIENT_CONFIG, DeviceFarm, default_client
 from airflow_edge_provider.devices.device_farm.device import PhoneDevice
 from airflow_edge_provider.devices.device_farm.phone import REGION, Listing, Phone
-from airflow_edge_provider.engine.step import validated
 from airflow_edge_provider.errors import DeviceOfflineError, InputError, require
 from airflow_edge_provider.hooks.connections import aget_connection, get_connection
+from airflow_edge_provider.validation import validated
 
 
 class DeviceFarmHook(BaseHook):

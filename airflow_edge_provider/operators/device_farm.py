@@ -63,7 +63,7 @@ class DeviceFarmProfileOperator(ProfileOperator):
 
     def address(self) -> dict[str, Any]:
         from airflow_edge_provider.devices.device_farm.phone import Phone
-        from airflow_edge_provider.engine.step import validated
+        from airflow_edge_provider.validation import validated
 
         if self.device != "local":
             raise InputError("device does not apply to a phone", "leave it out, or use ProfileOperator")

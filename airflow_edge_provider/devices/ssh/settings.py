@@ -15,12 +15,12 @@ from pydantic import (
     NonNegativeFloat,
     PositiveFloat,
     SecretStr,
-    ValidationError,
 )
 
 from airflow_edge_provider.devices.agent import AgentSettings
 from airflow_edge_provider.devices.names import SCHEME, device_name
 from airflow_edge_provider.errors import InputError, nearest
+from airflow_edge_provider.validation import validated
 
 _ALIASES = {"private_key_passphrase": "passphrase", "ignore_hostkey_verification": "no_host_key_check"}
 _FORM = "write it as ssh://user@host:port?key_file=PATH&python=PATH"
@@ -68,13 +68,9 @@ class SSHSettings(BaseModel):
         given = {_ALIASES.get(key, key): value for key, value in extras.items() if value not in (None, "")}
         values = {key: given[key] for key in given.keys() & _SSH_EXTRAS}
         values |= {key: value for key, value in login.items() if value not in (None, "")}
-        try:
-            return cls.model_validate({**values, "name": name, "agent": given})
-        except ValidationError as error:
-            first = error.errors()[0]
-            extra = next(key for key in first["loc"] if key != "agent")
-            cause = f"device {name}: {extra}: {first['msg']}"
-            raise InputError(cause, "correct it in the connection or URL") from None
+        about = f"device {name}", "correct it in the connection or URL"
+        agent = validated(AgentSettings, given, *about)
+        return validated(cls, {**values, "name": name, "agent": agent}, *about)
 
     @classmethod
     def from_url(cls, url: str) -> SSHSettings:
