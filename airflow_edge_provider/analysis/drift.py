@@ -45,11 +45,11 @@ def direction(history_ms: Sequence[float], now_ms: float) -> int:
     """1 where the latency left its history upwards, -1 downwards, else 0."""
     if not history_ms or abs(now_ms - statistics.median(history_ms)) < MIN_MOVE_MS:
         return 0
-    logs = [math.log(each) for each in history_ms]
+    logs = [math.log(ms) for ms in history_ms]
     centre = statistics.median(logs)
     band = math.log1p(SHORT_HISTORY_BAND)
     if len(logs) >= _NIGHTS_FOR_SPREAD:
-        spread = MAD_TO_SD * statistics.median(abs(each - centre) for each in logs)
+        spread = MAD_TO_SD * statistics.median(abs(value - centre) for value in logs)
         band = max(math.log1p(MIN_BAND), _SPREADS * spread)
     move = math.log(now_ms) - centre
     return 0 if abs(move) <= band else 1 if move > 0 else -1

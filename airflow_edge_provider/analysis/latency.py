@@ -31,14 +31,16 @@ def summarize(processes: Sequence[Process]) -> Latency:
     median = statistics.median(medians)
     ci95 = None
     if len(medians) > 1:
-        low, high = pairing.mean_of([math.log(each) for each in medians]).interval()
+        low, high = pairing.mean_of([math.log(ms) for ms in medians]).interval()
         spread = math.sqrt(high / low)
         ci95 = (median / spread, median * spread)
     samples = samples_of(processes)
     if not samples:  # a tool that reports only its own summary
         summaries = [process["summary"] for process in processes]
-        mean = statistics.fmean([each["mean"] for each in summaries], [each["count"] for each in summaries])
-        fastest = min(each["min"] for each in summaries)
+        mean = statistics.fmean(
+            [summary["mean"] for summary in summaries], [summary["count"] for summary in summaries]
+        )
+        fastest = min(summary["min"] for summary in summaries)
         return Latency(median=median, mean=mean, min=fastest, p90=None, p99=None, ci95=ci95)
     centiles = statistics.quantiles(samples, n=100, method="inclusive") if len(samples) > 1 else []
     return Latency(

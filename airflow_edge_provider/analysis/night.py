@@ -79,26 +79,26 @@ def mark_best(cells: Sequence[Cell]) -> list[Cell]:
 def downgrade_expected(cells: Sequence[Cell], passed_before: Collection[tuple[str, str, str]]) -> list[Cell]:
     """Only warn of an optional device without a result, and of a variant that has never passed."""
 
-    def severity(cell: Cell, each: Finding) -> Severity:
-        absent = cell.optional and each.kind in _NO_RESULT
-        never_passed = each.kind == "rejected" and cell.key not in passed_before
-        return "warning" if absent or never_passed else each.severity
+    def severity(cell: Cell, found: Finding) -> Severity:
+        absent = cell.optional and found.kind in _NO_RESULT
+        never_passed = found.kind == "rejected" and cell.key not in passed_before
+        return "warning" if absent or never_passed else found.severity
 
     return [
-        _with(cell, [each.model_copy(update={"severity": severity(cell, each)}) for each in cell.findings])
+        _with(cell, [found.model_copy(update={"severity": severity(cell, found)}) for found in cell.findings])
         for cell in cells
     ]
 
 
 def with_severities(cells: Sequence[Cell], severities: Mapping[Any, Severity]) -> list[Cell]:
-    def changed(each: Finding) -> Finding:
-        return each.model_copy(update={"severity": severities.get(each.kind, each.severity)})
+    def changed(found: Finding) -> Finding:
+        return found.model_copy(update={"severity": severities.get(found.kind, found.severity)})
 
     return [_with(cell, list(map(changed, cell.findings))) for cell in cells]
 
 
 def has_error(cell: Cell) -> bool:
-    return any(each.severity == "error" for each in cell.findings)
+    return any(found.severity == "error" for found in cell.findings)
 
 
 def status_of(cells: Sequence[Cell]) -> Literal["passed", "failed"]:
@@ -153,9 +153,9 @@ def summarize(project: str, cells: Sequence[Cell]) -> str:
     lines = [f"{project}: night {status_of(cells)}. {total}: {tally}. {coverage(cells)}."]
     causes: dict[tuple[str, str, str], list[Cell]] = {}
     for cell in cells:
-        for each in cell.findings:
-            if each.severity != "info":
-                causes.setdefault((each.severity, each.kind, each.detail), []).append(cell)
+        for found in cell.findings:
+            if found.severity != "info":
+                causes.setdefault((found.severity, found.kind, found.detail), []).append(cell)
     ranked = sorted(causes, key=lambda cause: (cause[0] != "error", cause[1] in _NO_RESULT))
     for severity, kind, detail in ranked[:_SUMMARY_LINES]:
         first, *others = causes[severity, kind, detail]

@@ -71,10 +71,10 @@ def change(ratio: float | None, ci95: tuple[float, float] | None = None) -> str 
     return f"{ratio - 1:+.1%}{interval}"
 
 
-def layer_change(each: LayerChange) -> str:
-    state = "new " if each.baseline_ms is None else "removed " if each.candidate_ms is None else ""
-    kind = f" ({each.op_type})" if each.op_type and each.op_type not in each.name else ""
-    return f"{state}{each.name}{kind} {'+' if each.change_ms > 0 else ''}{ms(each.change_ms)}"
+def layer_change(layer: LayerChange) -> str:
+    state = "new " if layer.baseline_ms is None else "removed " if layer.candidate_ms is None else ""
+    kind = f" ({layer.op_type})" if layer.op_type and layer.op_type not in layer.name else ""
+    return f"{state}{layer.name}{kind} {'+' if layer.change_ms > 0 else ''}{ms(layer.change_ms)}"
 
 
 def specs(tensors: Sequence[TensorSpec]) -> str:

@@ -23,15 +23,20 @@ _HEADER = ("model", "device", "variant", "id", "state", "why")
 def _rows(history: list[Promotion]) -> list[tuple[str | None, ...]]:
     stack = in_force(history)
     return [
-        (*each.cell.key, each.artifact_id, "baseline" if [each] == stack[-1:] else "", each.reason)
-        for each in history
+        (
+            *promotion.cell.key,
+            promotion.artifact_id,
+            "baseline" if [promotion] == stack[-1:] else "",
+            promotion.reason,
+        )
+        for promotion in history
     ]
 
 
 def _print_history(store: Store, as_json: bool) -> None:
     histories = sorted(Baselines(store).histories(), key=lambda history: history[0].cell.key)
     if as_json:
-        print_json([each.to_dict() for history in histories for each in history])
+        print_json([promotion.to_dict() for history in histories for promotion in history])
     else:
         print_table(_HEADER, [row for history in histories for row in _rows(history)])
 

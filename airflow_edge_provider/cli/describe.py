@@ -168,8 +168,8 @@ def print_record(record: Record, as_json: bool) -> None:
         if isinstance(record, Profile) and record.slowest_layers:
             print_line("")
             rows = [
-                (each.name, each.op_type, each.compute_unit, words.ms(each.ms))
-                for each in record.slowest_layers
+                (layer.name, layer.op_type, layer.compute_unit, words.ms(layer.ms))
+                for layer in record.slowest_layers
             ]
             print_table(("slowest layers", "operator", "unit", "time"), rows)
     for warning in record.warnings:

@@ -30,7 +30,7 @@ def _latest(store: Store, fleets: Sequence[Fleet]) -> Night:
     """A fleet's current failure comes before another's newer pass."""
     for fleet in fleets:
         return store.get(fleet.latest.id, Night)
-    others = [each for each in store.projects() if each != store.project]
+    others = [name for name in store.projects() if name != store.project]
     raise InputError(
         f"project {store.project!r} has no night yet",
         "make one with `edgebench run FLEET.yaml`"

@@ -268,10 +268,12 @@ def random_dataset(
     _check_run(one, one.count, name)
     count = math.ceil(samples / one.count) * one.count
     columns = [
-        column(index, each.spec, "shared", 1, each.item_shape, each.axis)
-        if one.batchable and each.kind != "rows"
-        else column(index, each.spec, "rows" if one.batchable else "runs", count, each.item_shape, each.axis)
-        for index, each in enumerate(one.columns)
+        column(index, first.spec, "shared", 1, first.item_shape, first.axis)
+        if one.batchable and first.kind != "rows"
+        else column(
+            index, first.spec, "rows" if one.batchable else "runs", count, first.item_shape, first.axis
+        )
+        for index, first in enumerate(one.columns)
     ]
     block = Block(columns, count, one.count if one.count > 1 else one.fixed_batch)
     key = json.dumps(["random", 1, seed, count, resolved, [spec.dtype for spec in specs]])
@@ -281,10 +283,10 @@ def random_dataset(
 
 def _run_bytes(block: Block, batch: int) -> int:
     return sum(
-        math.prod(each.item_shape)
-        * (numpy_type(each.spec).itemsize or 32)
-        * (batch if each.kind == "rows" else 1)
-        for each in block.columns
+        math.prod(column.item_shape)
+        * (numpy_type(column.spec).itemsize or 32)
+        * (batch if column.kind == "rows" else 1)
+        for column in block.columns
     )
 
 

@@ -36,7 +36,7 @@ def load_function(text: str) -> Callable[..., Any]:
         raise InputError(cause, _import_remedy(module, error)) from error
     for name in path.split("."):
         if not hasattr(found, name):
-            public = [each for each in dir(found) if not each.startswith("_")]
+            public = [other for other in dir(found) if not other.startswith("_")]
             raise InputError(f"{module} has no {path!r}", nearest(name, public))
         found = getattr(found, name)
     if not callable(found):

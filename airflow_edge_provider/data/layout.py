@@ -101,21 +101,23 @@ def fit_group(group: Group, specs: Sequence[TensorSpec], hints: Hints) -> Block:
 
 def arrange(columns: list[Column], label: str, hints: Hints) -> Block:
     """Decide, over all inputs, which of them are cut into samples."""
-    rows = [each for each in columns if each.kind == "rows"]
-    runs = [each for each in columns if each.kind == "runs"]
+    rows = [column for column in columns if column.kind == "rows"]
+    runs = [column for column in columns if column.kind == "runs"]
     batch = None
-    if rows and all(_fixed(each) is not None for each in rows):
-        batch = _fixed(max(rows, key=lambda each: (each.count != _fixed(each), len(each.item_shape))))
-    batched = [each for each in rows if _fixed(each) == batch]
-    count = max((each.count for each in batched), default=1)
+    if rows and all(_fixed(column) is not None for column in rows):
+        batch = _fixed(max(rows, key=lambda column: (column.count != _fixed(column), len(column.item_shape))))
+    batched = [column for column in rows if _fixed(column) == batch]
+    count = max((column.count for column in batched), default=1)
     # A lone number such as a threshold, stored as [1], goes with every sample.
     batched = [
-        each for each in batched if each.count == count or each.item_shape or _fixed(each) != each.count
+        column
+        for column in batched
+        if column.count == count or column.item_shape or _fixed(column) != column.count
     ]
 
-    uneven = any(each.count != count for each in batched)
-    names = {_dimension(each) for each in batched}
-    stated = any(each.spec.name in hints.stated for each in batched)
+    uneven = any(column.count != count for column in batched)
+    names = {_dimension(column) for column in batched}
+    stated = any(column.spec.name in hints.stated for column in batched)
     if uneven and (batch is not None or len(names) == 1 or stated):
         raise _uneven(batched, label)
     if uneven or batch == 0:  # axes of different names and sizes are no batch
@@ -124,7 +126,7 @@ def arrange(columns: list[Column], label: str, hints: Hints) -> Block:
     def settled(column: Column) -> Column:
         if column.kind != "rows":
             return column
-        if any(column is each for each in batched):
+        if any(column is other for other in batched):
             if not runs:
                 return column
             size = batch or 1
@@ -138,9 +140,9 @@ def arrange(columns: list[Column], label: str, hints: Hints) -> Block:
             raise _wrong_shape(column.spec, tuple(column.run_shape(column.count)), label)
         return column.whole()
 
-    if len({each.count for each in runs}) > 1:
+    if len({column.count for column in runs}) > 1:
         raise _uneven(runs, label)
-    columns = [settled(each) for each in columns]
+    columns = [settled(column) for column in columns]
     if runs or not batched:
         return Block(columns, runs[0].count if runs else 1)
     return Block(columns, count, batch)
@@ -212,7 +214,7 @@ def _wrong_shape(spec: TensorSpec, shape: tuple[int, ...], label: str) -> InputE
 
 
 def _uneven(columns: Sequence[Column], label: str) -> InputError:
-    counts = ", ".join(f"{each.spec.name!r} has {each.count}" for each in columns)
+    counts = ", ".join(f"{column.spec.name!r} has {column.count}" for column in columns)
     return InputError(
         f"the inputs in {label} have different numbers of samples: {counts}",
         "give every input the same samples; if they are not on the first axis, give batch_axes",

@@ -17,7 +17,7 @@ _TIME = re.compile(r"seq|time|token|frame|step|len(gth)?(?![a-z])|^t$", re.IGNOR
 def show(shape: Sequence[Dimension] | None) -> str:
     if shape is None:
         return "any shape"
-    return "[" + ", ".join("?" if each is None else str(each) for each in shape) + "]"
+    return "[" + ", ".join("?" if size is None else str(size) for size in shape) + "]"
 
 
 def fits(shape: Sequence[int], wanted: Sequence[Dimension]) -> bool:

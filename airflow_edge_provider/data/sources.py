@@ -151,7 +151,7 @@ def _named(item: Any) -> Mapping[Any, Any]:
         return item
     # A DataLoader yields [inputs, labels].
     several = isinstance(item, tuple) or (
-        isinstance(item, list) and all(getattr(each, "ndim", 0) for each in item)
+        isinstance(item, list) and all(getattr(part, "ndim", 0) for part in item)
     )
     return {f"arr_{index}": value for index, value in enumerate(item if several else [item])}
 
@@ -160,7 +160,7 @@ def _plain(value: Any, label: str) -> np.ndarray:
     array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
     if array.dtype != object:
         return array
-    if all(isinstance(each, str) for each in array.flat):
+    if all(isinstance(element, str) for element in array.flat):
         return array.astype(str)
     raise InputError(
         f"{label} is a {type(value).__name__}, not an array of numbers or strings",

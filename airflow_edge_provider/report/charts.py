@@ -47,7 +47,7 @@ def _draw(series: Mapping[str, list[Any]], about: str, **options: Any) -> Markup
     )
     drawn = {name: values for name, values in series.items() if values}
     for name, values in drawn.items():
-        dots = any(isinstance(each, dict) for each in values)
+        dots = any(isinstance(value, dict) for value in values)
         size = 3.5 if len(values) < _MANY_NIGHTS else 1.5
         chart.add(name, values, show_dots=dots, dots_size=size, allow_interruptions=True)
     classes = {f"serie-{index}": name for index, name in enumerate(drawn)}
@@ -80,18 +80,19 @@ def _ms(value: float) -> str:
 
 def model_changes(points: Sequence[Point]) -> set[str]:
     """The nights whose model is another than the night before. A rebuild of one source is no change."""
-    known = [(each.night_id, sha) for each in points if (sha := each.source_sha256 or each.sha256)]
+    known = [(point.night_id, sha) for point in points if (sha := point.source_sha256 or point.sha256)]
     return {night_id for (_, before), (night_id, now) in pairwise(known) if now != before}
 
 
 def _date_labels(times: Sequence[float]) -> list[dict[str, Any]]:
     form = "%d %b" if times[-1] - times[0] > 3 * 86400 else "%d %b %H:%M"
     chosen = [times[-1]]
-    for each in reversed(times):
-        if chosen[-1] - each >= (times[-1] - times[0]) / _DATE_LABELS > 0:
-            chosen.append(each)
+    for moment in reversed(times):
+        if chosen[-1] - moment >= (times[-1] - times[0]) / _DATE_LABELS > 0:
+            chosen.append(moment)
     return [
-        {"value": each, "label": datetime.fromtimestamp(each, UTC).strftime(form)} for each in chosen[::-1]
+        {"value": moment, "label": datetime.fromtimestamp(moment, UTC).strftime(form)}
+        for moment in chosen[::-1]
     ]
 
 
@@ -99,11 +100,11 @@ def history(
     points: Sequence[Point], night_id: str, cell: CellKey, links: Links, promoted_at: Sequence[datetime] = ()
 ) -> Markup | None:
     """Latency over the nights, oldest first. Each dot leads to the cell on that night."""
-    medians = [ms for each in points for ms in (each.median_ms, each.baseline_ms) if ms]
+    medians = [ms for point in points for ms in (point.median_ms, point.baseline_ms) if ms]
     if not medians:
         return None
     # One night's wide interval is cut off, rather than flatten a year; and noise never fills the height.
-    ends = [ms for each in points for ms in each.median_ci95 or ()]
+    ends = [ms for point in points for ms in point.median_ci95 or ()]
     low = max(min(medians + ends), min(medians) * 0.6, 0)
     high = min(max(medians + ends), max(medians) * 1.4)
     room = max((high - low) * 0.12, high * 0.04)
@@ -135,13 +136,13 @@ def history(
 
     def rules(marked: Sequence[Point]) -> list[Any]:
         few = marked if len(marked) <= _MOST_RULES else []
-        return [end for each in few for end in upright(each, bottom, top)]
+        return [end for point in few for end in upright(point, bottom, top)]
 
     changed = model_changes(points)
-    model = [each for each in points if each.night_id in changed]
+    model = [point for point in points if point.night_id in changed]
     device = [point for point in points if {"device_changed", "runtime_changed"} & {*point.findings}]
     settings = [point for point in points if "settings_changed" in point.findings]
-    timed = [(each, each.median_ms) for each in points if each.median_ms]
+    timed = [(point, point.median_ms) for point in points if point.median_ms]
     series = {
         "rule model": rules(model),
         "rule device": rules(device),
@@ -149,22 +150,26 @@ def history(
         "rule promoted": [
             end for x in promotions if len(promotions) <= _MOST_RULES for end in ((x, bottom), (x, top), _GAP)
         ],
-        "interval": [end for each in points if each.median_ci95 for end in upright(each, *each.median_ci95)],
-        "baseline": [baseline(each) for each in points],
+        "interval": [
+            end for point in points if point.median_ci95 for end in upright(point, *point.median_ci95)
+        ],
+        "baseline": [baseline(point) for point in points],
         "median": [
-            dot(each, each.median_ms, str(words.ms(each.median_ms))) if each.median_ms else _GAP
-            for each in points
+            dot(point, point.median_ms, str(words.ms(point.median_ms))) if point.median_ms else _GAP
+            for point in points
         ],
         "mark tonight": [
-            dot(each, ms, f"this night, {words.ms(ms)}", "◯")
-            for each, ms in timed
-            if each.night_id == night_id
+            dot(point, ms, f"this night, {words.ms(ms)}", "◯")
+            for point, ms in timed
+            if point.night_id == night_id
         ],
         "mark slower": [
-            dot(each, ms, f"slower, {words.ms(ms)}", "▲") for each, ms in timed if each.verdict == "slower"
+            dot(point, ms, f"slower, {words.ms(ms)}", "▲") for point, ms in timed if point.verdict == "slower"
         ],
-        "mark model": [dot(each, top, "the model changed", "◆") for each in model],
-        "mark device": [dot(each, top - (top - bottom) * 0.06, "the device changed", "■") for each in device],
+        "mark model": [dot(point, top, "the model changed", "◆") for point in model],
+        "mark device": [
+            dot(point, top - (top - bottom) * 0.06, "the device changed", "■") for point in device
+        ],
         "mark settings": [
             dot(point, top - (top - bottom) * 0.12, "the settings changed", "●") for point in settings
         ],
@@ -177,9 +182,9 @@ def history(
             for moment in promoted_at
         ],
         "mark absent": [
-            dot(each, bottom + (top - bottom) * 0.02, each.status, "✕")
-            for each in points
-            if not each.median_ms
+            dot(point, bottom + (top - bottom) * 0.02, point.status, "✕")
+            for point in points
+            if not point.median_ms
         ],
     }
     return _draw(

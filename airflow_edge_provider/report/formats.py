@@ -124,7 +124,7 @@ def _markdown(night: Night) -> str:
         if found := attention.concerns(night.cells, severity):
             lines += ["", f"## {title}", "", *map(_concern_line, found)]
     if night.warnings:
-        lines += ["", *(f"- **warning**: {_md(each)}" for each in night.warnings)]
+        lines += ["", *(f"- **warning**: {_md(warning)}" for warning in night.warnings)]
     if commands := judging.promote_commands(night.cells):
         lines += ["", "If the change is intended:", "", *(f"    {_printable(line)}" for line in commands)]
     rows = [words.CELL_HEADER, ["---"] * len(words.CELL_HEADER), *map(words.cell_row, night.cells)]

@@ -38,9 +38,9 @@ class Measurement(Value):
 def distribution(samples: Sequence[float], baseline: Sequence[float] = ()) -> Distribution | None:
     if not samples:
         return None
-    runs = [sorted(each) for each in (samples, baseline) if each]
-    low = min(each[0] for each in runs)
-    high = max(each[int(_SHOWN_SHARE * len(each))] for each in runs)
+    runs = [sorted(side) for side in (samples, baseline) if side]
+    low = min(side[0] for side in runs)
+    high = max(side[int(_SHOWN_SHARE * len(side))] for side in runs)
     bins = min(_BINS, max(8, len(samples) // 2))
     width = ((high - low) or low / 100 or 1) / bins
 
@@ -58,7 +58,7 @@ def distribution(samples: Sequence[float], baseline: Sequence[float] = ()) -> Di
 
 def _samples(reader: Reader, profile: Profile | None) -> list[float]:
     processes = (reader.json_file(profile, "samples") or {}).get("processes", [])
-    return samples_of([each for each in processes if each.get("blocks")])
+    return samples_of([process for process in processes if process.get("blocks")])
 
 
 def _layers(reader: Reader, profile: Profile | None) -> list[Layer]:
@@ -82,8 +82,8 @@ def _against(profile: Profile, layers: Sequence[Layer], baseline: Sequence[Layer
     before = _scaled(baseline, contrast.baseline_ms)
     after = _scaled(layers, contrast.baseline_ms * contrast.ratio)
     known = {layer.name: layer for layer in [*baseline, *layers]}
-    times = {each.name: (each.baseline_ms, each.candidate_ms) for each in contrast.layer_changes}
-    causes = {each.name: each.op_type for each in contrast.layer_changes}
+    times = {change.name: (change.baseline_ms, change.candidate_ms) for change in contrast.layer_changes}
+    causes = {change.name: change.op_type for change in contrast.layer_changes}
     for name in sorted(after, key=lambda name: -after[name])[:_LAYER_ROWS]:
         times.setdefault(name, (before.get(name), after[name]))
     return [
@@ -114,6 +114,6 @@ def measurement(reader: Reader, profile: Profile) -> Measurement:
         distribution=distribution(_samples(reader, profile), _samples(reader, baseline)),
         layers=_against(profile, layers, before)
         if layers
-        else [LayerRow(**dict(each)) for each in profile.slowest_layers or []],
+        else [LayerRow(**dict(layer)) for layer in profile.slowest_layers or []],
         compared=bool(layers),
     )

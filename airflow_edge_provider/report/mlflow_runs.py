@@ -39,7 +39,7 @@ _TAG_CHARS = 5000
 def log_nights(store: Store, night: Night, experiment: str) -> None:
     """Log this night, and then those that the server missed while it was down."""
     key = cache_key("mlflow-pending", experiment, night.dag_id)
-    missed = [each for each in (store.recall(key) or {}).get("nights", []) if each != night.id]
+    missed = [night_id for night_id in (store.recall(key) or {}).get("nights", []) if night_id != night.id]
     pending = [night.id, *missed]
     while True:
         store.remember(key, {"nights": pending})

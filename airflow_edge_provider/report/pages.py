@@ -77,7 +77,7 @@ def _pairs(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, s
         label = prefix + _label(str(key))
         if isinstance(value, Mapping):
             yield from _pairs(value, f"{label}: ")
-        elif isinstance(value, list) and any(isinstance(each, Mapping) for each in value):
+        elif isinstance(value, list) and any(isinstance(item, Mapping) for item in value):
             yield label, f"{len(value)} in the record's JSON"
         elif value is not None and value not in ("", []):
             shown = (

@@ -171,7 +171,7 @@ class Store:
             raise InputError(f"unknown kind {kind!r}", nearest(kind, KINDS))
         wanted = {key: value for key, value in equal.items() if value is not None}
         changes = self._tag_changes()
-        indexes = [self.index(each).rows() for each in ([kind] if kind else KINDS)]
+        indexes = [self.index(name).rows() for name in ([kind] if kind else KINDS)]
         for row in heapq.merge(*indexes, key=lambda row: age_key(row["id"]), reverse=True):
             if all(row.get(key) == value for key, value in wanted.items()):
                 current = _retag(row.get("tags", {}), changes.get(row["id"], {}))

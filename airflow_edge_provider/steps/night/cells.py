@@ -102,7 +102,7 @@ class _Run:
         except _CELL_ERRORS as error:
             built, baseline = None, _Baseline(problem=f"it could not be built again: {error.cause}")
         if isinstance(built, Plan):
-            known = [each.to_dict() for each in found]
+            known = [baseline.to_dict() for baseline in found]
             return Plan.join({"build": built}, stage="rebuild", baselines=known, pinned=pinned.id)
         if isinstance(built, Artifact):
             promotion = self._promotion(len(found))
@@ -112,7 +112,7 @@ class _Run:
         return self.find_baselines([*found, baseline])
 
     def read_rebuild(self, notes: dict[str, Any], result: JobResult) -> Plan:
-        found = [_Baseline(**each) for each in notes["baselines"]]
+        found = [_Baseline(**baseline) for baseline in notes["baselines"]]
         pinned = self._work.get(notes["pinned"], Artifact)
         return self._rebuild(
             found, pinned, lambda step: step.read(self._work, self._device, *part(notes, result, "build"))
@@ -131,7 +131,7 @@ class _Run:
             str(index): self._cells[index].fail(error, None).to_dict() for index, error in errors.items()
         }
         return Plan.join(
-            parts, stage="measure", baselines=[each.to_dict() for each in baselines], refused=refused
+            parts, stage="measure", baselines=[baseline.to_dict() for baseline in baselines], refused=refused
         )
 
     def _read_cell(self, index: int, notes: dict[str, Any], result: JobResult) -> Cell:
@@ -168,7 +168,7 @@ class _Run:
         return work.profile_step(self._artifact(cell.baseline_id) or work.artifact, layers=False)
 
     def read_confirm(self, notes: dict[str, Any], result: JobResult) -> Cells:
-        cells = [Cell.model_validate(each) for each in notes["cells"]]
+        cells = [Cell.model_validate(baseline) for baseline in notes["cells"]]
         second_ms = {}
         for key in notes["parts"]:
             try:
