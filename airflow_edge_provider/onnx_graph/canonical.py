@@ -70,14 +70,14 @@ def renumber(model: ModelProto, names: Mapping[str, str]) -> None:
             stem = own or node.op_type
             counts[stem] += 1
             node.name = stem if counts[stem] == 1 else f"{stem}__{counts[stem]}"
-            node.input[:] = [renamed(each) for each in node.input]
-            node.attribute.sort(key=lambda each: each.name)
+            node.input[:] = [renamed(name) for name in node.input]
+            node.attribute.sort(key=lambda attribute: attribute.name)
             for attribute in node.attribute:
                 if attribute.HasField("g"):
                     visit(attribute.g)
                 elif attribute.HasField("t"):
                     attribute.t.ClearField("name")
-            node.output[:] = [renamed(each) for each in node.output]
+            node.output[:] = [renamed(name) for name in node.output]
         del graph.node[:]
         graph.node.extend(nodes)
         graph.ClearField("value_info")
@@ -88,7 +88,7 @@ def renumber(model: ModelProto, names: Mapping[str, str]) -> None:
                 graph.initializer[index].name = values[graph.initializer[index].name]
             else:
                 del graph.initializer[index]
-        graph.initializer.sort(key=lambda each: each.name)
+        graph.initializer.sort(key=lambda tensor: tensor.name)
         for value in (*graph.input, *graph.output):
             for dimension in value.type.tensor_type.shape.dim:
                 if dimension.dim_param.startswith("unk__"):
@@ -101,7 +101,7 @@ def _in_dependency_order(graph: GraphProto) -> list[NodeProto]:
     nodes = list(graph.node)
     makers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
     ordered, seen = [], set()
-    stack = [(makers[each.name], False) for each in reversed(graph.output) if each.name in makers]
+    stack = [(makers[value.name], False) for value in reversed(graph.output) if value.name in makers]
     while stack:
         index, ready = stack.pop()
         if ready:
@@ -115,6 +115,6 @@ def _in_dependency_order(graph: GraphProto) -> list[NodeProto]:
 
 def _reads(node: NodeProto) -> list[str]:
     """A node's inputs, and the outer values that its bodies use."""
-    bodies = [each.g for each in node.attribute if each.HasField("g")]
-    inner = [name for body in bodies for each in _in_dependency_order(body) for name in _reads(each)]
-    return [*node.input, *inner, *(each.name for body in bodies for each in body.output)]
+    bodies = [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+    inner = [name for body in bodies for inside in _in_dependency_order(body) for name in _reads(inside)]
+    return [*node.input, *inner, *(value.name for body in bodies for value in body.output)]

@@ -96,7 +96,7 @@ def load_graph(path: Path) -> ModelProto:
 
 def opset_of(model: ModelProto) -> int | None:
     """The version of the standard operator set; ``None`` for a model of other domains alone."""
-    return next((each.version for each in model.opset_import if each.domain in DEFAULT_DOMAINS), None)
+    return next((entry.version for entry in model.opset_import if entry.domain in DEFAULT_DOMAINS), None)
 
 
 def all_graphs(model: ModelProto) -> Iterator[GraphProto]:
@@ -145,7 +145,9 @@ def domains(model: ModelProto) -> set[str]:
 
 def parameter_count(model: ModelProto) -> int:
     """Stored numbers, without the int64 tensors that hold shapes and axes."""
-    return sum(math.prod(each.dims) for each in all_tensors(model) if each.data_type != TensorProto.INT64)
+    return sum(
+        math.prod(tensor.dims) for tensor in all_tensors(model) if tensor.data_type != TensorProto.INT64
+    )
 
 
 def _subgraphs(nodes: Iterable[NodeProto]) -> Iterator[GraphProto]:
@@ -158,8 +160,8 @@ def _subgraphs(nodes: Iterable[NodeProto]) -> Iterator[GraphProto]:
 
 def _names_are_text(model: ModelProto) -> bool:
     """Protobuf hands over a damaged string as bytes."""
-    names = [each.name for each in (*model.graph.input, *model.graph.output)]
-    names += [each.domain for each in model.opset_import]
+    names = [value.name for value in (*model.graph.input, *model.graph.output)]
+    names += [entry.domain for entry in model.opset_import]
     names += [name for node in all_nodes(model) for name in (node.op_type, node.domain)]
     return all(isinstance(name, str) for name in names)
 
@@ -184,7 +186,7 @@ def _spec(value: ValueInfoProto) -> TensorSpec:
             name=value.name, dtype="map" if kind.HasField("map_type") else "sequence", shape=None
         )
     tensor = kind.tensor_type
-    shape = [_dimension(each) for each in tensor.shape.dim] if tensor.HasField("shape") else None
+    shape = [_dimension(dimension) for dimension in tensor.shape.dim] if tensor.HasField("shape") else None
     return TensorSpec(name=value.name, dtype=_dtype(tensor.elem_type), shape=shape)
 
 
@@ -237,7 +239,7 @@ def _precision(model: ModelProto, operators: Counter[str]) -> str:
     sizes: Counter[int] = Counter()
     for tensor in all_tensors(model):
         sizes[tensor.data_type] += math.prod(tensor.dims)
-    sizes.update(each.type.tensor_type.elem_type for each in model.graph.input)
+    sizes.update(value.type.tensor_type.elem_type for value in model.graph.input)
     return "fp16" if sizes[TensorProto.FLOAT16] > sizes[TensorProto.FLOAT] else "fp32"
 
 
@@ -253,14 +255,14 @@ def _companions(model: ModelProto, path: Path) -> list[str]:
         remedy = "save the model again with its weights in its own folder"
         if not name.parts or name.is_absolute() or ".." in name.parts or set(location) & {"\\", "\0"}:
             raise InputError(f"{path.name} keeps weights outside its own folder, at {location!r}", remedy)
-        if not all(each.isdecimal() for each in numbers):
+        if not all(number.isdecimal() for number in numbers):
             raise InputError(f"{path.name} gives no valid place for the weight {tensor.name!r}", remedy)
         ends[str(name)] = max(ends.get(str(name), 0), sum(map(int, numbers)))
-    for each, end in ends.items():
-        file = path.parent / each
+    for location, end in ends.items():
+        file = path.parent / location
         if file.is_file() and file.stat().st_size < end:
             raise InputError(
-                f"{each}, the external weights of {path.name}, is truncated: "
+                f"{location}, the external weights of {path.name}, is truncated: "
                 f"it has {file.stat().st_size} of {end} bytes",
                 "copy or export the model again, with its weights",
             )

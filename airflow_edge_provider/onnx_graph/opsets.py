@@ -24,8 +24,8 @@ def with_opset(model: ModelProto, opset: int) -> ModelProto:
     if present is None or present == opset:
         return model
     if model.ir_version < 4:
-        weights = {each.name for each in model.graph.initializer}
-        inputs = [each for each in model.graph.input if each.name not in weights]
+        weights = {tensor.name for tensor in model.graph.initializer}
+        inputs = [value for value in model.graph.input if value.name not in weights]
         del model.graph.input[:]
         model.graph.input.extend(inputs)
         model.ir_version = 4
@@ -65,7 +65,7 @@ def _converted(model: ModelProto, opset: int) -> ModelProto:
 
 def _from_18_to_17(model: ModelProto) -> ModelProto:
     """onnx's converter lacks most of this step, and PyTorch's current exporter writes nothing below 18."""
-    constants = {each.name: each for graph in all_graphs(model) for each in graph.initializer}
+    constants = {tensor.name: tensor for graph in all_graphs(model) for tensor in graph.initializer}
     for node in all_nodes(model):
         if node.op_type == "Constant" and node.attribute[0].name in ("value", "value_ints"):
             value = node.attribute[0]
@@ -75,13 +75,13 @@ def _from_18_to_17(model: ModelProto) -> ModelProto:
         if node.domain in DEFAULT_DOMAINS and not _lower_node(node, constants):
             raise RuntimeError(f"{node.op_type} (node {node.name!r}) uses what opset 18 added")
     read = {name for node in all_nodes(model) for name in node.input}
-    read |= {each.name for graph in all_graphs(model) for each in (*graph.input, *graph.output)}
+    read |= {value.name for graph in all_graphs(model) for value in (*graph.input, *graph.output)}
     for index in reversed(range(len(model.graph.initializer))):
         if model.graph.initializer[index].name not in read:
             del model.graph.initializer[index]
-    for each in model.opset_import:
-        if each.domain in DEFAULT_DOMAINS:
-            each.version = 17
+    for entry in model.opset_import:
+        if entry.domain in DEFAULT_DOMAINS:
+            entry.version = 17
     return model
 
 
@@ -90,7 +90,7 @@ def _lower_node(node: NodeProto, constants: Mapping[str, TensorProto]) -> bool:
         return True
     if not onnx.defs.has(node.op_type, 17):
         return False
-    attributes = {each.name: helper.get_attribute_value(each) for each in node.attribute}
+    attributes = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
     if node.op_type.startswith("Reduce"):
         axes = node.input[1] if len(node.input) > 1 else ""
         if axes and axes not in constants:
@@ -115,5 +115,5 @@ def _lower_node(node: NodeProto, constants: Mapping[str, TensorProto]) -> bool:
         return False
     older = onnx.defs.get_schema(node.op_type, 17)
     del node.attribute[:]
-    node.attribute.extend(helper.make_attribute(*each) for each in attributes.items())
+    node.attribute.extend(helper.make_attribute(*pair) for pair in attributes.items())
     return set(attributes) <= set(older.attributes) and len(node.input) <= older.max_input

@@ -50,7 +50,7 @@ def save(model: ModelProto, path: Path, *, external_weights: bool = False) -> No
 def make_portable(model: ModelProto) -> None:
     """Drop what makes old runtimes refuse a model that they could run: unused imports, a new IR version."""
     used = domains(model) | {"ai.onnx"}
-    imports = {each.domain or "ai.onnx": each.version for each in model.opset_import}
+    imports = {entry.domain or "ai.onnx": entry.version for entry in model.opset_import}
     del model.opset_import[:]
     for domain in sorted(used & set(imports)):
         model.opset_import.add(domain="" if domain == "ai.onnx" else domain, version=imports[domain])
@@ -83,5 +83,5 @@ def _element_types(model: ModelProto) -> Iterator[int]:
     yield from (tensor.data_type for tensor in all_tensors(model))
     for graph in all_graphs(model):
         yield from (
-            each.type.tensor_type.elem_type for each in (*graph.input, *graph.output, *graph.value_info)
+            value.type.tensor_type.elem_type for value in (*graph.input, *graph.output, *graph.value_info)
         )

@@ -129,7 +129,7 @@ def check_model(
     pairs = []
     for case in cases:
         where = " at a second size, " + ", ".join(
-            f"{name} {show(each)}" for name, each in case.shapes.items()
+            f"{name} {show(shape)}" for name, shape in case.shapes.items()
         )
         fixed = "fix those axes with dynamic_axes, or keep Python numbers out of the model's size arithmetic"
         try:

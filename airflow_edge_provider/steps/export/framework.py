@@ -106,7 +106,7 @@ class _Model:
             else:
                 loaded = exporter.call("load_file", kind=source.kind, path=str(source.path))
         self.about = {"framework": loaded["framework"], "version": loaded["version"]}
-        specs = None if loaded["specs"] is None else [TensorSpec(**each) for each in loaded["specs"]]
+        specs = None if loaded["specs"] is None else [TensorSpec(**spec) for spec in loaded["specs"]]
         own = Signature(specs, loaded["example"], loaded["parameters"], loaded["frozen"])
         names = _chosen(own.names, step.input_names, "input") if own.names else []
         renamed = dict(zip(own.names, names, strict=True))
@@ -149,7 +149,7 @@ class _Model:
         self, method: str, path: Path, case: Case, layout: list[TensorSpec], opset: int
     ) -> dict[str, str]:
         axes = {
-            spec.name: [each if isinstance(each, str) else None for each in spec.shape or ()]
+            spec.name: [size if isinstance(size, str) else None for size in spec.shape or ()]
             for spec in layout
         }
         arguments = {"feed": self._own(case.feed), "axes": axes, "outputs": list(case.expected)}
@@ -181,7 +181,9 @@ def _cases(model: _Model, examples: Examples) -> list[Case]:
     if examples.sha256 is None:
         feed = with_random_floats(examples.feeds[0])
         expected = model.try_run(feed)
-        if expected and all(np.isfinite(each).all() for each in expected.values() if each.dtype.kind == "f"):
+        if expected and all(
+            np.isfinite(array).all() for array in expected.values() if array.dtype.kind == "f"
+        ):
             cases.append(Case(feed, expected))
     return cases
 
@@ -227,7 +229,7 @@ def _first_that_passes(
             }
             return path, facts, {"accuracy": accuracy, "warnings": warnings, "details": details}
     # A wrong result says more than another exporter's refusal.
-    raise next((each for each in failures.values() if isinstance(each, RejectedError)), _all_of(failures))
+    raise next((error for error in failures.values() if isinstance(error, RejectedError)), _all_of(failures))
 
 
 def _changes_batch(case: Case, example: Case, layout: list[TensorSpec]) -> bool:
@@ -240,7 +242,7 @@ def _changes_batch(case: Case, example: Case, layout: list[TensorSpec]) -> bool:
 
 def _all_of(failures: dict[str, EdgebenchError]) -> InputError:
     errors = list(failures.values())
-    return InputError("\n".join(dict.fromkeys(each.cause for each in errors)), errors[-1].remedy)
+    return InputError("\n".join(dict.fromkeys(error.cause for error in errors)), errors[-1].remedy)
 
 
 def _export(

@@ -57,9 +57,7 @@ def choose_examples(work: Workspace, step: ExportStep, signature: Signature) -> 
     name, place = data_name(step.inputs), locate(work, step.inputs)
     names = signature.names or step.input_names or list(step.shapes)
     if not names and isinstance(place, Path):
-        names = [
-            each for each in signature.parameters if each != LABELS and (place / f"{each}.npy").is_file()
-        ]
+        names = [key for key in signature.parameters if key != LABELS and (place / f"{key}.npy").is_file()]
     contents = read_source(place, work.folder(), name, names)
     specs = signature.specs or _guess_specs(contents, step, signature)
     check_shapes(specs, step.shapes)
@@ -93,7 +91,7 @@ def _at_batch_of(example: np.ndarray, spec: TensorSpec, hints: Hints) -> list[Di
 def _made_up(step: ExportStep, signature: Signature) -> Feed:
     if signature.example is not None:
         specs = signature.specs or [
-            _spec(name, each.dtype, [None] * each.ndim) for name, each in signature.example.items()
+            _spec(name, array.dtype, [None] * array.ndim) for name, array in signature.example.items()
         ]
         check_shapes(specs, step.shapes)
         if set(signature.example) != {spec.name for spec in specs}:
@@ -148,7 +146,7 @@ def _guess_specs(contents: Contents, step: ExportStep, signature: Signature) -> 
         hint = step.shapes.get(name, None if example is None else example.shape)
         shapes = [group.arrays[key].shape for group in contents.groups if key in group.arrays]
         if hint is not None:  # the rank is known, so a missing or an extra first axis shows
-            shapes = [((1,) * len(hint) + each)[len(each) :] for each in shapes]
+            shapes = [((1,) * len(hint) + dims)[len(dims) :] for dims in shapes]
         shape: list[Dimension] = [
             sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=False)
         ]

@@ -156,7 +156,7 @@ def _check(
     tolerance = default_tolerance(facts.precision) if step.tolerance is None else step.tolerance
     feeds = [data.example(), *data.batches()[1:MAX_CHECK_RUNS]]
     try:
-        cases = [Case(*each) for each in zip(feeds, run_batches(source, feeds, custom_ops), strict=True)]
+        cases = [Case(*pair) for pair in zip(feeds, run_batches(source, feeds, custom_ops), strict=True)]
     except EdgebenchError as error:
         cause = f"the model does not run on {data.name} {error.cause}"
         if strict:

@@ -93,8 +93,8 @@ def exporter_process(python: str | None, scratch: Path) -> Iterator[ExporterClie
 def search_path() -> list[str]:
     """Where the user's own modules may lie, such as the DAG folder; not this environment's packages."""
     ours = [*site.getsitepackages(), site.getusersitepackages(), os.path.dirname(os.__file__)]
-    paths = [os.path.abspath(each) for each in (*sys.path, "")]
-    return [each for each in paths if not any(Path(each).is_relative_to(root) for root in ours)]
+    paths = [os.path.abspath(path) for path in (*sys.path, "")]
+    return [path for path in paths if not any(Path(path).is_relative_to(root) for root in ours)]
 
 
 def _start(program: str, requests_fd: int, replies_fd: int, log_path: Path) -> subprocess.Popen:

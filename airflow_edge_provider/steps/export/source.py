@@ -43,7 +43,7 @@ class ModelSource:
         """``None`` for code, which may build anything."""
         if self.path is None:
             return None
-        return blob_hash([(str(each.relative_to(self.path)), file_hash(each)) for each in _files(self.path)])
+        return blob_hash([(str(file.relative_to(self.path)), file_hash(file)) for file in _files(self.path)])
 
 
 def identify(work: Workspace, step: ExportStep) -> ModelSource:
@@ -94,15 +94,15 @@ def _code_name(function: str, fallback: str) -> str:
 
 
 def _files(path: Path) -> list[Path]:
-    return sorted(each for each in path.rglob("*") if each.is_file()) if path.is_dir() else [path]
+    return sorted(file for file in path.rglob("*") if file.is_file()) if path.is_dir() else [path]
 
 
 def _check_size(path: Path, label: str, *, archive: bool) -> None:
-    size = sum(each.stat().st_size for each in _files(path))
+    size = sum(file.stat().st_size for file in _files(path))
     if archive and size <= MAX_SOURCE_BYTES:
         try:
             with zipfile.ZipFile(path) as members:
-                size = sum(each.file_size for each in members.infolist())
+                size = sum(member.file_size for member in members.infolist())
         except (zipfile.BadZipFile, OSError) as error:
             state = f"truncated, or not a {path.suffix} file" if size else "empty"
             raise InputError(f"{label} is {state}", "copy or save the model again") from error

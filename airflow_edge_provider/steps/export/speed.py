@@ -36,7 +36,7 @@ def compare_speed(
         for side in (0, 1) if number % 2 else (1, 0):
             time.sleep(_PAUSE_S)
             medians[side].append(statistics.median(sides[side](_BLOCK_S)))
-    source, runtime = (each[1:] for each in medians)  # the first round is the warm-up
+    source, runtime = (rounds[1:] for rounds in medians)  # the first round is the warm-up
     source_ms, runtime_ms = statistics.median(source), statistics.median(runtime)
     ratios = [slow / fast for slow, fast in zip(source, runtime, strict=True)]
     speed = {
@@ -51,4 +51,4 @@ def compare_speed(
         "Source %(source_fps).1f runs/s, ONNX Runtime %(onnxruntime_fps).1f runs/s: speed-up %(speedup).2f",
         speed,
     )
-    return speed, [f"the speed comparison is unreliable: {each}" for each in troubles]
+    return speed, [f"the speed comparison is unreliable: {trouble}" for trouble in troubles]

@@ -86,7 +86,7 @@ def _apart(calibration: Dataset, validation: Dataset | None) -> QuantizeData:
         if not shared:
             return QuantizeData(calibration, validation, True, [])
         own_calibration, own_validation = (
-            [index for index, each in enumerate(side) if each not in shared] for side in (ours, theirs)
+            [index for index, sample in enumerate(side) if sample not in shared] for side in (ours, theirs)
         )
         notice = f"{len(shared)} samples are in both the calibration and the validation data"
         if len(own_calibration) >= max(len(own_validation), 1) or 2 * len(own_calibration) >= len(ours):
@@ -104,7 +104,7 @@ def _apart(calibration: Dataset, validation: Dataset | None) -> QuantizeData:
     # Shuffled, because data is often sorted by class. Copies of a sample stay on one side.
     held = {distinct[index] for index in np.random.default_rng(0).permutation(len(distinct))[::2]}
     kept, held_out = (
-        [index for index, each in enumerate(ours) if (each in held) == side] for side in (False, True)
+        [index for index, sample in enumerate(ours) if (sample in held) == side] for side in (False, True)
     )
     halves = calibration.subset(kept), calibration.subset(held_out)
     return QuantizeData(*halves, True, warnings, None if validation else held_out)

@@ -92,7 +92,7 @@ class Search:
         if not self._passed():
             gate = self.bench.gate
             return min(
-                self.trials, key=lambda each: (shortfall(each.accuracy, gate), noise_of(each.accuracy))
+                self.trials, key=lambda trial: (shortfall(trial.accuracy, gate), noise_of(trial.accuracy))
             )
         top = self._top_speed()
         fastest = [trial for trial in self._passed() if self.bench.time(trial) * _SAME_SPEED >= top]
@@ -178,7 +178,7 @@ class Search:
 
         def enough(count: int, factor: float) -> int:
             counts = range(count + 1, len(order))
-            return next((each for each in counts if left[each] * factor <= left[count]), len(order) - 1)
+            return next((more for more in counts if left[more] * factor <= left[count]), len(order) - 1)
 
         failing, count = 0, 0
         trial: Trial | None = base

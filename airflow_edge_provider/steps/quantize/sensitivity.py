@@ -65,7 +65,7 @@ def layer_noise(
         known = quantizer.ranges([*layers, *ends.values()], recipe.calibration_method)
         ranges = {name: known[name] for name in used}
 
-    stored = {each.name: each for each in model.graph.initializer}
+    stored = {tensor.name: tensor for tensor in model.graph.initializer}
     readers = Counter(name for node in model.graph.node for name in node.input)
     biases = {
         node.name: node.input[2]
@@ -90,7 +90,7 @@ def layer_noise(
 
 def layer_work(model: ModelProto, layers: Iterable[NodeProto]) -> dict[str, float]:
     """Multiplications per sample, as far as the shapes are known: what keeping a layer in float costs."""
-    sizes = {each.name: math.prod(each.dims) for each in model.graph.initializer}
+    sizes = {tensor.name: math.prod(tensor.dims) for tensor in model.graph.initializer}
     shapes = {
         value.name: value.type.tensor_type.shape.dim
         for value in [*model.graph.value_info, *model.graph.output]
@@ -99,7 +99,9 @@ def layer_work(model: ModelProto, layers: Iterable[NodeProto]) -> dict[str, floa
     for node in layers:
         shape = list(shapes.get(node.output[0], []))
         positions = shape[2:] if node.op_type == "Conv" else shape[1:-1]
-        work[node.name] = float(sizes[node.input[1]] * math.prod(each.dim_value or 1 for each in positions))
+        work[node.name] = float(
+            sizes[node.input[1]] * math.prod(dimension.dim_value or 1 for dimension in positions)
+        )
     return work
 
 
@@ -122,7 +124,7 @@ class Switchboard:
             rewired = NodeProto()
             rewired.CopyFrom(node)
             rewired.input[:] = [f"{name}/switched" if name in ranges else name for name in node.input]
-            nodes += [rewired, *(each for name in node.output for each in _switch(name, ranges))]
+            nodes += [rewired, *(added for name in node.output for added in _switch(name, ranges))]
         del graph.node[:]
         graph.node.extend(nodes)
         for value in graph.output:
@@ -131,9 +133,9 @@ class Switchboard:
         # An initializer that is also an input is a default, which a run may override.
         replaceable = {*weights, *(f"{name}/on" for name in ranges)}
         graph.input.extend(
-            helper.make_tensor_value_info(each.name, each.data_type, each.dims)
-            for each in graph.initializer
-            if each.name in replaceable
+            helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+            for tensor in graph.initializer
+            if tensor.name in replaceable
         )
         self._session = open_session(model.SerializeToString(), custom_ops=custom_ops)
         self._outputs = [value.name for value in graph.output if value.type.HasField("tensor_type")]
@@ -148,7 +150,9 @@ def _switch(tensor: str, ranges: Mapping[str, Range | None]) -> list[NodeProto]:
     if tensor not in ranges:
         return []
     make = helper.make_node
-    codes, scale, zero, coarse, plain = (f"{tensor}/{each}" for each in ("q", "scale", "zero", "dq", "plain"))
+    codes, scale, zero, coarse, plain = (
+        f"{tensor}/{suffix}" for suffix in ("q", "scale", "zero", "dq", "plain")
+    )
     if (limits := ranges[tensor]) is None:
         steps, constants = [make("DynamicQuantizeLinear", [tensor], [codes, scale, zero])], []
     else:

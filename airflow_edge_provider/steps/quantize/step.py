@@ -234,7 +234,7 @@ class _Build:
 
     @cached_property
     def _data_hashes(self) -> list[Any]:
-        return [each and self._hash(each) for each in (self.step.calibration, self.step.validation)]
+        return [source and self._hash(source) for source in (self.step.calibration, self.step.validation)]
 
     def _hash(self, source: str) -> Any:
         """A file is known by its bytes, so that a cache hit needs no numpy."""
@@ -409,6 +409,6 @@ def _rejection(
     )
     if worst := details["worst_layers"][:5]:
         cause += ". Worst layers, with their share of the error: "
-        cause += ", ".join(f"{each['name']} ({each['share']:.0%})" for each in worst)
+        cause += ", ".join(f"{layer['name']} ({layer['share']:.0%})" for layer in worst)
     more = "the search ran out of time: raise time_budget_s" if details["out_of_time"] else "keep FP32"
     return RejectedError(cause, f"{more}, give more typical calibration data, {lower}")

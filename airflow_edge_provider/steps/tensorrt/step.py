@@ -120,7 +120,7 @@ class TensorrtStep(Step, DataOptions, AccuracyOptions):
             gpu_fallback=self.gpu_fallback,
             extra=self.trtexec_args,
         )
-        plugins = [_take_plugin(work, each) for each in self.plugins]
+        plugins = [_take_plugin(work, location) for location in self.plugins]
         hints = hints_for(source, self.batch_axes)
         # Unusable validation data is refused now, not after an hour's build.
         data = self._validation_data(work, inputs, ranges, hints)
@@ -162,7 +162,7 @@ class TensorrtStep(Step, DataOptions, AccuracyOptions):
             return self._check(work, device, build, engine)
         files = [("--onnx", graph_file(work, prepared, install.version))]
         files += [("--calib", prepared.cache)] if prepared.cache else []
-        files += [(commands.plugin_flag(install.version), each) for each in plugins]
+        files += [(commands.plugin_flag(install.version), plugin) for plugin in plugins]
         args = {
             "trtexec": install.path,
             "version": install.target.version,
@@ -256,9 +256,9 @@ class TensorrtStep(Step, DataOptions, AccuracyOptions):
             "calibration_cache": work.uri(prepared.cache) if prepared.cache else None,
             # For a later version that reads no cache.
             "calibration": data_name(self.calibration) if prepared.cache and self.calibration else None,
-            "plugins": [work.uri(each) for each in plugins],
+            "plugins": [work.uri(plugin) for plugin in plugins],
         }
-        files = {f"plugin_{index}": each for index, each in enumerate(plugins)}
+        files = {f"plugin_{index}": plugin for index, plugin in enumerate(plugins)}
         return {
             "parents": [prepared.model.id],
             "device": info,
@@ -278,7 +278,7 @@ class TensorrtStep(Step, DataOptions, AccuracyOptions):
         folder, fields = outcome.folder, build.fields
         # The engine does not load without its plugins, so they travel with it.
         companions = [
-            f"{PLUGIN_FOLDER}/{index}-{each.parts[0].name}" for index, each in enumerate(build.plugins)
+            f"{PLUGIN_FOLDER}/{index}-{plugin.parts[0].name}" for index, plugin in enumerate(build.plugins)
         ]
         for name, blob in zip(companions, build.plugins, strict=True):
             (folder / PLUGIN_FOLDER).mkdir(exist_ok=True)

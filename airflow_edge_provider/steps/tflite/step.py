@@ -195,7 +195,7 @@ class TfliteStep(Step, DataOptions, AccuracyOptions):
         def check(path: Path) -> Accuracy:
             names = [[spec.name for spec in side] for side in (specs, source.output_specs)]
             converter.call("run", path, *names, samples, got)
-            reference, candidate = (data.trim(Batches(each)) for each in (expected, got))
+            reference, candidate = (data.trim(Batches(file)) for file in (expected, got))
             accuracy = compare_outputs(
                 reference, candidate, gate, labels=data.labels, verified=not data.synthetic
             )

@@ -115,7 +115,7 @@ def to_int8(source: str, calibration: str, recipe: str, target: str) -> None:
         ("outputs", interpreter.get_output_details()),
     ):
         rewrite.set_interface(
-            model, side, getattr(model.subgraphs[0], side), [each["name"] for each in details]
+            model, side, getattr(model.subgraphs[0], side), [tensor["name"] for tensor in details]
         )
     rewrite.save(model, Path(target))
 
@@ -126,7 +126,7 @@ def _ranges(tool: Any, interpreter: Any, calibration: str) -> dict[str, Any]:
     from ai_edge_quantizer.utils.calibration_utils import min_max_update
 
     signature = next(iter(interpreter.get_signature_list()))
-    dtypes = {each["name"]: each["dtype"] for each in interpreter.get_input_details()}
+    dtypes = {tensor["name"]: tensor["dtype"] for tensor in interpreter.get_input_details()}
     ranges: dict[str, Any] = {}
     for feed in Batches(Path(calibration)):
         sample = {name: feed[name].astype(dtype) for name, dtype in dtypes.items()}

@@ -53,7 +53,7 @@ class Exporter:
         return self._take(tensorflow.saved_model.load(path))
 
     def load_function(self, name: str, search_path: list[str]) -> dict[str, Any]:
-        sys.path += [each for each in search_path if each not in sys.path]
+        sys.path += [folder for folder in search_path if folder not in sys.path]
         # A function may import its framework only when it is called, which is too late to seed it.
         if importlib.util.find_spec("torch") and not importlib.util.find_spec("tensorflow"):
             importlib.import_module("torch")

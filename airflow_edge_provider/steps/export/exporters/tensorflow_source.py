@@ -29,15 +29,15 @@ class TensorFlowSource(Source):
             self._structure = structure
             names = sorted(structure) if isinstance(structure, Mapping) else None
             flat = tf.nest.flatten(structure)
-            names = names if names and len(names) == len(flat) else [each.name for each in flat]
-            self.specs = [_spec(name, each) for name, each in zip(names, flat, strict=True)]
+            names = names if names and len(names) == len(flat) else [spec.name for spec in flat]
+            self.specs = [_spec(name, spec) for name, spec in zip(names, flat, strict=True)]
         else:
             self.parameters = parameter_names(
                 getattr(model, "call", None) or getattr(model, "python_function", model)
             )
             if declared := getattr(model, "input_signature", None):
-                names = [each.name or self.parameters[index] for index, each in enumerate(declared)]
-                self.specs = [_spec(name, each) for name, each in zip(names, declared, strict=True)]
+                names = [spec.name or self.parameters[index] for index, spec in enumerate(declared)]
+                self.specs = [_spec(name, spec) for name, spec in zip(names, declared, strict=True)]
         if example is not None:
             self._take_example(example)
 
@@ -45,9 +45,9 @@ class TensorFlowSource(Source):
         return ["tf2onnx"]
 
     def prepare(self, feed: Feed) -> Callable[[], Any]:
-        names, tensors = tuple(feed), [tf.constant(each) for each in feed.values()]
+        names, tensors = tuple(feed), [tf.constant(array) for array in feed.values()]
         # As a graph, which is how TensorFlow serves a model; eager calls would flatter ONNX Runtime.
-        function = self._compiled.setdefault(names, tf.function(lambda *each: self._call(names, each)))
+        function = self._compiled.setdefault(names, tf.function(lambda *inputs: self._call(names, inputs)))
         return lambda: function(*tensors)
 
     def outputs(self, feed: Feed) -> list[tuple[str, np.ndarray]]:
@@ -96,15 +96,15 @@ class TensorFlowSource(Source):
     def _take_example(self, example: Any) -> None:
         if not isinstance(example, Mapping):
             values = list(example) if isinstance(example, (tuple, list)) else [example]
-            names = [each["name"] for each in self.specs or ()] or list(self.parameters)
+            names = [spec["name"] for spec in self.specs or ()] or list(self.parameters)
             if len(names) != len(values):
                 names = ["input"] if len(values) == 1 else [f"input_{index}" for index in range(len(values))]
             example = dict(zip(names, values, strict=True))
         self.example = {name: _array(value) for name, value in example.items()}
         if self.specs is None:
             self.example = {
-                name: each.astype(np.float32) if each.dtype == np.float64 else each
-                for name, each in self.example.items()
+                name: array.astype(np.float32) if array.dtype == np.float64 else array
+                for name, array in self.example.items()
             }
 
 
@@ -137,7 +137,7 @@ def _spec(name: str, tensor: Any) -> dict[str, Any]:
 def _tensors(result: Any) -> list[tuple[tuple[str | int, ...], Any]]:
     """Sorted by key, since tracing may reorder a dict."""
     found = [(path, value) for path, value in leaves(result) if tf.is_tensor(value)]
-    return sorted(found, key=lambda each: [(isinstance(key, str), key) for key in each[0]])
+    return sorted(found, key=lambda leaf: [(isinstance(key, str), key) for key in leaf[0]])
 
 
 def _array(value: Any) -> np.ndarray:

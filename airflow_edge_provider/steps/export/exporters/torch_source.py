@@ -53,7 +53,9 @@ class TorchSource(Source):
         self._module.eval()
         schema = getattr(self._module.forward, "schema", None)  # TorchScript's signature
         self.parameters = (
-            [each.name for each in schema.arguments[1:]] if schema else parameter_names(self._module.forward)
+            [argument.name for argument in schema.arguments[1:]]
+            if schema
+            else parameter_names(self._module.forward)
         )
         if example is not None:
             self._take_example(example)
@@ -71,7 +73,7 @@ class TorchSource(Source):
         def run() -> Any:
             with torch.no_grad():
                 result = flat.result(*tensors)
-            if any(each.is_cuda for each in tensors):
+            if any(tensor.is_cuda for tensor in tensors):
                 torch.cuda.synchronize()
             return result
 
@@ -88,7 +90,7 @@ class TorchSource(Source):
     ) -> dict[str, str]:
         need("onnx", "torch")
         names, tensors = list(feed), self._tensors(feed)
-        dynamic = {name: {axis: each for axis, each in enumerate(axes[name]) if each} for name in axes}
+        dynamic = {name: {axis: label for axis, label in enumerate(axes[name]) if label} for name in axes}
         options: dict[str, Any] = {"input_names": list(axes), "output_names": outputs, "f": path}
         with warnings.catch_warnings():
             # The tracer's warnings are guesses at what the check then measures.
@@ -98,10 +100,10 @@ class TorchSource(Source):
                 model, args = self._flat(names), tensors
                 if isinstance(self._module, torch.jit.ScriptModule):  # which cannot be traced in a wrapper
                     args, kwargs = model.arrange(tensors)
-                    args = (*args, *(kwargs[each] for each in self.parameters if each in kwargs))
+                    args = (*args, *(kwargs[name] for name in self.parameters if name in kwargs))
                     named = {id(tensor): name for tensor, name in zip(tensors, axes, strict=True)}
                     options["input_names"] = [
-                        named[id(each)] for _, each in leaves(args) if id(each) in named
+                        named[id(leaf)] for _, leaf in leaves(args) if id(leaf) in named
                     ]
                     model = self._module
                 torch.onnx.export(model, args, **options)
@@ -111,7 +113,7 @@ class TorchSource(Source):
             if self._program is not None:
                 torch.onnx.export(self._program, **options)
             else:
-                shapes = tuple(dict.fromkeys(each, torch.export.Dim.AUTO) for each in dynamic.values())
+                shapes = tuple(dict.fromkeys(free, torch.export.Dim.AUTO) for free in dynamic.values())
                 torch.onnx.export(self._flat(names), tensors, dynamic_shapes=(shapes,), **options)
         return {}
 
@@ -119,7 +121,7 @@ class TorchSource(Source):
         """Copies, since a model may write to its inputs."""
         weight = next(self._module.parameters(), None)
         return tuple(
-            torch.tensor(each, device=None if weight is None else weight.device) for each in feed.values()
+            torch.tensor(array, device=None if weight is None else weight.device) for array in feed.values()
         )
 
     def _flat(self, names: list[str]) -> _Flat:
@@ -129,7 +131,7 @@ class TorchSource(Source):
 
             def refill(tensors: Sequence[Any]) -> Any:
                 rest = iter([tensors[index] for index in order])
-                filled = [next(rest) if isinstance(each, torch.Tensor) else each for each in values]
+                filled = [next(rest) if isinstance(value, torch.Tensor) else value for value in values]
                 return pytree.tree_unflatten(filled, structure)
 
             return _Flat(self._module, refill)
@@ -177,9 +179,9 @@ class TorchSource(Source):
         assert self._program is not None
         nodes = {node.name: node.meta.get("val") for node in self._program.graph.nodes}
         inputs = [
-            (each.arg.name, nodes[each.arg.name])
-            for each in self._program.graph_signature.input_specs
-            if each.kind.name == "USER_INPUT"
+            (spec.arg.name, nodes[spec.arg.name])
+            for spec in self._program.graph_signature.input_specs
+            if spec.kind.name == "USER_INPUT"
         ]
         saved = self._program.example_inputs
         values = pytree.tree_leaves(saved) if saved else [_zeros_like(value) for _, value in inputs]

@@ -38,7 +38,7 @@ class Span:
 def balance_channels(model: ModelProto, spans: Sequence[Span], observed: Mapping[str, Observed]) -> Feed:
     """Change the weights, and return what each tensor's channels are now divided by."""
     divisors = {}
-    stored = {each.name: each for each in model.graph.initializer}
+    stored = {tensor.name: tensor for tensor in model.graph.initializer}
 
     def read(name: str) -> np.ndarray:
         return numpy_helper.to_array(stored[name])
@@ -48,8 +48,8 @@ def balance_channels(model: ModelProto, spans: Sequence[Span], observed: Mapping
 
     for span in spans:
         seen = [observed[name] for name in span.rounded]
-        loudness = [np.maximum(each.highs, -each.lows) for each in seen]
-        if not (all(each.finite for each in seen) and all(each.any() for each in loudness)):
+        loudness = [np.maximum(stats.highs, -stats.lows) for stats in seen]
+        if not (all(stats.finite for stats in seen) and all(peaks.any() for peaks in loudness)):
             continue  # calibration names the tensor that is at fault
         channels = len(loudness[0])
         gains = [_gains(_by_input(read(node.input[1]), channels)) for node in span.readers]
@@ -86,7 +86,7 @@ def _relative(rows: Sequence[np.ndarray]) -> np.ndarray:
 def find_spans(model: ModelProto) -> list[Span]:
     graph = model.graph
     uses = _uses(graph)
-    stored = {each.name: each for each in graph.initializer}
+    stored = {tensor.name: tensor for tensor in graph.initializer}
     convolutions = {
         node.name
         for node in layers(model, "static")
@@ -110,7 +110,7 @@ def find_spans(model: ModelProto) -> list[Span]:
             span.tensors.append(name)
             for node, side in [
                 (makers.get(name), span.writers),
-                *((each, span.readers) for each in uses[name]),
+                *((reader, span.readers) for reader in uses[name]),
             ]:
                 if node is not None and node.name in convolutions:
                     side.append(node)
@@ -135,7 +135,7 @@ def _uses(graph: GraphProto) -> dict[str, list[NodeProto | None]]:
     for node in graph.node:
         for name in node.input:
             uses[name].append(node)
-        for body in (body for each in node.attribute for body in [each.g, *each.graphs]):
+        for body in (body for attribute in node.attribute for body in [attribute.g, *attribute.graphs]):
             for name in (name for inner in all_nodes(body) for name in inner.input):
                 uses[name].append(None)
     return uses

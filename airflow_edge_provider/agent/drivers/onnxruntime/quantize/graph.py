@@ -78,7 +78,7 @@ def tidy_versions(model: ModelProto) -> None:
 
 def layers(model: ModelProto, kind: str) -> list[NodeProto]:
     """The nodes with float weights that this kind of recipe can quantize, in graph order."""
-    weights = {each.name for each in model.graph.initializer if each.data_type == TensorProto.FLOAT}
+    weights = {tensor.name for tensor in model.graph.initializer if tensor.data_type == TensorProto.FLOAT}
     return [
         node
         for node in model.graph.node
@@ -132,12 +132,12 @@ def float_activations(model: ModelProto) -> set[str]:
     graph = model.graph
     values = [*graph.input, *graph.value_info, *graph.output]
     floats = {value.name for value in values if value.type.tensor_type.elem_type == TensorProto.FLOAT}
-    return floats - {each.name for each in graph.initializer}
+    return floats - {tensor.name for tensor in graph.initializer}
 
 
 def is_plain_gemm(node: NodeProto) -> bool:
     """Whether it equals a MatMul and an Add. No other Gemm has an INT8 kernel."""
-    values = {each.name: helper.get_attribute_value(each) for each in node.attribute}
+    values = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
     return values.get("alpha", 1) == 1 and values.get("beta", 1) == 1 and not values.get("transA")
 
 
@@ -166,7 +166,7 @@ def _inline_functions(model: ModelProto) -> ModelProto:
 
 
 def _upgrade_opset(model: ModelProto) -> None:
-    opset = next((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), None)
+    opset = next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), None)
     if opset is None:
         model.opset_import.append(helper.make_opsetid("", PER_CHANNEL_OPSET))
     elif opset < PER_CHANNEL_OPSET:
@@ -182,7 +182,7 @@ def _upgrade_opset(model: ModelProto) -> None:
 
 def _freeze_weights(model: ModelProto) -> None:
     """Old exporters list weights as inputs too, and the runtime then treats them as variables."""
-    weights = {each.name for each in model.graph.initializer}
+    weights = {tensor.name for tensor in model.graph.initializer}
     for value in [value for value in model.graph.input if value.name in weights]:
         model.graph.input.remove(value)
 
@@ -201,7 +201,7 @@ def _name_nodes(graph: GraphProto) -> None:
 
 def _needs_folding(graph: GraphProto) -> bool:
     """Folding costs a pass over the weights, so it is done only where a layer gains from it."""
-    stored = {each.name for each in graph.initializer} | {""}
+    stored = {tensor.name for tensor in graph.initializer} | {""}
     computed: set[str] = set()
     for node in graph.node:
         if node.op_type == "BatchNormalization":
@@ -228,13 +228,15 @@ def _infer_types(model: ModelProto) -> None:
     # On a copy without the weights' bytes, which inference would otherwise serialize twice.
     graph = model.graph
     small = [
-        each for each in graph.initializer if len(each.dims) < 2 and sum(each.dims) <= _SMALL_TENSOR_VALUES
+        tensor
+        for tensor in graph.initializer
+        if len(tensor.dims) < 2 and sum(tensor.dims) <= _SMALL_TENSOR_VALUES
     ]
-    kept = {each.name for each in small}
+    kept = {tensor.name for tensor in small}
     weights = [
-        helper.make_tensor_value_info(each.name, each.data_type, each.dims)
-        for each in graph.initializer
-        if each.name not in kept
+        helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+        for tensor in graph.initializer
+        if tensor.name not in kept
     ]
     outline = helper.make_model(
         helper.make_graph(graph.node, "outline", [*graph.input, *weights], graph.output, small),
@@ -249,6 +251,6 @@ def _infer_types(model: ModelProto) -> None:
     for node in layers(model, "static"):
         for name in {node.input[0], node.output[0]} - edges:
             types.setdefault(name, helper.make_tensor_value_info(name, TensorProto.FLOAT, None))
-    values = [onnx.ValueInfoProto.FromString(each.SerializeToString()) for each in types.values()]
+    values = [onnx.ValueInfoProto.FromString(value.SerializeToString()) for value in types.values()]
     del graph.value_info[:]
     graph.value_info.extend(values)

@@ -179,7 +179,7 @@ def watch(
     options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
     # Protobuf merges concatenated messages, which spares a copy of the weights.
     session = open_session(
-        b"".join(each.SerializeToString() for each in (model, *extras)), options, custom_ops
+        b"".join(part.SerializeToString() for part in (model, *extras)), options, custom_ops
     )
     for batch in batches:
         try:
@@ -191,12 +191,12 @@ def watch(
 
 def _never_negative(model: ModelProto) -> set[str]:
     graph = model.graph
-    stored = {each.name: each for each in graph.initializer}
+    stored = {tensor.name: tensor for tensor in graph.initializer}
     stored.update((node.output[0], node.attribute[0].t) for node in graph.node if node.op_type == "Constant")
     zeros = {
         name
-        for name, each in stored.items()
-        if each.data_type == TensorProto.FLOAT and not each.dims and numpy_helper.to_array(each) == 0
+        for name, tensor in stored.items()
+        if tensor.data_type == TensorProto.FLOAT and not tensor.dims and numpy_helper.to_array(tensor) == 0
     }
     return {
         node.output[0]

@@ -15,7 +15,7 @@ _LARGEST_BIAS = 2.0**28  # in int32, with room for the products that are added t
 
 def by_output_channel(node: NodeProto, weight: np.ndarray) -> np.ndarray:
     """A view of the weight with the output channels first."""
-    transposed = any(each.name == "transB" and each.i for each in node.attribute)
+    transposed = any(attribute.name == "transB" and attribute.i for attribute in node.attribute)
     return weight if node.op_type == "Conv" or transposed else np.moveaxis(weight, -1, 0)
 
 
@@ -54,7 +54,7 @@ def repair_layer(
     covariance: np.ndarray | None,
 ) -> None:
     """Give a Conv or Gemm weights that round well, and a corrected bias that fits int32."""
-    stored = {each.name: each for each in graph.initializer}
+    stored = {tensor.name: tensor for tensor in graph.initializer}
     weight = numpy_helper.to_array(stored[node.input[1]])
     channels = len(by_output_channel(node, weight))
     bias = np.zeros(channels, np.float32)

@@ -32,7 +32,7 @@ class _Moments:
 
     def add(self, patches: np.ndarray) -> None:
         self._waiting += [patches] if patches.size else []
-        if sum(each.nbytes for each in self._waiting) >= _BYTES_AT_ONCE:
+        if sum(array.nbytes for array in self._waiting) >= _BYTES_AT_ONCE:
             self._multiply()
 
     def _multiply(self) -> None:
@@ -71,7 +71,7 @@ class PatchSurvey:
     """Watches the values under small filters. ``extra`` adds samplers to the model; ``add`` takes results."""
 
     def __init__(self, model: ModelProto) -> None:
-        dims = {each.name: list(each.dims) for each in model.graph.initializer}
+        dims = {tensor.name: list(tensor.dims) for tensor in model.graph.initializer}
         self.extra = ModelProto()
         self._layers = []
         for node in layers(model, "static"):
@@ -87,8 +87,10 @@ class PatchSurvey:
 
     def covariances(self, divisors: Feed) -> Feed:
         """By layer name, as [group, value, value], once the tensors' channels are divided by these."""
-        found = {node.name: each.covariance(divisors.get(node.input[0])) for node, *_, each in self._layers}
-        return {name: each for name, each in found.items() if each is not None}
+        found = {
+            node.name: patches.covariance(divisors.get(node.input[0])) for node, *_, patches in self._layers
+        }
+        return {name: matrix for name, matrix in found.items() if matrix is not None}
 
 
 def round_together(levels: np.ndarray, covariance: np.ndarray, limit: int) -> np.ndarray:
@@ -111,10 +113,10 @@ def round_together(levels: np.ndarray, covariance: np.ndarray, limit: int) -> np
 def _add_sampler(extra: ModelProto, model: ModelProto, node: NodeProto, filter_shape: list[int]) -> str:
     """The same convolution with a long stride and filters that copy one value each. Returns its output."""
     values = (*model.graph.input, *model.graph.value_info, *model.graph.output)
-    source = next((each for each in values if each.name == node.input[0]), ValueInfoProto())
+    source = next((value for value in values if value.name == node.input[0]), ValueInfoProto())
     kernel = filter_shape[1:]
-    sizes = [each.dim_value for each in source.type.tensor_type.shape.dim[2:]] or [0] * len(kernel)
-    attributes = {each.name: helper.get_attribute_value(each) for each in node.attribute}
+    sizes = [dimension.dim_value for dimension in source.type.tensor_type.shape.dim[2:]] or [0] * len(kernel)
+    attributes = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
     groups = attributes.get("group", 1)
     along = _PATCHES_ALONG_AXIS if groups == 1 else _GROUPED_PATCHES_ALONG_AXIS
     strides = [math.ceil(size / along) if size > 0 else _STRIDE for size in sizes]
