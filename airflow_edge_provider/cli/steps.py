@@ -3,23 +3,36 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
+
+from pydantic.fields import FieldInfo
 
 from airflow_edge_provider.cli import flags
 from airflow_edge_provider.cli.describe import print_record
-from airflow_edge_provider.cli.devices import DEVICE_HELP, device_at
+from airflow_edge_provider.cli.devices import DEVICE_HELP
 from airflow_edge_provider.cli.output import print_json, working
-from airflow_edge_provider.cli.settings import JsonOption, ProjectOption, StoreOption, open_store
-from airflow_edge_provider.devices.base import Device
-from airflow_edge_provider.devices.device_farm.phone import Phone
+from airflow_edge_provider.cli.settings import JsonOption, ProjectOption, StoreOption
+from airflow_edge_provider.devices.address import KINDS, open_device
+from airflow_edge_provider.devices.base import Device, DeviceKind
+from airflow_edge_provider.devices.names import LOCAL
 from airflow_edge_provider.engine.runner import Limits, open_runner
 from airflow_edge_provider.engine.step import Step
 from airflow_edge_provider.engine.workspace import Labels
 from airflow_edge_provider.errors import EdgebenchError, InputError
 from airflow_edge_provider.records import Record
 from airflow_edge_provider.runtimes.base import RunOptions
+from airflow_edge_provider.settings import open_store
 from airflow_edge_provider.store import Store
+
+
+def _device_settings() -> dict[str, tuple[DeviceKind, FieldInfo]]:
+    return {
+        name: (kind, field)
+        for kind in KINDS.values()
+        if kind.settings
+        for name, field in kind.settings.model_fields.items()
+    }
 
 
 def _parameters(kind: type[Step]) -> list[inspect.Parameter]:
@@ -27,15 +40,15 @@ def _parameters(kind: type[Step]) -> list[inspect.Parameter]:
     if "model" in fields:  # an operator may have model_factory instead; a command may not
         fields["model"] = type(fields["model"])(annotation=str, description=fields["model"].description)
     own = [flags.parameter_for(name, field) for name, field in fields.items()]
-    found = [each for each in own if each]
+    found = [parameter for parameter in own if parameter]
     if kind.uses_device:
         found.insert(0, flags.option("device", str | None, DEVICE_HELP))
         found.append(
             flags.option("lock_timeout_s", float | None, "How long to wait for the device. Default: 7200.")
         )
     if issubclass(kind, RunOptions):
-        for name, field in Phone.model_fields.items():
-            text = f"Device Farm: {field.description}"
+        for name, (owner, field) in _device_settings().items():
+            text = f"{owner.title}: {field.description}"
             found.append(flags.option(name, list[str] | None if field.default == [] else str | None, text))
     return [
         *found,
@@ -50,16 +63,15 @@ def _parameters(kind: type[Step]) -> list[inspect.Parameter]:
     ]
 
 
-def _device(given: dict[str, Any]) -> Device:
-    phone = {name: given[name] for name in Phone.model_fields if name in given}
-    if not phone:
-        return device_at(given.get("device", "local"))
-    if "phone" not in phone or "device" in given:
-        cause = f"{flags.flag_of(next(iter(phone)))} is for Device Farm"
-        raise InputError(cause, "give --phone NAME, and no --device")
-    from airflow_edge_provider.cli.phones import open_phone
-
-    return open_phone(**phone)
+def _device(given: Mapping[str, Any]) -> Device:
+    known = _device_settings()
+    settings = {name: given[name] for name in known if name in given}
+    if settings and ("device" in given or not settings.keys() & KINDS):
+        name = next(iter(settings))
+        kind = known[name][0]
+        remedy = f"give {flags.flag_of(kind.name)} NAME, and no --device"
+        raise InputError(f"{flags.flag_of(name)} is for {kind.title}", remedy)
+    return open_device(settings or given.get("device", LOCAL), allow_secrets=True)
 
 
 def run_step(step: Step, store: Store, device: Device, labels: Labels, limits: Limits, as_json: bool) -> None:
@@ -98,6 +110,6 @@ def command_for(kind: type[Step]) -> Callable[..., None]:
 
     parameters = _parameters(kind)
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    command.__annotations__ = {each.name: each.annotation for each in parameters}
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     command.__doc__ = kind.__doc__
     return command

@@ -1,30 +1,98 @@
-"""The devices that need no Airflow connection: ``local`` and ``ssh://`` URLs."""
+"""The kinds of device, and how users name one. DAG parsing reads this, so it imports no device's client."""
 
 from __future__ import annotations
 
-from airflow_edge_provider.devices.base import Device
-from airflow_edge_provider.devices.local import LocalDevice
+import pkgutil
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from pydantic import JsonValue
+
+from airflow_edge_provider.devices.base import Connections, Device, DeviceKind
+from airflow_edge_provider.devices.device_farm.phone import Phone
 from airflow_edge_provider.devices.names import LOCAL, SCHEME
-from airflow_edge_provider.devices.ssh.settings import SSHSettings
 from airflow_edge_provider.errors import InputError
 
+_PACKAGE = "airflow_edge_provider"
 
-def direct_device(address: str, *, allow_secrets: bool = False) -> Device | None:
-    """The device at this address, or ``None`` where the address is a connection's id."""
-    if address == LOCAL:
-        return LocalDevice()
-    if not address.startswith(SCHEME):
-        if not address.strip() or "@" in address or "://" in address:
-            remedy = "use local, the id of an Airflow ssh connection, or ssh://user@host:port"
-            shown = address.rpartition("@")[2].partition("?")[0]
-            raise InputError(f"{shown!r} does not name a device", remedy)
-        return None
-    from airflow_edge_provider.devices.ssh.device import SSHDevice
+KINDS = {
+    kind.name: kind
+    for kind in (
+        DeviceKind(LOCAL, "The worker", f"{_PACKAGE}.devices.local:open_local", deferrable=False),
+        DeviceKind("ssh", "SSH", f"{_PACKAGE}.devices.ssh.device:open_ssh", scheme=SCHEME),
+        DeviceKind(
+            "phone",
+            "Device Farm",
+            f"{_PACKAGE}.devices.device_farm.device:open_phone",
+            settings=Phone,
+            runtime="litert",
+            billed=True,
+            many_cells=True,
+        ),
+    )
+}
 
-    settings = SSHSettings.from_url(address)
-    if settings.has_secret and not allow_secrets:
+# An address as users write it, and as Airflow keeps it in the arguments of tasks and triggers.
+Written = str | Mapping[str, JsonValue]
+
+
+@dataclass(frozen=True)
+class Address:
+    kind: DeviceKind
+    target: str  # "local", a URL, a connection's id, or a name such as a phone's
+    settings: Mapping[str, JsonValue] = field(default_factory=dict)  # for kind.settings
+
+    @classmethod
+    def parse(cls, written: Written) -> Address:
+        """The kind is a key of the settings, or a URL's scheme. Other text is an ssh connection's id."""
+        if isinstance(written, Mapping):
+            for kind in KINDS.values():
+                if kind.settings and kind.name in written:
+                    return cls(kind, str(written[kind.name]), written)
+            raise InputError(f"the keys {', '.join(written)} name no device", "give the device's name too")
+        for kind in KINDS.values():
+            if kind.scheme and written.startswith(kind.scheme):
+                return cls(kind, written)
+        return cls(KINDS[LOCAL if written == LOCAL else "ssh"], written)
+
+    @property
+    def written(self) -> Written:
+        return dict(self.settings) or self.target
+
+    @property
+    def is_connection(self) -> bool:
+        return bool(self.kind.scheme and not self.target.startswith(self.kind.scheme))
+
+    def check(self) -> None:
+        """Refuse a bad URL or one with a secret, before Airflow stores it. It reads no connection."""
+        if self.is_connection:
+            if not self.target.strip() or "@" in self.target or "://" in self.target:
+                remedy = "use local, the id of an Airflow ssh connection, or ssh://user@host:port"
+                shown = self.target.rpartition("@")[2].partition("?")[0]
+                raise InputError(f"{shown!r} does not name a device", remedy)
+        elif self.kind.scheme:
+            open_device(self.target)
+
+
+def _from_airflow(conn_id: str, conn_type: str) -> object:
+    """By name, so that a command imports Airflow only if its device needs a connection."""
+    return pkgutil.resolve_name(f"{_PACKAGE}.hooks.connections:get_connection")(conn_id, conn_type)
+
+
+def open_device(
+    written: Written, connections: Connections = _from_airflow, *, allow_secrets: bool = False
+) -> Device:
+    """The device, not yet contacted. ``allow_secrets`` is for an address that Airflow does not store."""
+    address = Address.parse(written)
+    if address.is_connection:
+        address.check()
+    device: Device = pkgutil.resolve_name(address.kind.opener)(address, connections)
+    if device.secret_in_address and not allow_secrets:
         raise InputError(
-            f"the URL of {settings.name} holds a secret, which Airflow would store in plain text",
-            "put the login in an Airflow ssh connection, and give its id",
+            f"the URL of {device.name} holds a secret, which Airflow would store in plain text",
+            f"put the login in an Airflow {address.kind.name} connection, and give its id",
         )
-    return SSHDevice(settings)
+    return device
+
+
+direct_device = open_device

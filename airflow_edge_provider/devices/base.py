@@ -4,23 +4,49 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
 
 from airflow_edge_provider.jobs import Job, JobResult, JobStatus
 from airflow_edge_provider.records import DeviceInfo
 
 # Gives the local path of "<blob hash>/<part name>". It may download, so call it in a thread.
 FileSource = Callable[[str], Path]
+# Gives the Airflow connection with this id, which should be of this type.
+Connections = Callable[[str, str], Any]
+
+
+@dataclass(frozen=True)
+class DeviceKind:
+    """An entry of ``address.KINDS``. Users name its devices by URL (``scheme``) or by ``settings``."""
+
+    name: str
+    title: str
+    opener: str  # "module:function", called as function(address, connections) -> Device
+    scheme: str | None = None  # such as "ssh://"
+    # Its fields become flags and fleet keys. The one called ``name`` names the device. None is a secret.
+    settings: type[BaseModel] | None = None
+    runtime: str | None = None  # the only one that it runs
+    deferrable: bool = True  # whether a triggerer can reach it
+    billed: bool = False  # whether a job costs money, so that none is run twice, even to confirm a result
+    many_cells: bool = False  # whether all its cells of a night share one job
 
 
 class Device(ABC):
     """Constructors do no I/O. Every method may be repeated safely, by any process with the job's id."""
 
     name: str
-    remote: bool = True  # whether a triggerer can reach it, and so whether a task may defer
-    billed: bool = False  # whether a job costs money, so that no retry may run a finished one again
+    kind: DeviceKind
+    secret_in_address: bool = False
     default_timeout_s: float = 3600
     poll_interval_s: float = 1.0  # for a triggerer
+
+    @property
+    def remote(self) -> bool:
+        return self.kind.deferrable
 
     @abstractmethod
     async def describe(self, runtimes: Sequence[str]) -> DeviceInfo:

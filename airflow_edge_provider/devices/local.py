@@ -8,7 +8,9 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from airflow_edge_provider.devices.address import KINDS, Address
 from airflow_edge_provider.devices.agent import DEFAULT_WORK_DIR, AgentDevice, AgentSettings
+from airflow_edge_provider.devices.base import Connections
 from airflow_edge_provider.devices.channel import PYTHON_ARGUMENTS, Channel
 from airflow_edge_provider.devices.names import LOCAL
 
@@ -19,7 +21,7 @@ def local_work_dir() -> Path:
 
 
 class LocalDevice(AgentDevice):
-    remote = False
+    kind = KINDS[LOCAL]
 
     def __init__(self) -> None:
         settings = AgentSettings(python=sys.executable, work_dir=str(local_work_dir()), reconnect_s=2)
@@ -41,3 +43,7 @@ class LocalDevice(AgentDevice):
             await process.wait()
 
         return Channel(self.name, process, close)
+
+
+def open_local(address: Address, connections: Connections) -> LocalDevice:
+    return LocalDevice()

@@ -2,31 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import EdgebenchError
 from airflow_edge_provider.jobs import JobResult
-from airflow_edge_provider.records import ID_PATTERN, Failure, Record
-from airflow_edge_provider.steps.artifacts import model_name
-from airflow_edge_provider.store import Store
-
-
-def model_of(step: object, store: Store) -> str | None:
-    """The name of the model that a step or an operator was given, which need not exist."""
-    model = getattr(step, "model", None) or getattr(step, "candidate", None)
-    if isinstance(model, dict):
-        return name if isinstance(name := model.get("model"), str) else None
-    if not isinstance(model, str | os.PathLike) or model == "latest":
-        return getattr(model, "model", None)
-    if not ID_PATTERN.fullmatch(str(model)):
-        return model_name(str(model))
-    with suppress(EdgebenchError):
-        return getattr(store.get(str(model), Record), "model", None)
-    return None
+from airflow_edge_provider.records import Failure, Record
 
 
 def failure_of(error: EdgebenchError, stamp: dict[str, Any], device: str | None, **fields: Any) -> Failure:

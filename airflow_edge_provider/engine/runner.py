@@ -14,7 +14,8 @@ from typing import Any
 from airflow_edge_provider.devices.base import Device
 from airflow_edge_provider.devices.blocking import BlockingDevice
 from airflow_edge_provider.engine.deadline import deadline
-from airflow_edge_provider.engine.failures import add_failure, failure_of, model_of
+from airflow_edge_provider.engine.failures import add_failure, failure_of
+from airflow_edge_provider.engine.model_names import model_of
 from airflow_edge_provider.engine.step import Plan, Step
 from airflow_edge_provider.engine.workspace import Labels, Workspace, cache_key
 from airflow_edge_provider.errors import (
@@ -37,7 +38,7 @@ _POLL_S = 2.0
 _STOPPED = ("the task was told to stop, so its job was cancelled", "run the step again")
 # Every option added since the first release belongs here. Left at its default it stays out of the
 # fingerprint, so that a retry after an upgrade still takes over its job.
-_LATER_OPTIONS = {"batch_axes", "custom_ops"}
+_LATER_OPTIONS = {"batch_axes", "custom_ops", "runtime"}
 
 
 class Saved(Value):
@@ -133,7 +134,7 @@ class Runner:
 
     def leaves_job(self, error: EdgebenchError) -> bool:
         """Whether a retry will come, and can still make use of the job."""
-        sound = isinstance(error, DeviceOfflineError | StoreError) or self._device.device.billed
+        sound = isinstance(error, DeviceOfflineError | StoreError) or self._device.device.kind.billed
         return self._journal.durable and error.retry and sound
 
     def stop(self) -> None:
@@ -279,7 +280,7 @@ class Runner:
             self.cancel()
 
     def may_retry(self, error: EdgebenchError) -> bool:
-        paid_for = self._device.device.billed and self._result and not isinstance(error, StoreError)
+        paid_for = self._device.device.kind.billed and self._result and not isinstance(error, StoreError)
         return error.retry and not paid_for
 
     def record_failure(self, error: EdgebenchError) -> Failure:

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from airflow.sdk import BaseHook
 from airflow.sdk.exceptions import AirflowNotFoundException
 
+from airflow_edge_provider.devices.base import Connections
 from airflow_edge_provider.errors import DeviceOfflineError, EdgebenchError, InputError
 
 log = logging.getLogger(__name__)
@@ -89,11 +90,28 @@ def get_connection(conn_id: str, conn_type: str) -> Any:
         raise _not_found(conn_id, conn_type) from None
 
 
-async def aget_connection(conn_id: str, conn_type: str) -> Any:
-    try:
-        return await BaseHook.aget_connection(conn_id)
-    except AirflowNotFoundException:
-        raise _unknown(conn_id, conn_type) from None
+class _NotFetchedError(Exception):
+    """Its arguments are a connection's id and type."""
+
+
+async def with_connections(build: Callable[[Connections], T]) -> T:
+    """``build`` for an event loop: when it asks for a connection, await that and call it again."""
+    fetched: dict[str, object] = {}
+
+    def connections(conn_id: str, conn_type: str) -> object:
+        if conn_id not in fetched:
+            raise _NotFetchedError(conn_id, conn_type)
+        return fetched[conn_id]
+
+    while True:
+        try:
+            return build(connections)
+        except _NotFetchedError as wanted:
+            conn_id, conn_type = wanted.args
+        try:
+            fetched[conn_id] = await BaseHook.aget_connection(conn_id)
+        except AirflowNotFoundException:
+            raise _unknown(conn_id, conn_type) from None
 
 
 def list_connections(conn_type: str) -> list[Any]:
@@ -108,7 +126,7 @@ def list_connections(conn_type: str) -> list[Any]:
     found = {conn_id: get_connection(conn_id, conn_type) for conn_id in ids}
     try:
         with create_session() as session:
-            found = {each.conn_id: each for each in session.scalars(select(Connection))} | found
+            found = {row.conn_id: row for row in session.scalars(select(Connection))} | found
     except SQLAlchemyError as error:
         log.warning("Airflow's database cannot be read: %s", str(error).splitlines()[0])
-    return [each for each in found.values() if each.conn_type == conn_type]
+    return [connection for connection in found.values() if connection.conn_type == conn_type]

@@ -21,11 +21,11 @@ if TYPE_CHECKING:
     from airflow.sdk import Context
     from jinja2 import Environment
 
+    from airflow_edge_provider.devices.address import Written
     from airflow_edge_provider.devices.base import Device
     from airflow_edge_provider.engine.runner import Journal, Runner
     from airflow_edge_provider.engine.step import Step
     from airflow_edge_provider.engine.workspace import Labels
-    from airflow_edge_provider.hooks.devices import Address
     from airflow_edge_provider.records import Failure, Value
     from airflow_edge_provider.store import Store
 
@@ -121,7 +121,7 @@ class StepOperator(BaseOperator):
             **{name: value for name, value in given.items() if value is not None or name in required}
         )
 
-    def address(self) -> Address:
+    def address(self) -> Written:
         return "local"
 
     def finish(self, context: Context, record: Value) -> None:
@@ -216,12 +216,12 @@ class StepOperator(BaseOperator):
             raise self.fail(context, failure, retry=error.retry) from None
 
     def _connect(self, journal: Journal | None) -> tuple[Device, Store]:
+        from airflow_edge_provider.devices.address import open_device
         from airflow_edge_provider.hooks.connections import UnknownConnectionError, keep_trying
-        from airflow_edge_provider.hooks.devices import get_device
 
         def connect() -> tuple[Device, Store]:
             try:
-                return get_device(self.address()), self.open_store()
+                return open_device(self.address()), self.open_store()
             except UnknownConnectionError as error:
                 raise error.as_outage() if journal and journal.load() else error from None
 
@@ -244,6 +244,7 @@ class StepOperator(BaseOperator):
                     )
 
     def _failure_without_runner(self, context: Context, error: EdgebenchError) -> Failure:
+        from airflow_edge_provider.devices.address import Address
         from airflow_edge_provider.engine.failures import failure_of
         from airflow_edge_provider.records import new_id
 
@@ -253,13 +254,12 @@ class StepOperator(BaseOperator):
         device = None
         with suppress(InputError):  # the labels or the address may be what is wrong
             stamp |= self._labels(context).model_dump()
-            address = self.address()
-            device = redact(address if isinstance(address, str) else address.get("phone"))
+            device = redact(Address.parse(self.address()).target)
         return failure_of(error, stamp, device)
 
     def model_name(self, store: Store) -> str | None:
         """For a failure, which has no artifact to take it from."""
-        from airflow_edge_provider.engine.failures import model_of
+        from airflow_edge_provider.engine.model_names import model_of
 
         return model_of(self, store)
 
@@ -315,5 +315,5 @@ class DeviceOperator(RemoteOperator):
         self.device = device
         self.lock_timeout_s = lock_timeout_s
 
-    def address(self) -> Address:
+    def address(self) -> Written:
         return str(self.device)

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from airflow_edge_provider.devices.address import Address
 from airflow_edge_provider.operators.base import RemoteOperator
 from airflow_edge_provider.operators.xcoms import CurrentXComs
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
+    from airflow_edge_provider.devices.address import Written
     from airflow_edge_provider.engine.step import Step
-    from airflow_edge_provider.hooks.devices import Address
     from airflow_edge_provider.records import Value
     from airflow_edge_provider.store import Store
 
@@ -35,7 +36,7 @@ class CellsOperator(RemoteOperator):
     def __init__(
         self,
         *,
-        device: Address,
+        device: Written,
         cells: list[dict[str, Any]],
         options: list[dict[str, Any]],
         chains: list[list[str]],
@@ -51,7 +52,7 @@ class CellsOperator(RemoteOperator):
         self.night_cells = night_cells
         self.lock_timeout_s = lock_timeout_s
 
-    def address(self) -> Address:
+    def address(self) -> Written:
         return self.device
 
     def model_name(self, store: Store) -> str | None:
@@ -81,7 +82,7 @@ class CellsOperator(RemoteOperator):
             cells=[self.cells[index] | {"options": self.options[index]} for index in built],
             models=[models[index] for index in built],
             night_cells=self.night_cells,
-            confirm_drift=isinstance(self.device, str),  # on a phone, a second job is a second bill
+            confirm_drift=not Address.parse(self.device).kind.billed,
         )
 
     def finish(self, context: Context, record: Value) -> None:

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.operators.profile import ProfileOperator
+
+if TYPE_CHECKING:
+    from airflow_edge_provider.devices.address import Written
 
 _ADDRESS = (
     "phone",
@@ -61,7 +64,7 @@ class DeviceFarmProfileOperator(ProfileOperator):
         self.test_host = test_host
         self.billing_method = billing_method
 
-    def address(self) -> dict[str, Any]:
+    def address(self) -> Written:
         from airflow_edge_provider.devices.device_farm.phone import Phone
         from airflow_edge_provider.validation import validated
 

@@ -12,6 +12,7 @@ class RunOperator(DeviceOperator):
     """The arguments of every operator that runs a model.
 
     :param inputs: Data: an ``.npz`` or ``.npy`` file, a folder, a URL or ``package.module:function``.
+    :param runtime: Which runtime runs the model, where several read its format. Default: the format's first.
     :param target: ``cpu``, ``gpu``, ``igpu`` or ``npu``; or an execution provider or delegate by name.
     :param target_options: Options of that provider or delegate.
     :param threads: CPU threads. Default: one per physical core.
@@ -34,6 +35,7 @@ class RunOperator(DeviceOperator):
         self,
         *,
         inputs: Any = None,
+        runtime: str | None = None,
         target: str | None = None,
         target_options: Mapping[str, Any] | None = None,
         threads: int | None = None,
@@ -46,6 +48,7 @@ class RunOperator(DeviceOperator):
     ) -> None:
         super().__init__(**kwargs)
         self.inputs = inputs
+        self.runtime = runtime
         self.target = target
         self.target_options = target_options
         self.threads = threads
@@ -90,7 +93,7 @@ class MeasureOperator(RunOperator):
 class ProfileOperator(MeasureOperator):
     """Measure latency, load time, peak memory and the slowest layers. Returns a ``profile`` record.
 
-    The runtime follows from the model's format. See the base classes for the other arguments.
+    See the base classes for the other arguments.
 
     :param model: An upstream task's output, a path or URL, or a record id.
     :param baseline: A model to measure beside it; the record's ``comparison`` then holds the verdict.

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import asyncio
 import json
+import pkgutil
 import time
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from typing import Any
 
 from airflow.sdk import conf
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
+from airflow_edge_provider.devices.address import Address, Written, open_device
 from airflow_edge_provider.devices.base import Device
 from airflow_edge_provider.engine.runner import relay
 from airflow_edge_provider.errors import EdgebenchError
-from airflow_edge_provider.hooks.connections import UnknownConnectionError
-from airflow_edge_provider.hooks.devices import Address, open_device
+from airflow_edge_provider.hooks.connections import UnknownConnectionError, with_connections
 
 _OUTAGE_S = 600
 _OUTAGE_PAUSE_S = 10
@@ -30,9 +32,12 @@ _cancelling: set[asyncio.Task[None]] = set()
 
 
 @asynccontextmanager
-async def _shared(address: Address) -> AsyncIterator[Device]:
+async def _shared(address: Written) -> AsyncIterator[Device]:
     key = json.dumps(address, sort_keys=True)
-    device = _devices.get(key) or _devices.setdefault(key, await open_device(address))
+    if not (device := _devices.get(key)):
+        # A triggerer's loop must never block, not even on an import.
+        await asyncio.to_thread(pkgutil.resolve_name, Address.parse(address).kind.opener)
+        device = _devices.setdefault(key, await with_connections(partial(open_device, address)))
     _users[key] += 1
     try:
         yield device
@@ -58,7 +63,7 @@ class JobTrigger(BaseTrigger):
     :param log_offset: How much of its log the task has shown.
     """
 
-    def __init__(self, *, address: Address, job_id: str, log_offset: int = 0) -> None:
+    def __init__(self, *, address: Written, job_id: str, log_offset: int = 0) -> None:
         super().__init__()
         self.address = address
         self.job_id = job_id

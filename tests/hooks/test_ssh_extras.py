@@ -9,9 +9,9 @@ import asyncssh
 import pytest
 from airflow.providers.ssh.hooks import ssh as stock
 
+from airflow_edge_provider.devices.address import open_device
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.hooks import SSHDeviceHook
-from airflow_edge_provider.hooks.ssh import ssh_device
 from tests.support.sshd import Sshd, make_key
 
 
@@ -45,7 +45,7 @@ def test_no_extra_of_the_stock_hooks_is_dropped(hook):
     for extra in extras:
         hook(**{extra: [{"not": "valid"}]})
         with pytest.raises(InputError, match="device pi: "):
-            ssh_device("pi")
+            open_device("pi")
 
 
 @pytest.mark.parametrize("ciphers", [["aes256-ctr", "aes128-ctr"], "aes256-ctr,aes128-ctr", '["aes256-ctr"]'])

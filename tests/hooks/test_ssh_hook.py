@@ -5,9 +5,9 @@ import time
 
 import pytest
 
+from airflow_edge_provider.devices.address import open_device
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.hooks import SSHDeviceHook
-from airflow_edge_provider.hooks.devices import get_device
 from airflow_edge_provider.triggers.job import JobTrigger
 from tests.support.relay import Relay
 from tests.support.sshd import free_port
@@ -44,7 +44,7 @@ def test_a_connection_that_is_no_device_is_bad_input(connect, monkeypatch):
     monkeypatch.setenv("AIRFLOW_CONN_DB", "postgres://127.0.0.1")
     for conn_id, said in {"loop": "form a loop", "odd": "cache_gb", "db": "of the type 'postgres'"}.items():
         with pytest.raises(InputError, match=said):
-            get_device(conn_id)
+            open_device(conn_id)
 
 
 def test_a_command_names_an_unknown_connection(cli, cnn, tmp_path):

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from airflow_edge_provider.devices.address import open_device
 from airflow_edge_provider.engine.runner import open_runner
 from airflow_edge_provider.engine.workspace import Labels
-from airflow_edge_provider.hooks.devices import get_device
 from airflow_edge_provider.records import Failure, Night
 from airflow_edge_provider.report.night import NightStep
 from airflow_edge_provider.store.gc import prune
@@ -110,7 +110,7 @@ def test_a_dag_whose_store_did_not_outlive_its_run_fails(airflow, store, cnn):
 def report(store, run_id, reported_runs, dag_id="nightly", **options):
     step = NightStep.of(cells=[cell()], reported_runs=reported_runs, **options)
     labels = Labels(dag_id=dag_id, run_id=run_id, task_id="report")
-    with open_runner(step, store, get_device("local"), labels) as runner:
+    with open_runner(step, store, open_device("local"), labels) as runner:
         return runner.run()
 
 

@@ -18,7 +18,7 @@ from botocore.config import Config
 from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_exponential, wait_random
 
 from airflow_edge_provider.devices.device_farm.phone import REGION, Listing
-from airflow_edge_provider.errors import DeviceOfflineError, EdgebenchError, InputError, JobError
+from airflow_edge_provider.errors import DeviceOfflineError, EdgebenchError, InputError, JobError, require
 
 # boto3 would send schedule_run again after an HTTP 500, and each copy is a billed run. So it never
 # retries, and this module does where that is safe.
@@ -50,11 +50,49 @@ class ExpiredUrlError(JobError):
     """A presigned URL is no longer valid."""
 
 
-def default_client() -> Any:
+def _default_client() -> Any:
     try:
         return boto3.session.Session().client("devicefarm", region_name=REGION, config=CLIENT_CONFIG)
     except exceptions.BotoCoreError as error:
         raise InputError(f"boto3 cannot be set up: {error}", _CREDENTIALS) from error
+
+
+def client_for(connection: Any) -> Any:
+    """A boto3 client, from an Airflow ``aws`` connection or, given ``None``, from boto3's own chain."""
+    # Not AwsBaseHook: where the connection is missing it falls back to other credentials, and so
+    # would bill another account.
+    if connection is None:
+        return _default_client()
+    if connection.conn_type not in (None, "", "aws"):
+        raise InputError(
+            f"the connection {connection.conn_id!r} has the type {connection.conn_type}",
+            "set aws_conn_id to a connection of the type aws",
+        )
+    amazon = require("airflow.providers.amazon.aws.hooks.base_aws", "aws")
+    settings = amazon.AwsConnectionWrapper(conn=connection, region_name=REGION)
+    try:
+        return (
+            amazon.SessionFactory(conn=settings, region_name=REGION)
+            .create_session()
+            .client(
+                "devicefarm",
+                region_name=REGION,
+                endpoint_url=settings.get_service_endpoint_url("devicefarm"),
+                verify=settings.verify,
+                config=settings.botocore_config.merge(CLIENT_CONFIG)
+                if settings.botocore_config
+                else CLIENT_CONFIG,
+            )
+        )
+    except (exceptions.ConnectionError, exceptions.HTTPClientError) as error:  # while assuming a role
+        raise DeviceOfflineError(
+            f"cannot reach AWS: {error}", "check the network; then run it again"
+        ) from error
+    except (exceptions.BotoCoreError, exceptions.ClientError) as error:
+        raise InputError(
+            f"the connection {connection.conn_id!r} gives no credentials: {error}",
+            "check its keys, role and profile",
+        ) from error
 
 
 def _retrying(*kinds: type[EdgebenchError], attempts: int = ATTEMPTS) -> Retrying:
@@ -105,7 +143,7 @@ class DeviceFarm:
     def phones(self) -> list[Listing]:
         android = [{"attribute": "PLATFORM", "operator": "EQUALS", "values": ["ANDROID"]}]
         found = map(Listing.of, self.each("list_devices", "devices", filters=android))
-        return sorted(found, key=lambda each: each.order)
+        return sorted(found, key=lambda listing: listing.order)
 
     def upload(self, project_arn: str, path: Path, name: str, kind: str) -> str:
         """Send a file, and return the upload's ARN. ``await_upload`` tells whether AWS accepts it."""

@@ -8,11 +8,12 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from airflow_edge_provider.devices.base import Device, FileSource
+from airflow_edge_provider.devices.address import KINDS, Address
+from airflow_edge_provider.devices.base import Connections, Device, FileSource
 from airflow_edge_provider.devices.device_farm import api, package
 from airflow_edge_provider.devices.device_farm.apk import write_apk
 from airflow_edge_provider.devices.device_farm.phone import Listing, Phone, choose
@@ -22,6 +23,7 @@ from airflow_edge_provider.errors import DeviceOfflineError, EdgebenchError, Inp
 from airflow_edge_provider.jobs import Job, JobResult, JobState, JobStatus
 from airflow_edge_provider.records import DeviceInfo, RuntimeInfo
 from airflow_edge_provider.scratch import scratch_folder
+from airflow_edge_provider.validation import validated
 
 log = logging.getLogger(__name__)
 
@@ -30,12 +32,12 @@ _STATUSES = ("", *QUEUED, "PREPARING", "RUNNING", "STOPPING", "COMPLETED")
 
 
 class PhoneDevice(Device):
-    billed = True
+    kind = KINDS["phone"]
     poll_interval_s = 10.0
     default_timeout_s = 600.0
 
-    def __init__(self, phone: Phone, client: Callable[[], Any] = api.default_client) -> None:
-        """``client`` gives a boto3 client that was made with ``api.CLIENT_CONFIG``."""
+    def __init__(self, phone: Phone, client: Callable[[], Any]) -> None:
+        """``client`` gives a boto3 client from ``api.client_for``."""
         self.phone = phone
         self.name = phone.label
         self._client = client
@@ -153,3 +155,9 @@ class PhoneDevice(Device):
 
     async def close(self) -> None:
         """There is nothing to release: the client's connections end with it."""
+
+
+def open_phone(address: Address, connections: Connections) -> PhoneDevice:
+    phone = validated(Phone, address.settings)
+    connection = connections(phone.aws_conn_id, "aws") if phone.aws_conn_id else None
+    return PhoneDevice(phone, partial(api.client_for, connection))

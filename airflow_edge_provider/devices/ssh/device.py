@@ -6,7 +6,9 @@ import asyncio
 import re
 from contextlib import AsyncExitStack
 
+from airflow_edge_provider.devices.address import KINDS, Address
 from airflow_edge_provider.devices.agent import AgentDevice
+from airflow_edge_provider.devices.base import Connections
 from airflow_edge_provider.devices.channel import PYTHON_ARGUMENTS, Channel, LinkError
 from airflow_edge_provider.devices.ssh.login import SSHError, connect
 from airflow_edge_provider.devices.ssh.settings import SSHSettings
@@ -25,6 +27,8 @@ def shell_word(text: str) -> str:
 
 
 class SSHDevice(AgentDevice):
+    kind = KINDS["ssh"]
+
     def __init__(self, settings: SSHSettings) -> None:
         super().__init__(settings.name, settings.agent)
         self._login = settings
@@ -39,3 +43,12 @@ class SSHDevice(AgentDevice):
             except (SSHError, OSError) as error:
                 raise LinkError(f"it opened no session ({error})", answered=True) from error
             return Channel(self.name, process, stack.pop_all().aclose, (SSHError,))
+
+
+def open_ssh(address: Address, connections: Connections) -> SSHDevice:
+    if address.is_connection:
+        return SSHDevice(SSHSettings.from_connection(address.target, connections))
+    settings = SSHSettings.from_url(address.target)
+    device = SSHDevice(settings)
+    device.secret_in_address = settings.has_secret
+    return device

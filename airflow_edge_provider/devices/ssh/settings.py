@@ -18,6 +18,7 @@ from pydantic import (
 )
 
 from airflow_edge_provider.devices.agent import AgentSettings
+from airflow_edge_provider.devices.base import Connections
 from airflow_edge_provider.devices.names import SCHEME, device_name
 from airflow_edge_provider.errors import InputError, nearest
 from airflow_edge_provider.validation import validated
@@ -73,6 +74,29 @@ class SSHSettings(BaseModel):
         return validated(cls, {**values, "name": name, "agent": agent}, *about)
 
     @classmethod
+    def from_connection(
+        cls, conn_id: str, connections: Connections, leads_to: tuple[str, ...] = ()
+    ) -> SSHSettings:
+        """``leads_to`` are the connections that this one is a jump host for."""
+        if conn_id in leads_to:
+            raise InputError(f"the jump_conn_id extras of {leads_to[0]!r} form a loop", "remove one of them")
+        connection = connections(conn_id, "ssh")
+        if connection.conn_type not in ("ssh", "sftp", None, ""):
+            cause = f"connection {conn_id!r} is of the type {connection.conn_type!r}"
+            raise InputError(cause, "a device is a connection of the type ssh")
+        extras = connection.extra_dejson
+        jump_id = extras.get("jump_conn_id")
+        return cls.of(
+            connection.conn_id,
+            extras,
+            host=connection.host,
+            port=connection.port,
+            username=connection.login,
+            password=connection.password,
+            jump=cls.from_connection(jump_id, connections, (*leads_to, conn_id)) if jump_id else None,
+        )
+
+    @classmethod
     def from_url(cls, url: str) -> SSHSettings:
         try:
             parts = urlsplit(url)
@@ -119,12 +143,5 @@ class SSHSettings(BaseModel):
         return hop.model_copy(update={**inherited, "proxy_jump": ",".join(earlier) or None})
 
 
-_SSH_EXTRAS = SSHSettings.model_fields.keys() - {
-    "name",
-    "host",
-    "port",
-    "username",
-    "password",
-    "jump",
-    "agent",
-}
+_NOT_EXTRAS = {"name", "host", "port", "username", "password", "jump", "agent"}
+_SSH_EXTRAS = SSHSettings.model_fields.keys() - _NOT_EXTRAS
