@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat
@@ -51,6 +51,10 @@ _MIN_AGREEMENT_DROP = 0.02
 
 def finding(kind: Kind, detail: str) -> Finding:
     return Finding(kind=kind, severity=_NOT_ERRORS.get(kind, "error"), detail=detail)
+
+
+def adding(cell: Cell, found: Iterable[Finding]) -> Cell:
+    return cell.model_copy(update={"findings": [*cell.findings, *found]})
 
 
 class Budget(BaseModel):

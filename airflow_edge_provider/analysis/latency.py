@@ -5,12 +5,11 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from airflow_edge_provider.agent.measure import pairing
+from airflow_edge_provider.agent.protocol import Process
 from airflow_edge_provider.records import Latency, Verdict
-
-Process = dict[str, Any]  # as agent/measure/run.py describes it
 
 ALPHA = 0.05  # the chance of a false "slower" that a whole night may have
 # Fewer runs than this say nothing about the tail.

@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
 from airflow_edge_provider.data.shapes import Axes, Dimension, fits, is_time, named_batch_axis, show
 from airflow_edge_provider.errors import InputError, nearest
-from airflow_edge_provider.records import TensorSpec
+from airflow_edge_provider.records import Details, TensorSpec
 
 # Names that exporters make up. They say nothing about what a dimension counts.
 _GENERATED = re.compile(r"unk__\d+|[su]\d+|.*_dim_\d+|.*dynamic.*|none", re.IGNORECASE)
@@ -25,7 +25,7 @@ class Model(Protocol):
     def output_specs(self) -> list[TensorSpec]: ...
 
     @property
-    def details(self) -> dict[str, Any]: ...
+    def details(self) -> Details: ...
 
 
 @dataclass(frozen=True)

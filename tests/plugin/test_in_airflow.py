@@ -22,7 +22,7 @@ from airflow_edge_provider.plugin.routes import router
 from airflow_edge_provider.records import Cell
 from airflow_edge_provider.report.night import NightStep
 from airflow_edge_provider.steps.measure.profile import ProfileStep
-from airflow_edge_provider.steps.night.cell import timing_of
+from airflow_edge_provider.steps.night.cell import with_timing
 from airflow_edge_provider.steps.night.cells import CellsStep
 from airflow_edge_provider.steps.tensorrt.step import TensorrtStep
 from airflow_edge_provider.store import Store
@@ -364,7 +364,7 @@ def test_tensorrt_and_phone_cells_show_from_a_fleets_own_s3_store(
     on_phone = run(ProfileStep.of(model=tflite, target="gpu", **quick), phone)
     cells = [
         *run(CellsStep.of(cells=[spec], models=[engine])).cells,
-        Cell(model="net", device="s24", variant="fp32", status="ok", verified=False, **timing_of(on_phone)),
+        with_timing(Cell(model="net", device="s24", variant="fp32", status="ok", verified=False), on_phone),
     ]
     night = run(NightStep.of(cells=cells))
     assert [cell.status for cell in night.cells] == ["ok", "ok"], night.summary

@@ -24,7 +24,7 @@ from airflow_edge_provider.records import (
     new_id,
 )
 from airflow_edge_provider.report.night import judged
-from airflow_edge_provider.steps.night.cell import timing_of
+from airflow_edge_provider.steps.night.cell import with_timing
 from airflow_edge_provider.store.files import key_of
 
 MODELS = ("resnet50", "mobilenet_v2", "yolo_nano", "minilm", "whisper_tiny")
@@ -232,9 +232,8 @@ class Nights:
         profile = profile.model_copy(update={"comparison": contrast})
         self.store.put(profile)
         found += findings.of_latency(contrast)
-        return Cell(
-            **fields, **timing_of(profile), status="ok", findings=found, baseline_sha256=baseline.sha256
-        )
+        cell = Cell(**fields, status="ok", findings=found, baseline_sha256=baseline.sha256)
+        return with_timing(cell, profile)
 
     def add(self, cells, events=None, *, days_ago=0, detailed=True, run_id=None):
         """``detailed``: whether profiles get their samples and layers as files."""

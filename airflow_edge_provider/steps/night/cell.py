@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from airflow_edge_provider.analysis import findings, loss
-from airflow_edge_provider.analysis.findings import Budget, finding
+from airflow_edge_provider.analysis.findings import Budget, adding, finding
 from airflow_edge_provider.analysis.gate import AccuracyOptions
 from airflow_edge_provider.engine.failures import add_failure
-from airflow_edge_provider.engine.step import DeviceView, Plan, part
+from airflow_edge_provider.engine.step import DeviceView, JoinedNotes, Plan, SavedNotes
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import EdgebenchError, InputError
 from airflow_edge_provider.jobs import JobResult
@@ -25,6 +25,7 @@ from airflow_edge_provider.records import (
     Loss,
     Measured,
     Profile,
+    Record,
 )
 from airflow_edge_provider.steps.builds import source_of
 from airflow_edge_provider.steps.measure.invoke import InvokeStep, rejection_of
@@ -49,10 +50,17 @@ class CellSpec(CellKey):
         known = {"optional": self.optional, "status": status, "verified": False}
         return Cell.model_validate(key | known | fields)
 
-    def failed(self, failure: Failure, **fields: Any) -> Cell:
+    def failed(self, failure: Failure) -> Cell:
         detail = f"{failure.cause.rstrip('.')}. Remedy: {failure.remedy}" if failure.remedy else failure.cause
         found = [finding(failure.status, detail)]
-        return self.blank(failure.status, findings=found, failure_id=failure.id, **fields)
+        return self.blank(failure.status, findings=found, failure_id=failure.id)
+
+
+class _CellNotes(JoinedNotes):
+    """Its parts are ``check``, ``profile`` and, where the baseline is another file, ``baseline_check``."""
+
+    baseline: str | None
+    unusable: str | None  # why the baseline was left out
 
 
 class _CheckStep(InvokeStep):
@@ -65,7 +73,7 @@ class _CheckStep(InvokeStep):
         return data.subset(index for index in self.held_out if index < len(data)) if self.held_out else data
 
 
-def _only(kind: type[InvokeStep | ProfileStep], options: dict[str, Any]) -> dict[str, Any]:
+def _only(kind: type[InvokeStep | ProfileStep], options: Mapping[str, object]) -> dict[str, object]:
     return {key: value for key, value in options.items() if key in kind.model_fields}
 
 
@@ -106,56 +114,56 @@ class CellWork:
         if "profile" not in parts:
             parts["profile"] = self.profile_step(self.artifact, baseline).plan(work, device)
         parts["profile"].items[0].args["alpha"] = alpha
-        return Plan.join(parts, baseline=baseline and baseline.id, unusable=unusable)
+        return Plan.join(parts, _CellNotes(baseline=baseline.id if baseline else None, unusable=unusable))
 
-    def identity(self) -> dict[str, Any]:
+    def _with_artifact(self, cell: Cell) -> Cell:
         artifact = self.artifact
-        return {
-            "artifact_id": artifact.id,
-            "sha256": artifact.sha256,
-            "source_sha256": source_of(self._work, artifact).sha256,
-            "size_bytes": artifact.size_bytes,
-        }
+        return cell.model_copy(
+            update={
+                "artifact_id": artifact.id,
+                "sha256": artifact.sha256,
+                "source_sha256": source_of(self._work, artifact).sha256,
+                "size_bytes": artifact.size_bytes,
+            }
+        )
 
-    def fail(self, error: EdgebenchError, result: JobResult | None, *related: Any, **fields: Any) -> Cell:
+    def fail(self, error: EdgebenchError, result: JobResult | None, *related: Record) -> Cell:
         failure = add_failure(self._work, error, self._device.name, result, [self.artifact, *related])
-        return self.spec.failed(failure, **self.identity(), **fields)
+        return self._with_artifact(self.spec.failed(failure))
 
-    def read(self, notes: dict[str, Any], result: JobResult, earlier_loss: Loss) -> Cell:
-        work = self._work
-        baseline = work.get(notes["baseline"], Artifact) if notes["baseline"] else None
-        invocation = self._check_step(self.artifact).record(work, *part(notes, result, "check"))
+    def read(self, saved: SavedNotes, result: JobResult, earlier_loss: Loss) -> Cell:
+        work, notes = self._work, _CellNotes.model_validate(saved)
+        baseline = work.get(notes.baseline, Artifact) if notes.baseline else None
+        invocation = self._check_step(self.artifact).record(work, *notes.part(result, "check"))
         accuracy = invocation.accuracy
         assert accuracy
-        fields = {"invocation_id": invocation.id, **_figures(accuracy)}
+        checked = {"invocation_id": invocation.id, **_figures(accuracy)}
         if rejection := rejection_of(invocation):
-            return self.fail(rejection, result, invocation, **fields)
-        profile = self.profile_step(self.artifact, baseline).read(
-            work, self._device, *part(notes, result, "profile")
-        )
+            return self.fail(rejection, result, invocation).model_copy(update=checked)
+        step = self.profile_step(self.artifact, baseline)
+        profile = step.read(work, self._device, *notes.part(result, "profile"))
         verified = accuracy.verified and not is_unchecked_int8(self.artifact)
-        cell = self.spec.blank("ok", **self.identity(), **fields, **timing_of(profile), verified=verified)
-        if baseline and "baseline_check" in notes["parts"]:
-            cell = cell.model_copy(
-                update=self._compare(baseline, profile, accuracy, earlier_loss, notes, result)
-            )
+        cell = with_timing(self._with_artifact(self.spec.blank("ok", **checked, verified=verified)), profile)
+        cell = adding(cell, findings.over_budget(cell, self.spec.budget))
+        if baseline and "baseline_check" in notes.parts:
+            cell = self._compared(cell, baseline, profile, accuracy, earlier_loss, notes, result)
         elif baseline:  # the same file
             cell = cell.model_copy(update={"baseline_score": cell.score, "loss": earlier_loss})
-        found = [*findings.over_budget(cell, self.spec.budget), *cell.findings]
-        return cell.model_copy(update={"findings": [*found, *self._remarks(profile, invocation, notes)]})
+        return adding(cell, self._remarks(profile, invocation, notes))
 
-    def _compare(
+    def _compared(
         self,
+        cell: Cell,
         baseline: Artifact,
         profile: Profile,
         accuracy: Accuracy,
         earlier_loss: Loss,
-        notes: dict[str, Any],
+        notes: _CellNotes,
         result: JobResult,
-    ) -> dict[str, Any]:
-        """The cell's fields that come from a baseline which is another file."""
+    ) -> Cell:
+        """The cell, with its findings against a baseline that is another file."""
         work, check, contrast = self._work, self._check_step(baseline), profile.comparison
-        invocation = work.keep(as_baseline(check.record(work, *part(notes, result, "baseline_check"))))
+        invocation = work.keep(as_baseline(check.record(work, *notes.part(result, "baseline_check"))))
         before, max_drop = invocation.accuracy, check.max_accuracy_drop
         assert before and contrast
         total = loss.add(earlier_loss, contrast, before, accuracy)
@@ -173,33 +181,27 @@ class CellWork:
             found += findings.of_answers(answers, max_drop)
             agreement = answers.top1_agreement
         source = source_of(work, self.artifact)
-        return {
-            "findings": found,
-            "loss": total,
-            "baseline_score": baseline_score,
-            "baseline_agreement": agreement,
-            "promote_id": self.artifact.id
-            if source.sha256 == source_of(work, baseline).sha256
-            else source.id,
-        }
+        changed = self.artifact if source.sha256 == source_of(work, baseline).sha256 else source
+        update = {"baseline_score": baseline_score, "baseline_agreement": agreement, "promote_id": changed.id}
+        return adding(cell, found).model_copy(update={**update, "loss": total})
 
-    def _answers(self, baseline: Artifact, notes: dict[str, Any], result: JobResult) -> Accuracy:
+    def _answers(self, baseline: Artifact, notes: _CellNotes, result: JobResult) -> Accuracy:
         """Tonight's outputs against the baseline's, both from the device."""
         from airflow_edge_provider.analysis.accuracy import compare_outputs
 
         check = self._check_step(self.artifact)
-        before = self._check_step(baseline).outputs(self._work, *part(notes, result, "baseline_check"))
-        after = check.outputs(self._work, *part(notes, result, "check"))
+        before = self._check_step(baseline).outputs(self._work, *notes.part(result, "baseline_check"))
+        after = check.outputs(self._work, *notes.part(result, "check"))
         limits = AccuracyOptions(**check.model_dump(include=set(AccuracyOptions.model_fields)))
-        if notes["parts"]["baseline_check"]["size"] != notes["parts"]["check"]["size"]:
+        if notes.parts["baseline_check"]["size"] != notes.parts["check"]["size"]:
             return compare_outputs(_one_by_one(before), _one_by_one(after), limits)
         return compare_outputs(before, after, limits)
 
-    def _remarks(self, profile: Profile, invocation: Invocation, notes: dict[str, Any]) -> list[Finding]:
+    def _remarks(self, profile: Profile, invocation: Invocation, notes: _CellNotes) -> list[Finding]:
         accuracy, remarks = invocation.accuracy, []
         assert accuracy
-        if notes["unusable"]:
-            remarks.append(no_verdict(notes["unusable"], self.artifact))
+        if notes.unusable:
+            remarks.append(no_verdict(notes.unusable, self.artifact))
         if is_unchecked_int8(self.artifact):
             remarks.append(
                 finding("unverified", "its accuracy was never checked on real data; give it calibration")
@@ -237,15 +239,15 @@ def cell_of_profile(store: Store, profile: Profile) -> Cell:
     assert profile.device
     artifact = store.find(profile.parents[0])
     accuracy = artifact.accuracy if isinstance(artifact, Artifact) else None
-    return CellSpec(model=profile.model, device=profile.device.name, variant=profile.precision).blank(
+    cell = CellSpec(model=profile.model, device=profile.device.name, variant=profile.precision).blank(
         "ok",
         findings=list(findings.of_latency(profile.comparison)) if profile.comparison else [],
         artifact_id=profile.parents[0],
         sha256=profile.sha256,
         verified=bool(accuracy and accuracy.verified and accuracy.passed),
         **(_figures(accuracy) if accuracy else {}),
-        **timing_of(profile),
     )
+    return with_timing(cell, profile)
 
 
 def no_verdict(reason: str, candidate: Artifact) -> Finding:
@@ -260,7 +262,7 @@ def _figures(accuracy: Accuracy) -> dict[str, float]:
     return {name: value for name, value in figures.items() if value is not None and math.isfinite(value)}
 
 
-def timing_of(profile: Profile) -> dict[str, Any]:
+def with_timing(cell: Cell, profile: Profile) -> Cell:
     fields = {
         "profile_id": profile.id,
         "median_ms": profile.latency_ms.median,
@@ -273,4 +275,4 @@ def timing_of(profile: Profile) -> dict[str, Any]:
     if contrast := profile.comparison:
         shared = ("verdict", "ratio", "p_slower", "baseline_ms", "baseline_id", "baseline_profile_id")
         fields |= {name: getattr(contrast, name) for name in shared} | {"ratio_ci95": contrast.ci95}
-    return fields
+    return cell.model_copy(update=fields)

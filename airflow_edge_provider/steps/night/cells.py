@@ -8,15 +8,16 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
-from typing import Any
+from typing import Literal
 
+from airflow_edge_provider.analysis.findings import adding
 from airflow_edge_provider.analysis.latency import ALPHA
-from airflow_edge_provider.engine.step import DeviceView, ModelRef, Plan, Step, part
+from airflow_edge_provider.engine.step import DeviceView, JoinedNotes, ModelRef, Plan, SavedNotes, Step
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import InputError, JobError, RejectedError
 from airflow_edge_provider.jobs import JobResult
-from airflow_edge_provider.records import Artifact, Cell, Finding, Loss, Value
-from airflow_edge_provider.runtimes import runtime_for
+from airflow_edge_provider.records import Artifact, Cell, Loss, Value
+from airflow_edge_provider.runtimes.base import runtime_of
 from airflow_edge_provider.steps.artifacts import resolve
 from airflow_edge_provider.steps.builds import rebuild_step
 from airflow_edge_provider.steps.measure.profile import ProfileStep
@@ -40,6 +41,25 @@ class _Baseline(Value):
     loss: Loss = Loss()
 
 
+class _RebuildNotes(JoinedNotes):
+    stage: Literal["rebuild"] = "rebuild"
+    baselines: list[_Baseline]  # of the cells before the one whose baseline is being built
+    pinned: str
+
+
+class _MeasureNotes(JoinedNotes):
+    """In this stage and the next, a part's key is its cell's index."""
+
+    stage: Literal["measure"] = "measure"
+    baselines: list[_Baseline]
+    refused: dict[int, Cell]  # the cells that could not be planned
+
+
+class _ConfirmNotes(JoinedNotes):
+    stage: Literal["confirm"] = "confirm"
+    cells: list[Cell]
+
+
 class CellsStep(Step):
     cells: list[CellSpec]
     models: list[ModelRef]  # one for each cell
@@ -49,12 +69,13 @@ class CellsStep(Step):
     def plan(self, work: Workspace, device: DeviceView) -> Plan | Cells:
         return _Run(self, work, device).find_baselines([]) if self.cells else Cells(cells=[])
 
-    def read(
-        self, work: Workspace, device: DeviceView, notes: dict[str, Any], result: JobResult
-    ) -> Plan | Cells:
+    def read(self, work: Workspace, device: DeviceView, notes: SavedNotes, result: JobResult) -> Plan | Cells:
         run = _Run(self, work, device)
-        stages = {"rebuild": run.read_rebuild, "measure": run.read_measure, "confirm": run.read_confirm}
-        return stages[notes["stage"]](notes, result)
+        if notes["stage"] == "rebuild":
+            return run.read_rebuild(_RebuildNotes.model_validate(notes), result)
+        if notes["stage"] == "measure":
+            return run.read_measure(_MeasureNotes.model_validate(notes), result)
+        return run.read_confirm(_ConfirmNotes.model_validate(notes), result)
 
 
 class _Run:
@@ -80,9 +101,9 @@ class _Run:
         if promotion is None:
             return self.find_baselines([*found, _Baseline()])
         pinned = self._work.get(str(promotion.artifact_id), Artifact)
-        runtime = runtime_for(pinned.format)
         if pinned.format != cell.artifact.format:
             return self.find_baselines([*found, _Baseline(problem=f"it is a {pinned.format} model")])
+        runtime = runtime_of(pinned, cell.spec.options.get("runtime"))
         # An old install may still be there, and a comparison across two would blame the model for the tool.
         same_tool = pinned.details.get("built_for") == cell.artifact.details.get("built_for")
         if same_tool and runtime.fits(pinned, self._device.describe(runtime.name)):
@@ -102,8 +123,7 @@ class _Run:
         except _CELL_ERRORS as error:
             built, baseline = None, _Baseline(problem=f"it could not be built again: {error.cause}")
         if isinstance(built, Plan):
-            known = [baseline.to_dict() for baseline in found]
-            return Plan.join({"build": built}, stage="rebuild", baselines=known, pinned=pinned.id)
+            return Plan.join({"build": built}, _RebuildNotes(baselines=found, pinned=pinned.id))
         if isinstance(built, Artifact):
             promotion = self._promotion(len(found))
             baseline = _Baseline(
@@ -111,11 +131,10 @@ class _Run:
             )
         return self.find_baselines([*found, baseline])
 
-    def read_rebuild(self, notes: dict[str, Any], result: JobResult) -> Plan:
-        found = [_Baseline(**baseline) for baseline in notes["baselines"]]
-        pinned = self._work.get(notes["pinned"], Artifact)
+    def read_rebuild(self, notes: _RebuildNotes, result: JobResult) -> Plan:
+        pinned, build = self._work.get(notes.pinned, Artifact), notes.part(result, "build")
         return self._rebuild(
-            found, pinned, lambda step: step.read(self._work, self._device, *part(notes, result, "build"))
+            notes.baselines, pinned, lambda step: step.read(self._work, self._device, *build)
         )
 
     def _plan_measure(self, baselines: list[_Baseline]) -> Plan:
@@ -127,18 +146,14 @@ class _Run:
                 errors[index] = error
         if not parts:
             raise errors[0]
-        refused = {
-            str(index): self._cells[index].fail(error, None).to_dict() for index, error in errors.items()
-        }
-        return Plan.join(
-            parts, stage="measure", baselines=[baseline.to_dict() for baseline in baselines], refused=refused
-        )
+        refused = {index: self._cells[index].fail(error, None) for index, error in errors.items()}
+        return Plan.join(parts, _MeasureNotes(baselines=baselines, refused=refused))
 
-    def _read_cell(self, index: int, notes: dict[str, Any], result: JobResult) -> Cell:
-        if refused := notes["refused"].get(str(index)):
-            return Cell.model_validate(refused)
-        work, baseline = self._cells[index], _Baseline(**notes["baselines"][index])
-        own_notes, own_result = part(notes, result, str(index))
+    def _read_cell(self, index: int, notes: _MeasureNotes, result: JobResult) -> Cell:
+        if index in notes.refused:
+            return notes.refused[index]
+        work, baseline = self._cells[index], notes.baselines[index]
+        own_notes, own_result = notes.part(result, str(index))
         try:
             cell = work.read(own_notes, own_result, baseline.loss)
         except _CELL_ERRORS as error:
@@ -146,12 +161,12 @@ class _Run:
                 raise
             return work.fail(error, own_result)
         if baseline.problem and cell.status == "ok":
-            return _adding(cell, [no_verdict(baseline.problem, work.artifact)])
+            return adding(cell, [no_verdict(baseline.problem, work.artifact)])
         pinned = self._artifact(baseline.pinned) if cell.baseline_id else None
         # A rebuild stands for the pinned file, so that its history goes on across an upgrade.
         return cell.model_copy(update={"baseline_sha256": pinned and pinned.sha256})
 
-    def read_measure(self, notes: dict[str, Any], result: JobResult) -> Plan | Cells:
+    def read_measure(self, notes: _MeasureNotes, result: JobResult) -> Plan | Cells:
         cells = [self._read_cell(index, notes, result) for index in range(len(self._cells))]
         again = {
             str(index): self._baseline_step(index, cell).plan(self._work, self._device)
@@ -161,37 +176,29 @@ class _Run:
         if not again:
             return self._finish(cells, {})
         log.info("the baseline's own latency left its history: measuring it again")
-        return Plan.join(again, stage="confirm", cells=[cell.to_dict() for cell in cells])
+        return Plan.join(again, _ConfirmNotes(cells=cells))
 
     def _baseline_step(self, index: int, cell: Cell) -> ProfileStep:
         work = self._cells[index]
         return work.profile_step(self._artifact(cell.baseline_id) or work.artifact, layers=False)
 
-    def read_confirm(self, notes: dict[str, Any], result: JobResult) -> Cells:
-        cells = [Cell.model_validate(baseline) for baseline in notes["cells"]]
+    def read_confirm(self, notes: _ConfirmNotes, result: JobResult) -> Cells:
         second_ms = {}
-        for key in notes["parts"]:
+        for key in notes.parts:
             try:
-                cell = cells[int(key)]
+                cell = notes.cells[int(key)]
                 step = self._baseline_step(int(key), cell)
-                profile = step.read(self._work, self._device, *part(notes, result, key))
+                profile = step.read(self._work, self._device, *notes.part(result, key))
                 if cell.baseline_profile_id not in (None, cell.profile_id):
                     self._work.keep(as_baseline(profile))
                 second_ms[int(key)] = profile.latency_ms.median
             except _CELL_ERRORS as error:
                 log.warning("the second measurement failed: %s", error.cause)
-        return self._finish(cells, second_ms)
+        return self._finish(notes.cells, second_ms)
 
     def _finish(self, cells: list[Cell], second_ms: dict[int, float]) -> Cells:
-        return Cells(
-            cells=[
-                _adding(cell, DeviceHistory(self._work, cell).findings(second_ms.get(index)))
-                if cell.status == "ok"
-                else cell
-                for index, cell in enumerate(cells)
-            ]
-        )
-
-
-def _adding(cell: Cell, found: list[Finding]) -> Cell:
-    return cell.model_copy(update={"findings": [*cell.findings, *found]})
+        finished = list(cells)
+        for index, cell in enumerate(cells):
+            if cell.status == "ok":
+                finished[index] = adding(cell, DeviceHistory(self._work, cell).findings(second_ms.get(index)))
+        return Cells(cells=finished)
