@@ -14,13 +14,14 @@ from typing import Annotated, Any
 import typer
 
 from airflow_edge_provider.cli.output import print_json, print_line, print_pairs, print_table
-from airflow_edge_provider.cli.settings import JsonOption, ProjectOption, StoreOption, open_store
+from airflow_edge_provider.cli.settings import JsonOption, ProjectOption, StoreOption
 from airflow_edge_provider.data.shapes import show
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import require
 from airflow_edge_provider.onnx_graph import graph
 from airflow_edge_provider.records import Artifact
 from airflow_edge_provider.scratch import scratch_folder
+from airflow_edge_provider.settings import open_store
 from airflow_edge_provider.steps.artifacts import resolve
 
 
@@ -57,7 +58,7 @@ def _summary(artifact: Artifact, path: Path) -> dict[str, Any]:
             for key in ("model", "precision", "sha256", "size_bytes", "input_specs", "output_specs")
         },
         "opset": graph.opset_of(model),
-        "opsets": {each.domain or "ai.onnx": each.version for each in model.opset_import},
+        "opsets": {opset.domain or "ai.onnx": opset.version for opset in model.opset_import},
         "ir_version": model.ir_version,
         "producer": f"{model.producer_name} {model.producer_version}".strip() or None,
         "parameters": graph.parameter_count(model),

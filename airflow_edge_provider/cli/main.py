@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import gc
-import importlib
 import os
+import pkgutil
 import signal
 import sys
 from typing import Annotated, Any, ClassVar
@@ -15,36 +15,38 @@ from typer.core import TyperCommand, TyperGroup
 from airflow_edge_provider import __version__
 from airflow_edge_provider.cli.repeats import NoRepeats
 from airflow_edge_provider.errors import EdgebenchError
+from airflow_edge_provider.runtimes import catalog
 
-# Name -> ("module:function" in this package, or "module:Step" under steps/; one line of help).
+# Name -> (its function or its step, in this package; one line of help).
 _COMMANDS = {
-    "demo": ("nights:demo", "Run two example nights on this machine, through Airflow."),
-    "run": ("nights:run", "Run one night of a fleet file, through Airflow on SQLite."),
-    "init": ("settings:init", "Save the store and project that commands use by default."),
-    "show": ("records:show", "Show the settings in force, or one record."),
-    "doctor": ("devices:doctor", "Say what a device has and lacks."),
-    "list-devices": ("devices:list_devices", "List the known devices, or Device Farm's phones."),
-    "inspect": ("inspect:inspect", "Show an ONNX model's inputs, outputs and operators."),
-    "export": ("export.step:ExportStep", "Export a model to ONNX, and check the result."),
-    "optimize": ("optimize:OptimizeStep", "Optimize an ONNX graph, and check the result."),
-    "quantize": ("quantize.step:QuantizeStep", "Quantize an ONNX model to INT8, and check its accuracy."),
-    "profile": ("measure.profile:ProfileStep", "Measure a model on a device or a phone."),
-    "invoke": ("measure.invoke:InvokeStep", "Run a model on a device and fetch its outputs."),
-    "compare": ("measure.profile:CompareStep", "Say whether a candidate is slower than a baseline."),
-    "promote": ("baselines:promote", "Make an artifact the baseline of its cells."),
-    "report": ("report:report", "Write a night as HTML, Markdown, CSV or JSON."),
-    "log": ("records:log", "List records, newest first."),
-    "tag": ("records:tag", "Set or remove a record's tags."),
-    "gc": ("gc:gc", "Prune old records and files from the store."),
-}
-_COMPILERS = {
-    "tensorrt": ("tensorrt.step:TensorrtStep", "Build a TensorRT engine on a device."),
-    "tflite": ("tflite.step:TfliteStep", "Convert an ONNX model to TFLite on this machine."),
+    "demo": ("cli.nights:demo", "Run two example nights on this machine, through Airflow."),
+    "run": ("cli.nights:run", "Run one night of a fleet file, through Airflow on SQLite."),
+    "init": ("cli.settings:init", "Save the store and project that commands use by default."),
+    "show": ("cli.records:show", "Show the settings in force, or one record."),
+    "doctor": ("cli.devices:doctor", "Say what a device has and lacks."),
+    "list-devices": ("cli.devices:list_devices", "List the known devices, or Device Farm's phones."),
+    "inspect": ("cli.inspect:inspect", "Show an ONNX model's inputs, outputs and operators."),
+    "export": ("steps.export.step:ExportStep", "Export a model to ONNX, and check the result."),
+    "optimize": ("steps.optimize:OptimizeStep", "Optimize an ONNX graph, and check the result."),
+    "quantize": (
+        "steps.quantize.step:QuantizeStep",
+        "Quantize an ONNX model to INT8, and check its accuracy.",
+    ),
+    "profile": ("steps.measure.profile:ProfileStep", "Measure a model on a device or a phone."),
+    "invoke": ("steps.measure.invoke:InvokeStep", "Run a model on a device and fetch its outputs."),
+    "compare": ("steps.measure.profile:CompareStep", "Say whether a candidate is slower than a baseline."),
+    "promote": ("cli.baselines:promote", "Make an artifact the baseline of its cells."),
+    "report": ("cli.report:report", "Write a night as HTML, Markdown, CSV or JSON."),
+    "log": ("cli.records:log", "List records, newest first."),
+    "tag": ("cli.records:tag", "Set or remove a record's tags."),
+    "gc": ("cli.gc:gc", "Prune old records and files from the store."),
 }
 
 
 class _LazyGroup(TyperGroup):
-    table: ClassVar[dict[str, tuple[str, str]]] = _COMMANDS
+    table: ClassVar[dict[str, tuple[str, str]]] = {
+        name: (f"airflow_edge_provider.{target}", text) for name, (target, text) in _COMMANDS.items()
+    }
 
     def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments)
@@ -59,18 +61,19 @@ class _LazyGroup(TyperGroup):
 
 
 class _CompileGroup(_LazyGroup):
-    table: ClassVar[dict[str, tuple[str, str]]] = _COMPILERS
+    table: ClassVar[dict[str, tuple[str, str]]] = {
+        name: (build.step, build.compile_help)
+        for name, build in catalog.builds().items()
+        if build.compile_help
+    }
 
 
 def _load(name: str, target: str) -> Any:
-    module, attribute = target.split(":")
-    if attribute.endswith("Step"):
+    function = pkgutil.resolve_name(target)
+    if isinstance(function, type):
         from airflow_edge_provider.cli.steps import command_for
-        from airflow_edge_provider.steps.builds import step_class
 
-        function = command_for(step_class(target))
-    else:
-        function = getattr(importlib.import_module(f"{__package__}.{module}"), attribute)
+        function = command_for(function)
     single = typer.Typer(add_completion=False, rich_markup_mode=None)
     single.command(name, cls=NoRepeats)(function)
     return typer.main.get_command(single)

@@ -1,4 +1,4 @@
-"""The interface of a runtime, on the controller. Its twin on the device is a driver in ``agent/``."""
+"""The interface of a runtime, on the controller. Its driver, in ``agent/``, runs on the device."""
 
 from __future__ import annotations
 
@@ -7,20 +7,24 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple
 
 from pydantic import BeforeValidator, Field, PositiveInt
 
+from airflow_edge_provider.agent.protocol import MeasuredSubject
 from airflow_edge_provider.data.options import DataOptions
-from airflow_edge_provider.errors import EdgebenchError, InputError
+from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.jobs import Outcome
 from airflow_edge_provider.records import (
+    AS_WRITTEN,
     Artifact,
     DeviceInfo,
+    DeviceState,
     Layer,
+    ModelFacts,
+    RunSettings,
     RuntimeInfo,
     Shapes,
-    TensorSpec,
     Value,
 )
 from airflow_edge_provider.runtimes import catalog
@@ -32,6 +36,7 @@ if TYPE_CHECKING:
 class RunOptions(DataOptions):
     """How to run a model. A runtime refuses the options that it cannot honour."""
 
+    runtime: str | None = Field(None, description="Which runtime runs the model. Default: its format's own.")
     target: str | None = Field(
         None, description="cpu, gpu, igpu or npu; or an execution provider or delegate by name."
     )
@@ -45,21 +50,11 @@ class RunOptions(DataOptions):
     tensorrt_version: str | None = Field(None, description="TensorRT: which install to use, such as 10.3.")
 
 
-class ModelFacts(Value):
-    """What a model file says about itself."""
-
-    precision: str
-    input_specs: list[TensorSpec]
-    output_specs: list[TensorSpec]
-    companions: list[str] = []  # files that it needs beside it, as relative paths
-    details: dict[str, Any] = {}
-
-
 class Setup(Value):
     """One artifact made ready for one device."""
 
-    args: dict[str, Any]  # for the agent's driver
-    settings: dict[str, Any]  # for the record: what was really chosen
+    args: dict[str, Any]  # the driver's own keys of the agent's Subject
+    settings: Annotated[RunSettings, AS_WRITTEN]  # for the record: what was really chosen
     warnings: list[str] = []
     max_batch: int | None = None  # the most samples that one run takes, where the specs do not say
     max_samples: int | None = None  # the most that one job should invoke, where each costs money
@@ -76,9 +71,18 @@ class Reading:
     layer_digests: dict[str, tuple[str, str]] = field(default_factory=dict)
     load_ms: float | None = None  # where the driver leaves these two to a parser
     peak_memory_mb: float | None = None
-    device_state: dict[str, Any] = field(default_factory=dict)
-    details: dict[str, Any] = field(default_factory=dict)
+    device_state: DeviceState = field(default_factory=DeviceState)
+    details: dict[str, object] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+
+
+class Check(NamedTuple):
+    """A row of ``edgebench doctor``."""
+
+    name: str
+    ok: bool
+    detail: str
+    remedy: str | None = None
 
 
 class Runtime(ABC):
@@ -100,7 +104,7 @@ class Runtime(ABC):
 
     @abstractmethod
     def read_measurement(
-        self, artifact: Artifact, setup: Setup, subject: dict[str, Any], outcome: Outcome
+        self, artifact: Artifact, setup: Setup, subject: MeasuredSubject, outcome: Outcome
     ) -> Reading:
         """Read one subject of the agent's ``measure`` item."""
 
@@ -124,10 +128,6 @@ class Runtime(ABC):
 
         return iter(Batches(outcome.folder / "outputs.npz"))
 
-    def explain(self, artifact: Artifact, device: DeviceInfo, outcome: Outcome) -> EdgebenchError | None:
-        """A better error than the agent's own for a failed item, where the runtime knows one."""
-        return None
-
     def fits(self, artifact: Artifact, device: DeviceInfo) -> bool:
         """False where the artifact is tied to other software or hardware, and needs a rebuild."""
         return True
@@ -135,6 +135,10 @@ class Runtime(ABC):
     def summarize(self, info: RuntimeInfo) -> str:
         """One line for ``edgebench doctor`` about a usable install."""
         return str(info.version)
+
+    def optional_parts(self, info: RuntimeInfo) -> list[Check]:
+        """More rows for ``edgebench doctor``, about what a usable install may still lack."""
+        return []
 
     def installed(self, device: DeviceInfo) -> RuntimeInfo:
         info = device.runtimes.get(self.name, RuntimeInfo())

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from pathlib import Path, PurePosixPath
 from typing import Any
 
+from airflow_edge_provider.engine.model_names import model_name
 from airflow_edge_provider.engine.workspace import Workspace, cache_key
-from airflow_edge_provider.errors import DamagedError, InputError, as_utf8
-from airflow_edge_provider.records import ID_PATTERN, Artifact, Blob, parse_record
+from airflow_edge_provider.errors import DamagedError, InputError
+from airflow_edge_provider.records import ID_PATTERN, Artifact, Blob, ModelFacts, parse_record
 from airflow_edge_provider.runtimes import catalog
-from airflow_edge_provider.runtimes.base import ModelFacts, load_runtime
-from airflow_edge_provider.store.registry import is_registered, registered_name
+from airflow_edge_provider.runtimes.base import load_runtime
+from airflow_edge_provider.store.registry import is_registered
 from airflow_edge_provider.store.sources import download_beside
 from airflow_edge_provider.urls import without_secrets
 
@@ -88,15 +88,6 @@ def add_artifact(
         "details": facts.details | fields.get("details", {}),
     }
     return work.add(Artifact, **values)
-
-
-def model_name(source: str | Path) -> str:
-    """A model's name from its file's. ``minilm/onnx/model.onnx`` is ``minilm``."""
-    if registered := registered_name(str(source)):
-        return registered
-    path = PurePosixPath(as_utf8(without_secrets(str(source))))
-    names = [path.stem, *(parent.name for parent in path.parents)]
-    return next((name for name in names if name not in ("model", "onnx", "", "..")), path.stem)
 
 
 def cached_artifact(

@@ -55,6 +55,7 @@ def test_a_run_option_changes_the_job_or_is_refused_by_name(place, board, store,
     np.savez(tmp_path / "data.npz", **{name: np.full(shape, 0.5, np.float32)})
     (tmp_path / "ops.so").write_bytes(b"\x7fELF")
     values = {
+        "runtime": "litert" if runtime == "onnxruntime" else "onnxruntime",
         "target": "npu",
         "target_options": {"use_xnnpack": False},
         "threads": 77,

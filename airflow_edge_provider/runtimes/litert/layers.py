@@ -84,7 +84,7 @@ def count_layers(
     if unit == CPU or delegation.get("complete"):
         return {unit: total}
     taken = [
-        each["nodes"] for each in delegation.get("replaced", []) if not _XNNPACK.search(each["delegate"])
+        part["nodes"] for part in delegation.get("replaced", []) if not _XNNPACK.search(part["delegate"])
     ]
     # The log's count includes an unknown share of the operators that unpack weights.
     if not taken or artifact.details["weight_dequantizes"] or taken[0] > total:

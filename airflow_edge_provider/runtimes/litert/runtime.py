@@ -6,12 +6,13 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from airflow_edge_provider.agent.protocol import MeasuredSubject
 from airflow_edge_provider.errors import InputError, JobError, install_command, nearest
 from airflow_edge_provider.jobs import Outcome
-from airflow_edge_provider.records import Artifact, DeviceInfo, RuntimeInfo, Shapes
-from airflow_edge_provider.runtimes.base import ModelFacts, Reading, RunOptions, Runtime, Setup
+from airflow_edge_provider.records import Artifact, DeviceInfo, ModelFacts, RunSettings, RuntimeInfo, Shapes
+from airflow_edge_provider.runtimes.base import Reading, RunOptions, Runtime, Setup
 from airflow_edge_provider.runtimes.litert.layers import CPU, count_layers, read_placement, read_rows
 from airflow_edge_provider.runtimes.litert.model import read_facts
 
@@ -50,7 +51,7 @@ class LiteRT(Runtime):
             warnings.append(
                 "NNAPI chooses its own processor; set nnapi_accelerator_name to be sure of an NPU"
             )
-        signature = {}
+        signature: RunSettings = {}
         if signatures := artifact.details.get("signatures"):
             signature = {"signature": signatures[0]}
             warnings.append(
@@ -82,7 +83,7 @@ class LiteRT(Runtime):
         )
 
     def read_measurement(
-        self, artifact: Artifact, setup: Setup, subject: dict[str, Any], outcome: Outcome
+        self, artifact: Artifact, setup: Setup, subject: MeasuredSubject, outcome: Outcome
     ) -> Reading:
         unit, raw = setup.args["unit"], subject["layers"] or {}
         delegation = subject["processes"][0].get("delegation", {})
@@ -97,11 +98,14 @@ class LiteRT(Runtime):
             warnings.append(f"no layer times: {problem}")
         if not counts:
             warnings.append("layers per compute unit are unknown; they need a recent benchmark_model")
-        if any(each.get("summary") and each["summary"]["median"] is None for each in subject["processes"]):
+        if any(
+            process.get("summary") and process["summary"]["median"] is None
+            for process in subject["processes"]
+        ):
             warnings.append(
                 "this benchmark_model prints no median, so latency_ms.median is the median of means"
             )
-        details: dict[str, Any] = {}
+        details: dict[str, object] = {}
         if refusals := delegation.get("refusals"):
             details["delegate_refusals"] = refusals
             warnings.append(f"the delegate refused some layers: {'; '.join(refusals[:3])}")
@@ -158,8 +162,8 @@ def _check_phone_inputs(artifact: Artifact) -> None:
 
 
 def _choose_delegate(
-    target: str, options: dict[str, Any], on_phone: bool
-) -> tuple[str | None, str | None, dict]:
+    target: str, options: dict[str, object], on_phone: bool
+) -> tuple[str | None, str | None, dict[str, object]]:
     """The delegate (none is XNNPACK), its library if it is external, and its options."""
     if target not in _UNITS:
         raise InputError(f"LiteRT has no target {target!r}", nearest(target, _UNITS))
@@ -213,7 +217,7 @@ def _split(artifact: Artifact, content: bytes) -> Feed:
         )
     feed, offset = {}, 0
     for spec, dtype in zip(specs, dtypes, strict=True):
-        shape = [each if isinstance(each, int) else size for each in spec.shape or []]
+        shape = [fixed if isinstance(fixed, int) else size for fixed in spec.shape or []]
         feed[spec.name] = np.frombuffer(content, dtype, math.prod(shape), offset).reshape(shape)
         offset += feed[spec.name].nbytes
     return feed

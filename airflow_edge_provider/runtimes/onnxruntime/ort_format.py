@@ -12,8 +12,6 @@ from airflow_edge_provider.agent.drivers.onnxruntime.driver import is_ort_format
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.onnx_graph.graph import load_graph
 
-__all__ = ["is_ort_format", "load_outline"]
-
 _TENSOR, _SEQUENCE = 1, 2  # of the schema's TypeInfoValue; the other kind is a map
 _NUMBER, _NAME = 1, 2  # of its DimensionValueType
 

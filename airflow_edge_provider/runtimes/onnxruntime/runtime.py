@@ -4,14 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from airflow_edge_provider.agent.drivers.onnxruntime.driver import NVIDIA, cpu_fallback
-from airflow_edge_provider.agent.task import WorkError
-from airflow_edge_provider.errors import InputError
+from airflow_edge_provider.agent.protocol import MeasuredSubject
+from airflow_edge_provider.errors import agent_errors
 from airflow_edge_provider.jobs import Outcome
-from airflow_edge_provider.records import Artifact, DeviceInfo, Layer, RuntimeInfo, Shapes
-from airflow_edge_provider.runtimes.base import ModelFacts, Reading, RunOptions, Runtime, Setup
+from airflow_edge_provider.records import (
+    Artifact,
+    DeviceInfo,
+    Layer,
+    ModelFacts,
+    RunSettings,
+    RuntimeInfo,
+    Shapes,
+)
+from airflow_edge_provider.runtimes.base import Check, Reading, RunOptions, Runtime, Setup
 from airflow_edge_provider.runtimes.onnxruntime import targets, tied
 from airflow_edge_provider.runtimes.tensorrt import telemetry
 
@@ -42,7 +49,7 @@ class OnnxRuntime(Runtime):
             version=str(installed.version),
             available=available,
         )
-        chosen = {"provider": provider, "provider_options": session.provider_options, "threads": threads}
+        chosen = RunSettings(provider=provider, provider_options=session.provider_options, threads=threads)
         lowered = artifact.precision == "fp32" and session.float32_as not in (None, "fp32")
         return Setup(
             args={
@@ -62,17 +69,15 @@ class OnnxRuntime(Runtime):
         )
 
     def read_measurement(
-        self, artifact: Artifact, setup: Setup, subject: dict[str, Any], outcome: Outcome
+        self, artifact: Artifact, setup: Setup, subject: MeasuredSubject, outcome: Outcome
     ) -> Reading:
         state, warnings = telemetry.device_state(outcome.value["telemetry"])
         rows = subject["layers"]
         if rows is None:
             return Reading(device_state=state, warnings=warnings)
         provider, options = setup.args["provider"], setup.args["provider_options"]
-        try:
+        with agent_errors(where=""):
             fallen, fallback_warnings = cpu_fallback(rows, provider)
-        except WorkError as error:
-            raise InputError(error.problem["cause"], error.problem["remedy"]) from error
         timed = targets.times_layers(provider)
         if not timed:
             warnings.append(f"no layer times: on {provider} the profiler times only the launch of a layer")
@@ -103,3 +108,8 @@ class OnnxRuntime(Runtime):
     def summarize(self, info: RuntimeInfo) -> str:
         providers = ", ".join(name.removesuffix(targets.SUFFIX) for name in info.details["providers"])
         return f"{info.version}; providers: {providers}"
+
+    def optional_parts(self, info: RuntimeInfo) -> list[Check]:
+        onnx = info.details["onnx"]
+        remedy = None if onnx else "only quantizing on the device needs it: python3 -m pip install onnx"
+        return [Check("onnx", bool(onnx), onnx or "not found", remedy)]

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from airflow_edge_provider.agent.drivers.onnxruntime.driver import CUDA, NVIDIA, TENSORRT, XNNPACK
+from airflow_edge_provider.agent.drivers.onnxruntime.driver import CPU, CUDA, NVIDIA, TENSORRT, XNNPACK
 from airflow_edge_provider.errors import InputError, nearest
 
 SUFFIX = "ExecutionProvider"
-CPU = f"CPU{SUFFIX}"
 
 # In order of preference. Each setting keeps the work on the unit that was asked for, at the model's
 # own precision where the unit has it.
@@ -55,13 +54,13 @@ _ASYNCHRONOUS = ("NvTensorRTRTX", "MIGraphX", "ROCM", "Dml", "WebGpu", "CANN")
 class Session(NamedTuple):
     """What the driver needs to run a model on a provider as it was asked to."""
 
-    provider_options: dict[str, Any]
-    fallbacks: dict[str, dict[str, Any]]  # providers to try before the CPU
+    provider_options: dict[str, object]
+    fallbacks: dict[str, dict[str, object]]  # providers to try before the CPU
     environment: dict[str, str]
     float32_as: str | None  # what the model's float32 layers compute in, where that is known
 
 
-def choose(target: str | None, available: Sequence[str], device: str) -> tuple[str, dict[str, Any]]:
+def choose(target: str | None, available: Sequence[str], device: str) -> tuple[str, dict[str, object]]:
     """The provider and its default options. Never another than the one asked for."""
     wanted = (target or "cpu").lower()
     short = {name.removesuffix(SUFFIX).lower(): name for name in available}
@@ -81,7 +80,7 @@ def choose(target: str | None, available: Sequence[str], device: str) -> tuple[s
 
 def configure(
     provider: str,
-    options: dict[str, Any],
+    options: dict[str, object],
     *,
     precision: str,
     threads: int,
@@ -89,8 +88,8 @@ def configure(
     available: Sequence[str],
 ) -> Session:
     """Add the options that keep a provider to the precision and the threads. The given ones win."""
-    added: dict[str, Any] = {}
-    fallbacks: dict[str, dict[str, Any]] = {}
+    added: dict[str, object] = {}
+    fallbacks: dict[str, dict[str, object]] = {}
     environment = {}
     float32_as = "fp32" if provider in (CPU, XNNPACK, *NVIDIA) else None
     if provider == XNNPACK:
@@ -98,7 +97,7 @@ def configure(
     elif provider in NVIDIA:
         # From Ampere on, NVIDIA's libraries round float32 to TF32's 10 bits unless they are told not to.
         has_option = tuple(map(int, version.split(".")[:2])) >= (1, 18)
-        exact = {"use_tf32": "0"} if has_option else {}
+        exact: dict[str, object] = {"use_tf32": "0"} if has_option else {}
         if provider == CUDA:
             added = exact
         elif CUDA in available:
@@ -129,7 +128,7 @@ def times_layers(provider: str) -> bool:
     return provider.removesuffix(SUFFIX) not in _ASYNCHRONOUS
 
 
-def compute_unit(provider: str, options: dict[str, Any]) -> str:
+def compute_unit(provider: str, options: dict[str, object]) -> str:
     """CPU, GPU or NPU; or the provider's own name where it does not tell which unit it used."""
     name = provider.removesuffix(SUFFIX)
     if name == "OpenVINO" and (kind := str(options.get("device_type", "CPU"))[:3]) in ("CPU", "GPU", "NPU"):

@@ -64,7 +64,7 @@ def build_flags(
     if not strongly_typed(version):
         # With INT8 alone, a layer that has no INT8 form would run in FP32.
         flags += {"fp32": [], "fp16": ["--fp16"], "int8": ["--int8", "--fp16"]}[precision]
-        if precision != "fp32" and any(_name(each) == "--stronglyTyped" for each in extra):
+        if precision != "fp32" and any(_name(flag) == "--stronglyTyped" for flag in extra):
             raise InputError(
                 f"trtexec_args: --stronglyTyped would cancel the precision {precision}", "leave it out"
             )
@@ -75,7 +75,7 @@ def build_flags(
             )
     flags += _dla_flags(version, precision, dla_core, gpu_fallback)
     # trtexec takes --memPoolSize once, so the user's DLA pools join our workspace.
-    pools = [each.partition("=")[2] for each in extra if _name(each) == "--memPoolSize"]
+    pools = [flag.partition("=")[2] for flag in extra if _name(flag) == "--memPoolSize"]
     if version < (8, 4):
         if pools:
             raise InputError("trtexec_args: --memPoolSize needs TensorRT 8.4", "use workspace_mb")
@@ -84,7 +84,7 @@ def build_flags(
         pools.insert(0, f"workspace:{workspace_mb}")  # a bare number: the versions read units differently
     if pools:
         flags.append(f"--memPoolSize={','.join(pools)}")
-    return flags + [each for each in extra if _name(each) != "--memPoolSize"]
+    return flags + [flag for flag in extra if _name(flag) != "--memPoolSize"]
 
 
 def check_extra(extra: Sequence[str]) -> None:
@@ -111,7 +111,7 @@ def run_flags(version: Version, dla_core: int | None = None, extra: Sequence[str
     flags = ["--includeDataTransfers", "--noCudaGraph"] if version >= (11,) else ["--useSpinWait"]
     if dla_core is not None:
         flags.append(f"--useDLACore={dla_core}")
-    return flags + [each for each in extra if _name(each) in _LOAD_FLAGS]
+    return flags + [flag for flag in extra if _name(flag) in _LOAD_FLAGS]
 
 
 def streams_flag(version: Version, streams: int) -> str:

@@ -22,13 +22,13 @@ _WEIGHTS_FILE = "model.weights"
 
 def model_tensors(path: Path) -> ModelTensors:
     model = load_graph(path)
-    weights = {each.name for graph in all_graphs(model) for each in graph.initializer}
-    inputs = [each for each in model.graph.input if each.name not in weights]
+    weights = {tensor.name for graph in all_graphs(model) for tensor in graph.initializer}
+    inputs = [tensor for tensor in model.graph.input if tensor.name not in weights]
     entering = [node.input[0] for node in model.graph.node if node.op_type in _LAYERS]
     return ModelTensors(
         every={name for node in all_nodes(model) for name in (*node.input, *node.output)},
-        float_inputs=[each.name for each in inputs if each.type.tensor_type.elem_type in _FLOATS],
-        outputs=[each.name for each in model.graph.output],
+        float_inputs=[tensor.name for tensor in inputs if tensor.type.tensor_type.elem_type in _FLOATS],
+        outputs=[tensor.name for tensor in model.graph.output],
         layer_inputs=[name for name in dict.fromkeys(entering) if name not in weights],
     )
 
@@ -36,7 +36,7 @@ def model_tensors(path: Path) -> ModelTensors:
 def check_quantized(path: Path, name: str) -> None:
     """Refuse INT8 models that were made for a CPU: TensorRT takes only symmetric int8 Q/DQ."""
     model = load_graph(path)
-    stored = {each.name: each for graph in all_graphs(model) for each in graph.initializer}
+    stored = {tensor.name: tensor for graph in all_graphs(model) for tensor in graph.initializer}
     stored |= {node.output[0]: node.attribute[0].t for node in all_nodes(model) if node.op_type == "Constant"}
     for node in all_nodes(model):
         if flaw := _flaw(node, stored):
@@ -90,14 +90,14 @@ def activation_scales(path: Path, batches: Iterable[Feed]) -> dict[str, float]:
 
     model = onnx.shape_inference.infer_shapes(onnx.load(path))
     graph = model.graph
-    constants = {each.name for each in graph.initializer}
+    constants = {tensor.name for tensor in graph.initializer}
     names = dict.fromkeys(
-        each.name
-        for each in (*graph.input, *graph.value_info, *graph.output)
-        if each.type.tensor_type.elem_type == TensorProto.FLOAT and each.name not in constants
+        tensor.name
+        for tensor in (*graph.input, *graph.value_info, *graph.output)
+        if tensor.type.tensor_type.elem_type == TensorProto.FLOAT and tensor.name not in constants
     )
     try:
         seen = observe(model, list(names), batches, histograms=False)
     except WorkError as error:
         raise InputError(error.problem["cause"], "correct the data, or give calibration_cache") from error
-    return {name: (max(-each.low, each.high) or 1.0) / 127 for name, each in seen.items()}
+    return {name: (max(-span.low, span.high) or 1.0) / 127 for name, span in seen.items()}

@@ -43,16 +43,16 @@ def installs_of(device: DeviceInfo) -> list[Install]:
     info = device.runtimes.get("tensorrt")
     return [
         Install(
-            path=each["path"],
+            path=found["path"],
             target=Target(
-                version=each["version"],
-                gpu=each["gpu"].get("name"),
-                compute_capability=each["gpu"].get("compute_capability"),
+                version=found["version"],
+                gpu=found["gpu"].get("name"),
+                compute_capability=found["gpu"].get("compute_capability"),
                 machine=device.hardware.get("machine"),
                 board=device.hardware.get("board"),
             ),
         )
-        for each in (info.details.get("installs", []) if info else [])
+        for found in (info.details.get("installs", []) if info else [])
     ]
 
 
@@ -64,22 +64,22 @@ def target_of(artifact: Artifact) -> Target | None:
 
 def choose(device: DeviceInfo, wanted: str | None, engine: Artifact | None = None) -> Install:
     """The first install whose version starts with ``wanted``, and that the engine fits."""
-    every = installs_of(device)
+    installs = installs_of(device)
     # A package's version has a fourth number, the build, which older banners do not show.
     parts = wanted.split(".")[:3] if wanted else []
-    matching = [each for each in every if each.target.version.split(".")[: len(parts)] == parts]
+    matching = [install for install in installs if install.target.version.split(".")[: len(parts)] == parts]
     if not matching:
-        there = ", ".join(f"{each.target.version} at {each.path}" for each in every)
+        there = ", ".join(f"{install.target.version} at {install.path}" for install in installs)
         raise InputError(
             f"{device.name} has no TensorRT {wanted}; it has {there}",
             "set tensorrt_version to one of these, or add the install to the connection's trtexec_path",
         )
     if engine and (built := target_of(engine)):
-        fitting = [each for each in matching if each.target == built]
+        fitting = [install for install in matching if install.target == built]
         if not fitting:
             raise InputError(
                 f"the engine of {engine.model} was built for {built}, and does not fit {device.name}: "
-                + " or ".join(str(each.target) for each in matching),
+                + " or ".join(str(install.target) for install in matching),
                 f"build it there: edgebench compile tensorrt {engine.parents[0]} --device {device.name}",
             )
         matching = fitting

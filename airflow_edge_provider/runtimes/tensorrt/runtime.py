@@ -5,14 +5,15 @@ from __future__ import annotations
 import statistics
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
-from airflow_edge_provider.agent.drivers.tensorrt.driver import OUTPUTS
+from airflow_edge_provider.agent.drivers.tensorrt.driver import OUTPUTS, EngineProcess
+from airflow_edge_provider.agent.protocol import MeasuredSubject
 from airflow_edge_provider.data.axes import hints_for
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.jobs import Outcome
-from airflow_edge_provider.records import Artifact, DeviceInfo, RuntimeInfo, Shapes
-from airflow_edge_provider.runtimes.base import ModelFacts, Reading, RunOptions, Runtime, Setup
+from airflow_edge_provider.records import Artifact, DeviceInfo, ModelFacts, RunSettings, RuntimeInfo, Shapes
+from airflow_edge_provider.runtimes.base import Reading, RunOptions, Runtime, Setup
 from airflow_edge_provider.runtimes.catalog import RUNTIMES
 from airflow_edge_provider.runtimes.tensorrt import commands, layers, telemetry
 from airflow_edge_provider.runtimes.tensorrt.installs import (
@@ -28,7 +29,16 @@ if TYPE_CHECKING:
     from airflow_edge_provider.agent.batches import Feed
 
 PLUGIN_FOLDER = "plugins"
-TIMING_MODES = {"data_transfers": True, "spin_wait": True, "cuda_graph": False}
+# A profile's details, and the key of each in the driver's processes.
+_DETAILS = {
+    "gpu_compute_ms": "compute_ms",
+    "host_to_device_ms": "h2d_ms",
+    "device_to_host_ms": "d2h_ms",
+    "enqueue_ms": "enqueue_ms",
+    "gpu_memory_mb": "gpu_memory_mb",
+    "throughput_qps": "qps",
+}
+TIMING_MODES: RunSettings = {"data_transfers": True, "spin_wait": True, "cuda_graph": False}
 
 
 class Tensorrt(Runtime):
@@ -64,7 +74,7 @@ class Tensorrt(Runtime):
             flags += [commands.shapes_flag(options.shapes)] if options.shapes else []
             warnings.append("the engine was built elsewhere: its inputs are trtexec's own random values")
         streams = options.streams or 1
-        parts = [each.name for each in artifact.files["model"].parts]
+        parts = [part.name for part in artifact.files["model"].parts]
         return Setup(
             args={
                 "trtexec": install.path,
@@ -99,19 +109,13 @@ class Tensorrt(Runtime):
         return read_outputs(outcome.folder / OUTPUTS, artifact.output_specs, _version(setup))
 
     def read_measurement(
-        self, artifact: Artifact, setup: Setup, subject: dict[str, Any], outcome: Outcome
+        self, artifact: Artifact, setup: Setup, subject: MeasuredSubject, outcome: Outcome
     ) -> Reading:
-        processes = subject["processes"]
+        processes = cast(list[EngineProcess], subject["processes"])
         state, warnings = telemetry.device_state(outcome.value["telemetry"], processes[0]["gpu_uuid"])
-        keys = {
-            "gpu_compute_ms": "compute_ms",
-            "host_to_device_ms": "h2d_ms",
-            "device_to_host_ms": "d2h_ms",
-            "enqueue_ms": "enqueue_ms",
-            "gpu_memory_mb": "gpu_memory_mb",
-            "throughput_qps": "qps",
+        details: dict[str, object] = {
+            name: _median(process.get(key) for process in processes) for name, key in _DETAILS.items()
         }
-        details = {name: _median(each[key] for each in processes) for name, key in keys.items()}
         warnings += dict.fromkeys(process["warning"] for process in processes if "warning" in process)
         table = units = None
         if raw := subject["layers"]:
@@ -137,7 +141,7 @@ class Tensorrt(Runtime):
         return trusted and any(install.target == built for install in installs_of(device))
 
     def summarize(self, info: RuntimeInfo) -> str:
-        installs = ", ".join(f"{each['version']} at {each['path']}" for each in info.details["installs"])
+        installs = ", ".join(f"{found['version']} at {found['path']}" for found in info.details["installs"])
         return f"{installs} on {info.details['gpu']}" if info.details.get("gpu") else installs
 
 
@@ -145,7 +149,7 @@ def _version(setup: Setup) -> Version:
     return tuple(map(int, setup.args["version"].split(".")))
 
 
-def _median(values: Iterable[float | None]) -> float | None:
+def _median(values: Iterable[Any]) -> float | None:
     known = [value for value in values if value is not None]
     return statistics.median(known) if known else None
 

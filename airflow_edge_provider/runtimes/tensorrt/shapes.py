@@ -53,10 +53,12 @@ def by_input(shapes: Any) -> Any:
     """Also take trtexec's own order, ``{"min": {name: shape}, "opt": ..., "max": ...}``."""
     if not isinstance(shapes, Mapping) or not shapes or not set(shapes) <= set(ENDS):
         return shapes
-    if not all(isinstance(each, Mapping) and not set(each) & set(ENDS) for each in shapes.values()):
+    if not all(isinstance(by_name, Mapping) and not set(by_name) & set(ENDS) for by_name in shapes.values()):
         return shapes
-    names = dict.fromkeys(name for each in shapes.values() for name in each)
-    return {name: {end: each[name] for end, each in shapes.items() if name in each} for name in names}
+    names = dict.fromkeys(name for by_name in shapes.values() for name in by_name)
+    return {
+        name: {end: by_name[name] for end, by_name in shapes.items() if name in by_name} for name in names
+    }
 
 
 def build_ranges(specs: Sequence[TensorSpec], given: Ranges) -> Ranges:
@@ -104,7 +106,7 @@ def engine_specs(
 
 
 def ranges_of(engine: Artifact) -> Ranges:
-    return {name: ShapeRange.model_validate(each) for name, each in engine.details.get("shapes", {}).items()}
+    return {name: ShapeRange.model_validate(span) for name, span in engine.details.get("shapes", {}).items()}
 
 
 def largest_batch(ranges: Ranges, axes: Mapping[str, int | None]) -> int | None:

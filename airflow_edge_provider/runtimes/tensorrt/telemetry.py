@@ -5,7 +5,10 @@ from __future__ import annotations
 import re
 import statistics
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
+
+from airflow_edge_provider.agent.protocol import Telemetry
+from airflow_edge_provider.records import DeviceState
 
 # The rail that feeds the whole module, or else the rails that add up to it (AGX Orin, AGX Xavier).
 _TOTAL_RAILS = (
@@ -24,8 +27,6 @@ class Sample(NamedTuple):
     clock_mhz: float | None
     temperature_c: float | None
     power_w: float | None
-    ram_mb: tuple[int, int] | None = None  # used and total
-    swap_mb: tuple[int, int] | None = None
 
 
 def parse_tegrastats(text: str) -> list[Sample]:
@@ -46,9 +47,9 @@ def parse_nvidia_smi(text: str) -> list[dict[str, str]]:
     ]
 
 
-def device_state(raw: Mapping[str, Any], gpu_uuid: str | None = None) -> tuple[dict[str, Any], list[str]]:
+def device_state(raw: Telemetry, gpu_uuid: str | None = None) -> tuple[DeviceState, list[str]]:
     """What the agent's ``watch`` saw, as keys for a profile's ``device_state``, and warnings."""
-    state: dict[str, Any] = {}
+    state: dict[str, object] = {}
     warnings = []
     if mode := re.search(r"NV Power Mode: *(.+)", raw.get("nvpmodel") or ""):
         state["power_mode"] = mode[1].strip()
@@ -63,20 +64,20 @@ def device_state(raw: Mapping[str, Any], gpu_uuid: str | None = None) -> tuple[d
         state["gpu_max_clock_mhz"] = _number(r"^(\d+)", rows[-1].get("clocks.max.sm", ""))
         masks = [row.get("clocks_event_reasons.active", "") for row in rows]
         bits = [int(mask, 16) for mask in masks if re.fullmatch(r"0x[0-9A-Fa-f]+", mask)]
-        if reasons := sorted({why for bit, why in _THROTTLES.items() if any(bit & each for each in bits)}):
+        if reasons := sorted({why for bit, why in _THROTTLES.items() if any(bit & mask for mask in bits)}):
             warnings.append(f"the GPU was throttled during the measurement: {', '.join(reasons)}")
     # Between processes the GPU idles, which says nothing about the model.
     busy = [sample for sample in samples if sample.load_percent] or samples
     for key, values, summarize in (
-        ("gpu_load_percent", [each.load_percent for each in busy], statistics.median),
-        ("gpu_clock_mhz", [each.clock_mhz for each in busy], statistics.median),
-        ("gpu_temperature_c", [each.temperature_c for each in samples], max),
-        ("power_w", [each.power_w for each in busy], statistics.median),
-        ("peak_power_w", [each.power_w for each in samples], max),
+        ("gpu_load_percent", [sample.load_percent for sample in busy], statistics.median),
+        ("gpu_clock_mhz", [sample.clock_mhz for sample in busy], statistics.median),
+        ("gpu_temperature_c", [sample.temperature_c for sample in samples], max),
+        ("power_w", [sample.power_w for sample in busy], statistics.median),
+        ("peak_power_w", [sample.power_w for sample in samples], max),
     ):
         if known := [value for value in values if value is not None]:
             state[key] = round(summarize(known), 3)
-    return {key: value for key, value in state.items() if value is not None}, warnings
+    return cast(DeviceState, {key: value for key, value in state.items() if value is not None}), warnings
 
 
 def _rows_of_gpu(rows: list[dict[str, str]], uuid: str | None) -> list[dict[str, str]]:
@@ -98,15 +99,12 @@ def _tegrastats_line(line: str) -> Sample:
         name: int(now) for name, now in re.findall(r"\b(\w+) (\d+)(?:mW)?(?:/\d+(?:mW)?)+(?=\s|$)", line)
     }
     total = next((names for names in _TOTAL_RAILS if set(names) <= set(rails)), None)
-    ram, swap = (re.search(rf"\b{name} (\d+)/(\d+)MB", line) for name in ("RAM", "SWAP"))
     return Sample(
         load_percent=_number(r"GR3D_FREQ (\d+)%", line),
         clock_mhz=_number(r"GR3D_FREQ (?:\d+%)?@\[?(\d+)[\], ]", line),
         # A sensor that is powered down reads -256C, and does not match.
         temperature_c=_number(r"\b(?:GPU|gpu)@(\d+(?:\.\d+)?)C", line),
         power_w=sum(rails[name] for name in total) / 1000 if total else None,
-        ram_mb=(int(ram[1]), int(ram[2])) if ram else None,
-        swap_mb=(int(swap[1]), int(swap[2])) if swap else None,
     )
 
 

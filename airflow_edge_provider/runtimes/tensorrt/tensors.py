@@ -53,10 +53,10 @@ def read_outputs(path: Path, specs: Sequence[TensorSpec], version: Version) -> I
                 feed = parse_text_outputs(archive.read(f"{number}/text.json"), specs, version)
             else:
                 feed = {
-                    each["name"]: np.frombuffer(
-                        archive.read(f"{number}/{each['file']}"), _FLOAT_NAMES.get(each["type"], each["type"])
-                    ).reshape(each["shape"])
-                    for each in json.loads(archive.read(f"{number}/raw.json"))
+                    raw["name"]: np.frombuffer(
+                        archive.read(f"{number}/{raw['file']}"), _FLOAT_NAMES.get(raw["type"], raw["type"])
+                    ).reshape(raw["shape"])
+                    for raw in json.loads(archive.read(f"{number}/raw.json"))
                 }
             if missing := [spec.name for spec in specs if spec.name not in feed]:
                 raise JobError(f"trtexec did not write the output {missing[0]!r}", "build the engine again")

@@ -15,14 +15,14 @@ from airflow_edge_provider.analysis.gate import (
 )
 from airflow_edge_provider.data.axes import hints_for
 from airflow_edge_provider.engine.locks import worker_lock
-from airflow_edge_provider.engine.step import DeviceView, ModelRef, Plan, Source, Step
+from airflow_edge_provider.engine.step import DeviceView, ModelRef, Plan, SavedNotes, Source, Step
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import InputError, RejectedError
 from airflow_edge_provider.jobs import Item, JobResult, Outcome
-from airflow_edge_provider.records import Artifact, Invocation, TensorSpec
+from airflow_edge_provider.records import Artifact, Invocation, TensorSpec, Value
 from airflow_edge_provider.runtimes.base import RunOptions
 from airflow_edge_provider.steps.artifacts import resolve
-from airflow_edge_provider.steps.measure.subjects import Subject, input_data
+from airflow_edge_provider.steps.measure.subjects import Subject, SubjectNote, input_data
 
 if TYPE_CHECKING:
     from airflow_edge_provider.agent.batches import Outputs
@@ -33,6 +33,14 @@ _RANDOM_CHECK_SAMPLES = 4
 # A few MB of inputs can need gigabytes of activations, which a small board does not have.
 _BATCH_BYTES = 2 << 20
 _WITHOUT_RANDOMNESS = "export the model without sampling, or with its noise as an input"
+
+
+class InvokeNotes(Value):
+    subject: SubjectNote
+    reference: str | None
+    size: int  # of a batch
+    data: str  # its hash
+    total: int  # samples in the data; a device may run fewer
 
 
 class InvokeStep(RunOptions, AccuracyOptions, Step):
@@ -62,31 +70,30 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
                 Item(name=_ITEM, runner=f"{subject.runtime.name}_driver:invoke", args=subject.arguments())
             ],
             files=subject.files,
-            notes={
-                "subject": subject.note(),
-                "reference": reference and reference.id,
-                "size": size,
-                "data": data.sha256,
-                "total": total,
-            },
+            notes=InvokeNotes(
+                subject=subject.note(),
+                reference=reference.id if reference else None,
+                size=size,
+                data=data.sha256,
+                total=total,
+            ),
         )
 
-    def read(
-        self, work: Workspace, device: DeviceView, notes: dict[str, Any], result: JobResult
-    ) -> Invocation:
+    def read(self, work: Workspace, device: DeviceView, notes: SavedNotes, result: JobResult) -> Invocation:
         invocation = self.record(work, notes, result)
         if rejection := rejection_of(invocation):
             raise rejection
         return invocation
 
-    def record(self, work: Workspace, notes: dict[str, Any], result: JobResult) -> Invocation:
+    def record(self, work: Workspace, notes: SavedNotes, result: JobResult) -> Invocation:
         """The invocation, whether or not it passed its check."""
         from airflow_edge_provider.agent.batches import write_npz
         from airflow_edge_provider.analysis.accuracy import compare_outputs
         from airflow_edge_provider.data.outputs import join_outputs
 
-        subject, outcome, data = self._finished(work, notes, result)
-        joined = join_outputs(_outputs(subject, outcome, data, notes["size"]))
+        noted = InvokeNotes.model_validate(notes)
+        subject, outcome, data = self._finished(work, noted, result)
+        joined = join_outputs(_outputs(subject, outcome, data, noted.size))
         path = work.folder() / "outputs.npz"
         write_npz(path, joined.items())
         blob = work.add_file(path, path.name)
@@ -95,14 +102,14 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
             warnings.append(
                 "the inputs were random" + (", so the check is unverified" if self.reference else "")
             )
-        if len(data) < notes["total"]:
-            warnings.append(f"only the first {len(data)} of {notes['total']} samples were run on this device")
+        if len(data) < noted.total:
+            warnings.append(f"only the first {len(data)} of {noted.total} samples were run on this device")
         fields = subject.record_fields(warnings)
-        if notes["reference"]:
-            fields["parents"].append(notes["reference"])
-            reference = work.get(notes["reference"], Artifact)
-            expected = _expected(work, subject, reference, data, notes["size"])
-            actual = _outputs(subject, outcome, data, notes["size"])
+        if noted.reference:
+            fields["parents"].append(noted.reference)
+            reference = work.get(noted.reference, Artifact)
+            expected = _expected(work, subject, reference, data, noted.size)
+            actual = _outputs(subject, outcome, data, noted.size)
             with worker_lock():
                 accuracy = compare_outputs(
                     expected, actual, self, labels=data.labels, verified=not data.synthetic
@@ -119,21 +126,30 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
             files={"outputs": blob, "inputs": subject.inputs, "log": work.add_file(result.log, "job.log")},
         )
 
-    def outputs(self, work: Workspace, notes: dict[str, Any], result: JobResult) -> Iterator[Outputs]:
+    def outputs(self, work: Workspace, notes: SavedNotes, result: JobResult) -> Iterator[Outputs]:
         """The device's outputs, a batch at a time."""
-        return _outputs(*self._finished(work, notes, result), notes["size"])
+        noted = InvokeNotes.model_validate(notes)
+        return _outputs(*self._finished(work, noted, result), noted.size)
 
     def dataset(self, work: Workspace, artifact: Artifact) -> Dataset:
         samples = _RANDOM_CHECK_SAMPLES if self.reference else 1
-        return input_data(work, artifact, self.inputs, self.shapes, samples, batch_axes=self.batch_axes)
+        return input_data(
+            work,
+            artifact,
+            self.inputs,
+            self.shapes,
+            samples,
+            batch_axes=self.batch_axes,
+            runtime=self.runtime,
+        )
 
     def _finished(
-        self, work: Workspace, notes: dict[str, Any], result: JobResult
+        self, work: Workspace, noted: InvokeNotes, result: JobResult
     ) -> tuple[Subject, Outcome, Dataset]:
-        subject = Subject.from_note(work, notes["subject"])
-        outcome = subject.outcome(result, _ITEM)
+        subject = Subject.from_note(work, noted.subject)
+        outcome = result.require(_ITEM)
         data = _first(self.dataset(work, subject.artifact), subject.setup.max_samples)
-        if data.sha256 != notes["data"]:
+        if data.sha256 != noted.data:
             raise InputError(
                 f"the data in {data.name} changed while the job ran",
                 "run the step again; a function must give the same data each time",
@@ -212,7 +228,7 @@ def _spec(name: str, array: Any) -> TensorSpec:
 
 
 def _check_alike(artifact: Artifact, reference: Artifact) -> None:
-    ours, theirs = (sorted(spec.name for spec in each.input_specs) for each in (artifact, reference))
+    ours, theirs = (sorted(spec.name for spec in model.input_specs) for model in (artifact, reference))
     if ours != theirs:
         raise InputError(
             f"the reference takes {', '.join(theirs)}, but the model takes {', '.join(ours)}",

@@ -6,26 +6,29 @@ import json
 import logging
 import statistics
 from dataclasses import replace
-from typing import Any
+from typing import Literal, TypeVar, cast
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
+from airflow_edge_provider.agent.protocol import MeasuredSubject, Measurement, Process
 from airflow_edge_provider.analysis import latency
 from airflow_edge_provider.analysis import layers as layer_analysis
-from airflow_edge_provider.engine.step import DeviceView, ModelRef, Plan, Source, Step
+from airflow_edge_provider.engine.step import DeviceView, ModelRef, Plan, SavedNotes, Source, Step
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import EdgebenchError, InputError
 from airflow_edge_provider.jobs import Item, JobResult, Outcome
-from airflow_edge_provider.records import Artifact, Comparison, Contrast, Profile
+from airflow_edge_provider.records import Artifact, Comparison, Contrast, Measured, Profile, Value
 from airflow_edge_provider.runtimes.base import Reading, RunOptions
 from airflow_edge_provider.steps.artifacts import resolve
 from airflow_edge_provider.steps.builds import source_of
-from airflow_edge_provider.steps.measure.subjects import Subject, input_data
+from airflow_edge_provider.steps.measure.subjects import Subject, SubjectNote, input_data
 
 log = logging.getLogger(__name__)
 
 _ITEM = "measure"
 _MAX_NAMED_LAYERS = 50  # the record stays small; the full table is a file
+
+M = TypeVar("M", bound=Measured)
 
 
 class MeasureOptions(RunOptions):
@@ -42,6 +45,11 @@ class MeasureOptions(RunOptions):
     settle_s: NonNegativeFloat = Field(30, description="How long to wait for a hot or busy device.")
 
 
+class _Notes(Value):
+    subjects: list[SubjectNote]
+    baseline: str | None
+
+
 class _MeasureStep(MeasureOptions, Step):
     def _plan(
         self, work: Workspace, device: DeviceView, candidate: Artifact, baseline: Artifact | None
@@ -52,7 +60,9 @@ class _MeasureStep(MeasureOptions, Step):
             raise InputError(f"the two models have different formats, {formats}", "compare like with like")
         # A file that does not list its inputs runs on its runtime's own random values.
         data = [
-            input_data(work, artifact, self.inputs, self.shapes, batch_axes=self.batch_axes)
+            input_data(
+                work, artifact, self.inputs, self.shapes, batch_axes=self.batch_axes, runtime=self.runtime
+            )
             if artifact.input_specs or self.inputs
             else None
             for artifact in artifacts
@@ -69,29 +79,30 @@ class _MeasureStep(MeasureOptions, Step):
         return Plan(
             items=[Item(name=_ITEM, runner="measure:run", args=args)],
             files=[blob for subject in subjects for blob in subject.files],
-            notes={
-                "subjects": [subject.note() for subject in subjects],
-                "baseline": baseline and baseline.id,
-            },
+            notes=_Notes(
+                subjects=[subject.note() for subject in subjects], baseline=baseline.id if baseline else None
+            ),
         )
 
-    def _read(self, work: Workspace, notes: dict[str, Any], result: JobResult) -> Profile:
-        subjects = [Subject.from_note(work, note) for note in notes["subjects"]]
-        outcome = subjects[-1].outcome(result, _ITEM)
-        measured = outcome.value["subjects"]
+    def _read(self, work: Workspace, notes: SavedNotes, result: JobResult) -> Profile:
+        noted = _Notes.model_validate(notes)
+        subjects = [Subject.from_note(work, note) for note in noted.subjects]
+        outcome = result.require(_ITEM)
+        measurement = cast(Measurement, outcome.value)
+        measured = measurement["subjects"]
         readings = [
             _read_extras(work, subject, raw, outcome) for subject, raw in zip(subjects, measured, strict=True)
         ]
         paired = len(subjects) == 2
         if paired:
             readings[0] = _renumbered(*readings)
-            base = _add_profile(work, subjects[0], measured[0], readings[0], outcome, result)
-            base = work.keep(base.model_copy(update={"is_baseline": True, "name": None, "tags": {}}))
-        profile = _add_profile(work, subjects[-1], measured[-1], readings[-1], outcome, result)
+            base = _add_profile(work, subjects[0], measured[0], readings[0], measurement, result)
+            base = work.keep(as_baseline(base))
+        profile = _add_profile(work, subjects[-1], measured[-1], readings[-1], measurement, result)
         if not paired:
             base = profile
         base_layers, layers = readings[0].layers or [], readings[-1].layers or []
-        if notes["baseline"] is None:
+        if noted.baseline is None:
             return profile
         if base is profile:
             judged = latency.Judgement(1.0, (1.0, 1.0), "same", None)
@@ -104,8 +115,8 @@ class _MeasureStep(MeasureOptions, Step):
             threshold=self.threshold,
             processes=profile.processes,
             identical=base is profile,
-            interleaved=outcome.value["interleaved"],
-            baseline_id=notes["baseline"],
+            interleaved=measurement["interleaved"],
+            baseline_id=noted.baseline,
             baseline_profile_id=base.id,
             baseline_ms=base_ms,
             candidate_ms=profile.latency_ms.median,
@@ -113,7 +124,7 @@ class _MeasureStep(MeasureOptions, Step):
             if changed
             else [],
         )
-        parents = [*profile.parents, notes["baseline"], *([] if base is profile else [base.id])]
+        parents = [*profile.parents, noted.baseline, *([] if base is profile else [base.id])]
         return work.keep(profile.model_copy(update={"comparison": contrast, "parents": parents}))
 
 
@@ -128,7 +139,7 @@ class ProfileStep(_MeasureStep):
         baseline = resolve(work, self.baseline, for_comparison=True) if self.baseline else None
         return self._plan(work, device, candidate, baseline)
 
-    def read(self, work: Workspace, device: DeviceView, notes: dict[str, Any], result: JobResult) -> Profile:
+    def read(self, work: Workspace, device: DeviceView, notes: SavedNotes, result: JobResult) -> Profile:
         return self._read(work, notes, result)
 
 
@@ -142,9 +153,7 @@ class CompareStep(_MeasureStep):
         candidate = resolve(work, self.candidate)
         return self._plan(work, device, candidate, resolve(work, self.baseline, for_comparison=True))
 
-    def read(
-        self, work: Workspace, device: DeviceView, notes: dict[str, Any], result: JobResult
-    ) -> Comparison:
+    def read(self, work: Workspace, device: DeviceView, notes: SavedNotes, result: JobResult) -> Comparison:
         profile = self._read(work, notes, result)
         assert profile.comparison
         shared = Comparison.model_fields.keys() & Profile.model_fields.keys() - {"kind", "id", "created_at"}
@@ -153,12 +162,17 @@ class CompareStep(_MeasureStep):
         return work.add(Comparison, **fields, candidate_profile_id=profile.id)
 
 
-def _across(processes: list[latency.Process], key: str) -> float | None:
-    values = [process[key] for process in processes if process.get(key) is not None]
+def as_baseline(record: M) -> M:
+    """A task's name and tags describe its own model, so a run of the baseline goes without them."""
+    return record.model_copy(update={"is_baseline": True, "name": None, "tags": {}})
+
+
+def _across(processes: list[Process], key: Literal["load_ms", "first_ms", "peak_memory_mb"]) -> float | None:
+    values = [value for process in processes if (value := process.get(key)) is not None]
     return statistics.median(values) if values else None
 
 
-def _read_extras(work: Workspace, subject: Subject, measured: dict[str, Any], outcome: Outcome) -> Reading:
+def _read_extras(work: Workspace, subject: Subject, measured: MeasuredSubject, outcome: Outcome) -> Reading:
     """Layers and telemetry. What cannot be read is left out with a warning, and the timings stand."""
     runtime, artifact = subject.runtime, subject.artifact
     no_layers = measured | {"layers": None}
@@ -212,16 +226,17 @@ def _renumbered(baseline: Reading, candidate: Reading) -> Reading:
 def _add_profile(
     work: Workspace,
     subject: Subject,
-    measured: dict[str, Any],
+    measured: MeasuredSubject,
     reading: Reading,
-    outcome: Outcome,
+    measurement: Measurement,
     result: JobResult,
 ) -> Profile:
     processes = measured["processes"]
     figures = latency.summarize(processes)
     layers = reading.layers and layer_analysis.within(reading.layers, figures.median)
     samples = [
-        {key: each.get(key) for key in ("blocks", "summary", "load_ms", "first_ms")} for each in processes
+        {key: process.get(key) for key in ("blocks", "summary", "load_ms", "first_ms")}
+        for process in processes
     ]
     files = {
         "samples": work.add_text(json.dumps({"processes": samples}), "samples.json"),
@@ -230,12 +245,10 @@ def _add_profile(
     }
     if layers is not None:
         files["layers"] = work.add_text(json.dumps([layer.model_dump() for layer in layers]), "layers.json")
-    state = outcome.value["state"]
+    state = measurement["state"]
     return work.add(
         Profile,
-        **subject.record_fields(
-            [*outcome.value["warnings"], *measured.get("warnings", []), *reading.warnings]
-        ),
+        **subject.record_fields([*measurement["warnings"], *measured.get("warnings", []), *reading.warnings]),
         files=files,
         latency_ms=figures,
         fps=1000 / figures.median,

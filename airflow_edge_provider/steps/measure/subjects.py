@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -10,14 +11,14 @@ from airflow_edge_provider.data.shapes import Axes
 from airflow_edge_provider.engine.step import DeviceView
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import InputError
-from airflow_edge_provider.jobs import JobResult, Outcome
 from airflow_edge_provider.records import Artifact, Blob, DeviceInfo, Shapes, Value
-from airflow_edge_provider.runtimes import runtime_for
-from airflow_edge_provider.runtimes.base import RunOptions, Runtime, Setup
+from airflow_edge_provider.runtimes import catalog
+from airflow_edge_provider.runtimes.base import RunOptions, Runtime, Setup, runtime_of
 from airflow_edge_provider.steps.custom_ops import take_libraries
 from airflow_edge_provider.steps.datasets import load_dataset
 
 if TYPE_CHECKING:
+    from airflow_edge_provider.agent.batches import Feed
     from airflow_edge_provider.data.dataset import Dataset
 
 UNVERIFIED = "unverified: this model's accuracy was never checked on real data"
@@ -31,6 +32,7 @@ def input_data(
     samples: int = 1,
     *,
     batch_axes: Axes | None = None,
+    runtime: str | None = None,
 ) -> Dataset:
     """The user's data, or else seeded random data."""
     from airflow_edge_provider.data.dataset import random_dataset
@@ -40,7 +42,7 @@ def input_data(
             f"{artifact.model} does not list any inputs, so it cannot be given data",
             "pass the record of the step that built it, not its file",
         )
-    tuned = runtime_for(artifact.format).default_shapes(artifact)
+    tuned = runtime_of(artifact, runtime).default_shapes(artifact)
     hints = hints_for(artifact, batch_axes, override_defaults=True)
     if source is None:
         return random_dataset(artifact.input_specs, shapes=tuned | shapes, hints=hints, samples=samples)
@@ -52,8 +54,8 @@ def input_data(
     return load_dataset(work, source, artifact.input_specs, shapes=shapes, hints=hints)
 
 
-class Subject(Value):
-    artifact: Artifact
+class _Prepared(Value):
+    runtime_name: str | None = None  # None is the first that reads the format
     device: DeviceInfo
     setup: Setup
     shapes: Shapes
@@ -62,11 +64,21 @@ class Subject(Value):
     samples: int | None = None  # in one run of these shapes
     data_warnings: list[str] = []
 
+
+class SubjectNote(_Prepared):
+    """A subject in a plan's notes, which hold only the id of its artifact."""
+
+    artifact: str
+
+
+class Subject(_Prepared):
+    artifact: Artifact
+
     @classmethod
     def prepare(
         cls, artifact: Artifact, options: RunOptions, device: DeviceView, data: Dataset | None
     ) -> Subject:
-        runtime = runtime_for(artifact.format)
+        runtime = runtime_of(artifact, options.runtime)
         shapes = options.shapes
         if data:
             shapes = {name: list(array.shape) for name, array in data.example().items()}
@@ -75,6 +87,7 @@ class Subject(Value):
         setup = runtime.set_up(artifact, options, info, shapes)
         return cls(
             artifact=artifact,
+            runtime_name=options.runtime,
             device=info,
             setup=setup,
             shapes=shapes,
@@ -85,43 +98,39 @@ class Subject(Value):
     def with_libraries(self, work: Workspace, sources: list[str]) -> Subject:
         return self.model_copy(update={"libraries": take_libraries(work, sources)})
 
-    def with_inputs(self, work: Workspace, batches: Any) -> Subject:
+    def with_inputs(self, work: Workspace, batches: Iterable[Feed]) -> Subject:
         path = work.folder() / "inputs.npz"
         self.runtime.write_inputs(self.artifact, self.setup, batches, path)
         return self.model_copy(update={"inputs": work.add_file(path, path.name)})
 
     @property
     def runtime(self) -> Runtime:
-        return runtime_for(self.artifact.format)
+        return runtime_of(self.artifact, self.runtime_name)
 
     @property
     def files(self) -> list[Blob]:
         assert self.inputs
         return [self.artifact.files["model"], self.inputs, *self.libraries]
 
-    def arguments(self) -> dict[str, Any]:
+    def arguments(self) -> dict[str, object]:
+        """The agent's ``Subject``, with its driver's keys."""
         model, inputs, *libraries = (blob.ref for blob in self.files)
         files = {"model": model, "inputs": inputs} | ({"custom_ops": libraries} if libraries else {})
         return {**self.setup.args, "runtime": self.runtime.name, **files}
 
-    def note(self) -> dict[str, Any]:
-        """The subject for a plan's notes, without the parts of the artifact that may be long."""
-        return self.to_dict() | {"artifact": self.artifact.id}
+    def note(self) -> SubjectNote:
+        return SubjectNote(**dict(self) | {"artifact": self.artifact.id})
 
     @classmethod
-    def from_note(cls, work: Workspace, note: dict[str, Any]) -> Subject:
-        return cls.model_validate(note | {"artifact": work.get(note["artifact"], Artifact)})
-
-    def outcome(self, result: JobResult, item: str) -> Outcome:
-        outcome = result.outcomes[item]
-        if outcome.problem and (error := self.runtime.explain(self.artifact, self.device, outcome)):
-            raise error
-        return result.require(item)
+    def from_note(cls, work: Workspace, note: SubjectNote) -> Subject:
+        return cls(**dict(note) | {"artifact": work.get(note.artifact, Artifact)})
 
     def record_fields(self, warnings: list[str]) -> dict[str, Any]:
         """What every record of running this subject holds."""
         artifact = self.artifact
         settings = self.setup.settings | {"shapes": self.shapes}
+        if self.runtime.name != catalog.reader_of(artifact.format).name:
+            settings["runtime"] = self.runtime.name
         if self.libraries:
             settings["custom_ops"] = {blob.parts[0].name: blob.sha256 for blob in self.libraries}
         return {

@@ -95,11 +95,14 @@ def test_two_files_are_compared_in_interleaved_blocks_on_a_board(model, board, t
     result = run_step(step, board)
     assert result.interleaved and result.ci95[0] <= result.ratio <= result.ci95[1]
     profiles = [
-        store.get(each, Profile) for each in (result.baseline_profile_id, result.candidate_profile_id)
+        store.get(record_id, Profile)
+        for record_id in (result.baseline_profile_id, result.candidate_profile_id)
     ]
     assert [profile.layers_by_compute_unit for profile in profiles] == [{"CPU": 2}, {"CPU": 6}]
-    samples = [json.loads(Path(store.files.uri(each.files["samples"])).read_text()) for each in profiles]
-    ours, theirs = ([list(map(len, each["blocks"])) for each in side["processes"]] for side in samples)
+    samples = [
+        json.loads(Path(store.files.uri(profile.files["samples"])).read_text()) for profile in profiles
+    ]
+    ours, theirs = ([list(map(len, process["blocks"])) for process in side["processes"]] for side in samples)
     assert ours == theirs and [(sum(sizes), len(sizes) > 2) for sizes in ours] == [(1200, True)] * 3
 
 

@@ -34,7 +34,7 @@ def test_the_users_memory_pools_share_one_flag_with_the_workspace():
     flags = commands.build_flags(
         (10, 3, 0), precision="fp16", ranges={}, workspace_mb=64, extra=["--memPoolSize=dlaSRAM:1"]
     )
-    assert [each for each in flags if "memPool" in each] == ["--memPoolSize=workspace:64,dlaSRAM:1"]
+    assert [flag for flag in flags if "memPool" in flag] == ["--memPoolSize=workspace:64,dlaSRAM:1"]
 
 
 @pytest.mark.parametrize(

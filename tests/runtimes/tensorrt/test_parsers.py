@@ -42,48 +42,17 @@ def test_figures_in_exponent_notation():
     assert output.summary(log) == {"latency": {"min": 9e-5, "p99.9": 1}}
 
 
-@pytest.mark.parametrize(
-    ("lines", "median"),
-    [
-        (
-            [
-                "Layer   Time (ms)   Avg. Time (ms)   Time %",
-                "a + b 2   9.0   0.9   100.0",
-                "Total   9.0   0.9   100.0",
-            ],
-            None,
-        ),
-        (
-            [
-                "Time(ms)   Avg.(ms)   Median(ms)   Time(%)   Layer",
-                "9.0   0.9   0.8   100.0   a + b 2",
-                "9.0   0.9   0.8   100.0   Total",
-            ],
-            0.8,
-        ),
-    ],
-)
-def test_the_console_table_with_the_name_first_or_last(lines, median):
-    log = "".join(f"{STAMP} [I]  {line}\n" for line in ["=== Profile (10 iterations ) ===", *lines])
-    assert layers.parse_profile_table(log) == (
-        10,
-        [("a + b 2", 0.9, median, 100)],
-        ("Total", 0.9, median, 100),
-    )
-
-
-def test_placement_and_outputs_on_the_console():
-    lines = ["[TRT] --- Layers Running on DLA ---", "[TRT] [GpuLayer] a + b", "y:0: (1x2)", "-1 2e-05"]
+def test_placement_on_the_console():
+    lines = ["[TRT] --- Layers Running on DLA ---", "[TRT] [GpuLayer] a + b"]
     log = "".join(f"{STAMP} [I] {line}\n" for line in lines)
     assert layers.parse_placement(log) == {"GPU": ["a + b"], "DLA": []}
-    assert output.printed_outputs(log) == {"y:0": ([1, 2], [-1, 2e-5])}
 
 
 @seeded
 @given(st.text())
 def test_any_text_is_parsed_or_refused_cleanly(text):
     assert diagnose(text, 1).problem["remedy"]
-    assert layers.parse_profile(text).layers == []
+    assert layers.parse_profile(text) == []
     assert telemetry.device_state({"tegrastats": text, "nvidia-smi": text, "nvpmodel": text})[1] == []
     with pytest.raises(InputError):
         calibration.parse_cache(text, "cache")
@@ -106,13 +75,13 @@ def test_a_cut_or_impossible_scale_is_refused(line):
 def test_layer_names_need_no_escaping(name, ms):
     row = f'{{ "name" : "{name}", "timeMs" : 1, "averageMs" : {ms:g}, "percentage" : -nan }}'
     text = f'[\n  {{ "count" : 2 }}\n, {row}\n]'
-    assert layers.parse_profile(text) == (2, [(name, float(f"{ms:g}"), None, None)], None)
+    assert layers.parse_profile(text) == [(name, float(f"{ms:g}"), None)]
 
 
 @seeded
 @given(st.binary(min_size=1, max_size=30))
 def test_uint8_outputs_written_as_characters(content):
-    text = text_output("mask", len(content), b", ".join(bytes([each]) for each in content))
+    text = text_output("mask", len(content), b", ".join(bytes([byte]) for byte in content))
     spec = TensorSpec(name="mask", dtype="uint8", shape=[None])
     assert tensors.parse_text_outputs(text, [spec], (8, 5, 2))["mask"].tobytes() == content
 
@@ -166,7 +135,7 @@ def test_a_skipped_tactic_is_not_blamed_for_a_later_failure():
 )
 def test_tegrastats_of_each_board(tokens, expected):
     (sample,) = telemetry.parse_tegrastats(f"RAM 1/2MB (lfb 1x4MB) {tokens}")
-    assert sample[:4] == expected
+    assert sample == expected
 
 
 def test_nvidia_smi_reports_our_gpu_alone_and_its_throttling():

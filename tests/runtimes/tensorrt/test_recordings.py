@@ -90,55 +90,39 @@ def test_where_inputs_came_from():
     assert output.guessed_shapes(recorded("logs/10.16.1-raw-dump.log")) == {"x": "1x1x28x28"}
 
 
-def test_printed_outputs():
-    printed = output.printed_outputs(recorded("logs/10.16.1-load-inputs.log"))
-    assert printed["z"] == ([1], [3])
-    assert (printed["y"][0], printed["y"][1][0]) == ([1, 10], -0.0518188)
-
-
 def test_raw_files():
     files = output.raw_files(recorded("logs/10.16.1-raw-dump.log"))
-    assert [tuple(each.values()) for each in files] == [
+    assert [tuple(file.values()) for file in files] == [
         ("output", "z", "int64", [1], "z.output.1.int64.raw"),
         ("output", "y", "fp32", [1, 10], "y.output.1.10.fp32.raw"),
         ("input", "x", "fp32", [1, 1, 28, 28], "x.input.1.1.28.28.fp32.raw"),
     ]
 
 
-def test_layer_tables_in_both_column_orders():
-    log = recorded("logs/10.16.1-layer-profile-no-summary.log")
-    new = layers.parse_profile_table(log)
-    assert (new.runs, new.total.average_ms, new.total.median_ms) == (18362, 0.0833, 0.0804)
-    assert new.layers[1] == ("node_conv2d_myl0_1", 0.0105, 0.0098, 12.7)
-    assert output.summary(log) == {}
-    old = layers.parse_profile_table(recorded("logs/8.2.4-load-layer-profile.log"))
-    assert (old.runs, old.total.average_ms, old.total.median_ms) == (209, 13.5574, None)
-    assert old.layers[0].name == "onnx::MatMul_1172 + (Unnamed Layer* 23) [Shuffle]"
+def test_a_layer_profile_has_no_summary():
+    assert output.summary(recorded("logs/10.16.1-layer-profile-no-summary.log")) == {}
 
 
 def test_exported_profile_joins_its_layer_information():
     profile = layers.parse_profile(recorded("profile/rtx3090-resnet.profile.json"))
     info = layers.parse_layer_info(recorded("layerinfo/rtx3090-resnet.graph.json"))
-    assert (profile.runs, len(profile.layers)) == (1, 103)
-    assert sum(each.average_ms for each in profile.layers) == near(12.3997)
-    slowest = max(profile.layers, key=lambda each: each.average_ms)
-    assert slowest == ("Conv__435 + resnet50/conv1_relu/Relu", 0.433152, 0.433152, 3.49323)
-    assert [name for name, _ in info.types] == [each.name for each in profile.layers]
-    assert info.bindings == ["input_1", "predictions"]
+    assert len(profile) == 103
+    assert sum(layer.average_ms for layer in profile) == near(12.3997)
+    slowest = max(profile, key=lambda layer: layer.average_ms)
+    assert slowest == ("Conv__435 + resnet50/conv1_relu/Relu", 0.433152, 0.433152)
+    assert [name for name, _ in info] == [layer.name for layer in profile]
     table = layers.timed_layers(profile, layers.placed_layers(info, None), None)
-    types = Counter(each.op_type for each in table)
+    types = Counter(layer.op_type for layer in table)
     assert (types["CaskConvolution"], types["NoOp"], types["Reformat"]) == (53, 31, 13)
     assert layers.count_units(table) == {"GPU": 103}
 
 
 def test_layer_information_with_and_without_detail():
     detailed = layers.parse_layer_info(recorded("layerinfo/10.16.1-detailed.json"))
-    types = Counter(kind for _, kind in detailed.types)
+    types = Counter(kind for _, kind in detailed)
     assert types == {"kgen": 4, "CaskConvolution": 2, "CaskPooling": 2, "gemm": 1}
-    assert detailed.bindings == ["x", "y", "z"]
     plain = layers.parse_layer_info(recorded("layerinfo/8.6.0-names-only.json"))
-    assert [kind for _, kind in plain.types] == [None] * 15
-    assert plain.bindings == ["tensor-0", "tensor-15"]
+    assert [kind for _, kind in plain] == [None] * 15
 
 
 def test_warm_up_rows_are_dropped():
@@ -200,7 +184,7 @@ def test_tegrastats():
     text = recorded("telemetry/tegrastats-orin-nano.log")
     samples = telemetry.parse_tegrastats(text)
     assert len(samples) == 661
-    assert samples[0] == (0, 1018, 49.593, 5.971, (519, 7607), None)
+    assert samples[0] == (0, 1018, 49.593, 5.971)
     state, _ = telemetry.device_state({"tegrastats": text})
     assert state["peak_power_w"] >= state["power_w"] > samples[0].power_w
 

@@ -21,7 +21,7 @@ def raw(store, profile, role):
 def test_a_profile_has_every_figure_and_keeps_its_raw_samples(run_step, store, board, cnn):
     profile = run_step(ProfileStep.of(model=cnn, runs=50, settle_s=0), board)
 
-    processes = [each["blocks"][0] for each in raw(store, profile, "samples")["processes"]]
+    processes = [process["blocks"][0] for process in raw(store, profile, "samples")["processes"]]
     assert list(map(len, processes)) == [50] * 3 and (profile.runs, profile.processes) == (150, 3)
     figures = profile.latency_ms
     assert figures.median == np.median(np.median(processes, axis=1)) == pytest.approx(1000 / profile.fps)
@@ -31,8 +31,8 @@ def test_a_profile_has_every_figure_and_keeps_its_raw_samples(run_step, store, b
 
     layers = raw(store, profile, "layers")
     assert profile.layers_by_compute_unit == {"CPU": len(layers)}
-    assert profile.slowest_layers[0].ms == max(each["ms"] for each in layers)
-    assert any("Conv" in each.op_type for each in profile.slowest_layers)
+    assert profile.slowest_layers[0].ms == max(layer["ms"] for layer in layers)
+    assert any("Conv" in layer.op_type for layer in profile.slowest_layers)
     assert profile.device.runtimes["onnxruntime"].version == onnxruntime.__version__
     assert profile.settings["shapes"] == {"image": [1, 3, 16, 16]} and "load" in profile.device_state
     assert store.get(profile.id, Profile) == profile
@@ -60,7 +60,7 @@ def test_a_comparison_pairs_blocks_in_fresh_processes(run_step, store, board, cn
     comparison = run_step(CompareStep.of(baseline=cnn, candidate=other, **options), board)
 
     ids = comparison.baseline_profile_id, comparison.candidate_profile_id
-    ours, theirs = (raw(store, store.get(each, Profile), "samples")["processes"] for each in ids)
+    ours, theirs = (raw(store, store.get(record_id, Profile), "samples")["processes"] for record_id in ids)
     for one, another in zip(ours, theirs, strict=True):
         sizes = list(map(len, one["blocks"]))
         assert sizes == list(map(len, another["blocks"])) and sum(sizes) == 2000 and len(sizes) >= 4

@@ -25,7 +25,7 @@ def test_the_same_arguments_build_fp16_and_int8_on_every_version(jetson, version
     assert 0 < half.accuracy.max_diff < int8.accuracy.max_diff
     assert int8.verified and int8.accuracy.passed and int8.accuracy.samples == 16
     assert half.details["built_for"]["version"] == version
-    assert [each.dtype for each in (*half.input_specs, *half.output_specs)] == ["float32", "float32"]
+    assert [spec.dtype for spec in (*half.input_specs, *half.output_specs)] == ["float32", "float32"]
     assert len(jetson.trtexec.calls("--loadInputs")) == 4  # two engines, two batches of eight
 
 

@@ -23,7 +23,11 @@ def night(jetson, engine, **options):
     measured = jetson.run(CellsStep.of(cells=[spec], models=[engine]))
     record = jetson.run(NightStep.of(cells=measured.cells))
     (cell,) = record.cells
-    return record.status, cell, {each.kind: each.detail for each in cell.findings if each.kind != "note"}
+    return (
+        record.status,
+        cell,
+        {finding.kind: finding.detail for finding in cell.findings if finding.kind != "note"},
+    )
 
 
 def with_a_layer_more(jetson):

@@ -65,5 +65,5 @@ def test_the_example_dag(airflow, sshd, tmp_path):
     conf["model"] = str(models.classifier(tmp_path / "net.onnx"))
     run = airflow.test("tensorrt_jetson", "--conf", json.dumps(conf)).assert_green()
     assert run.xcom("check_int8")["accuracy"]["passed"]
-    medians = [run.xcom(f"profile_{each}")["latency_ms"]["median"] for each in ("fp16", "int8")]
+    medians = [run.xcom(f"profile_{precision}")["latency_ms"]["median"] for precision in ("fp16", "int8")]
     assert medians == pytest.approx([1.35, 0.85], rel=0.01)

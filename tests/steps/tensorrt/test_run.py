@@ -59,7 +59,7 @@ def test_a_comparison_names_the_layer_that_an_engine_gained(jetson):
     slower = jetson.compile(model=models.classifier(jetson.folder / "more.onnx", more=["Sigmoid"]))
     result = jetson.run(CompareStep.of(baseline=jetson.compile(), candidate=slower, processes=4, settle_s=0))
     assert (result.verdict, result.ratio) == ("slower", pytest.approx(1.6 / 1.35, rel=0.01))
-    assert "Sigmoid" in [each.op_type for each in result.layer_changes]
+    assert "Sigmoid" in [change.op_type for change in result.layer_changes]
 
 
 def test_a_jetsons_power_mode_clock_heat_and_power_are_recorded(jetson):
@@ -92,7 +92,7 @@ def test_outputs_are_exact_from_8_6_and_come_with_a_warning_before(jetson, versi
     np.testing.assert_allclose(outputs["scores"], expected, rtol=1e-5)
     exact = version != "8.2.1"
     assert np.array_equal(outputs["scores"], expected) == exact
-    assert any("six significant digits" in each for each in warnings) != exact
+    assert any("six significant digits" in warning for warning in warnings) != exact
 
 
 @pytest.mark.parametrize("version", ["8.5.2", "8.6.2", "10.3.0"])

@@ -1,8 +1,4 @@
-"""ONNX Runtime on the device, from 1.16 on. It needs numpy, but not the onnx package.
-
-A subject holds ``provider``, ``provider_options`` and ``threads``. It may hold ``fallbacks`` (providers
-to try before the CPU, with their options), ``environment`` and ``custom_ops``.
-"""
+"""ONNX Runtime on the device, from 1.16 on. It needs numpy, but not the onnx package."""
 
 from __future__ import annotations
 
@@ -13,10 +9,11 @@ import re
 import time
 from bisect import bisect_right
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Iterable, Iterator, Mapping, Sequence, TypedDict
 
 from ...measure.gpu_telemetry import watch as watch
 from ...measure.hardware import module_fingerprint
+from ...protocol import Invoked, Probe, Settings, Subject
 from ...task import Task, WorkError, optional, run_error
 
 if TYPE_CHECKING:
@@ -34,11 +31,41 @@ _CONTROL_FLOW = ("If", "Loop", "Scan")
 _NAMED_LAYERS = 5
 
 
-def fingerprint(settings: dict[str, Any]) -> str:
+class SessionOptions(TypedDict, total=False):
+    provider: str
+    provider_options: Mapping[str, object]
+    threads: int
+    fallbacks: Mapping[str, Mapping[str, object]]  # providers to try before the CPU, with their options
+    environment: Mapping[str, str]
+    as_written: bool  # run the graph without optimizing it
+
+
+class _WithModel(SessionOptions):
+    model: str
+
+
+class SessionArgs(_WithModel, total=False):
+    custom_ops: list[str]
+
+
+class OrtSubject(Subject, SessionOptions):
+    pass
+
+
+class Row(TypedDict):
+    """One node of a profiled run."""
+
+    name: str
+    op_type: str
+    provider: str
+    ms: float
+
+
+def fingerprint(settings: Settings) -> str:
     return module_fingerprint("onnxruntime", "onnx", "numpy")
 
 
-def probe(settings: dict[str, Any]) -> dict[str, Any]:
+def probe(settings: Settings) -> Probe:
     from importlib import metadata
 
     try:
@@ -89,7 +116,7 @@ def _load_cuda_libraries() -> None:
         onnxruntime.preload_dlls()
 
 
-def _import_runtime(subject: dict[str, Any]) -> Any:
+def _import_runtime(subject: SessionArgs) -> Any:
     os.environ.update(subject.get("environment", {}))
     import onnxruntime
 
@@ -98,7 +125,7 @@ def _import_runtime(subject: dict[str, Any]) -> Any:
     return onnxruntime
 
 
-def new_session(subject: dict[str, Any], profile_prefix: str | None = None) -> Any:
+def new_session(subject: SessionArgs, profile_prefix: str | None = None) -> Any:
     onnxruntime = _import_runtime(subject)
     provider = subject.get("provider", CPU)
     options = onnxruntime.SessionOptions()
@@ -171,10 +198,10 @@ def _arrays(name: str, value: Any) -> Feed:
         keys = sorted(value[0])
         scores = np.array([[row[key] for key in keys] for row in value], dtype=np.float32)
         return {name: scores, f"{name}.keys": np.array([keys] * len(value))}
-    return {f"{name}.{index}": np.asarray(each) for index, each in enumerate(value)} or {name: np.zeros(0)}
+    return {f"{name}.{index}": np.asarray(item) for index, item in enumerate(value)} or {name: np.zeros(0)}
 
 
-def run_batches(subject: dict[str, Any], batches: Iterable[Feed]) -> Iterator[Feed]:
+def run_batches(subject: SessionArgs, batches: Iterable[Feed]) -> Iterator[Feed]:
     session = new_session(subject)
     names = [output.name for output in session.get_outputs()]
     for feed in batches:
@@ -182,21 +209,21 @@ def run_batches(subject: dict[str, Any], batches: Iterable[Feed]) -> Iterator[Fe
         yield {key: array for name, value in values for key, array in _arrays(name, value).items()}
 
 
-def prepare(subject: dict[str, Any]) -> Feed:
+def prepare(subject: OrtSubject) -> Feed:
     from ...batches import Batches
 
     _import_runtime(subject)  # this is not the model's load time
     return runnable(Batches(Path(subject["inputs"]))[0])
 
 
-def open_session(subject: dict[str, Any], feed: Feed) -> Callable[[], object]:
+def open_session(subject: SessionArgs, feed: Feed) -> Callable[[], object]:
     return functools.partial(new_session(subject).run, None, feed)
 
 
-def invoke(task: Task, subject: dict[str, Any]) -> dict[str, Any]:
+def invoke(task: Task, subject: OrtSubject) -> Invoked:
     subject = task.resolve(subject)
     # Only the layers show what an accelerator took, and a check of the CPU's outputs says nothing of it.
-    rows: list[dict[str, Any]] = []
+    rows: list[Row] = []
     warnings: list[str] = []
     if subject["accelerated"]:
         with optional("it is unknown which layers the accelerator took", warnings):
@@ -206,7 +233,7 @@ def invoke(task: Task, subject: dict[str, Any]) -> dict[str, Any]:
     return {"warnings": warnings}
 
 
-def cpu_fallback(rows: list[dict[str, Any]], provider: str) -> tuple[list[str], list[str]]:
+def cpu_fallback(rows: list[Row], provider: str) -> tuple[list[str], list[str]]:
     """The layers that the provider left to the CPU, and a warning of them. It must take at least one."""
     if rows and not any(row["provider"] == provider for row in rows):
         raise WorkError(
@@ -223,17 +250,17 @@ def cpu_fallback(rows: list[dict[str, Any]], provider: str) -> tuple[list[str], 
     return fallen, warnings
 
 
-def write_outputs(subject: dict[str, Any], path: str) -> None:
+def write_outputs(subject: OrtSubject, path: str) -> None:
     from ...batches import Batches, write_batches
 
     write_batches(Path(path), run_batches(subject, Batches(Path(subject["inputs"]))))
 
 
-def layers(task: Task, subject: dict[str, Any]) -> list[dict[str, Any]]:
+def layers(task: Task, subject: OrtSubject) -> list[Row]:
     return task.call("onnxruntime_driver:trace_layers", subject)
 
 
-def trace_layers(subject: dict[str, Any]) -> list[dict[str, Any]]:
+def trace_layers(subject: OrtSubject) -> list[Row]:
     if subject["provider"] in NVIDIA:
         # A node returns once its kernels are queued. This makes it wait for them, so that they are timed.
         os.environ["CUDA_LAUNCH_BLOCKING"] = "1"
@@ -247,14 +274,14 @@ def trace_layers(subject: dict[str, Any]) -> list[dict[str, Any]]:
     return read_trace(session)
 
 
-def read_trace(session: Any) -> list[dict[str, Any]]:
+def read_trace(session: Any) -> list[Row]:
     trace = Path(session.end_profiling())
     events = json.loads(trace.read_bytes().decode(errors="replace"), strict=False)
     trace.unlink()
     return summarize_trace(events)
 
 
-def summarize_trace(events: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def summarize_trace(events: list[dict[str, Any]]) -> list[Row]:
     """Each node's shortest time in a run: other load adds to single layers, and would be blamed on them.
 
     A trace is megabytes, so it is reduced before it travels.
@@ -262,9 +289,9 @@ def summarize_trace(events: list[dict[str, Any]]) -> list[dict[str, Any]]:
     starts = sorted(event["ts"] for event in events if event.get("name") == "model_run")
     skipped = _SKIPPED_RUNS if len(starts) > _SKIPPED_RUNS else 0
     nodes: dict[tuple[str, str, str], list[float]] = {}
-    kernels = [each for each in events if each.get("cat") == "Node" and each["name"].endswith(_KERNEL)]
+    kernels = [event for event in events if event.get("cat") == "Node" and event["name"].endswith(_KERNEL)]
     around: list[tuple[float, list[float]]] = []  # control flow that is under way: its end and its times
-    for event in sorted(kernels, key=lambda each: (each["ts"], -each["dur"])):
+    for event in sorted(kernels, key=lambda kernel: (kernel["ts"], -kernel["dur"])):
         run = bisect_right(starts, event["ts"]) - 1 - skipped
         if run < 0:
             continue

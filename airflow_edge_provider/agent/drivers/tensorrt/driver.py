@@ -1,9 +1,7 @@
 """Build, time and invoke engines with trtexec. It needs neither numpy nor TensorRT's Python package.
 
-The controller chooses the flags, since they depend on the version. A subject has ``trtexec``,
-``version``, ``flags``, ``plugins`` as [flag, path beside the engine], ``streams_flag`` and
-``raw_outputs``. Its ``inputs`` is a zip: ``batches.json`` lists each batch's ``flags``, input ``names``
-and ``files``.
+The controller chooses the flags, since they depend on the version. A subject's ``inputs`` is a zip,
+in which ``batches.json`` lists the batches.
 """
 
 from __future__ import annotations
@@ -17,9 +15,10 @@ import tempfile
 import zipfile
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Iterator, NamedTuple
+from typing import Any, Iterator, Mapping, NamedTuple, TypedDict
 
 from ...measure.gpu_telemetry import watch
+from ...protocol import Invoked, Process, Subject
 from ...task import Task, WorkError
 from . import output
 from .failures import diagnose
@@ -39,13 +38,46 @@ _TYPE_BYTES = {"fp32": 4, "fp16": 2, "int64": 8, "int32": 4, "int8": 1, "uint8":
 _ONCE = ["--warmUp=0", "--duration=0", "--iterations=1"]
 
 
+class Command(TypedDict):
+    trtexec: str
+    version: str
+    flags: list[str]
+
+
+class BuildArgs(Command):
+    files: list[list[str]]  # each a flag and a file of the job
+    timing_cache: str  # the name of a cache on the device
+
+
+class EngineSubject(Subject, Command):
+    plugins: list[list[str]]  # each a flag and a path beside the engine
+    streams_flag: str | None
+    raw_outputs: bool
+
+
+class BatchEntry(TypedDict):
+    flags: list[str]
+    names: list[str]  # of the inputs
+    files: list[str]
+
+
+class EngineProcess(Process, total=False):
+    gpu_memory_mb: float | None
+    gpu_uuid: str | None
+    compute_ms: float
+    h2d_ms: float
+    d2h_ms: float
+    enqueue_ms: float | None
+    qps: float | None
+    warning: str
+
+
 class Run(NamedTuple):
     log: str
     peak_memory_mb: float
 
 
-def build(task: Task, args: dict[str, Any]) -> dict[str, Any]:
-    """A runner. ``files`` are [flag, file of the job]; ``timing_cache`` names a cache on the device."""
+def build(task: Task, args: BuildArgs) -> dict[str, float]:
     kept = task.work_dir / "files" / args["timing_cache"] / "timing.cache"
     # trtexec rewrites the cache in place, and a build that is killed must not damage it.
     working = task.scratch / "timing.cache"
@@ -76,7 +108,7 @@ def build(task: Task, args: dict[str, Any]) -> dict[str, Any]:
     return output.figures(log)
 
 
-def time_process(task: Task, subject: dict[str, Any], pace: dict[str, Any]) -> dict[str, Any]:
+def time_process(task: Task, subject: EngineSubject, pace: Mapping[str, Any]) -> EngineProcess:
     runs = pace.get("runs")
     length = _length(0, runs + _SPARE_RUNS) if runs else _length(pace["seconds"], MIN_RUNS)
     with _batch(task, subject) as batch:
@@ -85,7 +117,7 @@ def time_process(task: Task, subject: dict[str, Any], pace: dict[str, Any]) -> d
         if len(rows) < (runs or 1):
             raise WorkError(f"trtexec timed only {len(rows)} runs", "read trtexec's log")
         figures = output.figures(run.log)
-        process = {
+        process: EngineProcess = {
             "blocks": [[row["latencyMs"] for row in rows]],
             "load_ms": figures["load_s"] * 1e3 if "load_s" in figures else None,
             "first_ms": None,
@@ -104,13 +136,12 @@ def time_process(task: Task, subject: dict[str, Any], pace: dict[str, Any]) -> d
                 crowded = batch.run(*_length(1, MIN_RUNS), subject["streams_flag"])
                 process["qps"] = output.figures(crowded.log).get("qps")
             except WorkError as error:
-                process.update(
-                    qps=None, warning=f"no throughput on several streams: {error.problem['cause']}"
-                )
+                process["qps"] = None
+                process["warning"] = f"no throughput on several streams: {error.problem['cause']}"
     return process
 
 
-def layers(task: Task, subject: dict[str, Any]) -> dict[str, str]:
+def layers(task: Task, subject: EngineSubject) -> dict[str, str]:
     exports = ["--exportProfile=profile.json", "--exportLayerInfo=info.json", "--profilingVerbosity=detailed"]
     with _batch(task, subject) as batch:
         batch.run(*_length(1, MIN_RUNS), *exports)
@@ -118,7 +149,7 @@ def layers(task: Task, subject: dict[str, Any]) -> dict[str, str]:
         return {name: path.read_text(errors="replace") for name, path in files.items()}
 
 
-def invoke(task: Task, subject: dict[str, Any]) -> dict[str, Any]:
+def invoke(task: Task, subject: EngineSubject) -> Invoked:
     """Write ``<batch>/raw.json`` and the files that it lists, or else ``<batch>/text.json``, to a zip."""
     subject = task.resolve(subject)
     count = len(_manifest(subject["inputs"]))
@@ -141,8 +172,8 @@ class _Batch(NamedTuple):
     """One batch's input files, unpacked in a folder of their own."""
 
     task: Task
-    subject: dict[str, Any]
-    entry: dict[str, Any]
+    subject: EngineSubject
+    entry: BatchEntry
     folder: Path
 
     def run(self, *flags: str) -> Run:
@@ -161,7 +192,7 @@ class _Batch(NamedTuple):
 
 
 @contextmanager
-def _batch(task: Task, subject: dict[str, Any], number: int = 0) -> Iterator[_Batch]:
+def _batch(task: Task, subject: EngineSubject, number: int = 0) -> Iterator[_Batch]:
     entry = _manifest(subject["inputs"])[number]
     with tempfile.TemporaryDirectory(dir=task.scratch) as folder:
         with zipfile.ZipFile(subject["inputs"]) as archive:
@@ -169,7 +200,7 @@ def _batch(task: Task, subject: dict[str, Any], number: int = 0) -> Iterator[_Ba
         yield _Batch(task, subject, entry, Path(folder))
 
 
-def _manifest(inputs: str) -> list[dict[str, Any]]:
+def _manifest(inputs: str) -> list[BatchEntry]:
     with zipfile.ZipFile(inputs) as archive:
         return json.loads(archive.read("batches.json"))
 
@@ -177,16 +208,16 @@ def _manifest(inputs: str) -> list[dict[str, Any]]:
 def _dump_raw(batch: _Batch, archive: zipfile.ZipFile, number: int) -> bool:
     """False where two outputs share a mangled name, or a file's size is not that of its tensor."""
     log = batch.run(*_ONCE, "--dumpRawBindingsToFile").log
-    written = [each for each in output.raw_files(log) if each["role"] == "output"]
-    if not written or len({each["file"] for each in written}) < len(written):
+    written = [raw for raw in output.raw_files(log) if raw["role"] == "output"]
+    if not written or len({raw["file"] for raw in written}) < len(written):
         return False
-    for each in written:
-        path = batch.folder / each["file"]
-        size = math.prod(each["shape"]) * _TYPE_BYTES.get(each["type"], -1)
+    for raw in written:
+        path = batch.folder / raw["file"]
+        size = math.prod(raw["shape"]) * _TYPE_BYTES.get(raw["type"], -1)
         if not path.is_file() or path.stat().st_size != size:
             return False
-    for each in written:
-        archive.write(batch.folder / each["file"], f"{number}/{each['file']}")
+    for raw in written:
+        archive.write(batch.folder / raw["file"], f"{number}/{raw['file']}")
     archive.writestr(f"{number}/raw.json", json.dumps(written))
     return True
 
@@ -195,7 +226,7 @@ def _length(seconds: float, runs: int) -> list[str]:
     return [f"--warmUp={WARM_UP_MS}", f"--duration={seconds:g}", f"--iterations={runs}"]
 
 
-def _trtexec(task: Task, install: dict[str, Any], flags: list[str], folder: Path) -> Run:
+def _trtexec(task: Task, install: Command, flags: list[str], folder: Path) -> Run:
     """Run trtexec once. Its log stays in ``task.out``, so the last one is there after a failure."""
     program = install["trtexec"]
     with open(task.out / LOG, "wb") as stream:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import signal
 
+from ...protocol import ProblemKind
 from ...task import WorkError
 from .output import NO_GPU
 
@@ -12,7 +13,7 @@ _REBUILD = "build it on this device from its ONNX model: edgebench compile tenso
 _MEMORY = "free memory on the device, lower the largest shapes, or change workspace_mb"
 
 # The first match wins, so a cause stands before the symptoms that follow from it.
-_SIGNATURES = (
+_SIGNATURES: tuple[tuple[str, str, str, ProblemKind], ...] = (
     (r"Unknown option: .*", "trtexec does not know an argument", "correct trtexec_args", "input"),
     (
         r".*(?:not compatible with this version of TensorRT|Version tag does not match).*",
@@ -75,7 +76,7 @@ def failed_node(log: str) -> dict[str, str] | None:
 def diagnose(log: str, code: int) -> WorkError:
     messages = errors(log)
     if node := failed_node(log):
-        reason = next((each.splitlines()[-1] for each in messages if "ERROR:" in each), "")
+        reason = next((message.splitlines()[-1] for message in messages if "ERROR:" in message), "")
         missing = "Plugin not found" in "\n".join(messages)
         verdict = "is an unsupported operator" if missing else "is not supported in this form"
         return WorkError(

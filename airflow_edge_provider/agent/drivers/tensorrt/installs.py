@@ -11,8 +11,9 @@ import subprocess
 import tempfile
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
+from ...protocol import Probe, Settings
 from . import output
 
 FOLDERS = (
@@ -27,6 +28,12 @@ _DRIVER_VERSION = "/proc/driver/nvidia/version"
 _ANSWER_S = 60
 
 
+class Install(TypedDict):
+    path: str
+    version: str
+    gpu: dict[str, str]
+
+
 def environment(program: str) -> dict[str, str]:
     """An unpacked archive keeps its libraries beside bin/, where the loader does not look."""
     libraries = Path(program).resolve().parent.parent / "lib"
@@ -36,28 +43,28 @@ def environment(program: str) -> dict[str, str]:
     return {**os.environ, "LD_LIBRARY_PATH": os.pathsep.join(search)}
 
 
-def fingerprint(settings: dict[str, Any]) -> str:
+def fingerprint(settings: Settings) -> str:
     programs = [[program, _identity(program)] for program in _programs(settings)]
     gpus = sorted(glob.glob("/proc/driver/nvidia/gpus/*/information"))
     system = [_read(path) for path in (_JETSON_RELEASE, _DRIVER_VERSION, *gpus)]
     return json.dumps([programs, system, os.environ.get("CUDA_VISIBLE_DEVICES")])
 
 
-def probe(settings: dict[str, Any]) -> dict[str, Any]:
+def probe(settings: Settings) -> Probe:
     named = _named(settings)
     installs, problems = [], []
     for program in _programs(settings):
         found = _examine(program)
-        if "problem" not in found:
+        if not isinstance(found, str):
             installs.append(found)
         elif program in named:
             # Going on with another install would measure something that the user did not ask for.
-            return {"problem": f"trtexec_path: {found['problem']}"}
+            return {"problem": f"trtexec_path: {found}"}
         else:
-            problems.append(found["problem"])
+            problems.append(found)
     if not installs:
         return {"problem": "; ".join(problems) or f"no trtexec on PATH or in {', '.join(FOLDERS)}"}
-    details: dict[str, Any] = {"installs": installs, "gpu": installs[0]["gpu"].get("name")}
+    details: dict[str, object] = {"installs": installs, "gpu": installs[0]["gpu"].get("name")}
     if release := jetson_release(_read(_JETSON_RELEASE)):
         details["jetson_linux"] = release
     if driver := re.search(r"\s(\d+\.\d+(?:\.\d+)?)\s", _read(_DRIVER_VERSION)):
@@ -79,13 +86,13 @@ def _identity(program: str) -> str | None:
     return None
 
 
-def _named(settings: dict[str, Any]) -> list[str]:
-    paths = [Path(each).expanduser() for each in (settings.get("trtexec_path") or "").split(":") if each]
+def _named(settings: Settings) -> list[str]:
+    paths = [Path(path).expanduser() for path in (settings.get("trtexec_path") or "").split(":") if path]
     return [os.path.abspath(path / "trtexec" if path.is_dir() else path) for path in paths]
 
 
-def _programs(settings: dict[str, Any]) -> list[str]:
-    usual = [folder for each in FOLDERS for folder in sorted(glob.glob(os.path.expanduser(each)))]
+def _programs(settings: Settings) -> list[str]:
+    usual = [folder for pattern in FOLDERS for folder in sorted(glob.glob(os.path.expanduser(pattern)))]
     found = [shutil.which("trtexec", path=folder) for folder in [*os.get_exec_path(), *usual]]
     unique: dict[str, str] = {}
     for program in [*_named(settings), *filter(None, found)]:
@@ -93,18 +100,17 @@ def _programs(settings: dict[str, Any]) -> list[str]:
     return list(unique.values())
 
 
-def _examine(program: str) -> dict[str, Any]:
+def _examine(program: str) -> Install | str:
+    """The install, or why it cannot be used."""
     answer = _ask(program, "--help")
     version = output.version(answer)
     if version is None:
-        return {
-            "problem": f"{program} did not print a TensorRT version: {answer.strip()[:300] or 'no output'}"
-        }
+        return f"{program} did not print a TensorRT version: {answer.strip()[:300] or 'no output'}"
     # trtexec describes the GPU before it opens the engine. Older Jetsons have no nvidia-smi to ask.
     answer = _ask(program, "--loadEngine=absent.engine")
     gpu = output.gpu(answer)
     if not gpu and (failure := output.NO_GPU.search(answer)):
-        return {"problem": f"{program} (TensorRT {version}) cannot use the GPU: {failure[0].strip()}"}
+        return f"{program} (TensorRT {version}) cannot use the GPU: {failure[0].strip()}"
     gpu.pop("uuid", None)
     return {"path": program, "version": version, "gpu": gpu}
 

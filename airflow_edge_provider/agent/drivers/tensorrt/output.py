@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from typing import Any
+from typing import TypedDict
 
 NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 NO_GPU = re.compile(r"Cuda failure.*|Cannot find any available devices.*|CUDA initialization failure.*")
@@ -16,6 +16,14 @@ _METRICS = {
     "D2H Latency": "d2h",
     "Enqueue Time": "enqueue",
 }
+
+
+class RawFile(TypedDict):
+    role: str  # input or output
+    name: str
+    type: str
+    shape: list[int]
+    file: str
 
 
 def version(log: str) -> str | None:
@@ -91,7 +99,7 @@ def random_inputs(log: str) -> list[str]:
     return re.findall(r"Using random values for input (.+)", log)
 
 
-def raw_files(log: str) -> list[dict[str, Any]]:
+def raw_files(log: str) -> list[RawFile]:
     """What ``--dumpRawBindingsToFile`` wrote. File names are mangled, so only these lines map them."""
     pattern = (
         r"Writing file for (input|output) binding (.+) "
@@ -107,14 +115,3 @@ def raw_files(log: str) -> list[dict[str, Any]]:
         }
         for role, name, kind, dimensions, file in re.findall(pattern, log)
     ]
-
-
-def printed_outputs(log: str) -> dict[str, tuple[list[int], list[float]]]:
-    """Shapes and values from ``--dumpOutput``, by name."""
-    return {
-        name: (
-            [int(size) for size in dimensions.split("x") if size],
-            [float(each) for each in values.split()],
-        )
-        for name, dimensions, values in re.findall(r"\[I\] (.+): \(([\dx]*)\)\n.*?\[I\] (.*)", log)
-    }
