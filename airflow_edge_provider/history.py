@@ -50,8 +50,7 @@ class History:
         A run that was cleared counts once, with its last report.
         """
         rows = []
-        in_order = ({"tags": {}, **row} for row in history.nights(self._store))
-        for night in reversed(self._store.open_rows(in_order, nights)):
+        for night in reversed(self._store.open_rows(history.nights(self._store), nights)):
             assert isinstance(night, Night)
             when = {"night_id": night.id, "run_at": history.run_time(night), "created_at": night.created_at}
             rows += [

@@ -6,7 +6,6 @@ import json
 import math
 import statistics
 from collections.abc import Sequence
-from typing import Any
 
 from airflow_edge_provider.agent.measure.pairing import MAD_TO_SD
 from airflow_edge_provider.analysis import words
@@ -55,9 +54,9 @@ def direction(history_ms: Sequence[float], now_ms: float) -> int:
     return 0 if abs(move) <= band else 1 if move > 0 else -1
 
 
-def _versions(profile: Profile) -> dict[str, Any]:
+def _versions(profile: Profile) -> dict[str, object]:
     assert profile.device
-    versions = {name: runtime.version for name, runtime in profile.device.runtimes.items()}
+    versions: dict[str, object] = {name: runtime.version for name, runtime in profile.device.runtimes.items()}
     if used := profile.settings.get("tensorrt_version"):  # a device can have several installs
         versions["tensorrt"] = used
     if program := profile.device_state.get("benchmark_model_sha256"):
@@ -65,7 +64,7 @@ def _versions(profile: Profile) -> dict[str, Any]:
     return versions
 
 
-def _facts(profile: Profile) -> dict[str, Any]:
+def _facts(profile: Profile) -> dict[str, object]:
     device = profile.device
     assert device
     facts = {key: value for key, value in device.hardware.items() if key != "memory_mb"}
@@ -77,13 +76,13 @@ def _facts(profile: Profile) -> dict[str, Any]:
     return facts | {key: profile.device_state.get(key) for key in _EXACT_STATE}
 
 
-def _shown(value: Any) -> str:
+def _shown(value: object) -> str:
     if isinstance(value, list):
         return ", ".join(map(str, value)) or "none"
     return json.dumps(value, ensure_ascii=False) if isinstance(value, dict) else str(value)
 
 
-def _differences(was: dict[str, Any], now: dict[str, Any]) -> list[str]:
+def _differences(was: dict[str, object], now: dict[str, object]) -> list[str]:
     return [
         f"{key} {_shown(was[key])} -> {_shown(now[key])}"
         for key in was
@@ -106,8 +105,8 @@ def changed_facts(before: Profile, after: Profile) -> list[str]:
 
 def changed_settings(before: Profile, after: Profile) -> dict[str, str]:
     """The run options that differ, each in words. One that an older release did not record is left out."""
-    unset: dict[str, Any] = {"custom_ops": {}}  # recorded only where set
-    was, now = unset | before.settings, unset | after.settings
+    unset: dict[str, object] = {"custom_ops": {}}  # recorded only where set
+    was, now = {**unset, **before.settings}, {**unset, **after.settings}
     ignored = set(_CHOSEN_BY_DEVICE)
     if all(
         run.device and run.settings.get("threads") == run.device.hardware.get("cores")
@@ -117,8 +116,11 @@ def changed_settings(before: Profile, after: Profile) -> dict[str, str]:
     changed = {}
     for key in sorted(was.keys() & now.keys() - ignored):
         if was[key] != now[key]:
-            show = words.shapes if key == "shapes" else _shown
-            changed[key] = f"{_OPTION_NAMES.get(key, key)} {show(was[key])} -> {show(now[key])}"
+            shown = (
+                words.shapes(run.settings["shapes"]) if key == "shapes" else _shown(values[key])
+                for run, values in ((before, was), (after, now))
+            )
+            changed[key] = f"{_OPTION_NAMES.get(key, key)} {' -> '.join(shown)}"
     return changed
 
 
@@ -134,5 +136,7 @@ def changed_conditions(before: Profile, after: Profile) -> list[str]:
     return [
         f"{key} {was:.0f} -> {now:.0f}"
         for key, (was, now) in pairs.items()
-        if was is not None and now is not None and abs(now - was) >= _STATE_STEPS[key]
+        if isinstance(was, int | float)
+        and isinstance(now, int | float)
+        and abs(now - was) >= _STATE_STEPS[key]
     ]

@@ -9,7 +9,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat
 
 from airflow_edge_provider.analysis import words
-from airflow_edge_provider.analysis.gate import NOTHING_COMPARED
+from airflow_edge_provider.analysis.gate import NEAR_CHANCE, NOTHING_COMPARED
 from airflow_edge_provider.records import Accuracy, Artifact, Cell, Contrast, Finding, Profile, Severity
 
 Kind = Literal[
@@ -135,7 +135,7 @@ def differs(accuracy: Accuracy) -> bool:
 
 def doubts_about_score(accuracy: Accuracy) -> list[str]:
     """Labels that the reference itself does not meet cannot tell two models apart."""
-    return [text for text in accuracy.warnings if "no better than chance" in text]
+    return [text for text in accuracy.warnings if NEAR_CHANCE in text]
 
 
 def of_answers(against_baseline: Accuracy, max_drop: float) -> Iterator[Finding]:

@@ -8,6 +8,7 @@ from typing import Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from airflow_edge_provider.analysis import words
 from airflow_edge_provider.records import Accuracy
 
 # Relative error weighs large samples more than the mean cosine does, so it gets some room.
@@ -17,6 +18,7 @@ _LEAST_PART_LIMIT = 0.21  # parts are checked for ruin, so a strict limit on the
 GATE_VERSION = 2
 ROUNDING = 1e-9  # so that 9 of 10 meets 0.9, and equal outputs meet a cosine of 1
 NO_FINITE_VALUE = "holds no finite value, even in the reference"
+NEAR_CHANCE = "no better than chance"
 NOTHING_COMPARED = "there was nothing to compare: every output of the reference is empty or all one value"
 NOTHING_COMPARED_REMEDY = "give data in which the model finds something, and check its preprocessing"
 
@@ -81,6 +83,5 @@ def describe_accuracy(accuracy: Accuracy) -> str:
     ]
     if accuracy.score is not None and accuracy.reference_score is not None:
         figures.append(f"score {accuracy.score:.4g} against {accuracy.reference_score:.4g}")
-    kind = "" if accuracy.verified else "random "
-    plural = "" if accuracy.samples == 1 else "s"
-    return f"{', '.join(figures) or 'no figures'} on {accuracy.samples} {kind}sample{plural}"
+    samples = words.count(accuracy.samples, "sample" if accuracy.verified else "random sample")
+    return f"{', '.join(figures) or 'no figures'} on {samples}"

@@ -80,7 +80,9 @@ def _align(baseline: Digests, candidate: Digests) -> dict[str, str]:
     return pairs
 
 
-def _shares(layers: Sequence[Layer], key: Callable[[Layer], str], total_ms: float) -> dict[str, float]:
+def shares_ms(
+    layers: Sequence[Layer], total_ms: float, key: Callable[[Layer], str] = lambda layer: layer.name
+) -> dict[str, float]:
     """Each layer's share of the profiled pass, as milliseconds of the unprofiled latency."""
     whole = sum(layer.ms or 0 for layer in layers)
     shares: dict[str, float] = {}
@@ -100,12 +102,12 @@ def attribute(
     if not any(layer.ms for layer in baseline) or not any(layer.ms for layer in candidate):
         return []
     names = {layer.name for layer in candidate}
-    matched = sum(ms for name, ms in _shares(baseline, lambda layer: layer.name, 1).items() if name in names)
+    matched = sum(ms for name, ms in shares_ms(baseline, 1).items() if name in names)
 
     def key(layer: Layer) -> str:
         return layer.name if matched >= _NAMES_MATCH else f"all {layer.op_type or 'other'} layers"
 
-    before, after = _shares(baseline, key, baseline_ms), _shares(candidate, key, baseline_ms * ratio)
+    before, after = shares_ms(baseline, baseline_ms, key), shares_ms(candidate, baseline_ms * ratio, key)
     types = {key(layer): layer.op_type for layer in [*baseline, *candidate]}
     whole = baseline_ms * (ratio - 1)
     changes = [

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal
 
 from airflow_edge_provider.analysis import words
@@ -76,6 +76,13 @@ def mark_best(cells: Sequence[Cell]) -> list[Cell]:
     return [marked.get(cell.key, cell) for cell in cells]
 
 
+def _regraded(cells: Sequence[Cell], severity: Callable[[Cell, Finding], Severity]) -> list[Cell]:
+    return [
+        _with(cell, [found.model_copy(update={"severity": severity(cell, found)}) for found in cell.findings])
+        for cell in cells
+    ]
+
+
 def downgrade_expected(cells: Sequence[Cell], passed_before: Collection[tuple[str, str, str]]) -> list[Cell]:
     """Only warn of an optional device without a result, and of a variant that has never passed."""
 
@@ -84,17 +91,11 @@ def downgrade_expected(cells: Sequence[Cell], passed_before: Collection[tuple[st
         never_passed = found.kind == "rejected" and cell.key not in passed_before
         return "warning" if absent or never_passed else found.severity
 
-    return [
-        _with(cell, [found.model_copy(update={"severity": severity(cell, found)}) for found in cell.findings])
-        for cell in cells
-    ]
+    return _regraded(cells, severity)
 
 
 def with_severities(cells: Sequence[Cell], severities: Mapping[Any, Severity]) -> list[Cell]:
-    def changed(found: Finding) -> Finding:
-        return found.model_copy(update={"severity": severities.get(found.kind, found.severity)})
-
-    return [_with(cell, list(map(changed, cell.findings))) for cell in cells]
+    return _regraded(cells, lambda cell, found: severities.get(found.kind, found.severity))
 
 
 def has_error(cell: Cell) -> bool:

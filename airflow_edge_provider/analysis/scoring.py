@@ -11,6 +11,7 @@ import numpy as np
 
 from airflow_edge_provider.agent.batches import Feed
 from airflow_edge_provider.analysis.answers import agreement_interval, class_scores
+from airflow_edge_provider.analysis.gate import NEAR_CHANCE
 from airflow_edge_provider.errors import InputError
 
 _IGNORED_PIXEL = 255
@@ -72,9 +73,8 @@ class LabelScorer:
             one_hot = (labels.sum(1) == 1).all() and labels.min() == 0
             labels = labels.argmax(1) if one_hot else labels
         self._labels = labels.reshape(-1).astype(np.float64 if labels.dtype.kind in "fiub" else str)
-        self._kept: dict[tuple[str, int | None], list[np.ndarray]] = defaultdict(
-            list
-        )  # by output and classes
+        # Both by output and number of classes.
+        self._kept: dict[tuple[str, int | None], list[np.ndarray]] = defaultdict(list)
         self._counts: dict[tuple[str, int | None], int] = defaultdict(int)
 
     def add(self, reference: Feed, candidate: Feed) -> None:
@@ -122,8 +122,8 @@ class LabelScorer:
         before, after = (float(np.mean(side == labels)) for side in (reference, candidate))
         if _near_chance(reference, labels):
             warnings.append(
-                f"the reference itself scores {before:.1%} on the labels with output {found.output!r}, no "
-                "better than chance, so the score proves nothing; check the class order and the preprocessing"
+                f"the reference itself scores {before:.1%} on the labels with output {found.output!r}, "
+                f"{NEAR_CHANCE}, so the score proves nothing; check the class order and the preprocessing"
             )
         return Scores(before, after, warnings)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from datetime import UTC, datetime
 
 from airflow_edge_provider.records import Cell, LayerChange, Shapes, TensorSpec
 
@@ -37,6 +38,10 @@ def ms(value: float | None) -> str | None:
     if value is None:
         return None
     return f"{value:.0f} ms" if abs(value) >= 100 else f"{value:.3g} ms"
+
+
+def utc(moment: datetime) -> str:
+    return f"{moment.astimezone(UTC):%Y-%m-%d %H:%M} UTC"
 
 
 def throughput(samples_per_s: float | None) -> str | None:

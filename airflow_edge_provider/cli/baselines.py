@@ -21,15 +21,10 @@ _HEADER = ("model", "device", "variant", "id", "state", "why")
 
 
 def _rows(history: list[Promotion]) -> list[tuple[str | None, ...]]:
-    stack = in_force(history)
+    current = in_force(history)[-1:]
     return [
-        (
-            *promotion.cell.key,
-            promotion.artifact_id,
-            "baseline" if [promotion] == stack[-1:] else "",
-            promotion.reason,
-        )
-        for promotion in history
+        (*entry.cell.key, entry.artifact_id, "baseline" if entry in current else "", entry.reason)
+        for entry in history
     ]
 
 

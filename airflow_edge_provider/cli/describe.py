@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import shutil
-from typing import Any
 
 from airflow_edge_provider.analysis import words
 from airflow_edge_provider.analysis.gate import describe_accuracy
@@ -33,7 +32,7 @@ def _accuracy(accuracy: Accuracy | None) -> str | None:
     return f"{state}: {describe_accuracy(accuracy)}{largest}"
 
 
-def _contrast(contrast: Contrast | None) -> dict[str, Any]:
+def _contrast(contrast: Contrast | None) -> dict[str, object]:
     if contrast is None:
         return {}
     figures = "the same file" if contrast.identical else words.change(contrast.ratio, contrast.ci95)
@@ -48,7 +47,7 @@ def _run_with(record: Measured) -> str | None:
     return words.run_settings(record.settings.get("shapes"), record.settings.get("threads"))
 
 
-def _profile(record: Profile) -> dict[str, Any]:
+def _profile(record: Profile) -> dict[str, object]:
     latency = record.latency_ms
     interval = f" (95%: {words.ms(latency.ci95[0])} to {words.ms(latency.ci95[1])})" if latency.ci95 else ""
     spread = {"min": latency.min, "mean": latency.mean, "p90": latency.p90, "p99": latency.p99}
@@ -68,7 +67,7 @@ def _profile(record: Profile) -> dict[str, Any]:
     }
 
 
-def _fields(record: Record) -> dict[str, Any]:
+def _fields(record: Record) -> dict[str, object]:
     match record:
         case Artifact():
             return {
@@ -91,7 +90,7 @@ def _fields(record: Record) -> dict[str, Any]:
     return {}
 
 
-def _is_short(value: Any) -> bool:
+def _is_short(value: object) -> bool:
     return isinstance(value, int | float | str) and not isinstance(value, bool) and len(str(value)) < 60
 
 

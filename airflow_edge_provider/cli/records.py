@@ -9,16 +9,11 @@ import typer
 from airflow_edge_provider.cli.describe import headline, print_record, tags_of
 from airflow_edge_provider.cli.flags import parse_pairs
 from airflow_edge_provider.cli.output import print_json, print_line, print_table
-from airflow_edge_provider.cli.settings import (
-    JsonOption,
-    ProjectOption,
-    StoreOption,
-    open_store,
-    show_settings,
-)
+from airflow_edge_provider.cli.settings import JsonOption, ProjectOption, StoreOption, show_settings
 from airflow_edge_provider.devices.names import device_name
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.records import KINDS, Record
+from airflow_edge_provider.settings import open_store
 from airflow_edge_provider.store import Store
 
 _ID_HELP = "A record's id, or latest for the project's newest record."
@@ -78,14 +73,8 @@ def log(
 
 def _row(record: Record) -> list[str | None]:
     device = record.device.name if record.device else None
-    return [
-        record.id,
-        getattr(record, "model", None),
-        device,
-        headline(record),
-        record.name or "",
-        tags_of(record),
-    ]
+    model = getattr(record, "model", None)
+    return [record.id, model, device, headline(record), record.name or "", tags_of(record)]
 
 
 def tag(

@@ -5,10 +5,11 @@ from __future__ import annotations
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
+from airflow_edge_provider.analysis import words
 from airflow_edge_provider.cli.output import print_line, working
 from airflow_edge_provider.cli.settings import JsonOption, ProjectOption, StoreOption
 from airflow_edge_provider.errors import InputError
@@ -16,13 +17,12 @@ from airflow_edge_provider.records import Night
 from airflow_edge_provider.report import night_view
 from airflow_edge_provider.report.mlflow_runs import log_night
 from airflow_edge_provider.report.night_view import Fleet
-from airflow_edge_provider.report.pages import render_as
+from airflow_edge_provider.report.pages import Format, render_as
 from airflow_edge_provider.report.reader import Reader
 from airflow_edge_provider.settings import open_store
 from airflow_edge_provider.store import Store
 from airflow_edge_provider.store.history import superseded_by
 
-Format = Literal["html", "md", "csv", "json"]
 _SUFFIXES: dict[str, Format] = {".html": "html", ".htm": "html", ".md": "md", ".csv": "csv", ".json": "json"}
 
 
@@ -43,7 +43,7 @@ def _state(fleet: Fleet) -> str:
     group = (night.task_id or "").rpartition(".")[0]
     name = " ".join(filter(None, [night.dag_id, group])) or "outside Airflow"
     overdue = ", and none since" if fleet.overdue else ""
-    return f"{name}: {night.status} on {night.run_at:%Y-%m-%d %H:%M} UTC{overdue} ({night.id})"
+    return f"{name}: {night.status} on {words.utc(night.run_at)}{overdue} ({night.id})"
 
 
 def _format_of(output: Path) -> Format:

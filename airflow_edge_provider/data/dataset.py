@@ -267,14 +267,11 @@ def random_dataset(
     one = arrange(run, name, hints)
     _check_run(one, one.count, name)
     count = math.ceil(samples / one.count) * one.count
-    columns = [
-        column(index, first.spec, "shared", 1, first.item_shape, first.axis)
-        if one.batchable and first.kind != "rows"
-        else column(
-            index, first.spec, "rows" if one.batchable else "runs", count, first.item_shape, first.axis
-        )
-        for index, first in enumerate(one.columns)
-    ]
+    columns = []
+    for index, single in enumerate(one.columns):
+        kind = "runs" if not one.batchable else "rows" if single.kind == "rows" else "shared"
+        items = 1 if kind == "shared" else count
+        columns.append(column(index, single.spec, kind, items, single.item_shape, single.axis))
     block = Block(columns, count, one.count if one.count > 1 else one.fixed_batch)
     key = json.dumps(["random", 1, seed, count, resolved, [spec.dtype for spec in specs]])
     sha256 = hashlib.sha256(key.encode()).hexdigest()

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import importlib
 import os
+import pkgutil
 import re
 import sys
 from collections.abc import Callable
@@ -30,15 +30,13 @@ def load_function(text: str) -> Callable[..., Any]:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:
-        found: Any = importlib.import_module(module)
+        found = pkgutil.resolve_name(text)
     except Exception as error:
+        if isinstance(error, AttributeError) and module in sys.modules:
+            public = [name for name in dir(error.obj) if not name.startswith("_")]
+            raise InputError(f"{module} has no {path!r}", nearest(error.name or path, public)) from error
         cause = f"{text} cannot be imported: {type(error).__name__}: {error}"
         raise InputError(cause, _import_remedy(module, error)) from error
-    for name in path.split("."):
-        if not hasattr(found, name):
-            public = [other for other in dir(found) if not other.startswith("_")]
-            raise InputError(f"{module} has no {path!r}", nearest(name, public))
-        found = getattr(found, name)
     if not callable(found):
         raise InputError(f"{text} is a {type(found).__name__}, not a function", "name a function")
     return found

@@ -120,7 +120,7 @@ def cell(
 
 
 @router.get("/records/{record_id}/report.{suffix}")
-def report(reader: Reading, record_id: str, suffix: Literal["html", "md", "csv", "json"]) -> Response:
+def report(reader: Reading, record_id: str, suffix: pages.Format) -> Response:
     night = reader.get(record_id, Night)
     return Response(
         pages.render_as(reader.store_of(night), night, suffix),

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from airflow_edge_provider.analysis.words import label_of
+from airflow_edge_provider.analysis import words
 from airflow_edge_provider.records import Cell, Finding, Severity
 
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
@@ -22,7 +22,7 @@ class State(NamedTuple):
 
     @property
     def label(self) -> str:
-        return label_of(self.kind)
+        return words.label_of(self.kind)
 
 
 class Concern(NamedTuple):
@@ -83,7 +83,7 @@ def tally(cells: Sequence[Cell]) -> list[tuple[State, int]]:
 
 def headline(cells: Sequence[Cell]) -> str:
     counts = Counter(state_of(cell).severity for cell in cells)
-    total = f"{len(cells)} cell{'' if len(cells) == 1 else 's'}"
+    total = words.count(len(cells), "cell")
     if counts["error"]:
         more = f", {counts['warning']} more to check" if counts["warning"] else ""
         return f"{counts['error']} of {total} failed{more}"

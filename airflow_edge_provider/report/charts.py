@@ -84,7 +84,7 @@ def model_changes(points: Sequence[Point]) -> set[str]:
     return {night_id for (_, before), (night_id, now) in pairwise(known) if now != before}
 
 
-def _date_labels(times: Sequence[float]) -> list[dict[str, Any]]:
+def _date_labels(times: Sequence[float]) -> list[dict[str, object]]:
     form = "%d %b" if times[-1] - times[0] > 3 * 86400 else "%d %b %H:%M"
     chosen = [times[-1]]
     for moment in reversed(times):
@@ -109,16 +109,14 @@ def history(
     high = min(max(medians + ends), max(medians) * 1.4)
     room = max((high - low) * 0.12, high * 0.04)
     bottom, top = max(low - room, 0), high + 2 * room
-    at = {point.night_id: point.run_at.timestamp() for point in points}
-    promotions = [moment.timestamp() for moment in promoted_at]
-    times = sorted([*at.values(), *promotions])
+    times = sorted(moment.timestamp() for moment in (*(point.run_at for point in points), *promoted_at))
     side = (times[-1] - times[0]) * 0.02 or 3600
 
-    def dot(point: Point, height: float, about: str, label: str = "") -> dict[str, Any]:
+    def dot(point: Point, height: float, about: str, label: str = "") -> dict[str, object]:
         address = links.cell(point.night_id, cell)
         return {
-            "value": (at[point.night_id], height),
-            "tooltip": f"{point.run_at.astimezone(UTC):%Y-%m-%d %H:%M} UTC: {about}",
+            "value": (point.run_at.timestamp(), height),
+            "tooltip": f"{words.utc(point.run_at)}: {about}",
             **({"label": label} if label else {}),
             **({"xlink": {"href": address}} if address else {}),
         }
@@ -128,15 +126,15 @@ def history(
         if not point.baseline_ms:
             return _GAP
         if len(points) >= _MANY_NIGHTS:
-            return at[point.night_id], point.baseline_ms
+            return point.run_at.timestamp(), point.baseline_ms
         return dot(point, point.baseline_ms, f"baseline, {words.ms(point.baseline_ms)}")
 
-    def upright(point: Point, start: float, end: float) -> list[Any]:
-        return [(at[point.night_id], max(start, bottom)), (at[point.night_id], min(end, top)), _GAP]
+    def upright(moment: datetime, start: float, end: float) -> list[Any]:
+        return [(moment.timestamp(), max(start, bottom)), (moment.timestamp(), min(end, top)), _GAP]
 
-    def rules(marked: Sequence[Point]) -> list[Any]:
-        few = marked if len(marked) <= _MOST_RULES else []
-        return [end for point in few for end in upright(point, bottom, top)]
+    def rules(moments: Sequence[datetime]) -> list[Any]:
+        few = moments if len(moments) <= _MOST_RULES else []
+        return [end for moment in few for end in upright(moment, bottom, top)]
 
     changed = model_changes(points)
     model = [point for point in points if point.night_id in changed]
@@ -144,14 +142,12 @@ def history(
     settings = [point for point in points if "settings_changed" in point.findings]
     timed = [(point, point.median_ms) for point in points if point.median_ms]
     series = {
-        "rule model": rules(model),
-        "rule device": rules(device),
-        "rule settings": rules(settings),
-        "rule promoted": [
-            end for x in promotions if len(promotions) <= _MOST_RULES for end in ((x, bottom), (x, top), _GAP)
-        ],
+        "rule model": rules([point.run_at for point in model]),
+        "rule device": rules([point.run_at for point in device]),
+        "rule settings": rules([point.run_at for point in settings]),
+        "rule promoted": rules(promoted_at),
         "interval": [
-            end for point in points if point.median_ci95 for end in upright(point, *point.median_ci95)
+            end for point in points if point.median_ci95 for end in upright(point.run_at, *point.median_ci95)
         ],
         "baseline": [baseline(point) for point in points],
         "median": [
@@ -176,7 +172,7 @@ def history(
         "mark promoted": [
             {
                 "value": (moment.timestamp(), bottom + (top - bottom) * 0.06),
-                "tooltip": f"{moment.astimezone(UTC):%Y-%m-%d %H:%M} UTC: a new baseline was promoted",
+                "tooltip": f"{words.utc(moment)}: a new baseline was promoted",
                 "label": "⚑",
             }
             for moment in promoted_at

@@ -6,7 +6,7 @@ import csv
 import io
 import json
 import re
-from typing import Any, Literal
+from typing import Literal
 
 from airflow_edge_provider.analysis import night as judging
 from airflow_edge_provider.analysis import words
@@ -48,9 +48,9 @@ def render(night: Night, format: Literal["md", "csv", "json"]) -> str:
     return {"md": _markdown, "csv": _csv, "json": _json}[format](night)
 
 
-def flat_cell(cell: Cell) -> dict[str, Any]:
+def flat_cell(cell: Cell) -> dict[str, str | float | None]:
     """A cell as one row of plain values, for a spreadsheet or a data frame."""
-    row: dict[str, Any] = {}
+    row: dict[str, str | float | None] = {}
     for field in _CSV_FIELDS:
         value = getattr(cell, field)
         if field.endswith("ci95"):
@@ -68,8 +68,8 @@ def flat_cell(cell: Cell) -> dict[str, Any]:
 
 def cell_figures(cell: Cell) -> dict[str, float]:
     """What was measured, as metrics. A figure that is absent is left out, never sent as zero."""
-    row = flat_cell(cell)
-    return {name: value for name, value in row.items() if type(value) in (int, float) and name != "threads"}
+    row = flat_cell(cell) | dict.fromkeys(("threads", "verified", "best", "pinned"))
+    return {name: value for name, value in row.items() if isinstance(value, int | float)}
 
 
 def night_figures(night: Night) -> dict[str, float]:
@@ -90,7 +90,7 @@ def _printable(text: str) -> str:
     return re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", text).strip()
 
 
-def _csv_value(value: Any) -> Any:
+def _csv_value(value: object) -> object:
     if not isinstance(value, str):
         return value
     # A spreadsheet runs a field that starts like a formula. In some locales a semicolon starts a field too.
@@ -118,7 +118,7 @@ def _markdown(night: Night) -> str:
         f"# {_md(night.project)}: {night.status}",
         "",
         f"{attention.headline(night.cells)}. {judging.coverage(night.cells)}. "
-        f"{night.created_at:%Y-%m-%d %H:%M} UTC, `{night.id}`.",
+        f"{words.utc(night.created_at)}, `{night.id}`.",
     ]
     for severity, title in zip(attention.SEVERITIES, ("Errors", "Warnings", "Notes"), strict=True):
         if found := attention.concerns(night.cells, severity):

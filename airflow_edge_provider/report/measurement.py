@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from airflow_edge_provider.analysis.latency import samples_of
+from airflow_edge_provider.analysis.layers import shares_ms
 from airflow_edge_provider.records import Layer, Profile, Value
 from airflow_edge_provider.report.reader import Reader
 
@@ -67,20 +68,12 @@ def _layers(reader: Reader, profile: Profile | None) -> list[Layer]:
     ]
 
 
-def _scaled(layers: Sequence[Layer], total_ms: float) -> dict[str, float]:
-    factor = total_ms / sum(layer.ms or 0 for layer in layers)
-    times: dict[str, float] = {}
-    for layer in layers:
-        times[layer.name] = times.get(layer.name, 0) + (layer.ms or 0) * factor
-    return times
-
-
 def _against(profile: Profile, layers: Sequence[Layer], baseline: Sequence[Layer]) -> list[LayerRow]:
     """The causes first, then the slowest. Scaled as the verdict's causes are, so that the two agree."""
     contrast = profile.comparison
     assert contrast
-    before = _scaled(baseline, contrast.baseline_ms)
-    after = _scaled(layers, contrast.baseline_ms * contrast.ratio)
+    before = shares_ms(baseline, contrast.baseline_ms)
+    after = shares_ms(layers, contrast.baseline_ms * contrast.ratio)
     known = {layer.name: layer for layer in [*baseline, *layers]}
     times = {change.name: (change.baseline_ms, change.candidate_ms) for change in contrast.layer_changes}
     causes = {change.name: change.op_type for change in contrast.layer_changes}
@@ -102,10 +95,8 @@ def _against(profile: Profile, layers: Sequence[Layer], baseline: Sequence[Layer
 
 def measurement(reader: Reader, profile: Profile) -> Measurement:
     contrast = profile.comparison
-    differs = contrast and not contrast.identical
-    baseline = reader.related(
-        profile, contrast.baseline_profile_id if contrast and differs else None, Profile
-    )
+    baseline_id = contrast.baseline_profile_id if contrast and not contrast.identical else None
+    baseline = reader.related(profile, baseline_id, Profile)
     before = _layers(reader, baseline)
     layers = _layers(reader, profile) if before else []
     return Measurement(

@@ -9,7 +9,7 @@ from itertools import chain
 from pydantic import Field
 
 from airflow_edge_provider.analysis import night as judging
-from airflow_edge_provider.analysis.findings import Kind, finding
+from airflow_edge_provider.analysis.findings import Kind, adding, finding
 from airflow_edge_provider.engine.step import DeviceView, ModelRef, Step
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import GateError, InputError
@@ -42,7 +42,7 @@ class NightStep(Step):
         cells = judging.mark_best(judging.control_false_alarms(self.cells))
         cells = judging.downgrade_expected(cells, _passed_before(store, cells, run))
         if lost := self._lost_history(store, run):
-            cells = [cell.model_copy(update={"findings": [*cell.findings, lost]}) for cell in cells]
+            cells = [adding(cell, [lost]) for cell in cells]
         cells = mark_first_baselines(store, judging.with_severities(cells, self.severity))
         fields = {"status": "passed", "report_uri": "", "cells": cells, "run_after": self.run_after}
         draft = judged(Night(**work.stamp("night") | fields), self.severity)

@@ -24,6 +24,8 @@ from airflow_edge_provider.report.reader import Reader
 from airflow_edge_provider.report.record_views import cell_views
 from airflow_edge_provider.store import Store
 
+Format = Literal["html", "md", "csv", "json"]
+
 # The report file is stored every night, and has to stay small enough to mail.
 DETAILED_CELLS = 40
 _REPORT_DAYS = 45
@@ -122,7 +124,7 @@ def _environment() -> jinja2.Environment:
         "column_ms": _column_ms,
         "ms": lambda value: words.ms(value) or "–",
         "pairs": lambda values: list(_pairs(values)),
-        "utc": lambda moment: f"{moment.astimezone(UTC):%Y-%m-%d %H:%M} UTC",
+        "utc": words.utc,
     }
     return environment
 
@@ -149,5 +151,5 @@ def render_report(store: Store, night: Night) -> str:
     )
 
 
-def render_as(store: Store, night: Night, format: Literal["html", "md", "csv", "json"]) -> str:
+def render_as(store: Store, night: Night, format: Format) -> str:
     return render_report(store, night) if format == "html" else formats.render(night, format)

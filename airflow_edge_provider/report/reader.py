@@ -15,7 +15,7 @@ from airflow_edge_provider.errors import EdgebenchError, InputError
 from airflow_edge_provider.records import ID_PATTERN, Cell, Night, Record, Value
 from airflow_edge_provider.store import Store, history
 from airflow_edge_provider.store.history import Key, Point
-from airflow_edge_provider.store.index import Row
+from airflow_edge_provider.store.rows import Row
 from airflow_edge_provider.store.store import age_key
 
 R = TypeVar("R", bound=Record)
@@ -55,11 +55,18 @@ class _Project(NamedTuple):
         return (row for row in history.nights(self.store, including) if self.may_read(row.get("dag_id")))
 
     def heads(self, including: Night | None = None) -> Iterator[NightHead]:
-        return (NightHead(project=self.store.project, **row) for row in self.nights(including))
+        return (
+            NightHead.model_validate({**row, "project": self.store.project}) for row in self.nights(including)
+        )
 
-    def rows(self, kind: str | None) -> Iterator[Row]:
+    def rows(self, kind: str | None) -> Iterator[ListedRow]:
         rows = self.store.rows(kind=kind)
         return ({**row, "home": self} for row in rows if self.may_read(row.get("dag_id")))
+
+
+class ListedRow(Row, total=False):
+    home: _Project
+    device_names: set[str]  # the fleets' names for its device
 
 
 def fleet_of(night: Night | NightHead) -> tuple[str, str | None, str | None]:
@@ -181,18 +188,18 @@ class Reader:
             elif since and (count >= _MOST_NIGHTS or row["run_at"] < since):
                 break
             if since or later:
-                points = dict(history.points_among(row, found))
+                points = dict(history.points_of(row, found))
                 count += bool(points)
                 for key, point in points.items():
                     found[key].append(point)
         return {key: points[::-1] for key, points in found.items()}
 
-    def rows(self, project: str | None, kind: str | None) -> Iterator[Row]:
+    def rows(self, project: str | None, kind: str | None) -> Iterator[ListedRow]:
         """Index rows of one project or of all, newest first."""
         rows = (home.rows(kind) for home in self._chosen(project))
         return heapq.merge(*rows, key=lambda row: age_key(row["id"]), reverse=True)
 
-    def open_row(self, row: Row) -> Record | None:
+    def open_row(self, row: ListedRow) -> Record | None:
         with suppress(EdgebenchError):
             record = row["home"].store.find(row["id"])
             return record and record.model_copy(update={"tags": row["tags"]})

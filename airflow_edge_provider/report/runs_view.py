@@ -11,8 +11,7 @@ from pydantic import SerializeAsAny, field_validator
 
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.records import ID_PATTERN, Record, Value
-from airflow_edge_provider.report.reader import Reader
-from airflow_edge_provider.store.index import Row
+from airflow_edge_provider.report.reader import ListedRow, Reader
 from airflow_edge_provider.store.rows import POINT_KEYS
 from airflow_edge_provider.store.store import age_key
 
@@ -60,7 +59,7 @@ def _wanted_tags(filters: Filters) -> dict[str, set[str]]:
     return wanted
 
 
-def _with_device_names(rows: Iterator[Row], nights: Iterator[Row]) -> Iterator[Row]:
+def _with_device_names(rows: Iterator[ListedRow], nights: Iterator[ListedRow]) -> Iterator[ListedRow]:
     """Records name a connection. Only a night, which is stored after them, has the fleet's name for it.
 
     A night does not list all records of a cell's task, so the others take the names of those that it lists.
@@ -69,7 +68,7 @@ def _with_device_names(rows: Iterator[Row], nights: Iterator[Row]) -> Iterator[R
     by_task: dict[tuple[str, ...], set[str]] = {}
     night = next(nights, None)
 
-    def task_of(row: Row) -> tuple[str, ...]:
+    def task_of(row: ListedRow) -> tuple[str, ...]:
         return row.get("dag_id", ""), row.get("task_id") or row["id"], row.get("device", "")
 
     for day, same_day in groupby(rows, key=lambda row: age_key(row["id"])[:8]):
@@ -84,15 +83,16 @@ def _with_device_names(rows: Iterator[Row], nights: Iterator[Row]) -> Iterator[R
             built_on_worker = row["id"].startswith("artifact-") and row.get("device") == "local"
             if "device" in row and row["id"] in by_record and not built_on_worker:
                 by_task.setdefault(task_of(row), set()).update(by_record[row["id"]])
-        yield from (row | {"device_names": by_task.get(task_of(row), set())} for row in of_day)
+        for row in of_day:
+            yield {**row, "device_names": by_task.get(task_of(row), set())}
 
 
-def _matching(reader: Reader, filters: Filters) -> Iterator[Row]:
+def _matching(reader: Reader, filters: Filters) -> Iterator[ListedRow]:
     tags = _wanted_tags(filters)
     equal = filters.model_dump(include={"dag_id", "run_id", "task_id", "model", "name"}, exclude_none=True)
 
-    def matches(row: Row) -> bool:
-        if any((row.get(key) or "").strip() != value for key, value in equal.items()):
+    def matches(row: ListedRow) -> bool:
+        if any(str(row.get(key) or "").strip() != value for key, value in equal.items()):
             return False
         own = {key.strip(): value.strip() for key, value in row["tags"].items()} if tags else {}
         return all(own.get(key) in values for key, values in tags.items())
@@ -109,7 +109,7 @@ def runs_view(reader: Reader, filters: Filters) -> RunsView:
     if before and not ID_PATTERN.fullmatch(before):
         raise InputError(f"{before!r} is not a record's id", "if you copied the link, copy all of it")
     newer: deque[str] = deque(maxlen=PAGE_RECORDS + 1)
-    page: list[Row] = []
+    page: list[ListedRow] = []
     has_older = False
     for row in _matching(reader, filters):
         if before and age_key(row["id"]) >= age_key(before):

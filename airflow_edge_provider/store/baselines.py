@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from datetime import UTC, datetime
+from datetime import datetime
 
 from pydantic import Field, ValidationError
 
 from airflow_edge_provider.errors import StoreError
 from airflow_edge_provider.records import ID_PATTERN, Artifact, Cell, CellKey, Loss, Value, new_id
 from airflow_edge_provider.store.history import cell_folder
-from airflow_edge_provider.store.store import Store, age_key
+from airflow_edge_provider.store.store import Store, age_key, time_of
 
 FIRST_REASON = "first good artifact"
 
@@ -25,7 +25,7 @@ class Promotion(Value):
 
     @property
     def created_at(self) -> datetime:
-        return datetime.strptime(age_key(self.id).rpartition("-")[0], "%Y%m%d-%H%M%S%f").replace(tzinfo=UTC)
+        return time_of(self.id)
 
     @property
     def first(self) -> bool:

@@ -12,15 +12,14 @@ from bisect import insort
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from functools import cache
 
 from pydantic import Field
 
 from airflow_edge_provider.records import KINDS, CellKey, Night, Value
-from airflow_edge_provider.store.index import Row
-from airflow_edge_provider.store.rows import POINT_KEYS, summarize
-from airflow_edge_provider.store.store import Store, age_key, folder_name
+from airflow_edge_provider.store.rows import POINT_KEYS, Row, summarize
+from airflow_edge_provider.store.store import Store, folder_name, time_of
 
 RECENT_NIGHTS = 14
 _REBUILT_FROM = timedelta(days=31)  # other fleets' nights may lie between those of a cell
@@ -32,17 +31,13 @@ Run = tuple[str | None, str | None]  # a DAG's id and a run's
 Report = tuple[str | None, str | None, str]  # the ids of a DAG, its report task and a run
 
 
-def _reported_at(night_id: str) -> datetime:
-    return datetime.strptime(age_key(night_id)[:21], "%Y%m%d-%H%M%S%f").replace(tzinfo=UTC)
-
-
 class Point(Value):
     """One cell on one night."""
 
     night_id: str
     dag_id: str | None = None
     run_id: str | None = None
-    run_at: datetime = Field(default_factory=lambda fields: _reported_at(fields["night_id"]))
+    run_at: datetime = Field(default_factory=lambda fields: time_of(fields["night_id"]))
     status: str
     median_ms: float | None = None
     median_ci95: tuple[float, float] | None = None
@@ -65,12 +60,12 @@ def _due_at(night: Row) -> datetime | None:
     named = _TIME_IN_RUN_ID.match(night.get("run_id") or "")
     with suppress(ValueError):
         due = datetime.fromisoformat(night.get("run_after") or (named[1] if named else ""))
-        return min(due, _reported_at(night["id"]))
+        return min(due, time_of(night["id"]))
     return None
 
 
 def _run_at(night: Row) -> datetime:
-    return night.get("run_at") or _due_at(night) or _reported_at(night["id"])
+    return night.get("run_at") or _due_at(night) or time_of(night["id"])
 
 
 def run_time(night: Night) -> datetime:
@@ -108,7 +103,7 @@ def _in_run_order(reports: Iterator[Row]) -> Iterator[Row]:
     """No run is due after its report, so the index need not be read to its end to find the newest."""
     waiting: list[Row] = []
     for night in reports:
-        while waiting and waiting[-1]["run_at"] >= _reported_at(night["id"]):
+        while waiting and waiting[-1]["run_at"] >= time_of(night["id"]):
             yield waiting.pop()
         insort(waiting, night, key=_order)
     yield from reversed(waiting)
@@ -127,8 +122,8 @@ def nights(store: Store, including: Night | None = None) -> Iterator[Row]:
     def dated(night: Row) -> Row:
         run_at = _due_at(night)
         if run_at is None and night.get("run_id"):  # its first report is the best date that there is
-            run_at = _reported_at(first_reports().get(_report_of(night)) or night["id"])
-        return night | {"run_at": run_at or _reported_at(night["id"])}
+            run_at = time_of(first_reports().get(_report_of(night)) or night["id"])
+        return night | {"run_at": run_at or time_of(night["id"])}
 
     rows = _in_run_order(map(dated, _last_reports(store)))
     if including is None:
@@ -153,24 +148,14 @@ def cell_folder(cell: CellKey) -> str:
     return folder_name(json.dumps(cell.key))
 
 
-def points_of(night: Row, only: CellKey | None = None) -> Iterator[tuple[Key, Point]]:
-    """Each cell's key and point in a night's index row."""
-    return points_among(night, {only.key} if only else None)
-
-
-def points_among(night: Row, keys: Collection[Key] | None) -> Iterator[tuple[Key, Point]]:
+def points_of(night: Row, keys: Collection[Key] | None = None) -> Iterator[tuple[Key, Point]]:
+    """The key and the point of these cells, by default of all, in a night's index row."""
     run = {"dag_id": night.get("dag_id"), "run_id": night.get("run_id"), "run_at": _run_at(night)}
     for cell in night["cells"]:
         key = cell[0], cell[1], cell[2]
         if keys is None or key in keys:
             fields = dict(zip(POINT_KEYS, cell[3:-1], strict=False))
             yield key, Point(night_id=night["id"], findings=cell[-1], **run, **fields)
-
-
-def history(store: Store, cell: CellKey) -> Iterator[Point]:
-    """Newest first. It costs one read a month, however many records there are."""
-    for night in nights(store):
-        yield from (point for _, point in points_of(night, cell))
 
 
 def _recent_key(store: Store, cell: CellKey) -> str:
@@ -207,7 +192,7 @@ def _recent_from_nights(store: Store, keys: Collection[Key]) -> dict[Key, list[P
         oldest = oldest or night["run_at"] - _REBUILT_FROM
         if not wanted or (count >= RECENT_NIGHTS and night["run_at"] < oldest):
             break
-        for key, point in points_among(night, wanted):
+        for key, point in points_of(night, wanted):
             found.setdefault(key, []).append(point)
             if len(found[key]) == RECENT_NIGHTS:
                 wanted.remove(key)

@@ -10,11 +10,11 @@ from __future__ import annotations
 
 import json
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from airflow_edge_provider.errors import DamagedError, StoreError
 from airflow_edge_provider.records import ID_PATTERN
@@ -22,22 +22,23 @@ from airflow_edge_provider.store.backend import Backend
 
 log = logging.getLogger(__name__)
 
-Row = dict[str, Any]
+Document = Mapping[str, Any]  # the JSON of a record, or of a change of tags
+S = TypeVar("S")  # what the index keeps of a document
 
 _INDEX_VERSION = 2  # raise it when rows change; older indexes are then rebuilt
 _OPEN_FOR = timedelta(days=2)  # a document may be written a while after it got its id
 _SAVE_AFTER = 20
 
 
-class _Index(NamedTuple):
+class _Index(NamedTuple, Generic[S]):
     closed: str  # the last day, yyyymmdd, that can get no more documents
-    rows: dict[str, Row]
+    rows: dict[str, S]
     unread: list[str]  # damaged documents, which may yet be restored
 
 
-class RecordIndex:
+class RecordIndex(Generic[S]):
     def __init__(
-        self, backend: Backend, project_key: str, kind: str, summarize: Callable[[Row], Row]
+        self, backend: Backend, project_key: str, kind: str, summarize: Callable[[Document], S]
     ) -> None:
         self._backend = backend
         self._root = f"{project_key}/records/{kind}"
@@ -49,10 +50,10 @@ class RecordIndex:
         assert match, document_id
         return f"{self._root}/{match['day'][:6]}/{match['day'][6:]}/{document_id}.json"
 
-    def put(self, document: Row) -> None:
+    def put(self, document: Document) -> None:
         self._backend.write(self.key(document["id"]), json.dumps(document).encode())
 
-    def get(self, document_id: str) -> Row | None:
+    def get(self, document_id: str) -> Document | None:
         content = self._backend.read(self.key(document_id))
         if content is None:
             return None
@@ -68,7 +69,7 @@ class RecordIndex:
         uri = self._backend.uri(self.key(document_id))
         return DamagedError(f"{uri} is damaged: {reason}", "restore it from a backup, or delete it")
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self) -> Iterator[S]:
         """A summary of every document, newest first. Months are read as they are reached."""
         for month in reversed(self._backend.names(self._root)):
             rows = self._month(month)
@@ -83,7 +84,7 @@ class RecordIndex:
         """Drop the index of a month, yyyymm, whose documents were deleted."""
         self._backend.delete(f"{self._index_root}/{month}.json")
 
-    def _month(self, month: str, save_after: int = _SAVE_AFTER) -> dict[str, Row]:
+    def _month(self, month: str, save_after: int = _SAVE_AFTER) -> dict[str, S]:
         index = self._load_index(month)
         closed = "" if self._backend.lists_cheaply else index.closed
         days = [] if closed >= f"{month}31" else self._backend.names(f"{self._root}/{month}")
@@ -96,7 +97,7 @@ class RecordIndex:
         rows = {key: row for key, row in index.rows.items() if closed or key in listed}
         new = [key for key in listed.union(index.unread) - rows.keys() if ID_PATTERN.fullmatch(key)]
         with ThreadPoolExecutor(8) as pool:
-            found = {row["id"]: row for row in pool.map(self._row, new) if row}
+            found = {key: row for key, row in zip(new, pool.map(self._row, new), strict=True) if row}
         rows |= found
         last_closed = f"{datetime.now(UTC) - _OPEN_FOR:%Y%m%d}"
         closes = index.closed < f"{month}31" < last_closed or any(
@@ -109,17 +110,17 @@ class RecordIndex:
                 self._backend.write(f"{self._index_root}/{month}.json", content.encode())
         return rows
 
-    def _load_index(self, month: str) -> _Index:
+    def _load_index(self, month: str) -> _Index[S]:
         with suppress(ValueError, TypeError, KeyError):
             index = json.loads(self._backend.read(f"{self._index_root}/{month}.json") or b"")
             if index["version"] == _INDEX_VERSION:
                 return _Index(index["closed"], index["rows"], index["unread"])
         return _Index("", {}, [])
 
-    def _row(self, document_id: str) -> Row | None:
+    def _row(self, document_id: str) -> S | None:
         try:
             document = self.get(document_id)
-            return document and self._summarize(document)
+            return self._summarize(document) if document else None
         except (DamagedError, ValueError, KeyError, TypeError):
             log.warning("skipping the damaged record %s", self._backend.uri(self.key(document_id)))
             return None

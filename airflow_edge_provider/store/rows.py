@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from airflow_edge_provider.store.index import Row
+from datetime import datetime
+from typing import Any, Required, TypedDict, cast
 
-# A night's row keeps these of each cell, as a list, under the cell's model, device and variant.
+from airflow_edge_provider.store.index import Document
+
+# What a night's row keeps of each cell.
 POINT_KEYS = (
     "status",
     "median_ms",
@@ -25,8 +28,27 @@ _ROW_KEYS = ("id", "name", "tags", "dag_id", "run_id", "task_id", "run_after", "
 _NOTE_CHARS = 200
 
 
-def summarize(record: Row) -> Row:
-    row = {key: record[key] for key in _ROW_KEYS if record.get(key)}
+class Row(TypedDict, total=False):
+    """A key is absent where the record has no value for it."""
+
+    id: Required[str]
+    name: str
+    tags: dict[str, str]
+    dag_id: str
+    run_id: str | None
+    task_id: str
+    model: str
+    format: str
+    device: str
+    # Nights only
+    run_after: str
+    run_at: datetime  # not stored: history.nights adds it
+    status: str
+    cells: list[list[Any]]  # model, device, variant, the values of POINT_KEYS, the kinds of its findings
+
+
+def summarize(record: Document) -> Row:
+    row = cast(Row, {key: record[key] for key in _ROW_KEYS if record.get(key)})
     if record.get("device"):
         row["device"] = record["device"]["name"]
     if record["kind"] == "night":
@@ -35,7 +57,7 @@ def summarize(record: Row) -> Row:
     return row
 
 
-def _summarize_cell(cell: Row) -> list[object]:
+def _summarize_cell(cell: Document) -> list[object]:
     findings = cell["findings"]
     notes = [finding["detail"][:_NOTE_CHARS] for finding in findings if finding["kind"] == "note"]
     values = map({**cell, "notes": notes}.get, ("model", "device", "variant", *POINT_KEYS))

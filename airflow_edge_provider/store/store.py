@@ -8,11 +8,12 @@ import json
 import logging
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from datetime import UTC, datetime
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypedDict, TypeVar
 
 from airflow_edge_provider.errors import DamagedError, InputError, as_utf8, check_utf8, nearest
 from airflow_edge_provider.records import (
@@ -27,8 +28,8 @@ from airflow_edge_provider.records import (
 from airflow_edge_provider.store.backend import open_backend
 from airflow_edge_provider.store.files import Files
 from airflow_edge_provider.store.holds import Holds
-from airflow_edge_provider.store.index import RecordIndex, Row
-from airflow_edge_provider.store.rows import summarize
+from airflow_edge_provider.store.index import Document, RecordIndex
+from airflow_edge_provider.store.rows import Row, summarize
 from airflow_edge_provider.urls import without_secrets
 
 log = logging.getLogger(__name__)
@@ -52,6 +53,10 @@ def folder_name(text: str) -> str:
 def age_key(record_id: str) -> str:
     """Sorts ids of any kind by time."""
     return record_id.partition("-")[2]
+
+
+def time_of(record_id: str) -> datetime:
+    return datetime.strptime(age_key(record_id)[:21], "%Y%m%d-%H%M%S%f").replace(tzinfo=UTC)
 
 
 class Store:
@@ -122,8 +127,8 @@ class Store:
         root = self.backend.uri("")
         return f"{self.location}/{url.removeprefix(root)}" if url.startswith(root) else url
 
-    def index(self, kind: str, summary: Callable[[Row], Row] = summarize) -> RecordIndex:
-        return RecordIndex(self.backend, self.key, kind, summary)
+    def index(self, kind: str) -> RecordIndex[Row]:
+        return RecordIndex(self.backend, self.key, kind, summarize)
 
     def put(self, record: Record) -> None:
         self.prepare()
@@ -215,7 +220,7 @@ class Store:
 
     def _tag_changes(self) -> dict[str, dict[str, str | None]]:
         changes: dict[str, dict[str, str | None]] = {}
-        for event in self.index("tag", _tag_row).rows():
+        for event in RecordIndex(self.backend, self.key, "tag", _tag_change).rows():
             # The first release stored tags that are not UTF-8.
             tags = {as_utf8(key): value and as_utf8(value) for key, value in event["tags"].items()}
             changes[event["record"]] = tags | changes.get(event["record"], {})
@@ -237,7 +242,13 @@ def _json_object(content: bytes | None) -> dict[str, Any]:
     return {}
 
 
-def _tag_row(event: Row) -> Row:
+class _TagChange(TypedDict):
+    id: str
+    record: str
+    tags: dict[str, str | None]
+
+
+def _tag_change(event: Document) -> _TagChange:
     return {"id": event["id"], "record": event["record"], "tags": dict(event["tags"])}
 
 

@@ -40,7 +40,7 @@ def test_a_later_report_takes_the_place_of_its_runs_night(store, stored_as):
 
     assert [row["median_ms"] for row in History().cells()] == [1, 2]
     assert [row["night_id"] for row in History().cells(nights=1)] == [second.id]
-    assert [point.median_ms for point in history.history(store, cell())] == [2, 1]
+    assert [point.median_ms for row in history.nights(store) for _, point in history.points_of(row)] == [2, 1]
     assert [point.median_ms for point in history.recent(store, cell())] == [2, 1]
     assert [point.median_ms for point in history.recent(store, cell(), ("nightly", again.run_id))] == [2]
     assert ids(history.nights(store, including=discarded)) == [second.id, discarded.id]
