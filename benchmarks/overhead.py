@@ -22,7 +22,7 @@ import yaml
 from onnx import helper
 
 from airflow_edge_provider.agent.measure.hardware import physical_cores
-from airflow_edge_provider.devices.address import direct_device
+from airflow_edge_provider.devices.address import open_device
 from airflow_edge_provider.devices.blocking import BlockingDevice
 from airflow_edge_provider.devices.channel import PYTHON_ARGUMENTS
 from airflow_edge_provider.engine.workspace import Workspace
@@ -162,7 +162,7 @@ def send(url, path):
     """Print the seconds from login to a hashed file on the device, and this process's peak memory."""
     work = Workspace(Store(str(path.parent / "unused")), path.parent)
     job = Job(items=[], files=[work.add_file(path, path.name)])
-    device, started = direct_device(url), time.perf_counter()
+    device, started = open_device(url), time.perf_counter()
     with BlockingDevice(device) as blocking:
         blocking.call(device.start, job, lambda _: path)
         while (status := blocking.call(device.poll, job.id, 0, 1)).state != "needs_files":

@@ -12,7 +12,7 @@ import tempfile
 import pytest
 from hypothesis import settings
 
-from airflow_edge_provider.devices.address import direct_device
+from airflow_edge_provider.devices.address import open_device
 from airflow_edge_provider.engine.runner import Limits, open_runner
 from airflow_edge_provider.engine.workspace import Labels
 from airflow_edge_provider.store import Store
@@ -74,7 +74,7 @@ def run_step(store):
 
     def run(step, device="local", *, name=None, tags=None, store=store, journal=None, **limits):
         device = getattr(device, "url", device)
-        device = direct_device(device, allow_secrets=True) if isinstance(device, str) else device
+        device = open_device(device, allow_secrets=True) if isinstance(device, str) else device
         labels = Labels(name=name, tags=tags or {})
         with open_runner(step, store, device, labels, Limits(**limits), journal) as runner:
             return runner.run()

@@ -88,7 +88,7 @@ def write_demo(folder: Path) -> Path:
         models[name] = {"source": f"{name}.onnx"} | {
             use: f"{name}-{use}.npz" for use in ("calibration", "validation")
         }
-    _dense(folder / "digits.onnx", *(each[:_TRAINING] for each in data["digits"]))
+    _dense(folder / "digits.onnx", *(array[:_TRAINING] for array in data["digits"]))
     train_convnet(folder, ["conv1", "conv2", "conv3"])
     fleet = {"models": models, "devices": {"worker": {"device": "local", "threads": 1, "settle_s": 1}}}
     (folder / "fleet.yaml").write_text(yaml.safe_dump(fleet, sort_keys=False))

@@ -11,10 +11,11 @@ from airflow_edge_provider.cli.describe import print_record
 from airflow_edge_provider.cli.embedded.airflow_home import EmbeddedAirflow
 from airflow_edge_provider.cli.flags import parse_pairs
 from airflow_edge_provider.cli.output import print_line, working
-from airflow_edge_provider.cli.settings import JsonOption, ProjectOption, StoreOption, open_store
+from airflow_edge_provider.cli.settings import JsonOption, ProjectOption, StoreOption
 from airflow_edge_provider.errors import GateError
 from airflow_edge_provider.fleet.config import load_fleet
 from airflow_edge_provider.scratch import scratch_folder
+from airflow_edge_provider.settings import open_store
 
 NameOption = Annotated[str | None, typer.Option("--name", help="A name for the night's record.")]
 TagOption = Annotated[

@@ -2,34 +2,28 @@
 
 from __future__ import annotations
 
+import pkgutil
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from airflow_edge_provider.analysis.findings import Budget
 from airflow_edge_provider.analysis.gate import AccuracyOptions
-from airflow_edge_provider.devices.device_farm.phone import Phone
+from airflow_edge_provider.devices.address import KINDS, Address
+from airflow_edge_provider.devices.base import DeviceKind
 from airflow_edge_provider.errors import InputError, nearest
 from airflow_edge_provider.fleet import document
 from airflow_edge_provider.fleet.document import Where
 from airflow_edge_provider.fleet.options import Checker, Option, anchored, has_template, option_names
 from airflow_edge_provider.fleet.schema import DeviceEntry, FleetFile, ModelEntry, Options
-from airflow_edge_provider.runtimes.options import refused_options
+from airflow_edge_provider.runtimes import catalog
+from airflow_edge_provider.runtimes.catalog import BuildStep, RuntimeEntry
 from airflow_edge_provider.runtimes.tensorrt.shapes import by_input
-from airflow_edge_provider.steps.builds import build_step
 from airflow_edge_provider.steps.export.step import ExportStep
 from airflow_edge_provider.steps.measure.invoke import InvokeStep
 from airflow_edge_provider.steps.measure.profile import ProfileStep
 
-# Runtime -> its default variants, and the step that builds each precision.
-_RUNTIMES: dict[str, tuple[list[str], dict[str, str]]] = {
-    "onnxruntime": (["fp32", "int8"], {"fp32": "optimize", "int8": "quantize"}),
-    "tensorrt": (["fp16"], dict.fromkeys(["fp32", "fp16", "int8"], "tensorrt")),
-    "litert": (["fp16"], dict.fromkeys(["fp32", "fp16", "int8"], "tflite")),
-}
-_PRECISIONS = ("fp32", "fp16", "int8")
 _DATA = {"calibration", "validation"}
 _PLACES = ("worker", "device")
 _PRECISION_WORD = re.compile(r"(?:b?fp?|float|u?int)(?:4|8|16|32)(?!\d)")
@@ -38,7 +32,7 @@ MAX_CELLS = 100_000
 
 @dataclass(frozen=True)
 class Build:
-    step: str
+    step: BuildStep
     options: Options
     on_device: bool
 
@@ -55,7 +49,7 @@ class FleetCell:
 @dataclass(frozen=True)
 class FleetDevice:
     entry: DeviceEntry
-    address: str | dict[str, Any]
+    address: Address
     cells: list[FleetCell]
 
 
@@ -71,8 +65,16 @@ def load_fleet(path: Path) -> Fleet:
     return _Loader(document.load(path.absolute())).fleet()
 
 
-def _runtime_of(entry: DeviceEntry) -> str:
-    return entry.runtime or ("litert" if entry.phone else "onnxruntime")
+def _build_keys(builds: Iterable[BuildStep | None]) -> set[str]:
+    steps = list(filter(None, builds))
+    keys = option_names(*(pkgutil.resolve_name(build.step) for build in steps))
+    return keys | ({"build_on"} if any(build.place == "either" for build in steps) else set())
+
+
+def _kind_by_key(entry: DeviceEntry) -> DeviceKind | None:
+    """The kind of a device that a key of its own names, such as ``phone``."""
+    given = entry.model_extra or {}
+    return next((kind for kind in KINDS.values() if kind.settings and given.get(kind.name) is not None), None)
 
 
 def _at_opt(options: dict[str, Option]) -> dict[str, Option]:
@@ -81,8 +83,8 @@ def _at_opt(options: dict[str, Option]) -> dict[str, Option]:
     if not (shapes and isinstance(shapes.value, dict)):
         return dict(options)
     plain = {
-        name: each.get("opt", each) if isinstance(each, dict) else each
-        for name, each in by_input(shapes.value).items()
+        name: shape.get("opt", shape) if isinstance(shape, dict) else shape
+        for name, shape in by_input(shapes.value).items()
     }
     return options | {"shapes": Option(plain, shapes.where)}
 
@@ -93,18 +95,27 @@ class _Loader:
         self._check = Checker(source)
         self._file: FleetFile = self._check.parse(FleetFile, source.values)
         self._run_keys = option_names(ProfileStep, AccuracyOptions) | _DATA
-        builds = {step for _, steps in _RUNTIMES.values() for step in steps.values()}
         # For a model, python is its exporter's; for a device or variant, the converter's.
-        self._shared_keys = (self._run_keys | option_names(*map(build_step, builds)) | {"build_on"}) - {
+        self._shared_keys = (self._run_keys | _build_keys(catalog.builds().values())) - {
             "precision",
             "python",
         }
 
+    def _runtime(self, device: str) -> RuntimeEntry:
+        entry = self._file.devices[device]
+        kind = _kind_by_key(entry) or Address.parse(entry.device or "").kind
+        name, where = entry.runtime or kind.runtime or "onnxruntime", ("devices", device, "runtime")
+        if name not in catalog.RUNTIMES:
+            raise self._document.error(where, f"{name!r} is not valid", nearest(name, catalog.RUNTIMES))
+        if kind.runtime not in (None, name):
+            raise self._document.error(where, f"a {kind.name} runs {kind.runtime}", "leave runtime out")
+        return catalog.RUNTIMES[name]
+
     def fleet(self) -> Fleet:
         file, folder = self._file, self._document.path.parent
         cells = sum(
-            len(entry.models or file.models) * len(entry.variants or _RUNTIMES[_runtime_of(entry)][0])
-            for entry in file.devices.values()
+            len(entry.models or file.models) * len(entry.variants or self._runtime(name).default_variants)
+            for name, entry in file.devices.items()
         )
         if cells > MAX_CELLS:
             cause = f"it has {cells:,} cells, and a fleet may have {MAX_CELLS:,}"
@@ -118,7 +129,7 @@ class _Loader:
             exports[name] = source | self._check.options_for(ExportStep, _at_opt(own), where)
             shared[name] = {key: option for key, option in own.items() if key in self._shared_keys}
         devices = {name: self._device(name, entry, defaults, shared) for name, entry in file.devices.items()}
-        phones = sum(isinstance(device.address, dict) for device in devices.values())
+        phones = sum(device.address.kind.billed for device in devices.values())
         if file.max_device_minutes and file.max_device_minutes < phones:
             cause = f"{phones} phones need at least a minute each"
             raise self._document.error(("max_device_minutes",), cause, f"raise it to {phones} or more")
@@ -134,25 +145,24 @@ class _Loader:
         models: Mapping[str, dict[str, Option]],
     ) -> FleetDevice:
         where = ("devices", name)
-        runtime = _runtime_of(entry)
-        variants, steps = _RUNTIMES[runtime]
-        valid = self._run_keys | option_names(*map(build_step, set(steps.values())))
-        valid |= {"build_on"} if runtime == "onnxruntime" else set()
-        phone_keys = set(Phone.model_fields) if entry.phone else set()
+        runtime = self._runtime(name)
+        valid = self._run_keys | _build_keys(runtime.builds.values())
+        kind = _kind_by_key(entry)
+        address_keys = {other.name for other in KINDS.values() if other.settings}
+        address_keys |= set(kind.settings.model_fields) if kind and kind.settings else set()
         own = self._check.take(
-            entry.model_extra or {}, where, valid - {"precision"} | phone_keys, DeviceEntry.model_fields
+            entry.model_extra or {}, where, valid - {"precision"} | address_keys, DeviceEntry.model_fields
         )
-        address = self._address(
-            entry, runtime, {key: own.pop(key).value for key in phone_keys & own.keys()}, where
-        )
+        settings = {key: own.pop(key).value for key in address_keys & own.keys()}
+        address = self._address(entry, kind, settings, where)
         for model in entry.models or ():
             if model not in models:
                 raise self._document.error(
                     (*where, "models"), f"there is no model {model!r}", nearest(model, models)
                 )
-        refused = refused_options(runtime)
+        refused = runtime.refused_options
         cells = []
-        for variant, values in (entry.variants or {each: {} for each in variants}).items():
+        for variant, values in (entry.variants or {name: {} for name in runtime.default_variants}).items():
             at = (*where, "variants", variant)
             specific = self._check.take(values, at, valid | {"precision", "budget"})
             budget = (
@@ -162,7 +172,9 @@ class _Loader:
             )
             for key in refused:
                 if (option := (own | specific).get(key)) and option.value:
-                    raise self._document.error(option.where, f"it does not apply to {runtime}", "remove it")
+                    raise self._document.error(
+                        option.where, f"it does not apply to {runtime.name}", "remove it"
+                    )
             precision = self._precision(variant, specific, runtime, at, has_options=bool(values))
             for model in entry.models or models:
                 shared = defaults | models[model]
@@ -172,81 +184,90 @@ class _Loader:
                     FleetCell(
                         model=model,
                         variant=variant,
-                        build=self._build(steps[precision], precision, options, at),
-                        options=self._run_options(options, at),
-                        budget={key: limit for each in budgets for key, limit in each if limit is not None},
+                        build=self._build(runtime.precisions[precision], precision, options, at),
+                        options=self._run_options(options, runtime, at),
+                        budget={
+                            key: limit for limits in budgets for key, limit in limits if limit is not None
+                        },
                     )
                 )
         return FleetDevice(entry, address, cells)
 
     def _address(
-        self, entry: DeviceEntry, runtime: str, phone: Options, where: Where
-    ) -> str | dict[str, Any]:
-        if (entry.device is None) == (entry.phone is None):
+        self, entry: DeviceEntry, kind: DeviceKind | None, settings: Options, where: Where
+    ) -> Address:
+        if (entry.device is None) == (kind is None):
             remedy = "give device (local, or an ssh connection's id) or phone, but not both"
             raise self._document.error(where, "it must name one device", remedy)
-        if entry.device is not None:
-            if any(mark in entry.device for mark in "@:") and not has_template(entry.device):
-                self._check_url(entry.device, (*where, "device"))
-            return entry.device
-        if runtime != "litert":
-            raise self._document.error((*where, "runtime"), "a phone runs litert", "leave runtime out")
-        return self._check.parse(Phone, {"phone": entry.phone, **phone}, where).model_dump()
-
-    def _check_url(self, address: str, where: Where) -> None:
-        """Now, because Airflow stores a task's arguments as soon as it has parsed the DAG."""
-        from airflow_edge_provider.devices.address import direct_device
-
+        if kind and kind.settings:
+            return Address.parse(self._check.parse(kind.settings, settings, where).model_dump())
+        address = Address.parse(entry.device or "")
         try:
-            direct_device(address)
+            if not has_template(entry.device):
+                address.check()  # now, because Airflow stores a task's arguments as it parses the DAG
         except InputError as error:
-            raise self._document.error(where, error.cause, error.remedy) from None
+            raise self._document.error((*where, "device"), error.cause, error.remedy) from None
+        return address
 
     def _precision(
-        self, variant: str, options: dict[str, Option], runtime: str, where: Where, *, has_options: bool
+        self,
+        variant: str,
+        options: dict[str, Option],
+        runtime: RuntimeEntry,
+        where: Where,
+        *,
+        has_options: bool,
     ) -> str:
-        variants, steps = _RUNTIMES[runtime]
+        is_precision = any(variant.lower() in entry.precisions for entry in catalog.RUNTIMES.values())
         name, given = variant.lower(), options.pop("precision", None)
         if given:
             precision = str(given.value)
         else:
-            precision = name if name in _PRECISIONS or not has_options else variants[0]
-        if precision not in steps:
-            cause = f"{precision!r} is not a precision that {runtime} offers"
-            raise self._document.error(given.where if given else where, cause, nearest(precision, steps))
-        named = _PRECISION_WORD.findall(name) if not given or name in _PRECISIONS else []
+            precision = name if is_precision or not has_options else runtime.default_variants[0]
+        if precision not in runtime.precisions:
+            cause = f"{precision!r} is not a precision that {runtime.name} offers"
+            raise self._document.error(
+                given.where if given else where, cause, nearest(precision, runtime.precisions)
+            )
+        named = _PRECISION_WORD.findall(name) if not given or is_precision else []
         if named and precision not in named:
             cause = f"its name says {named[0]}, but it would run as {precision}"
             raise self._document.error(where, cause, "give it the precision that you mean, or rename it")
-        applies = self._run_keys | option_names(build_step(steps[precision])) | {"build_on"}
+        applies = self._run_keys | _build_keys([runtime.precisions[precision]])
         for key in options.keys() - applies:
             remedy = "remove it, or give the variant the precision that it belongs to"
             raise self._document.error(options[key].where, f"it does not apply to {precision}", remedy)
         return precision
 
-    def _build(self, step: str, precision: str, options: dict[str, Option], where: Where) -> Build | None:
-        if step == "optimize" and "level" not in options:
+    def _build(
+        self, step: BuildStep | None, precision: str, options: dict[str, Option], where: Where
+    ) -> Build | None:
+        if step is None or (step.only_with and step.only_with not in options):
             return None
         place = options.get("build_on", Option("worker", where))
         if place.value not in _PLACES:
             raise self._document.error(
                 place.where, f"{place.value!r} is not valid", nearest(str(place.value), _PLACES)
             )
-        options = dict(options) if step == "tensorrt" else _at_opt(options)
+        options = dict(options) if step.shape_ranges else _at_opt(options)
         cache = options.get("calibration_cache")
         if cache and precision != "int8" and cache.where[:-1] != where:
             del options["calibration_cache"]  # it is for the model's INT8 variants
         chosen = self._check.options_for(
-            build_step(step), options | {"precision": Option(precision, where)}, where
+            pkgutil.resolve_name(step.step), options | {"precision": Option(precision, where)}, where
         )
-        tied = step == "tensorrt" or chosen.get("level") == "all"
-        return Build(step, chosen, tied or (place.value == "device" and step != "tflite"))
+        tied = any(chosen.get(key) == value for key, value in step.tied_by.items())
+        return Build(
+            step, chosen, tied or (place.value if step.place == "either" else step.place) == "device"
+        )
 
-    def _run_options(self, options: dict[str, Option], where: Where) -> Options:
+    def _run_options(self, options: dict[str, Option], runtime: RuntimeEntry, where: Where) -> Options:
         options = _at_opt(options)
         found = self._check.options_for(ProfileStep, options, where) | self._check.options_for(
             InvokeStep, options, where
         )
+        if catalog.reader_of(runtime.formats[0].name) is not runtime:
+            found["runtime"] = runtime.name
         return found | dict(self._data(options))
 
     def _data(self, options: dict[str, Option]) -> Iterator[tuple[str, str]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import pkgutil
 import re
 import sys
 from datetime import datetime, timedelta
@@ -19,13 +20,6 @@ from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.fleet.config import Fleet, FleetCell, FleetDevice, load_fleet
 from airflow_edge_provider.fleet.options import has_template
 from airflow_edge_provider.operators.cells import CellsOperator
-
-_BUILD_OPERATORS = {
-    "optimize": "OptimizeOnnxOperator",
-    "quantize": "OrtQuantizeOperator",
-    "tensorrt": "TrtexecCompileOperator",
-    "tflite": "TfliteCompileOperator",
-}
 
 
 def _load(path: str | os.PathLike[str]) -> Fleet:
@@ -178,14 +172,16 @@ class _Tasks:
         given = device.entry.model_dump(
             include={"queue", "pool", "timeout_s", "lock_timeout_s"}, exclude_none=True
         )
-        return {"device": device.address, "deferrable": self._deferrable, **given}
+        return {"device": device.address.written, "deferrable": self._deferrable, **given}
 
     def _chain(self, name: str, device: FleetDevice, cell: FleetCell) -> list[BaseOperator]:
         """The tasks that make a cell's artifact. Devices that ask for the same build share it."""
         export, build = self.exports[cell.model], cell.build
         if build is None:
             return [export]
-        key = json.dumps([cell.model, build.step, build.options, build.on_device and name], sort_keys=True)
+        key = json.dumps(
+            [cell.model, build.step.name, build.options, build.on_device and name], sort_keys=True
+        )
         if key not in self._builds:
             group, wanted = self._groups[cell.model], f"build_{cell.variant}"
             if build.on_device:
@@ -193,32 +189,34 @@ class _Tasks:
             elif (group.group_id, _identifier(wanted)) in self._taken:
                 wanted += f"_for_{name}"
             arguments = build.options | (self._placement(device) if build.on_device else {})
-            kind = getattr(operators, _BUILD_OPERATORS[build.step])
+            kind = pkgutil.resolve_name(build.step.operator)
             self._builds[key] = self._add(
                 kind, group, wanted, model=export.output, multiple_outputs=False, **arguments
             )
         return [export, self._builds[key]]
 
     def _device_tasks(self, name: str, device: FleetDevice) -> list[BaseOperator]:
-        placement = self._placement(device)
-        if isinstance(device.address, str):
+        placement, kind = self._placement(device), device.address.kind
+        if kind.billed:
+            limits = [limit for limit in (self._billed_share_s(device), device.entry.timeout_s) if limit]
+            placement["timeout_s"] = min(limits, default=None)
+        if not kind.many_cells:
             return [
                 self._cells_task(
                     name, device, [cell], self._groups[cell.model], f"{cell.variant}_on_{name}", placement
                 )
                 for cell in device.cells
             ]
-        limits = [limit for limit in (self._phone_share_s(device), device.entry.timeout_s) if limit]
-        placement |= {"trigger_rule": "all_done", "timeout_s": min(limits, default=None)}
-        return [self._cells_task(name, device, device.cells, self._root, f"phone_{name}", placement)]
+        placement["trigger_rule"] = "all_done"  # one failed build must not cost the other cells
+        return [self._cells_task(name, device, device.cells, self._root, f"{kind.name}_{name}", placement)]
 
-    def _phone_share_s(self, device: FleetDevice) -> float | None:
-        """A minute for each phone, and the rest of the night's cap by their number of cells."""
+    def _billed_share_s(self, device: FleetDevice) -> float | None:
+        """A minute for each billed device, and the rest of the night's cap by their number of cells."""
         minutes = self._fleet.file.max_device_minutes
         if minutes is None:
             return None
-        phones = [len(each.cells) for each in self._fleet.devices.values() if isinstance(each.address, dict)]
-        return 60 * (1 + (minutes - len(phones)) * len(device.cells) / sum(phones))
+        cells = [len(other.cells) for other in self._fleet.devices.values() if other.address.kind.billed]
+        return 60 * (1 + (minutes - len(cells)) * len(device.cells) / sum(cells))
 
     def _cells_task(
         self,
@@ -246,7 +244,7 @@ class _Tasks:
                 for cell in cells
             ],
             options=[cell.options for cell in cells],
-            chains=[[each.task_id for each in chain] for chain in chains],
+            chains=[[step.task_id for step in chain] for chain in chains],
             night_cells=self._night_cells,
             **placement,
         )

@@ -6,7 +6,6 @@ written, and the schema of its key turns it into a number or a flag.
 
 from __future__ import annotations
 
-import codecs
 import math
 from contextlib import suppress
 from dataclasses import dataclass
@@ -43,12 +42,12 @@ class Document:
         return InputError(f"{self.path}{line}:{key} {cause}", remedy)
 
 
-def settled(value: Any) -> Any:
+def infer_types(value: Any) -> Any:
     """The value, with YAML's flags and numbers where no schema gave it a type and no digit is lost."""
     if isinstance(value, dict):
-        return {key: settled(inner) for key, inner in value.items()}
+        return {key: infer_types(inner) for key, inner in value.items()}
     if isinstance(value, list):
-        return list(map(settled, value))
+        return list(map(infer_types, value))
     if not isinstance(value, Unquoted):
         return value
     with suppress(yaml.YAMLError, ValueError):
@@ -58,7 +57,7 @@ def settled(value: Any) -> Any:
     return str(value)
 
 
-def _text(path: Path) -> str:
+def _read(path: Path) -> bytes:
     try:
         with path.open("rb") as stream:
             content = stream.read(MAX_BYTES + 1)
@@ -68,37 +67,19 @@ def _text(path: Path) -> str:
         raise InputError(
             f"{path} is larger than {MAX_BYTES >> 20} MiB", "is it a fleet file? If so, split it"
         )
-    try:
-        return content.decode("utf-16" if content.startswith((codecs.BOM_LE, codecs.BOM_BE)) else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: it is not UTF-8", "save the file as UTF-8") from error
+    return content
 
 
-def _syntax_error(path: Path, text: str, error: yaml.YAMLError) -> InputError:
-    mark = getattr(error, "problem_mark", None)
-    if mark is None:
-        return InputError(f"{path} is not YAML: {error}", "save it as plain text")
-    line = "".join(text.split("\n")[mark.line : mark.line + 1])
-    if "\t" in line:
-        return InputError(
-            f"{path}, line {mark.line + 1}: YAML does not allow a tab here", "indent with spaces"
-        )
-    if "\xa0" in text:
-        number = text.count("\n", 0, text.index("\xa0")) + 1
-        return InputError(
-            f"{path}, line {number}: it has a non-breaking space", "type an ordinary space there"
-        )
-    if line.startswith("```"):
-        return InputError(f"{path}, line {mark.line + 1}: it is a Markdown fence", "remove the ``` lines")
-    remedy = "check the indentation, and put quotes around text that has : # * or {"
-    return InputError(f"{path}, line {mark.line + 1}: {getattr(error, 'problem', error)}", remedy)
+def _syntax_error(path: Path, error: yaml.MarkedYAMLError) -> InputError:
+    line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+    return InputError(
+        f"{path}{line}: {error.problem}",
+        "indent with ordinary spaces, never tabs, and put quotes around text that has : # * or {",
+    )
 
 
 def load(path: Path) -> Document:
-    text = _text(path)
     document = Document(path, {}, {})
-    loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)(text)
     budget = MAX_VALUES
 
     def convert(node: yaml.Node, where: Where) -> Any:
@@ -109,7 +90,7 @@ def load(path: Path) -> Document:
         if not node.tag.startswith("tag:yaml.org,2002:") or "python/" in node.tag:
             raise document.error(where, f"the tag {node.tag} is not supported", "remove the tag")
         if isinstance(node, yaml.SequenceNode):
-            return [convert(each, (*where, str(index))) for index, each in enumerate(node.value)]
+            return [convert(item, (*where, str(index))) for index, item in enumerate(node.value)]
         if isinstance(node, yaml.MappingNode):
             return mapping(node, where)
         assert isinstance(node, yaml.ScalarNode)
@@ -126,10 +107,10 @@ def load(path: Path) -> Document:
         own: dict[str, Any] = {}
         for key, value in node.value:
             if key.value == "<<" and not key.style:
-                for each in value.value if isinstance(value, yaml.SequenceNode) else [value]:
-                    if not isinstance(each, yaml.MappingNode) or each is node:
+                for other in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                    if not isinstance(other, yaml.MappingNode) or other is node:
                         raise document.error(where, "<< must name another mapping", "correct the alias")
-                    merged = convert(each, where) | merged
+                    merged = convert(other, where) | merged
                 continue
             if not isinstance(key, yaml.ScalarNode):
                 raise document.error(
@@ -146,10 +127,13 @@ def load(path: Path) -> Document:
         return merged | own
 
     try:
-        root = loader.get_single_node()
+        root = yaml.compose(_read(path), getattr(yaml, "CBaseLoader", yaml.BaseLoader))
         values = convert(root, ()) if root else None
-    except yaml.YAMLError as error:
-        raise _syntax_error(path, text, error) from error
+    except yaml.MarkedYAMLError as error:
+        raise _syntax_error(path, error) from error
+    except yaml.reader.ReaderError as error:
+        cause = f"it is not UTF-8 text: {error.reason} at byte {error.position}"
+        raise document.error((), cause, "save the file as UTF-8") from error
     except RecursionError as error:
         raise document.error((), "an alias contains itself", "write the values out") from error
     if not isinstance(values, dict):

@@ -7,17 +7,17 @@ import re
 from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
 from airflow_edge_provider.data.functions import is_function
 from airflow_edge_provider.errors import InputError, nearest
-from airflow_edge_provider.fleet.document import Document, Where, settled
+from airflow_edge_provider.fleet.document import Document, Where, infer_types
 from airflow_edge_provider.fleet.schema import Options
 from airflow_edge_provider.records import ID_PATTERN
-from airflow_edge_provider.urls import redact
+from airflow_edge_provider.validation import explain
 
 _PATH_KEYS = {
     "source",
@@ -32,7 +32,7 @@ _PATH_KEYS = {
     "python",
     "store",
 }
-_WIRING = {"model", "model_factory", "baseline", "reference"}  # the fleet fills these in
+_WIRING = {"model", "model_factory", "baseline", "reference", "runtime"}  # the fleet fills these in
 
 
 class Option(NamedTuple):
@@ -62,13 +62,13 @@ def _typed(kind: type[BaseModel], key: str, value: Any) -> Any:
     if not has_template(value):
         adapter = _adapter(kind, key)
         value = adapter.dump_python(adapter.validate_python(value))
-    return settled(value)
+    return infer_types(value)
 
 
 def anchored(key: str, value: Any, folder: Path) -> Any:
     """The value, with a relative path starting at the fleet file."""
     if isinstance(value, list):
-        return [anchored(key, each, folder) for each in value]
+        return [anchored(key, item, folder) for item in value]
     if key not in _PATH_KEYS or not isinstance(value, str) or not value:
         return value
     elsewhere = (
@@ -83,14 +83,6 @@ def anchored(key: str, value: Any, folder: Path) -> Any:
 
 def _waits_for_template(error: ErrorDetails, values: Options) -> bool:
     return bool(error["loc"]) and has_template(values.get(str(error["loc"][0])))
-
-
-def _keys_at(kind: Any, where: Iterable[str]) -> Iterable[str]:
-    """The keys of the model that lies at this path inside another."""
-    for key in where:
-        is_model = isinstance(kind, type) and issubclass(kind, BaseModel)
-        kind = kind.model_fields[key].annotation if is_model else get_args(kind)[-1]
-    return getattr(kind, "model_fields", {})
 
 
 class Checker:
@@ -134,22 +126,6 @@ class Checker:
     def _explain(
         self, kind: type[BaseModel], errors: list[ErrorDetails], where: Where, options: Mapping[str, Option]
     ) -> InputError:
-        # A misspelt key also makes the right one missing; the misspelling is the better news.
-        first = min(errors, key=lambda each: each["type"] != "extra_forbidden")
-        path = tuple(str(key) for key in first["loc"] if key != "[key]")
+        path, cause, remedy = explain(kind, errors)
         at = options[path[0]].where if path and path[0] in options else (*where, *path)
-        if first["type"] == "extra_forbidden":
-            return self._document.error(at, "unknown key", nearest(path[-1], _keys_at(kind, path[:-1])))
-        if first["type"] == "missing":
-            for key in first["input"]:
-                if nearest(key, [path[-1], ""]).startswith("did you mean"):
-                    return self._document.error((*at[:-1], key), "unknown key", nearest(key, [path[-1]]))
-            return self._document.error(at, "it is missing", "add it")
-        if first["type"] == "literal_error":
-            choices = first["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
-            return self._document.error(
-                at, f"{first['input']!r} is not valid", nearest(str(first["input"]), choices)
-            )
-        message = first["msg"].removeprefix("Value error, ").partition(" or instance of")[0]
-        given = f" (got {redact(str(first['input']))[:60]!r})" if path else ""
-        return self._document.error(at, f"{message}{given}", "correct it; docs/fleet.md lists the keys")
+        return self._document.error(at, cause, remedy or "correct it; docs/fleet.md lists the keys")

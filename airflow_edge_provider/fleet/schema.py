@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from croniter import croniter
@@ -75,8 +75,7 @@ class ModelEntry(_Entry):
 
 class DeviceEntry(_Entry):
     device: str | None = None
-    phone: str | None = None
-    runtime: Literal["onnxruntime", "tensorrt", "litert"] | None = None
+    runtime: str | None = None
     variants: Annotated[dict[str, Options], Field(min_length=1), BeforeValidator(_long_form)] | None = None
     models: Annotated[list[str], AfterValidator(_model_names)] | None = None
     optional: bool = False

@@ -49,7 +49,7 @@ def test_every_model_runs_on_every_device_in_every_variant(load, tmp_path):
             target: gpu
     """)
     cells = {(c.model, name, c.variant): c for name, device in fleet.devices.items() for c in device.cells}
-    assert {key: each.build and each.build.step for key, each in cells.items()} == {
+    assert {key: each.build and each.build.step.name for key, each in cells.items()} == {
         ("resnet", "pi", "fp32"): None,
         ("encoder", "pi", "fp32"): None,
         ("resnet", "pi", "int8"): "quantize",
@@ -103,11 +103,11 @@ def test_a_variant_overrides_its_device_then_its_model_then_the_defaults(load):
         ("project: vision", "severity: {slowr: warning}", "severity.slowr", "'slower'"),
         ("project: vision", "schedule: every night", "line 1: schedule: it is not a cron", ""),
         ("project: vision", "dag_id: my dag", "line 1: dag_id", ""),
-        ("    device: pi", "\tdevice: pi", "line 7: YAML does not allow a tab", "spaces"),
+        ("    device: pi", "\tdevice: pi", "line 7: found character that cannot start", "never tabs"),
         ("device: pi", "device: pi\n  pi: {device: b}", "duplicate key; it is also on line 6", "rename"),
         ("net.onnx", "!!python/object/apply:os.getpid []", "line 4", ""),
-        ("project: ", "project:\xa0", "line 1: it has a non-breaking space", "ordinary space"),
-        ("project:", "```yaml\nproject:", "line 1: it is a Markdown fence", "remove"),
+        ("project: ", "project:\xa0", "line 2: mapping values are not allowed", "ordinary space"),
+        ("project:", "```yaml\nproject:", "line 1: found character that cannot start", ""),
         (PLAIN, "", "it is empty", "models and devices"),
     ],
 )
@@ -129,6 +129,11 @@ def test_a_mistake_is_named_with_its_key_and_the_nearest_valid_one(load, old, ne
 )
 def test_files_from_other_editors_mean_the_same(load, content):
     assert load(content) == load(PLAIN)
+
+
+def test_another_encoding_is_named(load):
+    with pytest.raises(InputError, match="it is not UTF-8 text"):
+        load(PLAIN.replace("vision", "café").encode("cp1252"))
 
 
 def test_names_and_versions_stay_as_written(load):

@@ -90,7 +90,7 @@ def test_a_mistake_shows_when_the_file_is_read(tmp_path, parts, cause):
 def test_a_variant_has_the_precision_of_its_name_in_any_case_and_may_have_only_a_budget(tmp_path):
     variants = "variants: {INT8: {threads: 2}, tight: {budget: {latency_ms: 5}}, int8_b: {precision: int8}}"
     cells = load(tmp_path, device=f"models: [m, m], {variants}").devices["pi"].cells
-    assert [(cell.variant, cell.build and cell.build.step, cell.budget) for cell in cells] == [
+    assert [(cell.variant, cell.build and cell.build.step.name, cell.budget) for cell in cells] == [
         ("INT8", "quantize", {}),
         ("tight", None, {"latency_ms": 5}),
         ("int8_b", "quantize", {}),

@@ -90,7 +90,7 @@ def test_the_images_models_run_on_a_simulated_board_through_its_connection(servi
         training, shell=True, check=True, cwd=tmp_path / "airflow", env=os.environ | {"PATH": path}
     )
     fleet = load_fleet(tmp_path / "airflow" / "dags" / "fleet.yaml")
-    assert [device.address for device in fleet.devices.values()] == ["board_a", "board_b"]
+    assert [device.address.target for device in fleet.devices.values()] == ["board_a", "board_b"]
 
     port = free_port()
     privilege_separation_folder()
