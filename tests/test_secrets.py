@@ -13,8 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from airflow_edge_provider.cli.phones import open_phone
-from airflow_edge_provider.devices.address import direct_device
+from airflow_edge_provider.devices.address import open_device
 from airflow_edge_provider.engine.runner import Journal, open_runner
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import EdgebenchError
@@ -83,7 +82,7 @@ def run(store, caplog):
 
     def run(step, device=None):
         journal, shown = KeepingJournal(), ""
-        with open_runner(step, store, device or direct_device("local"), journal=journal) as runner:
+        with open_runner(step, store, device or open_device("local"), journal=journal) as runner:
             try:
                 record = runner.run()
             except EdgebenchError as error:
@@ -170,11 +169,9 @@ def test_a_phone_keeps_no_secret(url, run, device_farm, tmp_path):  # noqa: F811
         "missing": "failure",
         "benchmark_model": "profile",
     }.items():
-        phone = open_phone(
-            phone="Samsung Galaxy S24",
-            project_arn=device_farm.project_arn,
-            benchmark_model=url(program),
-            libraries=[url("library.so")],
+        phone = open_device(
+            {"phone": "Samsung Galaxy S24", "project_arn": device_farm.project_arn}
+            | {"benchmark_model": url(program), "libraries": [url("library.so")]}
         )
         assert run(step, phone).kind == kind
 

@@ -7,12 +7,15 @@ import json
 import re
 import types
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 import typer
+from pydantic import JsonValue
 from pydantic.fields import FieldInfo
 
 from airflow_edge_provider.errors import InputError
+
+T = TypeVar("T")
 
 _SHAPE = re.compile(r"(?P<name>.+)[=:]\s*\[?(?P<dims>\d+(?:\s*[x,]\s*\d+)*)?\]?")
 
@@ -23,8 +26,8 @@ def _kinds(annotation: Any) -> Iterator[Any]:
     if origin is Annotated:
         yield from _kinds(get_args(annotation)[0])
     elif origin in (Union, types.UnionType):
-        for each in get_args(annotation):
-            yield from _kinds(each)
+        for member in get_args(annotation):
+            yield from _kinds(member)
     elif origin is Literal:
         yield from get_args(annotation)
     elif annotation is not type(None):
@@ -84,18 +87,18 @@ def value_for(name: str, field: FieldInfo, given: Any) -> Any:
             # An axis holds no comma, so one flag may give several.
             texts = re.split(r",\s*(?=[^,]*=)", text) if name == "batch_axes" else [text]
             pairs += parse_pairs(texts, flag_of(name)).items()
-    return _one_each(pairs, flag_of(name))
+    return _without_conflicts(pairs, flag_of(name))
 
 
-def _one_each(pairs: Iterable[tuple[str, Any]], flag: str) -> dict[str, Any]:
-    values: dict[str, Any] = {}
+def _without_conflicts(pairs: Iterable[tuple[str, T]], flag: str) -> dict[str, T]:
+    values: dict[str, T] = {}
     for key, value in pairs:
         if values.setdefault(key, value) != value:
             raise InputError(f"{flag} gives {key!r} more than one value", "keep one of them")
     return values
 
 
-def _json(name: str, text: str) -> dict[str, Any]:
+def _json(name: str, text: str) -> dict[str, JsonValue]:
     try:
         return json.loads(text)
     except ValueError as error:
@@ -105,12 +108,12 @@ def _json(name: str, text: str) -> dict[str, Any]:
 def parse_shapes(text: str) -> dict[str, list[int]]:
     """``x=1x3x224x224``; also with a colon or commas, and several in one, as trtexec writes them."""
     shapes = []
-    for each in re.split(r",(?=[^,]*[=:])", text):
-        match = _SHAPE.fullmatch(each.strip())
+    for shape in re.split(r",(?=[^,]*[=:])", text):
+        match = _SHAPE.fullmatch(shape.strip())
         if not match:
-            raise InputError(f"--shapes {each!r} is not a shape", "write it as NAME=1x3x224x224")
+            raise InputError(f"--shapes {shape!r} is not a shape", "write it as NAME=1x3x224x224")
         shapes.append((match["name"], [int(dim) for dim in re.findall(r"\d+", match["dims"] or "")]))
-    return _one_each(shapes, "--shapes")
+    return _without_conflicts(shapes, "--shapes")
 
 
 def parse_pairs(texts: Sequence[str] | None, flag: str = "--tag") -> dict[str, str]:
@@ -120,4 +123,4 @@ def parse_pairs(texts: Sequence[str] | None, flag: str = "--tag") -> dict[str, s
         if not (key and equals):
             raise InputError(f"{flag} {text!r} is not KEY=VALUE", f"write it as {key or 'KEY'}=VALUE")
         pairs.append((key, value))
-    return _one_each(pairs, flag)
+    return _without_conflicts(pairs, flag)

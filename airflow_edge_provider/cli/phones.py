@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from airflow_edge_provider.devices.address import open_device
+from airflow_edge_provider.devices.address import airflow_connection, open_device
 from airflow_edge_provider.devices.base import Device
 from airflow_edge_provider.devices.device_farm.phone import Listing
 
@@ -14,10 +14,6 @@ def open_phone(phone: str, **options: Any) -> Device:
 
 
 def list_phones(aws_conn_id: str | None = None) -> list[Listing]:
-    if aws_conn_id:
-        from airflow_edge_provider.hooks.device_farm import DeviceFarmHook
-
-        return DeviceFarmHook(aws_conn_id).list_phones()
     from airflow_edge_provider.devices.device_farm.api import DeviceFarm, client_for
 
-    return DeviceFarm(client_for(None)).phones()
+    return DeviceFarm(client_for(airflow_connection(aws_conn_id, "aws") if aws_conn_id else None)).phones()

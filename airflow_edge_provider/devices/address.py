@@ -61,7 +61,7 @@ class Address:
 
     @property
     def is_connection(self) -> bool:
-        return bool(self.kind.scheme and not self.target.startswith(self.kind.scheme))
+        return self.kind.name == "ssh" and not self.target.startswith(SCHEME)
 
     def check(self) -> None:
         """Refuse a bad URL or one with a secret, before Airflow stores it. It reads no connection."""
@@ -74,13 +74,13 @@ class Address:
             open_device(self.target)
 
 
-def _from_airflow(conn_id: str, conn_type: str) -> object:
+def airflow_connection(conn_id: str, conn_type: str) -> object:
     """By name, so that a command imports Airflow only if its device needs a connection."""
     return pkgutil.resolve_name(f"{_PACKAGE}.hooks.connections:get_connection")(conn_id, conn_type)
 
 
 def open_device(
-    written: Written, connections: Connections = _from_airflow, *, allow_secrets: bool = False
+    written: Written, connections: Connections = airflow_connection, *, allow_secrets: bool = False
 ) -> Device:
     """The device, not yet contacted. ``allow_secrets`` is for an address that Airflow does not store."""
     address = Address.parse(written)

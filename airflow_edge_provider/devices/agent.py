@@ -8,13 +8,14 @@ import time
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path, PurePosixPath
-from typing import Any, TypeVar
+from typing import TypedDict, TypeVar, cast
 
 from pydantic import BaseModel, ConfigDict, NonNegativeFloat, PositiveFloat
 from rich.filesize import decimal
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, wait_random_exponential
 
 from airflow_edge_provider.agent.blobs import file_hash
+from airflow_edge_provider.agent.protocol import ItemResult, Settings
 from airflow_edge_provider.devices.base import Device, FileSource
 from airflow_edge_provider.devices.channel import Channel, LinkError
 from airflow_edge_provider.errors import DeviceOfflineError, JobError, StoreError
@@ -45,6 +46,13 @@ class AgentSettings(BaseModel):
     reconnect_s: NonNegativeFloat = 60
 
 
+class _Fetched(TypedDict):
+    items: list[str]
+    outcomes: dict[str, ItemResult]
+    sizes: dict[str, int]  # of the files that follow on the stream
+    files: dict[str, str]  # the hash of every file
+
+
 def _changed(path: Path) -> StoreError:
     return StoreError(
         f"{path} does not have the content that was recorded for it",
@@ -65,13 +73,10 @@ class AgentDevice(Device):
     async def _open(self) -> Channel:
         """Start the device's Python with ``PYTHON_ARGUMENTS``. ``LinkError`` where another try may work."""
 
-    async def _drop(self) -> None:
+    async def close(self) -> None:
         channel, self._channel = self._channel, None
         if channel:
             await channel.close()
-
-    async def close(self) -> None:
-        await self._drop()
 
     async def _attempt(self, operation: Callable[[Channel], Awaitable[T]]) -> T:
         earlier = self._failure
@@ -82,20 +87,21 @@ class AgentDevice(Device):
             try:
                 if self._channel is None:
                     self._channel = await self._open()
-                    await self._channel.greet(self.settings.model_dump() | {"lease_s": LEASE_S})
+                    settings = cast(Settings, self.settings.model_dump() | {"lease_s": LEASE_S})
+                    await self._channel.greet(self.settings.python, settings)
                     self._contacts += 1
                 return await operation(self._channel)
             except BaseException as error:
                 if isinstance(error, LinkError):
                     self._failure = error
-                await self._drop()  # it may be in the middle of a message
+                await self.close()  # it may be in the middle of a message
                 raise
 
     async def _call(self, operation: Callable[[Channel], Awaitable[T]], *, patient: bool = True) -> T:
         """Run an operation, reconnecting for up to ``reconnect_s`` after each break.
 
-        A device that was never reached and has no job of ours gets less patience, so that a dead
-        one costs seconds. One that answers and then hangs up is alive but crowded (MaxStartups).
+        Without ``patient``, a device that was never reached gets only two tries, so that a dead one
+        costs seconds. One that answers and then hangs up is alive but busy (MaxStartups), and gets more.
         """
         contacts, since, breaks = -1, 0.0, 0
 
@@ -165,9 +171,9 @@ class AgentDevice(Device):
         return await self._call(put)
 
     async def fetch(self, job_id: str, folder: Path) -> JobResult:
-        async def download(channel: Channel) -> dict[str, Any]:
+        async def download(channel: Channel) -> _Fetched:
             have = {str(p.relative_to(folder)): p.stat().st_size for p in folder.rglob("*") if p.is_file()}
-            reply = await channel.ask("fetch", job_id=job_id, have=have)
+            reply = cast(_Fetched, await channel.ask("fetch", job_id=job_id, have=have))
             for name, size in reply["sizes"].items():
                 if not (folder / name).resolve().is_relative_to(folder.resolve()):
                     raise JobError(

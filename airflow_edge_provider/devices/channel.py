@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from airflow_edge_provider.agent.bootstrap import GREETING
+from airflow_edge_provider.agent.protocol import Settings
 from airflow_edge_provider.devices.agent_sources import agent_sources
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.jobs import Problem
@@ -111,8 +112,8 @@ class Channel:
             raise Problem(**problem).error(self._device)
         return reply
 
-    async def greet(self, settings: dict[str, Any]) -> None:
-        """Send the agent along unasked, which saves a round trip, and skip what login scripts print."""
+    async def greet(self, python: str, settings: Settings) -> None:
+        """Send the agent, always, which saves a round trip. Skip whatever login scripts print."""
         bootstrap, archive = _agent_archive()
         version = hashlib.sha256(archive).hexdigest()[:16]
         header = {"size": len(archive), "version": version, "min_python": [3, 8], "settings": settings}
@@ -128,11 +129,9 @@ class Channel:
             await asyncio.sleep(0.1)  # the exit status follows the end of the streams
             if (self._process.returncode or 0) <= 0:
                 raise
-            said = (self._errors.strip() or printed).decode(errors="replace").strip().splitlines() or [
-                "no message"
-            ]
+            said = (self._errors.strip() or printed).decode(errors="replace").strip() or "no message"
             raise InputError(
-                f"{settings['python']!r} did not start on {self._device}: {said[-1]}",
+                f"{python!r} did not start on {self._device}: {said.splitlines()[-1]}",
                 "install Python 3.8 or later there, or give its path in the connection's python extra",
             ) from error
         self._parse(line.removeprefix(GREETING.encode()))

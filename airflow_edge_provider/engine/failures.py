@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from airflow_edge_provider.engine.workspace import Workspace
+from airflow_edge_provider.engine.workspace import Stamp, Workspace
 from airflow_edge_provider.errors import EdgebenchError
 from airflow_edge_provider.jobs import JobResult
 from airflow_edge_provider.records import Failure, Record
 
 
-def failure_of(error: EdgebenchError, stamp: dict[str, Any], device: str | None, **fields: Any) -> Failure:
+def failure_of(error: EdgebenchError, stamp: Stamp, device: str | None, **fields: Any) -> Failure:
     values = {"status": error.status, "cause": error.cause, "remedy": error.remedy, **fields}
     return Failure.model_validate({**stamp, **values, "device": device and {"name": device}})
 

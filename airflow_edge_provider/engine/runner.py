@@ -16,7 +16,7 @@ from airflow_edge_provider.devices.blocking import BlockingDevice
 from airflow_edge_provider.engine.deadline import deadline
 from airflow_edge_provider.engine.failures import add_failure, failure_of
 from airflow_edge_provider.engine.model_names import model_of
-from airflow_edge_provider.engine.step import Plan, Step
+from airflow_edge_provider.engine.step import Plan, SavedNotes, Step
 from airflow_edge_provider.engine.workspace import Labels, Workspace, cache_key
 from airflow_edge_provider.errors import (
     DeviceOfflineError,
@@ -36,8 +36,8 @@ log = logging.getLogger(__name__)
 CANCEL_S = 8.0
 _POLL_S = 2.0
 _STOPPED = ("the task was told to stop, so its job was cancelled", "run the step again")
-# Every option added since the first release belongs here. Left at its default it stays out of the
-# fingerprint, so that a retry after an upgrade still takes over its job.
+# Every option added since the first release belongs here. At its default, such an option is left out
+# of the fingerprint, so that a retry after an upgrade still takes over its job.
 _LATER_OPTIONS = {"batch_axes", "custom_ops", "runtime"}
 
 
@@ -47,7 +47,7 @@ class Saved(Value):
     fingerprint: str
     attempt: int
     job: Job
-    notes: dict[str, Any]
+    notes: SavedNotes
     tags: dict[str, str] = {}  # planning can add some, such as a registered model's version
 
 
@@ -134,8 +134,8 @@ class Runner:
 
     def leaves_job(self, error: EdgebenchError) -> bool:
         """Whether a retry will come, and can still make use of the job."""
-        sound = isinstance(error, DeviceOfflineError | StoreError) or self._device.device.kind.billed
-        return self._journal.durable and error.retry and sound
+        reusable = isinstance(error, DeviceOfflineError | StoreError) or self._device.device.kind.billed
+        return self._journal.durable and error.retry and reusable
 
     def stop(self) -> None:
         """Cancel, and start no further job. For a signal handler, after which the step goes on running."""
@@ -143,7 +143,7 @@ class Runner:
         self.cancel()
 
     def cancel(self) -> None:
-        """Stop any job; one out of reach ends at its deadline. Safe in a signal handler."""
+        """Stop any job. On an unreachable device it ends at its deadline. Safe in a signal handler."""
         job, self._job = self._job, None
         if job:
             self._discard(job.id)
@@ -195,7 +195,7 @@ class Runner:
         self._work.commit(plan.files)  # whichever worker carries on must find them
         return self._start(job, plan.notes)
 
-    def _start(self, job: Job, notes: dict[str, Any]) -> Saved:
+    def _start(self, job: Job, notes: SavedNotes) -> Saved:
         expires_at = self._limits.expires_at
         job = job.model_copy(update={"expires_s": expires_at and max(expires_at - time.time(), 0.001)})
         saved = Saved(
@@ -253,12 +253,12 @@ class Runner:
                 self._device.device.send, job.id, needs, partial(self._work.part_path, job.files)
             )
         except StoreError:
-            self._drop()  # it has done nothing yet, and would hold the lock for files that are not coming
+            self._drop()  # otherwise the job would hold the lock, waiting for files that never come
             raise
 
     def _collect(self, saved: Saved) -> Value:
         result = self._device.call(self._device.device.fetch, saved.job.id, self._work.folder())
-        # A device that lost the whole run answers for any item, without listing them.
+        # Where a whole run failed, its outcomes give the same problem for any name, and list none.
         result = replace(result, outcomes={item.name: result.outcomes[item.name] for item in saved.job.items})
         self._result = result
         try:

@@ -24,6 +24,7 @@ from airflow_edge_provider.store.sources import download
 from airflow_edge_provider.urls import redact
 
 R = TypeVar("R", bound=Record)
+Stamp = dict[str, Any]  # the fields that every new record has, as keyword arguments
 
 
 class Labels(Value):
@@ -38,6 +39,10 @@ class Labels(Value):
     def model_post_init(self, context: Any) -> None:
         check_utf8("the name", self.name)
         check_utf8("the tag", *self.tags, *self.tags.values())
+
+    def stamp(self, kind: str, project: str) -> Stamp:
+        now = datetime.now(UTC)
+        return {"id": new_id(kind, now), "created_at": now, "project": project, **self.model_dump()}
 
 
 def cache_key(*parts: Any) -> str:
@@ -59,7 +64,7 @@ class Workspace:
         self._blobs: dict[str, Blob] = {}
         self._intact: set[str] = set()  # the refs of stored blobs whose hashes were checked
         self._records: dict[str, Record] = {}
-        self._cache: dict[str, Any] = {}
+        self._cache: dict[str, Mapping[str, object]] = {}
         self._registered: dict[str, Path] = {}
         self._hashes: dict[tuple[Path, int, int], str] = {}
 
@@ -89,13 +94,13 @@ class Workspace:
 
     def add_file(self, path: Path, name: str, companions: Sequence[str] = ()) -> Blob:
         """Take a file, under ``name``, with the files beside it that belong to it. None is changed."""
-        paths = {name: path} | {each: path.parent / each for each in sorted(companions)}
+        paths = {name: path} | {other: path.parent / other for other in sorted(companions)}
         parts = [
-            FilePart(name=each, sha256=self.hash(source), size_bytes=source.stat().st_size)
-            for each, source in paths.items()
+            FilePart(name=part_name, sha256=self.hash(source), size_bytes=source.stat().st_size)
+            for part_name, source in paths.items()
         ]
-        blob = Blob(sha256=blob_hash([(each.name, each.sha256) for each in parts]), parts=parts)
-        self._paths.update({f"{blob.sha256}/{each}": source for each, source in paths.items()})
+        blob = Blob(sha256=blob_hash([(part.name, part.sha256) for part in parts]), parts=parts)
+        self._paths.update({f"{blob.sha256}/{part.name}": paths[part.name] for part in parts})
         self._blobs[blob.ref] = blob
         return blob
 
@@ -125,7 +130,7 @@ class Workspace:
     def part_path(self, blobs: Sequence[Blob], ref: str) -> Path:
         """The local path of one part of one of these blobs."""
         for blob in blobs:
-            if any(ref == f"{blob.sha256}/{each.name}" for each in blob.parts):
+            if any(ref == f"{blob.sha256}/{part.name}" for part in blob.parts):
                 self._fetch(blob)
                 return self._paths[ref]
         raise KeyError(ref)
@@ -133,10 +138,8 @@ class Workspace:
     def uri(self, blob: Blob) -> str:
         return self.store.files.uri(blob)
 
-    def stamp(self, kind: str) -> dict[str, Any]:
-        now = datetime.now(UTC)
-        stamp = {"id": new_id(kind, now), "created_at": now, "project": self.store.project}
-        return stamp | self.labels.model_dump()
+    def stamp(self, kind: str) -> Stamp:
+        return self.labels.stamp(kind, self.store.project)
 
     def add(self, kind: type[R], **fields: Any) -> R:
         """Make a record, with a new id and this step's labels."""

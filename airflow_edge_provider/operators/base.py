@@ -20,6 +20,7 @@ from airflow_edge_provider.urls import redact
 if TYPE_CHECKING:
     from airflow.sdk import Context
     from jinja2 import Environment
+    from pydantic import JsonValue
 
     from airflow_edge_provider.devices.address import Written
     from airflow_edge_provider.devices.base import Device
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from airflow_edge_provider.engine.workspace import Labels
     from airflow_edge_provider.records import Failure, Value
     from airflow_edge_provider.store import Store
+    from airflow_edge_provider.triggers.job import JobEvent
 
 DEFAULT_DEFERRABLE = conf.getboolean("operators", "default_deferrable", fallback=False)
 
@@ -132,10 +134,10 @@ class StepOperator(BaseOperator):
 
         return get_store(self.store, self.project, self.store_conn_id)
 
-    def execute(self, context: Context) -> dict[str, Any]:
-        return self._proceed(context)
+    def execute(self, context: Context) -> dict[str, JsonValue]:
+        return self._proceed(context, None)
 
-    def execute_complete(self, context: Context, event: dict[str, Any]) -> dict[str, Any]:
+    def execute_complete(self, context: Context, event: JobEvent) -> dict[str, JsonValue]:
         return self._proceed(context, event)
 
     def resume_execution(self, next_method: str, next_kwargs: dict[str, Any] | None, context: Context) -> Any:
@@ -151,18 +153,18 @@ class StepOperator(BaseOperator):
         if runner := getattr(self, "_runner", None):
             runner.stop()
 
-    def _proceed(self, context: Context, event: dict[str, Any] | None = None) -> dict[str, Any]:
+    def _proceed(self, context: Context, event: JobEvent | None) -> dict[str, JsonValue]:
         from airflow_edge_provider.engine.runner import Waiting
 
         with self._open_runner(context) as runner:
-            if problem := (event or {}).get("problem"):
+            if event and (problem := event.get("problem")):
                 error = getattr(errors, problem["kind"], EdgebenchError)(problem["cause"], problem["remedy"])
                 if not runner.leaves_job(error):
                     runner.abandon()
                 raise error
             result = runner.run(
                 defer=getattr(self, "deferrable", False),
-                log_offset=(event or {}).get("log_offset", 0),
+                log_offset=event.get("log_offset", 0) if event else 0,
                 resumed=event is not None,
             )
             if not isinstance(result, Waiting):
@@ -246,16 +248,13 @@ class StepOperator(BaseOperator):
     def _failure_without_runner(self, context: Context, error: EdgebenchError) -> Failure:
         from airflow_edge_provider.devices.address import Address
         from airflow_edge_provider.engine.failures import failure_of
-        from airflow_edge_provider.records import new_id
+        from airflow_edge_provider.engine.workspace import Labels
 
-        now = datetime.now(UTC)
-        stamp = {"id": new_id("failure", now), "created_at": now, "project": self.project or ""}
-        stamp |= {"dag_id": self.dag_id, "run_id": context.get("run_id"), "task_id": self.task_id}
-        device = None
+        device, labels = None, Labels(dag_id=self.dag_id, run_id=context.get("run_id"), task_id=self.task_id)
         with suppress(InputError):  # the labels or the address may be what is wrong
-            stamp |= self._labels(context).model_dump()
+            labels = self._labels(context)
             device = redact(Address.parse(self.address()).target)
-        return failure_of(error, stamp, device)
+        return failure_of(error, labels.stamp("failure", self.project or ""), device)
 
     def model_name(self, store: Store) -> str | None:
         """For a failure, which has no artifact to take it from."""

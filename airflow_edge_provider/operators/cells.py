@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from airflow_edge_provider.devices.address import Address
 from airflow_edge_provider.operators.base import RemoteOperator
@@ -19,6 +19,16 @@ if TYPE_CHECKING:
 
 CELLS_KEY = "cells"
 _MODELS_KEY = "edgebench_models"
+
+
+class CellArguments(TypedDict):
+    """A ``CellSpec`` without its options, which are apart because Airflow renders them as templates."""
+
+    model: str
+    device: str
+    variant: str
+    optional: bool
+    budget: dict[str, float]
 
 
 class CellsOperator(RemoteOperator):
@@ -37,7 +47,7 @@ class CellsOperator(RemoteOperator):
         self,
         *,
         device: Written,
-        cells: list[dict[str, Any]],
+        cells: list[CellArguments],
         options: list[dict[str, Any]],
         chains: list[list[str]],
         night_cells: int,
@@ -59,7 +69,7 @@ class CellsOperator(RemoteOperator):
         return ", ".join(dict.fromkeys(cell["model"] for cell in self.cells))
 
     def _models(self, context: Context) -> list[Any]:
-        """A phone's task runs even when some builds failed; the report names those cells' causes."""
+        """A task of many cells runs even when some builds failed; the report names those cells' causes."""
         xcoms = CurrentXComs(context)
         models = [xcoms.pull(chain[-1]) for chain in self.chains]
         if "task_state_store" not in context or not self.deferrable:
@@ -79,7 +89,7 @@ class CellsOperator(RemoteOperator):
         models = self._models(context)
         built = [index for index, model in enumerate(models) if model]
         return CellsStep.of(
-            cells=[self.cells[index] | {"options": self.options[index]} for index in built],
+            cells=[{**self.cells[index], "options": self.options[index]} for index in built],
             models=[models[index] for index in built],
             night_cells=self.night_cells,
             confirm_drift=not Address.parse(self.device).kind.billed,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from airflow_edge_provider.analysis import findings
@@ -21,7 +21,7 @@ _SETTINGS = ("threads", "target", "target_options", "shapes", "streams", "tensor
 
 class _Measured(NamedTuple):
     cell: Cell
-    settings: dict[str, Any] | None = None  # those of its profile, if it has one
+    settings: Mapping[str, object] | None = None  # those of its profile, if it has one
 
 
 class Gatherer:
@@ -81,7 +81,7 @@ class Gatherer:
         for values, chain in zip(task.cells, task.chains, strict=True):
             spec = CellSpec.model_validate(values)
             yield done.get(spec.key) or self._without_result(
-                spec, [(each, -1) for each in [*chain, task.task_id]]
+                spec, [(task_id, UNMAPPED) for task_id in [*chain, task.task_id]]
             )
 
     def _of_profile_task(self, task: Any, index: int) -> _Measured:
@@ -95,15 +95,14 @@ class Gatherer:
         failure = self._failure(task.task_id, index)
         device = failure.device.name if failure and failure.device else "?"
         spec = CellSpec(model=_label(task.task_id, index), device=device, variant="?")
-        ancestors = [
-            (each, at) for each in sorted(task.get_flat_relative_ids(upstream=True)) for at in {-1, index}
-        ]
+        upstream = sorted(task.get_flat_relative_ids(upstream=True))
+        ancestors = [(task_id, at) for task_id in upstream for at in {UNMAPPED, index}]
         own = (task.task_id, index)
         return _Measured(self._without_result(spec, [own, *ancestors, own]))
 
 
 def _named_by_settings(task: Any, found: list[_Measured]) -> Iterator[Cell]:
-    """A name keys a cell's history, so it holds what the task is mapped over, not a place in the list."""
+    """A cell's history is found by its name, so a mapped task's cells are named by value, not by index."""
     mapped = getattr(getattr(task, "expand_input", None), "value", None)
     expanded = {name for name in _SETTINGS if isinstance(mapped, dict) and name in mapped}
     for cell, settings in found:

@@ -21,13 +21,7 @@ class InvokeOperator(RunOperator, AccuracyOperator):
     template_fields: Sequence[str] = (*RunOperator.template_fields, "model", "reference")
     step_class = "measure.invoke:InvokeStep"
 
-    def __init__(
-        self,
-        *,
-        model: Any,
-        reference: Any = None,
-        **kwargs: Any,
-    ) -> None:
+    def __init__(self, *, model: Any, reference: Any = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.model = model
         self.reference = reference

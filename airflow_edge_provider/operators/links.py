@@ -36,7 +36,7 @@ def page_url(page: str) -> str:
 
 
 class ResultLink(BaseOperatorLink):
-    """To the task's record. Where it has no single one, to its run's night, or else its own records."""
+    """To the task's record; without a single one, to the night of its run, or else to its records."""
 
     name = "Edgebench result"
 

@@ -6,7 +6,7 @@ as after a failure upstream, still shows what its earlier try pushed. Only its s
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -81,14 +81,14 @@ class CurrentXComs:
         is_single = isinstance(task_ids, str) and not isinstance(options.get("map_indexes"), Iterable)
         return values[0] if is_single and len(values) == 1 else values
 
-    def _of_another_run(self, options: dict[str, Any]) -> bool:
+    def _of_another_run(self, options: Mapping[str, object]) -> bool:
         return bool(
             options.get("include_prior_dates")
             or options.get("dag_id") not in (None, self._instance.dag_id)
             or options.get("run_id") not in (None, self._context["run_id"])
         )
 
-    def _indexes(self, task_id: str, options: dict[str, Any]) -> Iterable[int]:
+    def _indexes(self, task_id: str, options: Mapping[str, object]) -> Iterable[int]:
         asked = options.get("map_indexes", ...)
         if asked is None or isinstance(asked, int):
             return [UNMAPPED if asked is None else asked]

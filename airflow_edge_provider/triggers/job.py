@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypedDict
 
 from airflow.sdk import conf
 from airflow.triggers.base import BaseTrigger, TriggerEvent
@@ -29,6 +29,17 @@ _devices: dict[str, Device] = {}
 _users: Counter[str] = Counter()
 # The event loop keeps only weak references to tasks.
 _cancelling: set[asyncio.Task[None]] = set()
+
+
+class _Problem(TypedDict):
+    kind: str  # the name of a class in errors.py
+    cause: str
+    remedy: str
+
+
+class JobEvent(TypedDict, total=False):
+    log_offset: int
+    problem: _Problem | None
 
 
 @asynccontextmanager
@@ -75,7 +86,8 @@ class JobTrigger(BaseTrigger):
         return f"{__name__}.{type(self).__name__}", arguments
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
-        problem, earliest = None, time.monotonic() + _least_deferral_s()
+        problem: _Problem | None = None
+        earliest = time.monotonic() + _least_deferral_s()
         try:
             device = await self._open()
             while True:
@@ -86,12 +98,12 @@ class JobTrigger(BaseTrigger):
                     break
                 await asyncio.sleep(device.poll_interval_s)
         except EdgebenchError as error:
-            # The task looks the class up in errors.py, which lacks the subclasses of a kind of device.
+            # A device's own subclass is reported as its base in errors.py, where the task can find it.
             kind = next(base for base in type(error).__mro__ if base.__module__ == EdgebenchError.__module__)
             problem = {"kind": kind.__name__, "cause": error.cause, "remedy": error.remedy}
         await asyncio.sleep(earliest - time.monotonic())
         await self.cleanup()
-        yield TriggerEvent({"log_offset": self.log_offset, "problem": problem})
+        yield TriggerEvent(JobEvent(log_offset=self.log_offset, problem=problem))
 
     async def _open(self) -> Device:
         """The job was started with this connection, so one that is missing now is an outage to wait out."""

@@ -6,7 +6,7 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from airflow_edge_provider.devices.address import direct_device
+from airflow_edge_provider.devices.address import open_device
 from airflow_edge_provider.errors import DeviceOfflineError, StoreError
 from airflow_edge_provider.steps.measure.invoke import InvokeStep
 from tests.support import models
@@ -157,7 +157,7 @@ def test_a_device_that_is_off_is_offline_and_leaves_the_store_alone(make_drill, 
 
 def test_callers_of_a_silent_device_share_each_try(make_drill, relay):
     relay.silent = True
-    device = direct_device(make_drill(port=relay.port, conn_timeout=0.5, reconnect_s=0).url)
+    device = open_device(make_drill(port=relay.port, conn_timeout=0.5, reconnect_s=0).url)
 
     async def poll_all():
         return await asyncio.gather(*(device.poll(f"job-{n}") for n in range(20)), return_exceptions=True)

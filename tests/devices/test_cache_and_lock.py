@@ -7,7 +7,7 @@ import time
 from types import SimpleNamespace
 
 from airflow_edge_provider.agent.job import cache
-from airflow_edge_provider.devices.address import direct_device
+from airflow_edge_provider.devices.address import open_device
 from tests.support.drill import retrying_journal
 from tests.support.sshd import Sshd, wait_for
 
@@ -109,7 +109,7 @@ def test_a_job_whose_files_do_not_come_lets_others_by_and_then_goes_on(
 
 def test_a_worker_that_is_always_later_than_the_lease_still_gets_its_turn(drill, run_step, monkeypatch):
     monkeypatch.setattr("airflow_edge_provider.devices.agent.LEASE_S", 0.1)
-    device, (path, sha256) = direct_device(drill.url), drill.payload(100)
+    device, (path, sha256) = open_device(drill.url), drill.payload(100)
     send = device.send
 
     async def send_late(*arguments):

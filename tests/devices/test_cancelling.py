@@ -11,7 +11,7 @@ import pytest
 
 from airflow_edge_provider.agent.job.jobdir import JobDir, write_json
 from airflow_edge_provider.agent.task import agent_command
-from airflow_edge_provider.devices.address import direct_device
+from airflow_edge_provider.devices.address import open_device
 from airflow_edge_provider.engine.runner import Limits, open_runner
 from airflow_edge_provider.errors import JobError
 from airflow_edge_provider.jobs import Job
@@ -24,7 +24,7 @@ def test_cancelling_ends_a_daemon_and_a_child_without_the_marker(drill, leave_jo
     leave_job(step, drill, journal)
     drill.await_start()
     assert len(drill.processes()) >= 3
-    with open_runner(step, store, direct_device(drill.url), journal=journal) as runner:
+    with open_runner(step, store, open_device(drill.url), journal=journal) as runner:
         runner.abandon()
     drill.await_quiet()
     assert (drill.board.jobs(), journal.load()) == ([], None)
@@ -38,7 +38,7 @@ def test_a_job_that_ends_well_leaves_nothing_running(drill, run_step):
 
 def test_a_timeout_ends_the_job_and_keeps_its_log(drill, store):
     step = drill.hold().step(children=True)
-    with open_runner(step, store, direct_device(drill.url), limits=Limits(timeout_s=1)) as runner:
+    with open_runner(step, store, open_device(drill.url), limits=Limits(timeout_s=1)) as runner:
         with pytest.raises(JobError, match="past its deadline of 1 s") as caught:
             runner.run()
         failure = runner.record_failure(caught.value)
@@ -86,7 +86,7 @@ def test_interrupting_a_command_ends_its_job(number, where, drill, cli, cnn):
 
 
 def test_a_task_told_to_stop_while_planning_starts_no_job(drill, store):
-    with open_runner(drill.step(), store, direct_device(drill.url)) as runner:
+    with open_runner(drill.step(), store, open_device(drill.url)) as runner:
         runner.stop()
         with pytest.raises(JobError, match="told to stop"):
             runner.run()

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from airflow_edge_provider.devices.address import direct_device
+from airflow_edge_provider.devices.address import open_device
 from airflow_edge_provider.devices.blocking import BlockingDevice
 from airflow_edge_provider.devices.ssh.settings import SSHSettings
 from airflow_edge_provider.errors import DeviceOfflineError, InputError
@@ -28,7 +28,7 @@ def dot_ssh(tmp_path, monkeypatch):
 
 
 def reach(board):
-    with BlockingDevice(direct_device(getattr(board, "url", board), allow_secrets=True)) as device:
+    with BlockingDevice(open_device(getattr(board, "url", board), allow_secrets=True)) as device:
         return device.describe()
 
 
@@ -213,7 +213,7 @@ def test_a_jump_host_is_verified_too_and_its_troubles_are_named(sshd, tmp_path):
 )
 def test_a_bad_address_is_explained_without_its_secret(url, said):
     with pytest.raises(InputError, match=said) as caught:
-        direct_device(url)
+        open_device(url)
     assert "hunter2" not in str(caught.value)
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from airflow_edge_provider.devices.address import direct_device
+from airflow_edge_provider.devices.address import open_device
 from airflow_edge_provider.engine.runner import open_runner
 from airflow_edge_provider.errors import JobError, StoreError
 from tests.support.drill import retrying_journal
@@ -37,9 +37,7 @@ def test_a_job_that_no_longer_fits_is_replaced(epoch, text, drill, journal, leav
 
 def test_a_task_that_wakes_keeps_its_job_though_a_template_changed(drill, journal, store):
     drill.release()
-    with open_runner(
-        drill.step(text="now later"), store, direct_device(drill.url), journal=journal
-    ) as runner:
+    with open_runner(drill.step(text="now later"), store, open_device(drill.url), journal=journal) as runner:
         assert runner.run(resumed=True).text == "first"
 
 

@@ -4,7 +4,7 @@ import tempfile
 from datetime import UTC, datetime
 from pathlib import Path
 
-from airflow_edge_provider.devices.address import direct_device
+from airflow_edge_provider.devices.address import open_device
 from airflow_edge_provider.engine.runner import open_runner
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.records import Cell, Night, new_id
@@ -16,7 +16,7 @@ QUICK = {"runs": 10, "processes": 1, "settle_s": 0, "layers": False, "threads": 
 
 
 def run_step(step, store, device="local"):
-    with open_runner(step, store, direct_device(device, allow_secrets=True)) as runner:
+    with open_runner(step, store, open_device(device, allow_secrets=True)) as runner:
         return runner.run()
 
 

@@ -8,7 +8,7 @@ import shutil
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -108,12 +108,12 @@ class DeviceFarm:
     def __init__(self, client: Any) -> None:
         self._client = client
 
-    def call(self, operation: str, **parameters: Any) -> dict[str, Any]:
+    def call(self, operation: str, **parameters: Any) -> Any:
         unsafe = operation == "schedule_run"
         retrying = _retrying(ThrottledError) if unsafe else _retrying(ThrottledError, NoAnswerError)
         return retrying(self._once, operation, parameters)
 
-    def _once(self, operation: str, parameters: dict[str, Any]) -> dict[str, Any]:
+    def _once(self, operation: str, parameters: Mapping[str, object]) -> Any:
         try:
             return getattr(self._client, operation)(**parameters)
         except exceptions.ClientError as error:
@@ -203,7 +203,7 @@ def _refusal(error: exceptions.ClientError) -> EdgebenchError:
     return JobError(said, "check the project in the AWS console")
 
 
-def _rejection(upload: dict[str, Any]) -> str:
+def _rejection(upload: Mapping[str, str]) -> str:
     try:
         metadata = json.loads(upload.get("metadata", ""))
         parts = [metadata.get(key) for key in ("errorCode", "errorMessage", "errorMessageUrl")]

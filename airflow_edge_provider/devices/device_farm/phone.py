@@ -25,11 +25,11 @@ Text = Annotated[str, BeforeValidator(_as_text)]
 
 
 class Phone(BaseModel):
-    """It holds no secret, so a trigger may store it."""
+    """A phone's settings. They hold no secret, so a trigger may store them."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
-    phone: str = Field(min_length=1, description="The exact name, as in edgebench list-devices --phones.")
+    phone: Text = Field(min_length=1, description="The exact name, as in edgebench list-devices --phones.")
     os_version: Text | None = Field(None, description="The Android version. Default: the phone's oldest.")
     project_arn: str = Field(description="The ARN of a Device Farm mobile project.")
     aws_conn_id: str | None = Field(
@@ -90,22 +90,24 @@ def _numbers(version: str) -> list[int]:
 
 def choose(catalogue: Sequence[Listing], name: str, os_version: str | None) -> Listing:
     """The same entry every night: the oldest version that fits, however busy it is and whatever is added."""
-    named = sorted((each for each in catalogue if each.name == name), key=lambda each: each.order)
+    named = sorted(
+        (listing for listing in catalogue if listing.name == name), key=lambda listing: listing.order
+    )
     if not named:
-        names = {each.name.casefold(): each.name for each in catalogue}
+        names = {listing.name.casefold(): listing.name for listing in catalogue}
         close = [key for key in sorted(names, key=len) if name.casefold() in key]
         close += difflib.get_close_matches(name.casefold(), names, cutoff=0.5)
         hints = " or ".join(repr(names[key]) for key in list(dict.fromkeys(close))[:3])
-        listing = "edgebench list-devices --phones shows them all"
+        show_all = "edgebench list-devices --phones shows them all"
         raise InputError(
             f"Device Farm has no Android phone named {name!r}",
-            f"did you mean {hints}? {listing}" if hints else listing,
+            f"did you mean {hints}? {show_all}" if hints else show_all,
         )
     wanted = _numbers(os_version or "")
-    for each in named:
-        if not os_version or (wanted and (_numbers(each.os_version) + [0] * 3)[: len(wanted)] == wanted):
-            return each
-    versions = ", ".join(dict.fromkeys(each.os_version for each in named))
+    for listing in named:
+        if not os_version or (wanted and (_numbers(listing.os_version) + [0] * 3)[: len(wanted)] == wanted):
+            return listing
+    versions = ", ".join(dict.fromkeys(listing.os_version for listing in named))
     raise InputError(
         f"Device Farm has no {name} with Android {os_version}", f"set os_version to one of: {versions}"
     )

@@ -7,7 +7,7 @@ import re
 import secrets
 import time
 from datetime import UTC, datetime
-from typing import Any
+from typing import NotRequired, TypedDict
 
 from airflow_edge_provider.devices.device_farm import api
 from airflow_edge_provider.devices.device_farm.package import job_minutes
@@ -17,10 +17,21 @@ from airflow_edge_provider.jobs import Job
 
 log = logging.getLogger(__name__)
 
-Run = dict[str, Any]
-
 QUEUED = ("PENDING", "PENDING_CONCURRENCY", "PENDING_DEVICE", "PROCESSING", "SCHEDULING")
 _LOOKS = 6  # for a run whose scheduling got no answer; about half a minute
+
+
+class Run(TypedDict):
+    """The keys of Device Farm's run that we read."""
+
+    arn: str
+    name: str
+    status: str
+    created: datetime
+    result: NotRequired[str]
+    resultCode: NotRequired[str]
+    message: NotRequired[str]
+    deviceMinutes: NotRequired[dict[str, float]]
 
 
 def new_stem(job: Job) -> str:
@@ -122,7 +133,7 @@ class Runs:
     def uploads(self, stem: str) -> list[str]:
         """The uploads of one run; or, given a job's id, of all its runs."""
         listed = self.farm.each("list_uploads", "uploads", arn=self._project_arn)
-        return [each["arn"] for each in listed if each.get("name", "").startswith(f"{stem}.")]
+        return [upload["arn"] for upload in listed if upload.get("name", "").startswith(f"{stem}.")]
 
     def delete_uploads(self, job_id: str) -> None:
         for arn in self.uploads(job_id):

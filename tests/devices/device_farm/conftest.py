@@ -1,6 +1,6 @@
 import pytest
 
-from airflow_edge_provider.cli.phones import open_phone
+from airflow_edge_provider.devices.address import open_device
 from tests.standins.device_farm import device_farm  # noqa: F401
 from tests.standins.tflite_models import write_tflite
 
@@ -18,7 +18,7 @@ def phone(farm):
         "project_arn": farm.project_arn,
         "benchmark_model": farm.benchmark_model,
     }
-    return lambda **changes: open_phone(**address | changes)
+    return lambda **changes: open_device(address | changes)
 
 
 @pytest.fixture
