@@ -11,8 +11,7 @@ from airflow_edge_provider.agent.drivers.litert import phone as litert_phone
 from airflow_edge_provider.agent.drivers.litert.adb import Adb
 from airflow_edge_provider.analysis import accuracy
 from airflow_edge_provider.analysis.gate import AccuracyOptions
-from airflow_edge_provider.cli.phones import open_phone
-from airflow_edge_provider.devices.address import direct_device
+from airflow_edge_provider.devices.address import open_device
 from airflow_edge_provider.devices.blocking import BlockingDevice
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import InputError
@@ -43,7 +42,7 @@ def job_of(step, store, device, folder):
 
 @pytest.mark.parametrize("place", ["onnxruntime", "tensorrt", "litert", "phone"])
 def test_a_run_option_changes_the_job_or_is_refused_by_name(place, board, store, tmp_path, request):
-    runtime, device = place, direct_device("local")
+    runtime, device = place, open_device("local")
     model, name, shape = board.model, "image", [3, *models.SAMPLE]
     if place == "tensorrt":
         model = board.compile()
@@ -51,7 +50,7 @@ def test_a_run_option_changes_the_job_or_is_refused_by_name(place, board, store,
         model, name, shape = write_tflite(tmp_path / "m.tflite", dynamic=True), "pixels:0", [3, WIDTH]
     if place == "phone":
         arn = request.getfixturevalue("device_farm").project_arn
-        runtime, device = "litert", open_phone("Samsung Galaxy S24", project_arn=arn)
+        runtime, device = "litert", open_device({"phone": "Samsung Galaxy S24", "project_arn": arn})
     np.savez(tmp_path / "data.npz", **{name: np.full(shape, 0.5, np.float32)})
     (tmp_path / "ops.so").write_bytes(b"\x7fELF")
     values = {
@@ -97,7 +96,7 @@ def test_a_phone_reads_every_argument_of_its_measurement(board, store, tmp_path,
             return super().__getitem__(key)
 
     first, second = (write_tflite(tmp_path / f"{op}.tflite", [op]) for op in ("TANH", "FLOOR"))
-    with BlockingDevice(direct_device("local")) as view:
+    with BlockingDevice(open_device("local")) as view:
         (args,), _ = job_of(ProfileStep.of(model=first, baseline=second), store, view, tmp_path)
     monkeypatch.setattr(Adb, "run", lambda *_, **__: ("", 1))
     monkeypatch.setattr(litert_phone.Bench, "_stage", lambda *_: [])
@@ -146,7 +145,7 @@ def test_every_option_of_compile_tensorrt_has_its_effect(board, gates, monkeypat
     assert (old.calls("--onnx"), gates, engine.accuracy.samples) == ([], [LIMITS], 5)
     assert engine.details["batch_axes"]["scores"] is None
 
-    with BlockingDevice(direct_device("local")) as view:
+    with BlockingDevice(open_device("local")) as view:
         step = TensorrtStep.of(**options | {"gpu_fallback": False})
         (args,), _ = job_of(step, board.store, view, board.folder)
     assert "--allowGPUFallback" in build and "--allowGPUFallback" not in args["flags"]

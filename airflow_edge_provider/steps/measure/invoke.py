@@ -133,15 +133,7 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
 
     def dataset(self, work: Workspace, artifact: Artifact) -> Dataset:
         samples = _RANDOM_CHECK_SAMPLES if self.reference else 1
-        return input_data(
-            work,
-            artifact,
-            self.inputs,
-            self.shapes,
-            samples,
-            batch_axes=self.batch_axes,
-            runtime=self.runtime,
-        )
+        return input_data(work, artifact, self.inputs, self, samples)
 
     def _finished(
         self, work: Workspace, noted: InvokeNotes, result: JobResult

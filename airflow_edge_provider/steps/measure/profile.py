@@ -60,11 +60,7 @@ class _MeasureStep(MeasureOptions, Step):
             raise InputError(f"the two models have different formats, {formats}", "compare like with like")
         # A file that does not list its inputs runs on its runtime's own random values.
         data = [
-            input_data(
-                work, artifact, self.inputs, self.shapes, batch_axes=self.batch_axes, runtime=self.runtime
-            )
-            if artifact.input_specs or self.inputs
-            else None
+            input_data(work, artifact, self.inputs, self) if artifact.input_specs or self.inputs else None
             for artifact in artifacts
         ]
         subjects = [

@@ -7,7 +7,6 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from airflow_edge_provider.data.axes import hints_for
-from airflow_edge_provider.data.shapes import Axes
 from airflow_edge_provider.engine.step import DeviceView
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import InputError
@@ -25,14 +24,7 @@ UNVERIFIED = "unverified: this model's accuracy was never checked on real data"
 
 
 def input_data(
-    work: Workspace,
-    artifact: Artifact,
-    source: str | None,
-    shapes: Shapes,
-    samples: int = 1,
-    *,
-    batch_axes: Axes | None = None,
-    runtime: str | None = None,
+    work: Workspace, artifact: Artifact, source: str | None, options: RunOptions, samples: int = 1
 ) -> Dataset:
     """The user's data, or else seeded random data."""
     from airflow_edge_provider.data.dataset import random_dataset
@@ -42,8 +34,9 @@ def input_data(
             f"{artifact.model} does not list any inputs, so it cannot be given data",
             "pass the record of the step that built it, not its file",
         )
-    tuned = runtime_of(artifact, runtime).default_shapes(artifact)
-    hints = hints_for(artifact, batch_axes, override_defaults=True)
+    shapes = options.shapes
+    tuned = runtime_of(artifact, options.runtime).default_shapes(artifact)
+    hints = hints_for(artifact, options.batch_axes, override_defaults=True)
     if source is None:
         return random_dataset(artifact.input_specs, shapes=tuned | shapes, hints=hints, samples=samples)
     if tuned and not shapes:

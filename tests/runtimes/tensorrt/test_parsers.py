@@ -35,11 +35,8 @@ def test_versions_of_four_and_six_digits(digits, version):
 
 
 def test_figures_in_exponent_notation():
-    log = (
-        f"{STAMP} [I] Throughput: 1.2e+06 qps\n{STAMP} [I] Latency: min = 9e-05 ms, percentile(99.9%) = 1 ms"
-    )
-    assert output.figures(log) == {"qps": 1.2e6}
-    assert output.summary(log) == {"latency": {"min": 9e-5, "p99.9": 1}}
+    log = f"{STAMP} [I] Throughput: 1.2e+06 qps\n{STAMP} [I] Enqueue Time: min = 0 ms, median = 9e-05 ms"
+    assert output.figures(log) == {"qps": 1.2e6, "enqueue_ms": 9e-5}
 
 
 def test_placement_on_the_console():

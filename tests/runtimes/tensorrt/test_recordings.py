@@ -45,18 +45,16 @@ def test_version_status_and_gpu(name, version, status, gpu):
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("10.16.1-load-inputs", (38295, 12764.5, 0.0609811, 0.0621338, 0.0712891, 0.0528357)),
-        ("10.16.1-raw-dump", (38483, 12827.1, 0.0606122, 0.0616455, 0.0704346, 0.0525201)),
-        ("8.0.1-nano-build-profile", (62, 19.8576, 50.3454, 50.3716, 50.7354, 50.0688)),
-        ("8.2.3-load-profile-verbose", (18603, 6199.99, 0.159595, 0.15918, 0.164795, 0.153115)),
-        ("8.2.4-load-layer-profile", (208, 105.134, 9.41407, 8.09473, 19.2207, 7.90404)),
+        ("10.16.1-load-inputs", (12764.5, 0.0406494)),
+        ("10.16.1-raw-dump", (12827.1, 0.0406494)),
+        ("8.0.1-nano-build-profile", (19.8576, 0.823792)),
+        ("8.2.3-load-profile-verbose", (6199.99, 0.0498657)),
+        ("8.2.4-load-layer-profile", (105.134, 8.1098)),
     ],
 )
 def test_performance_summary(name, expected):
-    log = recorded(f"logs/{name}.log")
-    figures, summary = output.figures(log), output.summary(log)
-    latency = [summary["latency"][key] for key in ("mean", "median", "p99")]
-    assert (figures["queries"], figures["qps"], *latency, summary["compute"]["mean"]) == expected
+    figures = output.figures(recorded(f"logs/{name}.log"))
+    assert (figures["qps"], figures["enqueue_ms"]) == expected
 
 
 def test_build_figures_and_a_guessed_shape():
@@ -67,7 +65,7 @@ def test_build_figures_and_a_guessed_shape():
         12.5765,
         13,
     )
-    assert output.summary(log) == {}
+    assert "enqueue_ms" not in figures
     assert output.guessed_shapes(log) == {"x": "1x1x28x28"}
 
 
@@ -100,7 +98,7 @@ def test_raw_files():
 
 
 def test_a_layer_profile_has_no_summary():
-    assert output.summary(recorded("logs/10.16.1-layer-profile-no-summary.log")) == {}
+    assert "enqueue_ms" not in output.figures(recorded("logs/10.16.1-layer-profile-no-summary.log"))
 
 
 def test_exported_profile_joins_its_layer_information():

@@ -127,7 +127,7 @@ def time_process(task: Task, subject: EngineSubject, pace: Mapping[str, Any]) ->
             "compute_ms": statistics.median(row["computeMs"] for row in rows),
             "h2d_ms": statistics.median(row["h2dMs"] for row in rows),
             "d2h_ms": statistics.median(row["d2hMs"] for row in rows),
-            "enqueue_ms": output.summary(run.log).get("enqueue", {}).get("median"),
+            "enqueue_ms": figures.get("enqueue_ms"),
             "qps": figures.get("qps"),
         }
         if subject["streams_flag"]:

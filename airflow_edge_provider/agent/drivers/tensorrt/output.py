@@ -9,14 +9,6 @@ from typing import TypedDict
 NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 NO_GPU = re.compile(r"Cuda failure.*|Cannot find any available devices.*|CUDA initialization failure.*")
 
-_METRICS = {
-    "Latency": "latency",
-    "GPU Compute Time": "compute",
-    "H2D Latency": "h2d",
-    "D2H Latency": "d2h",
-    "Enqueue Time": "enqueue",
-}
-
 
 class RawFile(TypedDict):
     role: str  # input or output
@@ -58,23 +50,13 @@ def figures(log: str) -> dict[str, float]:
         "engine_mb": rf"Created engine with size: ({NUMBER}) MiB",
         "build_gpu_memory_mb": rf"memory allocators: CPU {NUMBER} MiB, GPU ({NUMBER}) MiB",
         "gpu_memory_mb": rf"in IExecutionContext creation: .* now: CPU {NUMBER}, GPU ({NUMBER}) \(MiB\)",
-        "queries": r"Timing trace has (\d+) queries",
         "qps": rf"\[I\] Throughput: ({NUMBER}) qps",
+        "enqueue_ms": rf"\[I\] Enqueue Time: min = .*median = ({NUMBER}) ms",
         # From 8.4 on, "loaded" is only the reading of the file, and is followed by "deserialized".
         "load_s": rf"Engine (?:loaded|deserialized) in ({NUMBER}) sec",
     }
     found = {key: re.findall(pattern, log) for key, pattern in patterns.items()}
     return {key: float(values[-1]) for key, values in found.items() if values}
-
-
-def summary(log: str) -> dict[str, dict[str, float]]:
-    """trtexec's own statistics in ms, such as ``["latency"]["p99"]``. Empty where it printed none."""
-    result = {}
-    for title, rest in re.findall(r"\[I\] ([\w ]+): (min = .*)", log):
-        if title in _METRICS:
-            pairs = re.findall(rf"(?:percentile\(([\d.]+)%\)|(\w+)) = ({NUMBER}) ms", rest)
-            result[_METRICS[title]] = {name or f"p{rank}": float(value) for rank, name, value in pairs}
-    return result
 
 
 def timed_runs(times: str, warm_up_ms: float) -> list[dict[str, float]]:

@@ -1,0 +1,1 @@
+"""What a device gets as the agent's ``drivers/toy``."""
