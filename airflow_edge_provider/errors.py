@@ -77,15 +77,19 @@ def from_agent(kind: str, cause: str, remedy: str, where: str) -> EdgebenchError
 
 
 @contextmanager
-def agent_errors(where: str = "the worker", remedy: str = "") -> Iterator[None]:
-    """Turn the ``WorkError`` of agent code that runs in this process into one of our errors."""
+def agent_errors(where: str = "the worker", remedy: str = "", kind: str = "") -> Iterator[None]:
+    """Turn the ``WorkError`` of agent code that runs in this process into one of our errors.
+
+    ``remedy`` and ``kind`` replace its own.
+    """
     from airflow_edge_provider.agent.task import WorkError
 
     try:
         yield
     except WorkError as error:
         problem = error.problem
-        raise from_agent(problem["kind"], problem["cause"], remedy or problem["remedy"], where) from error
+        kind, remedy = kind or problem["kind"], remedy or problem["remedy"]
+        raise from_agent(kind, problem["cause"], remedy, where) from error
 
 
 def check_utf8(what: str, *texts: str | None) -> None:

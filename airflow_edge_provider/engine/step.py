@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Protocol, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, JsonValue
+from pydantic_core import from_json, to_json
 
 from airflow_edge_provider.jobs import Item, JobResult
 from airflow_edge_provider.records import Blob, DeviceInfo, Record, Value
@@ -51,8 +52,8 @@ class DeviceView(Protocol):
 SavedNotes = dict[str, JsonValue]
 
 
-def _saved(notes: Value | Mapping[str, object]) -> Any:
-    return redact(notes.to_dict() if isinstance(notes, Value) else notes)
+def _saved(notes: Value) -> SavedNotes:
+    return redact(from_json(to_json(notes, inf_nan_mode="null")))
 
 
 class JoinedNotes(Value):
@@ -79,10 +80,10 @@ class Plan(Value):
 
     items: list[Item]
     files: list[Blob] = []
-    notes: Annotated[dict[str, Any], BeforeValidator(_saved)] = {}
+    notes: Annotated[SavedNotes, BeforeValidator(_saved)] = {}
 
     @classmethod
-    def join(cls, parts: Mapping[str, Plan], notes: JoinedNotes | None = None, **loose: Any) -> Plan:
+    def join(cls, parts: Mapping[str, Plan], notes: JoinedNotes) -> Plan:
         """Several steps' plans as one job. ``JoinedNotes.part`` takes it apart again."""
         items = [
             item.model_copy(update={"name": f"{key}/{item.name}"})
@@ -90,14 +91,8 @@ class Plan(Value):
             for item in plan.items
         ]
         files = {blob.ref: blob for plan in parts.values() for blob in plan.files}
-        inner = {"parts": {key: plan.notes for key, plan in parts.items()}}
-        return cls(
-            items=items, files=list(files.values()), notes=(notes.to_dict() if notes else loose) | inner
-        )
-
-
-def part(notes: dict[str, Any], result: JobResult, key: str) -> tuple[dict[str, Any], JobResult]:
-    return JoinedNotes.model_construct(parts=notes["parts"]).part(result, key)
+        joined = notes.model_copy(update={"parts": {key: plan.notes for key, plan in parts.items()}})
+        return cls(items=items, files=list(files.values()), notes=joined)
 
 
 class Step(BaseModel):

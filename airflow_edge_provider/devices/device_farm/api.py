@@ -131,7 +131,7 @@ class DeviceFarm:
         except exceptions.BotoCoreError as error:
             raise InputError(f"boto3 cannot call Device Farm: {error}", _CREDENTIALS) from error
 
-    def each(self, operation: str, key: str, **parameters: Any) -> Iterator[dict[str, Any]]:
+    def each(self, operation: str, key: str, **parameters: Any) -> Iterator[Any]:
         """Every entry of a paged list. boto3's paginators cannot go on after a throttled page."""
         while True:
             page = self.call(operation, **parameters)
