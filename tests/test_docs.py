@@ -11,7 +11,7 @@ from airflow_edge_provider.fleet.config import load_fleet
 from airflow_edge_provider.records import KINDS, Accuracy, Cell
 
 REPO = Path(__file__).parents[1]
-PAGES = [REPO / "README.md", *sorted(REPO.glob("docs/*.md"))]
+PAGES = [*sorted(REPO.glob("*.md")), *sorted(REPO.glob("docs/*.md"))]
 
 
 def blocks(page, language):

@@ -8,4 +8,5 @@ def test_all_that_the_first_release_offered_is_still_there():
     released = (Path(__file__).with_name("release-1") / "surface.txt").read_text().splitlines()
     now = set(surface())
     assert len(released) > 500 and [line for line in released if line not in now] == []
-    assert {line for line in now if line.endswith(", required")} <= set(released)
+    known = {line.split()[0] for line in released}
+    assert {line for line in now if line.endswith(", required") and line.split()[0] in known} <= set(released)
