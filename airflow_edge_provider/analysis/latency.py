@@ -36,9 +36,7 @@ def summarize(processes: Sequence[Process]) -> Latency:
     samples = samples_of(processes)
     if not samples:  # a tool that reports only its own summary
         summaries = [process["summary"] for process in processes]
-        mean = statistics.fmean(
-            [summary["mean"] for summary in summaries], [summary["count"] for summary in summaries]
-        )
+        mean = sum(summary["mean"] * summary["count"] for summary in summaries) / count_runs(processes)
         fastest = min(summary["min"] for summary in summaries)
         return Latency(median=median, mean=mean, min=fastest, p90=None, p99=None, ci95=ci95)
     centiles = statistics.quantiles(samples, n=100, method="inclusive") if len(samples) > 1 else []

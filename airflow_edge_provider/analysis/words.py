@@ -84,9 +84,8 @@ def layer_change(layer: LayerChange) -> str:
 
 def specs(tensors: Sequence[TensorSpec]) -> str:
     def shape(spec: TensorSpec) -> str:
-        return (
-            "?" if spec.shape is None else ", ".join("?" if dim is None else str(dim) for dim in spec.shape)
-        )
+        sizes = [None] if spec.shape is None else spec.shape
+        return ", ".join("?" if size is None else str(size) for size in sizes)
 
     return "; ".join(f"{spec.name}: {spec.dtype}[{shape(spec)}]" for spec in tensors)
 

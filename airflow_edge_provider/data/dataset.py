@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import json
 import math
@@ -44,7 +45,6 @@ class Dataset:
         hints: Hints,
         labels: np.ndarray | None = None,
         warnings: Sequence[str] = (),
-        indices: Sequence[int] | None = None,
     ) -> None:
         self.name = name
         self.sha256 = sha256
@@ -55,7 +55,7 @@ class Dataset:
         self._blocks = blocks
         self._shapes = shapes
         self._starts = np.cumsum([0, *(block.count for block in blocks)])
-        self._indices = np.arange(self._starts[-1]) if indices is None else np.asarray(indices)
+        self._indices = np.arange(self._starts[-1])
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -121,17 +121,11 @@ class Dataset:
 
     def subset(self, indices: Iterable[int]) -> Dataset:
         chosen = np.fromiter(indices, np.int64)
-        return Dataset(
-            self._blocks,
-            name=self.name,
-            sha256=hashlib.sha256(self.sha256.encode() + chosen.tobytes()).hexdigest(),
-            synthetic=self.synthetic,
-            shapes=self._shapes,
-            hints=self._hints,
-            warnings=self.warnings,
-            labels=None if self.labels is None else self.labels[chosen],
-            indices=self._indices[chosen].tolist(),
-        )
+        subset = copy.copy(self)
+        subset._indices = self._indices[chosen]
+        subset.sha256 = hashlib.sha256(self.sha256.encode() + chosen.tobytes()).hexdigest()
+        subset.labels = None if self.labels is None else self.labels[chosen]
+        return subset
 
     def _block_of(self, indices: np.ndarray) -> Block:
         return self._blocks[self._locate(indices[:1])[0]]
@@ -333,11 +327,8 @@ def _gather_labels(blocks: Sequence[Block], names: Sequence[str]) -> np.ndarray 
 
 def _left_out_warning(names: list[str], label: str) -> list[str]:
     listed = ", ".join(map(repr, names[:_MAX_NAMED])) + (", ..." if len(names) > _MAX_NAMED else "")
-    return (
-        [f"left out of {label}, as neither an input that this step feeds nor its labels: {listed}"]
-        if names
-        else []
-    )
+    warning = f"left out of {label}, as neither an input that this step feeds nor its labels: {listed}"
+    return [warning] if names else []
 
 
 def _byte_warnings(blocks: Sequence[Block], label: str) -> list[str]:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import json
-from functools import lru_cache
-from typing import NamedTuple
+from functools import lru_cache, partial
 
 from airflow.models.dag import DagModel
 from airflow.models.dagrun import DagRun
@@ -13,17 +12,13 @@ from airflow.models.taskinstance import TaskInstance
 from airflow.utils.session import create_session
 from sqlalchemy import select
 
+from airflow_edge_provider.hooks.store import get_store
 from airflow_edge_provider.operators.links import ResultLink
 from airflow_edge_provider.report.night_view import RunState
+from airflow_edge_provider.report.reader import DagStore
 
 
-class NamedStore(NamedTuple):
-    dag_id: str
-    location: str
-    conn_id: str | None
-
-
-def named_stores() -> list[NamedStore]:
+def named_stores() -> list[DagStore]:
     """As the DAGs' authors wrote them. Nothing that a request or a run can set names a store."""
     with create_session(scoped=False) as session:
         versions = session.execute(
@@ -36,7 +31,7 @@ def named_stores() -> list[NamedStore]:
 
 
 @lru_cache(maxsize=65536)
-def _stores_of(dag_id: str, dag_hash: str) -> tuple[NamedStore, ...]:
+def _stores_of(dag_id: str, dag_hash: str) -> tuple[DagStore, ...]:
     """The hash is only the cache's key, so that each version of a DAG is loaded once."""
     with create_session(scoped=False) as session:
         serialized = SerializedDagModel.get(dag_id, session=session)
@@ -48,8 +43,11 @@ def _stores_of(dag_id: str, dag_hash: str) -> tuple[NamedStore, ...]:
         arguments = getattr(task, "partial_kwargs", None) or vars(task)
         location, conn_id = arguments.get("store"), arguments.get("store_conn_id")
         if location and _is_literal(location) and (conn_id is None or _is_literal(conn_id)):
-            found.append(NamedStore(dag_id, location, conn_id))
-    return tuple(dict.fromkeys(found))
+            found.append((location, conn_id))
+    return tuple(
+        DagStore(dag_id, partial(get_store, location, conn_id=conn_id))
+        for location, conn_id in dict.fromkeys(found)
+    )
 
 
 def _is_literal(argument: object) -> bool:

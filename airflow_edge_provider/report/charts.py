@@ -109,17 +109,17 @@ def history(
     high = min(max(medians + ends), max(medians) * 1.4)
     room = max((high - low) * 0.12, high * 0.04)
     bottom, top = max(low - room, 0), high + 2 * room
+    row = (top - bottom) * 0.06  # the height of a row of marks
     times = sorted(moment.timestamp() for moment in (*(point.run_at for point in points), *promoted_at))
     side = (times[-1] - times[0]) * 0.02 or 3600
 
+    def mark(moment: datetime, height: float, about: str, label: str = "") -> dict[str, object]:
+        labelled = {"label": label} if label else {}
+        return {"value": (moment.timestamp(), height), "tooltip": f"{words.utc(moment)}: {about}", **labelled}
+
     def dot(point: Point, height: float, about: str, label: str = "") -> dict[str, object]:
         address = links.cell(point.night_id, cell)
-        return {
-            "value": (point.run_at.timestamp(), height),
-            "tooltip": f"{words.utc(point.run_at)}: {about}",
-            **({"label": label} if label else {}),
-            **({"xlink": {"href": address}} if address else {}),
-        }
+        return mark(point.run_at, height, about, label) | ({"xlink": {"href": address}} if address else {})
 
     def baseline(point: Point) -> Any:
         """A dot too, since one night alone makes no line. It lies under the median's where they agree."""
@@ -163,24 +163,11 @@ def history(
             dot(point, ms, f"slower, {words.ms(ms)}", "▲") for point, ms in timed if point.verdict == "slower"
         ],
         "mark model": [dot(point, top, "the model changed", "◆") for point in model],
-        "mark device": [
-            dot(point, top - (top - bottom) * 0.06, "the device changed", "■") for point in device
-        ],
-        "mark settings": [
-            dot(point, top - (top - bottom) * 0.12, "the settings changed", "●") for point in settings
-        ],
-        "mark promoted": [
-            {
-                "value": (moment.timestamp(), bottom + (top - bottom) * 0.06),
-                "tooltip": f"{words.utc(moment)}: a new baseline was promoted",
-                "label": "⚑",
-            }
-            for moment in promoted_at
-        ],
+        "mark device": [dot(point, top - row, "the device changed", "■") for point in device],
+        "mark settings": [dot(point, top - 2 * row, "the settings changed", "●") for point in settings],
+        "mark promoted": [mark(at, bottom + row, "a new baseline was promoted", "⚑") for at in promoted_at],
         "mark absent": [
-            dot(point, bottom + (top - bottom) * 0.02, point.status, "✕")
-            for point in points
-            if not point.median_ms
+            dot(point, bottom + row / 3, point.status, "✕") for point in points if not point.median_ms
         ],
     }
     return _draw(

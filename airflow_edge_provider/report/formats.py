@@ -45,7 +45,9 @@ _CSV_FIELDS = (
 
 
 def render(night: Night, format: Literal["md", "csv", "json"]) -> str:
-    return {"md": _markdown, "csv": _csv, "json": _json}[format](night)
+    if format == "json":
+        return json.dumps(night.to_dict(), indent=2) + "\n"
+    return _markdown(night) if format == "md" else _csv(night)
 
 
 def flat_cell(cell: Cell) -> dict[str, str | float | None]:
@@ -80,10 +82,6 @@ def night_figures(night: Night) -> dict[str, float]:
         "cells_with_errors": severities.count("error"),
         "cells_with_warnings": severities.count("warning"),
     }
-
-
-def _json(night: Night) -> str:
-    return json.dumps(night.to_dict(), indent=2) + "\n"
 
 
 def _printable(text: str) -> str:

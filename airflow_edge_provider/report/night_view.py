@@ -13,7 +13,6 @@ from pydantic import Field
 
 from airflow_edge_provider.analysis.night import promote_commands
 from airflow_edge_provider.records import CellKey, Night, Record, Value
-from airflow_edge_provider.report import promotions
 from airflow_edge_provider.report.reader import NightHead, NotFoundError, Reader, fleet_of
 from airflow_edge_provider.store.history import superseded_by
 
@@ -155,7 +154,7 @@ def _nights_around(reader: Reader, night: Night, *, later: bool) -> list[NightHe
 def night_alone(reader: Reader, night: Night, *, later: bool) -> NightView:
     """Without the other fleets. ``later``: whether the nights around it go on past this one."""
     with ThreadPoolExecutor(8) as pool:
-        times = pool.map(lambda cell: promotions.accepted_at(reader, night, cell), night.cells)
+        times = pool.map(lambda cell: reader.accepted_at(night, cell), night.cells)
     return NightView(
         night=night,
         nights=_nights_around(reader, night, later=later),

@@ -11,9 +11,11 @@ from functools import cached_property
 from itertools import takewhile
 from typing import Any, NamedTuple, TypeVar
 
+from airflow_edge_provider.analysis.night import has_error
 from airflow_edge_provider.errors import EdgebenchError, InputError
 from airflow_edge_provider.records import ID_PATTERN, Cell, Night, Record, Value
 from airflow_edge_provider.store import Store, history
+from airflow_edge_provider.store.baselines import Baselines
 from airflow_edge_provider.store.history import Key, Point
 from airflow_edge_provider.store.rows import Row
 from airflow_edge_provider.store.store import age_key
@@ -175,6 +177,24 @@ class Reader:
         since = takewhile(lambda row: age_key(row["id"]) > age_key(record.id), rows)
         run = record.dag_id, record.run_id
         return [row["id"] for row in since if (row.get("dag_id"), row.get("run_id")) == run][::-1]
+
+    # Of promotions only the times are given, since one may come from another DAG.
+    # Pages go on without a damaged promotion, which the next night reports.
+
+    def accepted_at(self, night: Night, cell: Cell) -> datetime | None:
+        """When the file of a red cell became its baseline."""
+        if has_error(cell) and cell.artifact_id:
+            with suppress(EdgebenchError):
+                promotion = Baselines(self.store_of(night)).accepted(cell, night.id)
+                return promotion.created_at if promotion else None
+        return None
+
+    def promoted_at(self, night: Night, cell: Cell) -> list[datetime]:
+        """Oldest first, without the automatic first baseline."""
+        with suppress(EdgebenchError):
+            promotions = Baselines(self.store_of(night)).promotions(cell)
+            return [promotion.created_at for promotion in promotions if not promotion.first]
+        return []
 
     def histories(
         self, night: Night, cells: Sequence[Cell], days: int, *, later: bool

@@ -18,7 +18,6 @@ from airflow_edge_provider.records import (
     Record,
     Value,
 )
-from airflow_edge_provider.report import promotions
 from airflow_edge_provider.report.measurement import Measurement, measurement
 from airflow_edge_provider.report.reader import Reader
 from airflow_edge_provider.store.history import Point, run_time
@@ -67,7 +66,7 @@ def cell_views(
         failure = reader.related(night, cell.failure_id, Failure)
         built = (name for name in (failure.parents if failure else []) if name.startswith("artifact-"))
         history = histories[cell.key]
-        promoted = promotions.promoted_at(reader, night, cell)
+        promoted = reader.promoted_at(night, cell)
         return CellView(
             cell=cell,
             night_id=night.id,
@@ -75,7 +74,7 @@ def cell_views(
             promoted_at=[
                 at for at in promoted if at > history[0].run_at and (later or at <= night.created_at)
             ],
-            accepted_at=promotions.accepted_at(reader, night, cell),
+            accepted_at=reader.accepted_at(night, cell),
             measurement=profile and measurement(reader, profile),
             invocation=reader.related(night, cell.invocation_id, Invocation),
             failure=failure,

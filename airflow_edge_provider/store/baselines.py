@@ -20,7 +20,6 @@ class Promotion(Value):
     cell: CellKey
     artifact_id: str | None  # None takes back the promotion before it
     reason: str
-    sha256: str | None = None  # of the artifact, where a night measured it
     loss: Loss = Loss()  # what it and the baselines before it lost without a finding
 
     @property
@@ -51,7 +50,6 @@ class Baselines:
             cell=CellKey(model=cell.model, device=cell.device, variant=cell.variant),
             artifact_id=artifact_id,
             reason=reason,
-            sha256=cell.sha256 if isinstance(cell, Cell) and cell.artifact_id == artifact_id else None,
             loss=loss or Loss(),
         )
         self._store.prepare()
@@ -99,15 +97,9 @@ class Baselines:
         """The promotion since that night which made the file that the cell ran its baseline."""
         for promotion in self.promotions(cell):
             since = age_key(promotion.id) > age_key(night_id) and not promotion.first
-            if since and cell.sha256 and self._sha256_of(promotion) == cell.sha256:
+            if since and self._store.get(str(promotion.artifact_id), Artifact).sha256 == cell.sha256:
                 return promotion
         return None
-
-    def _sha256_of(self, promotion: Promotion) -> str | None:
-        if promotion.sha256:
-            return promotion.sha256
-        artifact = self._store.find(str(promotion.artifact_id))
-        return artifact.sha256 if isinstance(artifact, Artifact) else None
 
 
 def in_force(history: list[Promotion]) -> list[Promotion]:

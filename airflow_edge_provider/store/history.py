@@ -17,8 +17,8 @@ from functools import cache
 
 from pydantic import Field
 
-from airflow_edge_provider.records import KINDS, CellKey, Night, Value
-from airflow_edge_provider.store.rows import POINT_KEYS, Row, summarize
+from airflow_edge_provider.records import KINDS, CellKey, Night
+from airflow_edge_provider.store.rows import POINT_KEYS, CellSummary, Row, summarize
 from airflow_edge_provider.store.store import Store, folder_name, time_of
 
 RECENT_NIGHTS = 14
@@ -31,28 +31,14 @@ Run = tuple[str | None, str | None]  # a DAG's id and a run's
 Report = tuple[str | None, str | None, str]  # the ids of a DAG, its report task and a run
 
 
-class Point(Value):
+class Point(CellSummary):
     """One cell on one night."""
 
     night_id: str
     dag_id: str | None = None
     run_id: str | None = None
     run_at: datetime = Field(default_factory=lambda fields: time_of(fields["night_id"]))
-    status: str
-    median_ms: float | None = None
-    median_ci95: tuple[float, float] | None = None
-    baseline_ms: float | None = None
-    verdict: str | None = None
-    sha256: str | None = None
-    source_sha256: str | None = None
-    baseline_sha256: str | None = None
-    profile_id: str | None = None
-    baseline_profile_id: str | None = None
-    artifact_id: str | None = None
-    invocation_id: str | None = None
-    failure_id: str | None = None
     findings: list[str] = []  # their kinds
-    notes: list[str] = []  # the text of those of the kind "note"
 
 
 def _due_at(night: Row) -> datetime | None:

@@ -5,27 +5,33 @@ from __future__ import annotations
 from datetime import datetime
 from typing import Any, Required, TypedDict, cast
 
+from airflow_edge_provider.records import Value
 from airflow_edge_provider.store.index import Document
 
-# What a night's row keeps of each cell.
-POINT_KEYS = (
-    "status",
-    "median_ms",
-    "median_ci95",
-    "baseline_ms",
-    "verdict",
-    "sha256",
-    "source_sha256",
-    "baseline_sha256",
-    "profile_id",
-    "baseline_profile_id",
-    "artifact_id",
-    "invocation_id",
-    "failure_id",
-    "notes",
-)
 _ROW_KEYS = ("id", "name", "tags", "dag_id", "run_id", "task_id", "run_after", "model", "format")
 _NOTE_CHARS = 200
+
+
+class CellSummary(Value):
+    """What a night's row keeps of each cell. It is stored as a list, so the order of the fields counts."""
+
+    status: str
+    median_ms: float | None = None
+    median_ci95: tuple[float, float] | None = None
+    baseline_ms: float | None = None
+    verdict: str | None = None
+    sha256: str | None = None
+    source_sha256: str | None = None
+    baseline_sha256: str | None = None
+    profile_id: str | None = None
+    baseline_profile_id: str | None = None
+    artifact_id: str | None = None
+    invocation_id: str | None = None
+    failure_id: str | None = None
+    notes: list[str] = []  # the text of its findings of the kind "note"
+
+
+POINT_KEYS = tuple(CellSummary.model_fields)
 
 
 class Row(TypedDict, total=False):

@@ -13,7 +13,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypedDict, TypeVar
+from typing import Any, TypeVar
 
 from airflow_edge_provider.errors import DamagedError, InputError, as_utf8, check_utf8, nearest
 from airflow_edge_provider.records import (
@@ -220,10 +220,10 @@ class Store:
 
     def _tag_changes(self) -> dict[str, dict[str, str | None]]:
         changes: dict[str, dict[str, str | None]] = {}
-        for event in RecordIndex(self.backend, self.key, "tag", _tag_change).rows():
+        for record_id, stored in RecordIndex(self.backend, self.key, "tag", _tag_change).rows():
             # The first release stored tags that are not UTF-8.
-            tags = {as_utf8(key): value and as_utf8(value) for key, value in event["tags"].items()}
-            changes[event["record"]] = tags | changes.get(event["record"], {})
+            tags = {as_utf8(key): value and as_utf8(value) for key, value in stored.items()}
+            changes[record_id] = tags | changes.get(record_id, {})
         return changes
 
     def recall(self, key: str) -> Any:
@@ -242,14 +242,8 @@ def _json_object(content: bytes | None) -> dict[str, Any]:
     return {}
 
 
-class _TagChange(TypedDict):
-    id: str
-    record: str
-    tags: dict[str, str | None]
-
-
-def _tag_change(event: Document) -> _TagChange:
-    return {"id": event["id"], "record": event["record"], "tags": dict(event["tags"])}
+def _tag_change(event: Document) -> tuple[str, dict[str, str | None]]:
+    return event["record"], dict(event["tags"])
 
 
 def _retag(tags: Mapping[str, str], changes: Mapping[str, str | None]) -> dict[str, str]:

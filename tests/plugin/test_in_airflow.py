@@ -14,8 +14,7 @@ import pytest
 from playwright.sync_api import expect
 
 from airflow_edge_provider.analysis.findings import finding
-from airflow_edge_provider.cli.phones import open_phone
-from airflow_edge_provider.devices.address import direct_device
+from airflow_edge_provider.devices.address import open_device
 from airflow_edge_provider.engine.runner import open_runner
 from airflow_edge_provider.engine.workspace import Labels
 from airflow_edge_provider.plugin.routes import router
@@ -345,13 +344,13 @@ def test_tensorrt_and_phone_cells_show_from_a_fleets_own_s3_store(
         "PATH", f"{trtexec.install(tmp_path / 'bin').path.parent}{os.pathsep}{os.environ['PATH']}"
     )
     program = benchmark_model.install(tmp_path / "benchmark_model", ms_per_layer=1)
-    phone = open_phone(
-        phone="Samsung Galaxy S24", project_arn=device_farm.project_arn, benchmark_model=program
+    phone = open_device(
+        {"phone": "Samsung Galaxy S24", "project_arn": device_farm.project_arn, "benchmark_model": program}
     )
 
     def run(step, device=None):
         labels = Labels(dag_id="hardware", run_id="tonight")
-        with open_runner(step, store, device or direct_device("local"), labels) as runner:
+        with open_runner(step, store, device or open_device("local"), labels) as runner:
             return runner.run()
 
     quick = {"processes": 1, "runs": 10}

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from airflow_edge_provider.devices.address import direct_device
+from airflow_edge_provider.devices.address import open_device
 from airflow_edge_provider.engine.runner import Journal, Limits, Waiting, open_runner
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import StoreError
@@ -104,7 +104,7 @@ def test_gc_spares_an_old_model_that_a_step_has_just_taken(store, old_model, tmp
 
 def test_gc_spares_what_a_long_job_uses(store, old_model, board, run_step, monkeypatch):
     step, journal = ProfileStep.of(model=old_model.id, **QUICK), Journal()
-    with open_runner(step, store, direct_device(board.url), None, Limits(3 * 86400), journal) as runner:
+    with open_runner(step, store, open_device(board.url), None, Limits(3 * 86400), journal) as runner:
         assert isinstance(runner.run(defer=True), Waiting)
     pruned = prune_later(store, monkeypatch, 2)
     assert (pruned.records, pruned.files) == ([], 0)

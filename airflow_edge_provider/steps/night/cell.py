@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from airflow_edge_provider.analysis import findings, loss
 from airflow_edge_provider.analysis.findings import Budget, adding, finding
@@ -23,21 +23,18 @@ from airflow_edge_provider.records import (
     Finding,
     Invocation,
     Loss,
-    Measured,
     Profile,
     Record,
 )
 from airflow_edge_provider.steps.builds import source_of
-from airflow_edge_provider.steps.measure.invoke import InvokeStep, rejection_of
-from airflow_edge_provider.steps.measure.profile import ProfileStep
+from airflow_edge_provider.steps.measure.invoke import InvokeNotes, InvokeStep, rejection_of
+from airflow_edge_provider.steps.measure.profile import ProfileStep, as_baseline
 from airflow_edge_provider.steps.night.promote import is_unchecked_int8
 from airflow_edge_provider.store import Store
 
 if TYPE_CHECKING:
     from airflow_edge_provider.agent.batches import Feed, Outputs
     from airflow_edge_provider.data.dataset import Dataset
-
-M = TypeVar("M", bound=Measured)
 
 
 class CellSpec(CellKey):
@@ -193,7 +190,10 @@ class CellWork:
         before = self._check_step(baseline).outputs(self._work, *notes.part(result, "baseline_check"))
         after = check.outputs(self._work, *notes.part(result, "check"))
         limits = AccuracyOptions(**check.model_dump(include=set(AccuracyOptions.model_fields)))
-        if notes.parts["baseline_check"]["size"] != notes.parts["check"]["size"]:
+        if (
+            len({InvokeNotes.model_validate(notes.parts[key]).size for key in ("baseline_check", "check")})
+            > 1
+        ):
             return compare_outputs(_one_by_one(before), _one_by_one(after), limits)
         return compare_outputs(before, after, limits)
 
@@ -227,11 +227,6 @@ def _one_by_one(batches: Iterator[Outputs]) -> Iterator[Feed]:
     for batch in batches:
         split = [np.array_split(np.atleast_1d(array), batch.samples) for array in batch.values()]
         yield from (dict(zip(batch, sample, strict=True)) for sample in zip(*split, strict=True))
-
-
-def as_baseline(record: M) -> M:
-    """The night's name and tags describe tonight's model, so a run of the baseline goes without them."""
-    return record.model_copy(update={"is_baseline": True, "name": None, "tags": {}})
 
 
 def cell_of_profile(store: Store, profile: Profile) -> Cell:

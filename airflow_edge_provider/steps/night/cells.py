@@ -20,8 +20,8 @@ from airflow_edge_provider.records import Artifact, Cell, Loss, Value
 from airflow_edge_provider.runtimes.base import runtime_of
 from airflow_edge_provider.steps.artifacts import resolve
 from airflow_edge_provider.steps.builds import rebuild_step
-from airflow_edge_provider.steps.measure.profile import ProfileStep
-from airflow_edge_provider.steps.night.cell import CellSpec, CellWork, as_baseline, no_verdict
+from airflow_edge_provider.steps.measure.profile import ProfileStep, as_baseline
+from airflow_edge_provider.steps.night.cell import CellSpec, CellWork, no_verdict
 from airflow_edge_provider.steps.night.device_history import DeviceHistory
 from airflow_edge_provider.store.baselines import Baselines, Promotion
 
