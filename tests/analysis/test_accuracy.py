@@ -136,7 +136,7 @@ def test_a_metric_that_gives_nan_fails_and_one_that_raises_is_explained():
 @given(st.integers(1, 12), st.integers(2, 6), st.integers(1, 12), st.integers(0, 99))
 def test_figures_match_their_definitions_however_the_samples_are_batched(samples, width, size, seed):
     left, right = normal(samples, width, seed=seed), normal(samples, width, seed=seed + 100)
-    sides = ([{"y": each[i : i + size]} for i in range(0, samples, size)] for each in (left, right))
+    sides = ([{"y": side[i : i + size]} for i in range(0, samples, size)] for side in (left, right))
     accuracy = compare_outputs(*sides, GATE)
     norm = np.linalg.norm
     cosines = (left * right).sum(1) / norm(left, axis=1) / norm(right, axis=1)

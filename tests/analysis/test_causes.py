@@ -18,7 +18,7 @@ def table(op_type="Conv", **times):
 
 
 def details(found):
-    return [each.detail for each in found]
+    return [item.detail for item in found]
 
 
 @given(st.floats(0.1, 10))
@@ -30,7 +30,7 @@ def test_a_new_layer_is_named_however_busy_the_profiled_pass_was(load):
 
 def test_renamed_layers_are_compared_by_operator_type():
     baseline, candidate = table(a=5) + table("Gemm", b=5), table(x=5) + table("Gemm", y=8)
-    assert [each.name for each in layers.attribute(baseline, candidate, 10, 1.3)] == ["all Gemm layers"]
+    assert [change.name for change in layers.attribute(baseline, candidate, 10, 1.3)] == ["all Gemm layers"]
 
 
 def test_a_speed_up_names_the_removed_layer_and_untimed_layers_name_nothing():
@@ -65,13 +65,13 @@ def test_each_budget_binds_in_its_own_direction_and_an_unmeasured_one_is_broken(
 def test_a_fall_in_accuracy_counts_only_beyond_chance(before, after, worse):
     blank = {"max_diff": 0, "mean_diff": 0, "cosine": None, "passed": True, "verified": True, "samples": 200}
     found = findings.of_accuracy(Accuracy(**blank | before), Accuracy(**blank | after), 0.02)
-    assert [each.kind for each in found] == ["less_accurate"] * worse
+    assert [item.kind for item in found] == ["less_accurate"] * worse
 
 
 def test_growth_in_size_and_memory_is_told_from_noise():
     def found(size_bytes, memory_mb):
-        files = (SimpleNamespace(size_bytes=each) for each in (10**6, size_bytes))
-        profiles = (SimpleNamespace(peak_memory_mb=each) for each in (40, memory_mb))
+        files = (SimpleNamespace(size_bytes=size) for size in (10**6, size_bytes))
+        profiles = (SimpleNamespace(peak_memory_mb=peak) for peak in (40, memory_mb))
         return details(findings.of_footprint(*files, *profiles))
 
     assert found(1_050_000, 44.5) == found(1, None) == []

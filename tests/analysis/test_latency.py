@@ -26,9 +26,9 @@ def pair(rng, ratio, process_sd=0.005, blocks=30):
     measured, load = [process(), process()], 1
     for _ in range(blocks):
         load = rng.choice([1, 1, 1.8]) if rng.random() < 0.2 else load
-        for each, offset in zip(measured, offsets, strict=True):
+        for side, offset in zip(measured, offsets, strict=True):
             spike = 3 if rng.random() < 0.05 else 1
-            each["blocks"].append([5 * load * offset * spike * rng.lognormvariate(0, 0.01) for _ in range(2)])
+            side["blocks"].append([5 * load * offset * spike * rng.lognormvariate(0, 0.01) for _ in range(2)])
     return measured
 
 
@@ -52,7 +52,7 @@ def test_its_quantile_equals_scipys(probability, df):
 
 @given(processes)
 def test_the_figures_are_in_order(samples):
-    figures = latency.summarize([process(each) for each in samples])
+    figures = latency.summarize([process(runs) for runs in samples])
     assert figures.min == min(map(min, samples)) <= figures.median <= max(map(max, samples))
     if len(samples) == 1:
         assert figures.ci95 is None
@@ -103,7 +103,7 @@ def test_the_interval_covers_the_truth_19_times_in_20():
 
 
 def test_more_runs_in_a_process_do_not_pass_for_more_processes():
-    rounds = [[process([5.0] * 5000), process([5.0 * each] * 5000)] for each in (1.10, 0.97, 1.04)]
+    rounds = [[process([5.0] * 5000), process([5.0 * ratio] * 5000)] for ratio in (1.10, 0.97, 1.04)]
     assert latency.judge(*zip(*rounds, strict=True), 0.02).verdict == "inconclusive"
 
 
@@ -138,10 +138,10 @@ def test_a_burst_of_heavy_load_counts_for_less_than_a_quiet_stretch():
 
 @given(st.lists(st.lists(st.tuples(times, times), min_size=1, max_size=40), min_size=1, max_size=6))
 def test_any_samples_give_a_ratio_within_those_seen(groups):
-    rounds = [[process(*([each[side]] for each in group)) for side in (0, 1)] for group in groups]
+    rounds = [[process(*([pair[side]] for pair in group)) for side in (0, 1)] for group in groups]
     judged, seen = (
         latency.judge(*zip(*rounds, strict=True), 0.02),
-        [b / a for each in groups for a, b in each],
+        [b / a for group in groups for a, b in group],
     )
     assert min(seen) * 0.999 <= judged.ratio <= max(seen) * 1.001
     assert judged.ci95 is None or judged.ci95[0] <= judged.ratio <= judged.ci95[1]

@@ -45,7 +45,7 @@ def test_the_best_variant_is_the_fastest_that_passed():
             cell(device="other", variant="int8", median_ms=4),
         ]
     )
-    assert [each.key[1:] for each in cells if each.best] == [("board", "fp32"), ("other", "int8")]
+    assert [ran.key[1:] for ran in cells if ran.best] == [("board", "fp32"), ("other", "int8")]
     assert cells[0].findings[0].detail == "fp32 is faster here than int8"
 
 
@@ -74,10 +74,11 @@ def test_drift_and_doubt_warn_until_they_are_made_errors():
 
 def test_the_summary_is_one_screen_with_regressions_first():
     dead = [
-        cell(str(each), status="offline", findings=[finding("offline", "no route")]) for each in range(50)
+        cell(str(number), status="offline", findings=[finding("offline", "no route")]) for number in range(50)
     ]
     odd = [
-        cell(device=f"d{each}", findings=[finding("inconclusive", f"{each} " * 900)]) for each in range(50)
+        cell(device=f"d{number}", findings=[finding("inconclusive", f"{number} " * 900)])
+        for number in range(50)
     ]
     regressed = slower("pi", 0).model_copy(update={"artifact_id": "artifact-1"})
     lines = night.summarize("vision", [*odd, *dead, regressed]).splitlines()

@@ -31,7 +31,7 @@ def test_a_model_goes_from_export_to_invoke_and_shows_in_the_log(cli, board, cnn
     np.testing.assert_array_equal(np.load(invocation["uri"])["logits"], direct)
 
     def log(*filters):
-        return [each["kind"] for each in cli.json("log", *filters)]
+        return [record["kind"] for record in cli.json("log", *filters)]
 
     assert log() == ["invocation", "profile", "artifact", "artifact"]
     assert log("--model", "cnn", *device, "--kind", "artifact") == ["artifact"] and log("--model", "x") == []
@@ -39,7 +39,7 @@ def test_a_model_goes_from_export_to_invoke_and_shows_in_the_log(cli, board, cnn
     assert log("--tag", "step=one") == ["invocation", "artifact"]
     assert cli.json("show", "latest") == invocation | {"tags": {"step": "one", "note": "a=b"}}
     assert invocation["id"] in cli("log").stdout
-    assert [each["name"] for each in cli.json("list-devices")] == ["local", invocation["device"]["name"]]
+    assert [device["name"] for device in cli.json("list-devices")] == ["local", invocation["device"]["name"]]
 
 
 def test_settings_come_from_flags_then_the_environment_then_init(cli, tmp_path):
@@ -57,7 +57,7 @@ def test_settings_come_from_flags_then_the_environment_then_init(cli, tmp_path):
 
 
 def test_doctor_says_what_a_device_has_and_lacks(cli, board, sshd, tmp_path):
-    checks = {each["name"]: each for each in cli.json("doctor", board.url)["checks"]}
+    checks = {check["name"]: check for check in cli.json("doctor", board.url)["checks"]}
     assert checks["ONNX Runtime"]["ok"] and onnxruntime.__version__ in checks["ONNX Runtime"]["detail"]
     assert not checks["TensorRT"]["ok"] and "trtexec" in checks["TensorRT"]["remedy"]
     bare = sshd.device(tmp_path / "bare", python=environment("3.8"))

@@ -60,15 +60,15 @@ def test_every_container_gives_the_same_samples_and_hash(tmp_path):
     np.save(tmp_path / "fortran.npy", np.asfortranarray(ROWS))
     np.save(tmp_path / "swapped.npy", ROWS.astype(">i4"))
     sets = [open_dataset(path, [spec()], tmp_path) for path in sorted(tmp_path.glob("*.np?"))]
-    assert len(sets) == 4 and len({each.sha256 for each in sets}) == 1
-    for each in sets:
-        (feed,) = each.batches(None)
+    assert len(sets) == 4 and len({data.sha256 for data in sets}) == 1
+    for data in sets:
+        (feed,) = data.batches(None)
         assert feed["x"].dtype == np.float32 and np.array_equal(feed["x"], ROWS)
 
 
 def test_the_hash_follows_values_and_labels(opened):
     contents = [{"x": ROWS}, {"x": ROWS + 1}, {"x": ROWS, "labels": np.arange(5)}]
-    assert len({opened([spec()], **each).sha256 for each in contents}) == 3
+    assert len({opened([spec()], **arrays).sha256 for arrays in contents}) == 3
 
 
 def test_the_hash_is_the_one_in_jobs_that_the_first_release_started(opened):
@@ -163,10 +163,10 @@ def test_a_scalar_for_each_sample_means_a_run_for_each(opened):
 )
 def test_inputs_whose_first_axes_are_not_one_batch_stay_whole(opened, shapes):
     data = opened(
-        [spec(name, each[0]) for name, each in shapes.items()],
-        **{name: np.ones(each[1]) for name, each in shapes.items()},
+        [spec(name, pair[0]) for name, pair in shapes.items()],
+        **{name: np.ones(pair[1]) for name, pair in shapes.items()},
     )
-    assert shapes_in(data.batches()) == [{name: each[1] for name, each in shapes.items()}]
+    assert shapes_in(data.batches()) == [{name: pair[1] for name, pair in shapes.items()}]
 
 
 def test_the_example_has_batch_1_unless_shapes_says_otherwise(opened):

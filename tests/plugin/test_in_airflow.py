@@ -157,13 +157,13 @@ def addresses(night):
         "/": [f"/?dag_id={night.dag_id or ''}&project={night.project}"],
         "/runs": ["/runs"],
         "/records/{record_id}": [
-            f"/records/{each}" for each in (night.id, cell.profile_id, cell.artifact_id)
+            f"/records/{name}" for name in (night.id, cell.profile_id, cell.artifact_id)
         ],
         "/records/{record_id}/cell": [
             f"/records/{night.id}/cell?model={cell.model}&device={cell.device}&variant={cell.variant}"
         ],
         "/records/{record_id}/report.{suffix}": [
-            f"/records/{night.id}/report.{each}" for each in ("html", "md", "csv", "json")
+            f"/records/{night.id}/report.{suffix}" for suffix in ("html", "md", "csv", "json")
         ],
         "/records/{record_id}/file": [
             f"/records/{cell.artifact_id}/file?role=model",
@@ -171,7 +171,7 @@ def addresses(night):
         ],
     }
     assert set(found) == {route.path for route in router.routes}
-    return [each for group in found.values() for each in group]
+    return [address for group in found.values() for address in group]
 
 
 @pytest.mark.parametrize("query", [{}, {"format": "json"}])
@@ -215,7 +215,7 @@ def test_another_dags_nights_are_in_no_page_of_ones_own(site):
     others = [night for name, night in site.nights.items() if name != "vision"]
     traces = [night.id for night in others] + ["speech", "laptop"]
     everything = "".join(
-        site.get("admin", each, format="json").text for each in ["/", *addresses(site.nights["vision"])]
+        site.get("admin", path, format="json").text for path in ["/", *addresses(site.nights["vision"])]
     )
     assert all(trace in everything for trace in traces)
     for address in ["/", "/runs?kind=night", *addresses(site.nights["vision"])]:
@@ -259,7 +259,7 @@ def test_a_person_logs_in_and_follows_a_slower_cell_to_its_layers(site):
 
         assert page.problems == []
         assert all(
-            each.startswith((site.url.removesuffix("/airflow"), "data:", "blob:")) for each in page.asked
+            url.startswith((site.url.removesuffix("/airflow"), "data:", "blob:")) for url in page.asked
         )
 
 

@@ -49,8 +49,8 @@ def test_every_link_leads_somewhere_and_users_text_stays_text(tmp_path):
             assert HOSTILE in page.text, address
             if not address.startswith("/runs?") or address.startswith("/runs?fleet="):  # filters never end
                 pending += {re.sub("&fleet=.*", "", link) for link in page.links()} - seen - set(pending)
-    assert sum("/cell?" in each and "json" not in each for each in seen) == 7
-    assert any("role=log" in each for each in seen)
+    assert sum("/cell?" in link and "json" not in link for link in seen) == 7
+    assert any("role=log" in link for link in seen)
 
 
 def test_the_first_page_is_a_failing_fleet_and_names_the_others(store, client):
@@ -59,7 +59,7 @@ def test_the_first_page_is_a_failing_fleet_and_names_the_others(store, client):
     Nights(store.for_project("retired")).add(CELLS[:1], {CELLS[0]: "slower"}, days_ago=30)
     view = client.get("/?format=json").json()
     assert view["night"]["id"] == failed.id
-    assert {each["latest"]["project"]: each["overdue"] for each in view["fleets"]} == {
+    assert {fleet["latest"]["project"]: fleet["overdue"] for fleet in view["fleets"]} == {
         "vision": False,
         "speech": False,
         "retired": True,
@@ -190,12 +190,12 @@ def test_a_cell_has_its_history_its_cause_and_its_chain(store, client):
     night = fleet.add([key], {key: "slower"})
     address = LINKS.cell(night.id, night.cells[0])
     view = client.get(f"{address}&format=json").json()
-    assert [each["status"] for each in view["history"]] == ["ok", "ok", "offline", "ok"]
-    assert [each["build"]["step"] for each in view["chain"]] == ["export", "quantize"]
+    assert [point["status"] for point in view["history"]] == ["ok", "ok", "offline", "ok"]
+    assert [artifact["build"]["step"] for artifact in view["chain"]] == ["export", "quantize"]
     cause, *others = view["measurement"]["layers"]
     assert (cause["name"], cause["baseline_ms"], cause["cause"]) == (EXTRA_LAYER, None, True)
-    assert not any(each["cause"] for each in others)
-    total = sum(each["change_ms"] for each in [cause, *others])
+    assert not any(layer["cause"] for layer in others)
+    total = sum(layer["change_ms"] for layer in [cause, *others])
     assert total == pytest.approx(night.cells[0].median_ms - night.cells[0].baseline_ms)
     text = Page(client.get(address)).text
     for mark in ("UTC: the model changed", "UTC: the device changed", "UTC: offline", "UTC: slower"):
@@ -224,7 +224,7 @@ def test_runs_are_filtered_and_paged(store, client):
 
     def ids(**query):
         view = client.get("/runs", params=query | {"format": "json"}).json()
-        return [each["id"] for each in view["records"]], view["next_before"]
+        return [record["id"] for record in view["records"]], view["next_before"]
 
     first, before = ids(model="", tag="")
     rest, end = ids(before=before)

@@ -27,7 +27,7 @@ def test_a_notebook_reads_cells_records_samples_and_layers(store):
     assert history.layers(profile_id)[-1]["name"] == EXTRA_LAYER
     store.tag(profile_id, {"seen": "yes"})
     assert history.records(tags={"seen": "yes"}) == [history.get(profile_id)]
-    assert [each["id"] for each in history.records(kind="night", limit=1)] == [nights[-1].id]
+    assert [record["id"] for record in history.records(kind="night", limit=1)] == [nights[-1].id]
 
 
 def test_a_misspelt_project_is_not_an_empty_history(store):

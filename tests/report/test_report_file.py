@@ -81,12 +81,12 @@ def test_any_latencies_make_charts_since_a_report_that_fails_loses_its_night(nig
         for median_ms, spread in nights
     ]
     chart = charts.history(points, points[-1].night_id, night_saying("").cells[0], Links())
-    assert (chart is None) == (not any(each.median_ms for each in points))
+    assert (chart is None) == (not any(point.median_ms for point in points))
     if chart:
         dots = ElementTree.fromstring(chart).findall(".//{*}g[@class='median']//{*}circle")
-        assert len(dots) == sum(bool(each.median_ms) for each in points)
+        assert len(dots) == sum(bool(point.median_ms) for point in points)
         intervals = ElementTree.fromstring(chart).findall(".//{*}g[@class='interval']/{*}path")
-        assert len(intervals) == sum(bool(each.median_ci95) for each in points)
+        assert len(intervals) == sum(bool(point.median_ci95) for point in points)
         assert all(0 <= float(dot.get("cy")) <= 250 and 0 <= float(dot.get("cx")) <= 620 for dot in dots)
     assert 'class="runs"' in charts.distribution(distribution([only_ms]))
 
@@ -96,7 +96,7 @@ def test_one_cause_on_many_cells_does_not_hide_the_others(store):
     events = {key: "slower" for key in cells if key[0] == "resnet50"}
     events |= {key: "offline" for key in cells if key[1] == "s24"} | {cells[-1]: "unverified"}
     night = Nights(store).add(cells, events, detailed=False)
-    found = [(each.subject, len(each.cells)) for each in attention.troubles(night.cells, 8)]
+    found = [(trouble.subject, len(trouble.cells)) for trouble in attention.troubles(night.cells, 8)]
     assert found == [("resnet50", 18), ("s24", 6), ("yolo_nano", 1)]
     html = render_report(store, night)
     assert html.count("<article") == DETAILED_CELLS

@@ -35,11 +35,11 @@ def holds(now, stored):
 
 def test_every_record_and_file_opens_whole(old, tmp_path):
     stored = [json.loads(path.read_text()) for kind in KINDS for path in KEPT.rglob(f"{kind}-*.json")]
-    assert {each["kind"] for each in stored} == set(KINDS)
-    assert sorted(row["id"] for row in old.rows()) == sorted(each["id"] for each in stored)
-    for each in stored:
-        record = old.get(each["id"], Record)
-        assert holds(record.to_dict(), each), record.id
+    assert {raw["kind"] for raw in stored} == set(KINDS)
+    assert sorted(row["id"] for row in old.rows()) == sorted(raw["id"] for raw in stored)
+    for raw in stored:
+        record = old.get(raw["id"], Record)
+        assert holds(record.to_dict(), raw), record.id
         for blob in record.files.values():
             folder = old.files.localize(blob, tmp_path).parent
             assert all(file_hash(folder / part.name) == part.sha256 for part in blob.parts)
@@ -48,7 +48,7 @@ def test_every_record_and_file_opens_whole(old, tmp_path):
 def test_tags_history_and_baselines_carry_on(old, tmp_path, cli):
     history = History(old.location)
     (tagged,) = history.records(tags={"stage": "prod"})
-    assert [each["status"] for each in history.cells(variant="fp32")] == ["ok", "ok"]
+    assert [row["status"] for row in history.cells(variant="fp32")] == ["ok", "ok"]
     assert len(history.samples(history.records(kind="profile")[0]["id"])) == 20
     cli("report", "-o", "night.html")
     assert "net" in (tmp_path / "night.html").read_text()

@@ -54,7 +54,7 @@ def test_a_grown_model_stays_red_against_the_pinned_baseline_until_it_is_promote
     assert night(store, grown, **NO_CLOCK).status == "passed"
     cli("promote", second.artifact_id, "--undo")
     assert baseline(store) == first.artifact_id
-    history = [each["artifact_id"] for each in cli.json("promote", "--history")]
+    history = [promotion["artifact_id"] for promotion in cli.json("promote", "--history")]
     assert history == [first.artifact_id, third.artifact_id, None]
     assert "baseline of no such cell" in cli("promote", second.artifact_id, "--undo", code=2).stderr
 
@@ -123,8 +123,8 @@ def test_promoting_a_source_promotes_its_builds_on_the_chosen_devices(store, cnn
     with pytest.raises(InputError, match="it was measured in net fp32 on board"):
         run_step(PromoteStep.of(model=source, devices=["typo"]), store)
     run_step(PromoteStep.of(model=source, devices=["board"]), store)
-    pinned = [Baselines(store).of(each) for each in cells]
-    assert [each and each.artifact_id for each in pinned] == ["fp32-id", "int8-id", None, None]
+    pinned = [Baselines(store).of(ran) for ran in cells]
+    assert [promotion and promotion.artifact_id for promotion in pinned] == ["fp32-id", "int8-id", None, None]
 
 
 def test_an_artifact_that_no_night_has_seen_becomes_the_baseline_of_cells_like_it(store, tmp_path, cnn):
