@@ -8,7 +8,8 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from airflow_edge_provider.errors import EdgebenchError, InputError, JobError
+from airflow_edge_provider.agent.protocol import ProblemKind
+from airflow_edge_provider.errors import EdgebenchError, from_agent
 from airflow_edge_provider.records import Blob, Value, new_id
 
 JobState = Literal[
@@ -47,13 +48,12 @@ class JobStatus(Value):
 
 
 class Problem(Value):
-    kind: Literal["input", "failed", "crashed", "timeout", "disk"]
+    kind: ProblemKind
     cause: str
     remedy: str = ""
 
     def error(self, device: str) -> EdgebenchError:
-        kind = InputError if self.kind == "input" else JobError
-        return kind(f"on {device}: {self.cause}", self.remedy)
+        return from_agent(self.kind, self.cause, self.remedy, device)
 
 
 @dataclass(frozen=True)

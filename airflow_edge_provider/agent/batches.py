@@ -61,7 +61,7 @@ class Batches(Sequence[Feed]):
     def __getitem__(self, index: Any) -> Any:
         chosen = range(len(self))[index]
         if isinstance(chosen, range):
-            return [self[each] for each in chosen]
+            return [self[number] for number in chosen]
         return {name: self._read(member) for name, member in self._members[chosen].items()}
 
     def _read(self, member: str) -> np.ndarray:

@@ -57,6 +57,14 @@ class JobSpec(TypedDict):
     settings: Settings
 
 
+class PhonePlan(TypedDict):
+    """A job as it travels in a Device Farm test package."""
+
+    items: list[ItemSpec]
+    libraries: list[str]
+    time_limit_s: float
+
+
 class ProblemSpec(TypedDict):
     kind: ProblemKind
     cause: str
@@ -66,7 +74,7 @@ class ProblemSpec(TypedDict):
 class ItemResult(TypedDict, total=False):
     """Either what the runner returned, or why it failed."""
 
-    value: dict[str, Any]
+    value: object
     problem: ProblemSpec
 
 
@@ -100,6 +108,13 @@ class MeasureArgs(TypedDict):
     alpha: float
     budget_s: float | None
     settle_s: float
+
+
+class Pace(TypedDict, total=False):
+    """How long a process is timed: for exactly ``runs``, or else for about ``seconds``."""
+
+    runs: int
+    seconds: float
 
 
 class Summary(TypedDict):

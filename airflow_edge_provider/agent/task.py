@@ -1,24 +1,22 @@
 """What a runner gets to work with, and how it fails.
 
-A runner is ``function(task, args) -> dict``. It runs in the job's supervisor, which must stay small
-and must survive a crash, so anything that imports a runtime goes through ``call`` or ``Worker``.
+A runner is ``function(task, args)``; its arguments and its result are JSON objects. It runs in the job's
+supervisor, which must survive a crash, so it imports a runtime only through ``call`` or ``Worker``.
 
-A driver is the module ``drivers/<runtime>/driver.py``. It has:
+A driver is the module ``drivers/<runtime>/driver.py``. With the types of ``protocol.py``, it has:
 
 ``fingerprint(settings) -> str``
     Cheap, and changes when the install does. ``probe``'s answer is kept until then.
-``probe(settings) -> dict``
-    The fields of a ``RuntimeInfo``. Runs in a process of its own.
-``invoke(task, subject) -> dict``
+``probe(settings) -> Probe``
+    Runs in a process of its own.
+``invoke(task, subject) -> Invoked``
     A runner: run every batch of ``subject["inputs"]`` and write the outputs under ``task.out``.
 ``layers(task, subject) -> Any``
     Raw per-layer figures from a separate, profiled pass.
 ``prepare`` and ``open_session``, or ``time_process``
-    See ``timing.py`` and ``measure.py``.
-``watch(task) -> ContextManager[dict]`` (optional)
+    See ``measure/timing.py`` and ``measure/run.py``.
+``watch(task) -> ContextManager[Telemetry]`` (optional)
     Fills its dict with raw telemetry while the timed runs go on, unless a subject's ``watch`` is false.
-
-A subject is ``Setup.args`` plus ``runtime`` and the files ``model``, ``inputs`` and ``custom_ops``.
 """
 
 from __future__ import annotations
@@ -27,7 +25,6 @@ import copy
 import ctypes
 import errno
 import importlib
-import json
 import os
 import signal
 import subprocess
@@ -39,7 +36,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import IO, Any, Callable, Iterator, Sequence, TypeVar
 
-from .protocol import ProblemKind, ProblemSpec, Settings, Subject
+from .interpreter import Interpreter
+from .measure import state
+from .protocol import DeviceState, ItemResult, ItemSpec, ProblemKind, ProblemSpec, Settings, Subject
 
 S = TypeVar("S", bound=Subject)
 
@@ -143,51 +142,46 @@ def crash(what: str, code: int, log: Path | None) -> WorkError:
     return WorkError(f"{what} {ending}" + (f". The log ends:\n{end}" if end else ""), remedy, "crashed")
 
 
-class Worker:
+class Worker(Interpreter):
     """A fresh process that runs this package's functions on request, and keeps its state between them."""
 
     def __init__(self, cwd: Path, log: Path | None = None) -> None:
+        # What a runtime prints joins our standard error, which is the log.
+        super().__init__(agent_command("worker"), stdout=2, cwd=cwd, preexec_fn=_die_with_parent)
         self._log = log
-        self.process = subprocess.Popen(
-            agent_command("worker"),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            cwd=cwd,
-            preexec_fn=_die_with_parent,
-        )
 
     def call(self, function: str, *arguments: Any) -> Any:
-        assert self.process.stdin and self.process.stdout
-        with suppress(BrokenPipeError):
-            self.process.stdin.write(json.dumps([function, arguments]).encode() + b"\n")
-            self.process.stdin.flush()
-        line = self.process.stdout.readline()
-        if not line.endswith(b"\n"):
-            raise crash("the runtime's process", self.process.wait(), self._log)
-        reply = json.loads(line)
+        try:
+            reply = self.request(function, arguments)
+        except EOFError:
+            raise crash("the runtime's process", self.process.wait(), self._log) from None
         if "problem" in reply:
             raise WorkError(**reply["problem"])
         return reply["value"]
 
-    def __enter__(self) -> Worker:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.process.kill()
-        with suppress(BrokenPipeError):
-            self.process.communicate()
-
 
 @dataclass
 class Task:
-    """One item of a running job."""
+    """One item of a running job. A subclass overrides its first four methods to run it on another machine."""
 
     work_dir: Path  # the device's; keep lasting caches under work_dir / "files" / <a name of your own>
     scratch: Path  # the working folder, removed with the job
     out: Path  # what is written here is fetched
-    log: Path
+    log: Path | None
     settings: Settings
-    kept: list[str] = field(default_factory=list)
+    kept: list[str] = field(default_factory=list, init=False)
+
+    def run(self, runner: str, args: Any) -> object:
+        return lookup(runner)(self, args)
+
+    def driver(self, runtime: str) -> Any:
+        return driver(runtime)
+
+    def settle(self, limit_s: float, busy_limit_s: float) -> tuple[DeviceState, list[str]]:
+        return state.settle(limit_s, self.say, busy_limit_s)
+
+    def state_after(self, before: DeviceState) -> tuple[DeviceState, list[str]]:
+        return state.after_measuring()
 
     def file(self, ref: str) -> Path:
         """Where one of the job's files lies, from its ``Blob.ref``."""
@@ -228,3 +222,14 @@ class Task:
             preexec_fn=_die_with_parent,
             **{"cwd": self.scratch, **options},
         )
+
+
+def run_item(task: Task, item: ItemSpec) -> ItemResult:
+    try:
+        task.out.mkdir(parents=True)
+        task.scratch.mkdir(parents=True)
+        return {"value": task.run(item["runner"], item["args"])}
+    except Exception as error:  # noqa: BLE001 - it is this item's outcome, and the next items still run
+        if not isinstance(error, (WorkError, OSError)):
+            traceback.print_exc()
+        return {"problem": problem_of(error)}

@@ -97,18 +97,18 @@ def read_inputs(interpreter, flags):
     names, shapes = split(flags["input_layer"], ","), split(flags["input_layer_shape"], ":")
     if not names:
         return []
-    pairs = [each.split(":") for each in flags["input_layer_value_files"].split(",")]
+    pairs = [pair.split(":") for pair in flags["input_layer_value_files"].split(",")]
     details = interpreter.get_input_details()
     if not len(names) == len(shapes) == len(details) or any(len(pair) != 2 for pair in pairs):
         fail("Inputs mismatch")
     values = []
-    for name, text, each in zip(names, shapes, details, strict=True):
+    for name, text, tensor in zip(names, shapes, details, strict=True):
         shape = [int(size) for size in split(text, ",")]
-        interpreter.resize_tensor_input(each["index"], shape)
-        array = np.fromfile(dict(pairs)[name], each["dtype"])
+        interpreter.resize_tensor_input(tensor["index"], shape)
+        array = np.fromfile(dict(pairs)[name], tensor["dtype"])
         if array.size != np.prod(shape):
             fail(f"The size of {dict(pairs)[name]} is {array.nbytes} bytes.")
-        values.append((each["index"], array.reshape(shape)))
+        values.append((tensor["index"], array.reshape(shape)))
     return values
 
 
@@ -261,8 +261,8 @@ def main():
             rows.append((delegate, len(taken), f"[{names[taken[-1]['outputs'][0]]}]:{len(operators)}"))
         print_table(rows)
     if flags["output_filepath"]:
-        outputs = (interpreter.get_tensor(each["index"]) for each in interpreter.get_output_details())
-        Path(flags["output_filepath"]).write_bytes(b"".join(each.tobytes() for each in outputs))
+        outputs = (interpreter.get_tensor(tensor["index"]) for tensor in interpreter.get_output_details())
+        Path(flags["output_filepath"]).write_bytes(b"".join(output.tobytes() for output in outputs))
 
 
 if __name__ == "__main__":

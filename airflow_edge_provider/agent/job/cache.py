@@ -7,9 +7,9 @@ import shutil
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from ..blobs import file_hash
+from ..protocol import JobSpec, PartSpec
 from ..task import WorkError
 from .jobdir import JobDir, modified, touch
 
@@ -17,7 +17,7 @@ ABANDONED_S = 7 * 86400
 HEADROOM_BYTES = 256 << 20  # for what a job writes
 
 
-def parts_of(job: dict[str, Any]) -> dict[str, dict[str, Any]]:
+def parts_of(job: JobSpec) -> dict[str, PartSpec]:
     return {f"{blob['sha256']}/{part['name']}": part for blob in job["files"] for part in blob["parts"]}
 
 
@@ -27,7 +27,7 @@ def path_of(work_dir: Path, ref: str) -> Path:
     return work_dir / "files" / ref
 
 
-def drop_damaged(work_dir: Path, parts: dict[str, dict[str, Any]]) -> list[str]:
+def drop_damaged(work_dir: Path, parts: dict[str, PartSpec]) -> list[str]:
     """Remove the cached files that no longer have their hash, and name them."""
     damaged = []
     for ref, part in parts.items():
@@ -47,10 +47,10 @@ def adopt(work_dir: Path, path: Path, sha256: str) -> None:
 
 
 def _size(path: Path) -> int:
-    return sum(each.stat().st_size for each in [path, *path.rglob("*")] if each.is_file())
+    return sum(file.stat().st_size for file in [path, *path.rglob("*")] if file.is_file())
 
 
-def evict(work_dir: Path, limit_bytes: float, job: dict[str, Any], spare: bool) -> None:
+def evict(work_dir: Path, limit_bytes: float, job: JobSpec, spare: bool) -> None:
     """Remove the least recently used entries, down to the limit.
 
     With ``spare``, the job's files count and stay, and the disk too must have room for them.

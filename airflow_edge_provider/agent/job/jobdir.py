@@ -10,11 +10,19 @@ import signal
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from ..task import WorkError
 
 MARKER = "EDGEBENCH_JOB"  # in the environment of everything that a job starts
+
+
+class Status(TypedDict, total=False):
+    """Part of a ``jobs.JobStatus``."""
+
+    state: str
+    needs: list[str]
+    log_tail: str
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -64,7 +72,7 @@ class JobDir:
             pass
         return False
 
-    def status(self) -> dict[str, Any]:
+    def status(self) -> Status:
         alive = self.is_alive()  # first, or a job that ends just now would look lost
         if self.result.exists():
             return {"state": "done" if read_json(self.result) else "lost"}

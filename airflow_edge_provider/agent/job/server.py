@@ -20,6 +20,7 @@ from typing import Any
 
 from ..blobs import CHUNK_BYTES
 from ..measure import hardware
+from ..protocol import JobSpec, Settings
 from ..task import WorkError, agent_command, problem_of, tail
 from . import cache
 from .jobdir import MARKER, JobDir, read_json, touch, write_json
@@ -28,7 +29,7 @@ _LOG_CHUNK_BYTES = 64 << 10
 
 
 class Server:
-    def __init__(self, settings: dict[str, Any]) -> None:
+    def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.work_dir = Path(settings["work_dir"])
         self.input, self.output = sys.stdin.buffer, sys.stdout.buffer
@@ -40,7 +41,7 @@ class Server:
     def describe(self, runtimes: list[str]) -> None:
         self.reply(**hardware.describe(self.settings, runtimes))
 
-    def start(self, job: dict[str, Any]) -> None:
+    def start(self, job: JobSpec) -> None:
         folder = JobDir.of(self.work_dir, job["id"])
         folder.path.mkdir(parents=True, exist_ok=True)
         with open(folder.path / "starting", "ab") as guard:
@@ -49,7 +50,7 @@ class Server:
                 self._spawn(folder, job)
         self.reply()
 
-    def _spawn(self, folder: JobDir, job: dict[str, Any]) -> None:
+    def _spawn(self, folder: JobDir, job: JobSpec) -> None:
         with open(folder.alive, "w") as alive, open(folder.log, "ab") as log:
             fcntl.flock(alive, fcntl.LOCK_EX)
             write_json(folder.spec, {**job, "settings": self.settings})
@@ -166,7 +167,7 @@ class Server:
         self.reply()
 
 
-def serve(settings: dict[str, Any]) -> None:
+def serve(settings: Settings) -> None:
     server = Server(settings)
     for line in server.input:
         if not line.endswith(b"\n"):

@@ -7,13 +7,13 @@ import os
 import shutil
 import signal
 import time
-import traceback
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from ..blobs import file_hash
-from ..task import Task, WorkError, lookup, problem_of
+from ..protocol import ItemResult, ItemSpec, JobSpec
+from ..task import Task, WorkError, problem_of, run_item
 from . import cache
 from .jobdir import JobDir, modified, read_json, write_json
 
@@ -30,8 +30,8 @@ class Supervisor:
     def __init__(self, folder: JobDir, lock: IO[bytes]) -> None:
         self.folder = folder
         self.lock = lock
-        self.job = read_json(folder.spec)
-        self.outcomes: dict[str, dict[str, Any]] = {}
+        self.job: JobSpec = read_json(folder.spec)
+        self.outcomes: dict[str, ItemResult] = {}
         self.kept: list[Path] = []
         self.expires_at = time.monotonic() + (self.job["expires_s"] or float("inf"))
         self.limit_bytes = self.job["settings"]["cache_gb"] * 1e9
@@ -113,7 +113,7 @@ class Supervisor:
                 return False
         return True
 
-    def _run_item(self, index: int, item: dict[str, Any]) -> dict[str, Any]:
+    def _run_item(self, index: int, item: ItemSpec) -> ItemResult:
         task = Task(
             work_dir=self.folder.work_dir,
             scratch=self.folder.path / "scratch" / str(index),
@@ -121,16 +121,10 @@ class Supervisor:
             log=self.folder.log,
             settings=self.job["settings"],
         )
-        try:
-            task.scratch.mkdir(parents=True)
-            task.out.mkdir(parents=True)
-            value = lookup(item["runner"])(task, item["args"])
-        except Exception as error:  # noqa: BLE001 - each item has its own outcome
-            if not isinstance(error, (WorkError, OSError)):
-                traceback.print_exc()
-            return {"problem": problem_of(error)}
-        self.kept += [task.out / name for name in task.kept]
-        return {"value": value}
+        result = run_item(task, item)
+        if "value" in result:
+            self.kept += [task.out / name for name in task.kept]
+        return result
 
     def _finish(self) -> None:
         paths = [path for path in sorted(self.folder.out.rglob("*")) if path.is_file()]

@@ -15,11 +15,12 @@ from pathlib import Path
 from typing import Any
 
 from ..job.jobdir import modified, read_json, write_json
+from ..protocol import Probe, Settings
 from ..task import Worker, WorkError, driver
 from .state import proc_kilobytes, read_text
 
 
-def describe(settings: dict[str, Any], runtimes: list[str]) -> dict[str, Any]:
+def describe(settings: Settings, runtimes: list[str]) -> dict[str, Any]:
     memory_kb = proc_kilobytes("/proc/meminfo", "MemTotal")
     cpu = re.search(r"^(?:model name|Hardware|uarch)\s*:\s*(.+)$", read_text("/proc/cpuinfo") or "", re.M)
     release = re.search(r'^PRETTY_NAME="?([^"\n]+)', read_text("/etc/os-release") or "", re.M)
@@ -55,7 +56,7 @@ def module_fingerprint(*names: str) -> str:
     return repr([(origin, origin and modified(Path(origin))) for origin in origins])
 
 
-def _probe(runtime: str, settings: dict[str, Any]) -> dict[str, Any]:
+def _probe(runtime: str, settings: Settings) -> Probe:
     # Importing a runtime would disturb a measurement that is under way, so the answer is kept.
     fingerprint = repr([__file__, sys.executable, driver(runtime).fingerprint(settings)])
     work_dir = Path(settings["work_dir"])

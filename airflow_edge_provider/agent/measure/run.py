@@ -1,19 +1,7 @@
 """The ``measure`` runner: time one model, or two side by side, in several fresh processes.
 
-Arguments: ``subjects`` (one, or baseline then candidate), ``runs``, ``processes``, ``layers``,
-``threshold``, ``alpha``, ``budget_s`` and ``settle_s``. The value is::
-
-    {"subjects": [{"processes": [Process, ...], "layers": raw or None, "warnings": []}, ...],
-     "interleaved": bool, "state": {"before": {}, "after": {}}, "telemetry": {}, "warnings": []}
-
-    Process = {"blocks": [[ms, ...], ...], "load_ms", "first_ms", "peak_memory_mb", ...}
-
-Process ``i`` of one subject was measured beside process ``i`` of the other, and so was block ``j``.
-Figures that a driver cannot measure are ``None``; it may add keys of its own.
-
-A driver whose runtime is a separate program has ``time_process(task, subject, pace) -> Process``,
-where ``pace`` holds ``runs`` (exactly so many timed runs) or else ``seconds``. Such processes take
-turns. Any other driver is timed by ``timing.py``, in short blocks.
+A driver whose runtime is a separate program has ``time_process(task, subject, pace) -> Process``, and such
+processes take turns. Any other driver is timed by ``timing.py``, in short blocks.
 """
 
 from __future__ import annotations
@@ -24,7 +12,8 @@ import time
 from contextlib import ExitStack
 from typing import Any
 
-from ..task import Task, Worker, WorkError, driver, optional
+from ..protocol import DeviceState, MeasureArgs, MeasuredSubject, Measurement, Process, Subject, Telemetry
+from ..task import Task, Worker, WorkError, optional
 from . import pairing, state
 
 PROCESSES = 3
@@ -38,17 +27,17 @@ BLOCK_S = 0.003  # noise comes by the block, so many short ones say more than a 
 EXTERNAL_PROCESS_S = 1.0
 
 
-def run(task: Task, args: dict[str, Any]) -> dict[str, Any]:
+def run(task: Task, args: MeasureArgs) -> Measurement:
     subjects = [task.resolve(subject) for subject in args["subjects"]]
-    drivers = [driver(subject["runtime"]) for subject in subjects]
+    drivers = [task.driver(subject["runtime"]) for subject in subjects]
     interleave = len(subjects) == 2 and not any(hasattr(module, "time_process") for module in drivers)
-    before: dict[str, Any] = {}
-    after: dict[str, Any] = {}
-    telemetry: dict[str, Any] = {}
+    before: DeviceState = {}
+    after: DeviceState = {}
+    telemetry: Telemetry = {}
     warnings: list[str] = []
     with optional("the device's state before measuring is unknown", warnings):
         # Interleaved models meet the same load, so the time is better spent measuring than waiting it out.
-        before, troubles = state.settle(args["settle_s"], task.say, 0 if interleave else state.BUSY_WAIT_S)
+        before, troubles = task.settle(args["settle_s"], 0 if interleave else state.BUSY_WAIT_S)
         warnings += troubles
     watching = ExitStack()
     if hasattr(drivers[-1], "watch") and subjects[-1].get("watch", True):
@@ -60,11 +49,11 @@ def run(task: Task, args: dict[str, Any]) -> dict[str, Any]:
         with optional("no GPU telemetry", warnings):
             watching.close()
     with optional("the device's state after measuring is unknown", warnings):
-        after = state.read()
-        warnings += state.troubles_after(after)
+        after, troubles = task.state_after(before)
+        warnings += troubles
     return {
         "subjects": [
-            {"processes": [pair[index] for pair in rounds], **_layers(task, subject, args["layers"])}
+            _with_layers(task, subject, [pair[index] for pair in rounds], args["layers"])
             for index, subject in enumerate(subjects)
         ],
         "interleaved": interleaved,
@@ -74,7 +63,7 @@ def run(task: Task, args: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _layers(task: Task, subject: dict[str, Any], wanted: bool) -> dict[str, Any]:
+def _with_layers(task: Task, subject: Subject, processes: list[Process], wanted: bool) -> MeasuredSubject:
     layers, loss = None, "no layer times"
     warnings: list[str] = []
     if subject.get("accelerated"):  # only the layers show whether an accelerator took any of the model
@@ -82,16 +71,16 @@ def _layers(task: Task, subject: dict[str, Any], wanted: bool) -> dict[str, Any]
     if wanted:
         task.say("timing the layers")
         with optional(loss, warnings):
-            layers = driver(subject["runtime"]).layers(task, subject)
-    return {"layers": layers, "warnings": warnings}
+            layers = task.driver(subject["runtime"]).layers(task, subject)
+    return {"processes": processes, "layers": layers, "warnings": warnings}
 
 
 def _time(
-    task: Task, subjects: list[dict[str, Any]], args: dict[str, Any], interleave: bool
-) -> tuple[list[Any], bool]:
+    task: Task, subjects: list[Subject], args: MeasureArgs, interleave: bool
+) -> tuple[list[list[Process]], bool]:
     paired = len(subjects) == 2
     started = time.monotonic()
-    rounds: list[list[dict[str, Any]]] = []
+    rounds: list[list[Process]] = []
     order = list(range(len(subjects)))
     random.shuffle(order)
     while True:
@@ -104,7 +93,7 @@ def _time(
                 interleave, rounds = False, []
             measured = [_alone(task, subject, args["runs"]) for subject in ordered]
         rounds.append([measured[order.index(index)] for index in range(len(subjects))])
-        medians = " and ".join(f"{pairing.process_median(each):.4g}" for each in rounds[-1])
+        medians = " and ".join(f"{pairing.process_median(process):.4g}" for process in rounds[-1])
         task.say(f"process {len(rounds)}: median {medians} ms")
         if args["processes"] or not paired:
             if len(rounds) >= (args["processes"] or PROCESSES):
@@ -123,34 +112,32 @@ def _spent(budget_s: float | None, started: float, processes: int) -> bool:
     return elapsed > BUDGET_S and (processes >= BUDGET_PROCESSES or elapsed > MAX_BUDGET_S)
 
 
-def _alone(task: Task, subject: dict[str, Any], runs: int | None) -> dict[str, Any]:
-    module = driver(subject["runtime"])
+def _alone(task: Task, subject: Subject, runs: int | None) -> Process:
+    module = task.driver(subject["runtime"])
     if hasattr(module, "time_process"):
         return module.time_process(task, subject, {"runs": runs} if runs else {"seconds": EXTERNAL_PROCESS_S})
     with task.worker() as worker:
-        facts = worker.call("measure.timing:load", subject)
+        process: Process = worker.call("measure.timing:load", subject)
         run_s = worker.call("measure.timing:warm_up")
         if not runs:
             seconds = min(max(TARGET_RUNS * run_s, MIN_S), MAX_S)
             runs = min(max(MIN_RUNS, round(seconds / run_s)), MAX_RUNS)
-        return {
-            **facts,
-            "blocks": [worker.call("measure.timing:block", runs)],
-            **worker.call("measure.timing:finish"),
-        }
+        process["blocks"].append(worker.call("measure.timing:block", runs))
+        process["peak_memory_mb"] = worker.call("measure.timing:peak_memory_mb")
+        return process
 
 
-def _interleave(task: Task, subjects: list[dict[str, Any]], runs: int | None) -> list[dict[str, Any]] | None:
+def _interleave(task: Task, subjects: list[Subject], runs: int | None) -> list[Process] | None:
     """One process per model, both loaded, running shuffled short blocks. None if they do not both fit."""
     with ExitStack() as stack:
         workers = [stack.enter_context(task.worker()) for _ in subjects]
-        results: list[dict[str, Any]] = []
+        results: list[Process] = []
         run_s = 0.0
         try:
             for worker, subject in zip(workers, subjects):
                 if results and not state.has_room(workers[0].process.pid):
                     return None
-                results.append({**worker.call("measure.timing:load", subject), "blocks": []})
+                results.append(worker.call("measure.timing:load", subject))
                 run_s = max(run_s, worker.call("measure.timing:warm_up"))
                 worker.process.send_signal(signal.SIGSTOP)
             size = max(1, min(round(BLOCK_S / run_s), 500))
@@ -161,9 +148,9 @@ def _interleave(task: Task, subjects: list[dict[str, Any]], runs: int | None) ->
                 for index in random.sample(range(len(workers)), len(workers)):
                     block = _awake(workers[index], "measure.timing:block", min(size, most - done))
                     results[index]["blocks"].append(block)
-            return [
-                {**each, **_awake(worker, "measure.timing:finish")} for each, worker in zip(results, workers)
-            ]
+            for process, worker in zip(results, workers):
+                process["peak_memory_mb"] = _awake(worker, "measure.timing:peak_memory_mb")
+            return results
         except WorkError:
             if results and any(worker.process.poll() == -signal.SIGKILL for worker in workers):
                 return None

@@ -8,7 +8,9 @@ import subprocess
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Callable
+from typing import Callable
+
+from ..protocol import DeviceState
 
 HOT_C = 80.0
 _PLAUSIBLE_MILLI_C = range(-40_000, 150_000)  # a sensor that is off reads far outside
@@ -51,7 +53,7 @@ def throttling(text: str) -> list[str] | None:
     return [name for bit, name in enumerate(_THROTTLE_BITS) if int(found.group(1), 16) >> bit & 1]
 
 
-def read(sys_root: Path = Path("/sys")) -> dict[str, Any]:
+def read(sys_root: Path = Path("/sys")) -> DeviceState:
     policies = sorted(sys_root.glob("devices/system/cpu/cpufreq/policy*"))
     governors = sorted({read_text(policy / "scaling_governor") or "" for policy in policies} - {""})
     kilohertz = [_number(policy / "scaling_cur_freq") for policy in policies]
@@ -67,9 +69,9 @@ def read(sys_root: Path = Path("/sys")) -> dict[str, Any]:
     return {
         "load": round(os.getloadavg()[0], 2),
         "governor": ",".join(governors) or None,
-        "frequency_mhz": max((each / 1000 for each in kilohertz if each), default=None),
+        "frequency_mhz": max((rate / 1000 for rate in kilohertz if rate), default=None),
         "temperature_c": max(
-            (each / 1000 for each in degrees if each and each in _PLAUSIBLE_MILLI_C), default=None
+            (milli / 1000 for milli in degrees if milli and milli in _PLAUSIBLE_MILLI_C), default=None
         ),
         "throttling": throttled,
     }
@@ -79,7 +81,7 @@ def busy_percent() -> float | None:
     """How much of the whole CPU others use just now. The load average lags, and counts our own last job."""
 
     def ticks() -> tuple[int, int]:
-        fields = [int(each) for each in (read_text("/proc/stat") or "").split("\n")[0].split()[1:9]]
+        fields = [int(count) for count in (read_text("/proc/stat") or "").split("\n")[0].split()[1:9]]
         return sum(fields), sum(fields[3:5])
 
     total, idle = ticks()
@@ -93,21 +95,21 @@ def is_busy(percent: float | None, cpus: int) -> bool:
     return (percent or 0) > min(max(70 / cpus, 15), 35)
 
 
-def _heat(now: dict[str, Any]) -> list[str]:
+def _heat(now: DeviceState) -> list[str]:
     found = [f"throttling ({', '.join(now['throttling'])})"] if now["throttling"] else []
     return found + ([f"hot ({now['temperature_c']:.0f} °C)"] if (now["temperature_c"] or 0) >= HOT_C else [])
 
 
 def settle(
     limit_s: float, say: Callable[[str], None], busy_limit_s: float = BUSY_WAIT_S
-) -> tuple[dict[str, Any], list[str]]:
+) -> tuple[DeviceState, list[str]]:
     """Wait, within the limit, for a cool and idle device. Returns its state, and warnings if it is not."""
     started = time.monotonic()
     announced = False
     while True:
-        now = {**read(), "busy_percent": busy_percent()}
+        now = read()
+        percent = now["busy_percent"] = busy_percent()
         heat = _heat(now)
-        percent = now["busy_percent"]
         busy = [f"busy ({percent}% CPU)"] if is_busy(percent, os.cpu_count() or 1) else []
         waited = time.monotonic() - started
         troubles = " and ".join(heat + busy)
@@ -121,5 +123,6 @@ def settle(
         time.sleep(1.0 if heat else _WINDOW_S)
 
 
-def troubles_after(now: dict[str, Any]) -> list[str]:
-    return [f"the device was {trouble} when measuring ended" for trouble in _heat(now)]
+def after_measuring() -> tuple[DeviceState, list[str]]:
+    now = read()
+    return now, [f"the device was {trouble} when measuring ended" for trouble in _heat(now)]

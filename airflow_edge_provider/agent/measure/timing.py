@@ -12,8 +12,9 @@ import resource
 import statistics
 import sys
 import time
-from typing import Any, Callable
+from typing import Callable
 
+from ..protocol import Process, Subject
 from ..task import driver, run_error
 from .state import proc_kilobytes
 
@@ -23,7 +24,7 @@ WARM_UP_S = 0.1
 _run: Callable[[], object]
 
 
-def load(subject: dict[str, Any]) -> dict[str, float]:
+def load(subject: Subject) -> Process:
     global _run
     module = driver(subject["runtime"])
     prepared = module.prepare(subject)
@@ -32,7 +33,7 @@ def load(subject: dict[str, Any]) -> dict[str, float]:
     load_ms = (time.perf_counter() - started) * 1e3
     gc.disable()
     try:
-        return {"load_ms": load_ms, "first_ms": block(1)[0]}
+        return {"blocks": [], "load_ms": load_ms, "first_ms": block(1)[0], "peak_memory_mb": None}
     except Exception as error:  # the runtimes' exceptions share no narrower base class
         raise run_error(error) from error
 
@@ -56,10 +57,10 @@ def block(runs: int) -> list[float]:
     return [sample / 1e6 for sample in samples]
 
 
-def finish() -> dict[str, float]:
+def peak_memory_mb() -> float:
     # On Linux ru_maxrss starts at the parent's peak, so VmHWM comes first.
     kilobytes = proc_kilobytes("/proc/self/status", "VmHWM")
     if kilobytes is None:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         kilobytes = peak // 1024 if sys.platform == "darwin" else peak
-    return {"peak_memory_mb": kilobytes / 1024}
+    return kilobytes / 1024

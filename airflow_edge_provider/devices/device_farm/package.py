@@ -10,7 +10,7 @@ from pathlib import Path
 
 import yaml
 
-from airflow_edge_provider.agent.blobs import file_hash
+from airflow_edge_provider.agent.protocol import PhonePlan
 from airflow_edge_provider.devices.agent_sources import agent_sources
 from airflow_edge_provider.devices.base import FileSource
 from airflow_edge_provider.devices.device_farm.phone import Listing, Phone
@@ -44,7 +44,7 @@ def time_limit_s(job: Job) -> float:
 def write_spec(path: Path, phone: Phone) -> None:
     test = (
         'cd "$DEVICEFARM_TEST_PACKAGE_PATH" && PYTHONPATH=tests/agent.zip '
-        f'python3 -m edgebench_agent.drivers.litert.phone tests "$DEVICEFARM_LOG_DIR/{RESULTS}"'
+        f'python3 -m edgebench_agent.job.device_farm tests "$DEVICEFARM_LOG_DIR/{RESULTS}"'
     )
     phases = {
         # A newer host may drop this version. Its own Python will do: the agent needs only 3.8.
@@ -66,7 +66,7 @@ def write_package(path: Path, job: Job, files: FileSource, phone: Phone, listing
     """Check everything that can be checked for free, and write the zip. Downloads go beside it."""
     if other := [item.runner for item in job.items if item.runner not in RUNNERS]:
         raise InputError(f"a phone cannot run {other[0]}", "phones profile and invoke .tflite models only")
-    libraries = {each.name: each for each in (_file(source, path.parent) for source in phone.libraries)}
+    libraries = {file.name: file for file in (_file(source, path.parent) for source in phone.libraries)}
     for item in job.items:
         for subject in item.args.get("subjects", [item.args]):
             library = subject.get("library")
@@ -76,11 +76,10 @@ def write_package(path: Path, job: Job, files: FileSource, phone: Phone, listing
                     "add its path to libraries, or give its full path on the phone",
                 )
     program = _benchmark_model(phone, listing, path.parent)
-    plan = {
-        "items": [item.to_dict() for item in job.items],
+    plan: PhonePlan = {
+        "items": job.to_dict()["items"],
         "libraries": list(libraries),
         "time_limit_s": time_limit_s(job),
-        "benchmark_model_sha256": file_hash(program),
     }
     with zipfile.ZipFile(
         path, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False

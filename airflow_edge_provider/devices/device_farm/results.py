@@ -22,7 +22,7 @@ _LOOKS = 4  # for the files of a run that passed
 
 
 class Outcomes(dict[str, Outcome]):
-    """A run that never reached an item has no word of it, not even its name. Its own fate answers then."""
+    """An item that the run never reached left no outcome, and gets the run's own problem."""
 
     def __init__(self, found: dict[str, Outcome], otherwise: Outcome) -> None:
         super().__init__(found)

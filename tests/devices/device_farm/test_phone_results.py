@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from airflow_edge_provider.engine.step import Plan, Step, part
+from airflow_edge_provider.engine.step import JoinedNotes, Plan, Step
 from airflow_edge_provider.errors import EdgebenchError, InputError, JobError
 from airflow_edge_provider.steps.measure.invoke import InvokeStep
 from airflow_edge_provider.steps.measure.profile import ProfileStep
@@ -27,17 +27,17 @@ class Together(Step):
 
     def _steps(self):
         return {
-            str(n): ProfileStep.of(model=each, processes=1, layers=False)
-            for n, each in enumerate(self.models)
+            str(n): ProfileStep.of(model=model, processes=1, layers=False)
+            for n, model in enumerate(self.models)
         }
 
     def plan(self, work, device):
-        return Plan.join({key: step.plan(work, device) for key, step in self._steps().items()})
+        return Plan.join({key: step.plan(work, device) for key, step in self._steps().items()}, JoinedNotes())
 
     def read(self, work, device, notes, result):
         for key, step in self._steps().items():
             try:
-                step.read(work, device, *part(notes, result, key))
+                step.read(work, device, *JoinedNotes.model_validate(notes).part(result, key))
                 self.errors.append(None)
             except EdgebenchError as error:
                 self.errors.append(error.cause)
@@ -169,7 +169,7 @@ def test_a_skipped_run_fails_each_of_its_models(farm, phone, model, run_step):
     step = Together(models=[model, model])
     run_step(step, phone())
     assert len(step.errors) == 2 and all(
-        "SKIPPED" in each and "PARSING_FAILED" in each for each in step.errors
+        "SKIPPED" in error and "PARSING_FAILED" in error for error in step.errors
     )
 
 

@@ -1,15 +1,15 @@
-"""A phone, as the Device Farm test host reaches it."""
+"""A phone, as a host reaches it through adb."""
 
 from __future__ import annotations
 
-import os
 import re
 import shlex
 import subprocess
 import time
 from pathlib import Path
-from typing import Any, Sequence
+from typing import Sequence
 
+from ...protocol import DeviceState
 from ...task import WorkError
 
 FOLDER = "/data/local/tmp/edgebench"
@@ -26,9 +26,8 @@ def _out_of_time() -> WorkError:
 class Adb:
     """Every call ends by the deadline, a time on the monotonic clock."""
 
-    def __init__(self, deadline: float) -> None:
+    def __init__(self, deadline: float, serial: str | None = None) -> None:
         self.deadline = deadline
-        serial = os.environ.get("DEVICEFARM_DEVICE_UDID")
         self._command = ["adb", "-s", serial] if serial else ["adb"]
 
     def _call(self, *arguments: str) -> str:
@@ -81,14 +80,13 @@ class Adb:
             raise _out_of_time()
         return text, code
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> dict[str, str | None]:
         return {
             key: self.run(["getprop", name], inside=False)[0].strip() or None
             for key, name in _PROPERTIES.items()
         }
 
-    def state(self) -> dict[str, Any]:
-        """Thermal status runs from 0 (none) to 6 (shutdown); Android throttles from 1."""
+    def state(self) -> DeviceState:
         thermal = re.search(
             r"Thermal Status: (\d+)", self.run(["dumpsys", "thermalservice"], inside=False)[0]
         )

@@ -6,10 +6,11 @@ import ast
 import struct
 import zipfile
 from pathlib import Path
-from typing import Any, Sequence
+from typing import Any, Sequence, TypedDict
 
+from ...protocol import Process, Subject
 from ...task import WorkError
-from .log import Report, parse
+from .log import Replacement, Report, Row, parse
 
 MIN_RUNS = 10
 MAX_PROCESS_S = 30
@@ -19,6 +20,34 @@ _OPTIONAL_FLAGS = {"signature_to_run_for", "export_model_runtime_info", "model_r
 _DELEGATE_NAMES = {"gpu": "GPU", "nnapi": "NNAPI", "external": "EXTERNAL"}
 
 Shape = Sequence[int]
+
+
+class LiteRTSubject(Subject, total=False):
+    input_names: list[str]
+    output_names: list[str]
+    signature: str  # only of a model that has several
+    threads: int
+    delegate: str | None  # None is XNNPACK
+    library: str | None  # of an external delegate
+    options: dict[str, Any]  # the user's, for the delegate
+
+
+class Delegation(TypedDict, total=False):
+    complete: bool
+    replaced: list[Replacement]
+    refusals: list[str]
+
+
+class LiteRTProcess(Process, total=False):
+    delegation: Delegation
+
+
+class Layers(TypedDict, total=False):
+    """The rows of a profiled pass, or why there are none: the timed runs stand without them."""
+
+    rows: list[Row]
+    runtime_info: str | None  # a file among the item's outputs
+    problem: str
 
 
 def batch_count(inputs: Path) -> int:
@@ -41,7 +70,7 @@ def unpack_batch(inputs: Path, batch: int, names: Sequence[str], folder: Path) -
     return unpacked
 
 
-def model_flags(subject: dict[str, Any], graph: str, inputs: Sequence[tuple[str, Shape]]) -> list[str]:
+def model_flags(subject: LiteRTSubject, graph: str, inputs: Sequence[tuple[str, Shape]]) -> list[str]:
     """What to run, and on what. File names must be free of commas and colons."""
     flags = [f"--graph={graph}", f"--num_threads={subject['threads']}"]
     if subject.get("signature"):
@@ -90,7 +119,7 @@ def output_flags(output_file: str) -> list[str]:
     return [*once, f"--output_filepath={output_file}"]
 
 
-def checked(subject: dict[str, Any], text: str, code: int) -> Report:
+def checked(subject: LiteRTSubject, text: str, code: int) -> Report:
     """The report of a process that ran the model where it was told to; or else an error."""
     report = parse(text)
     # The program only warns about a flag that it does not know, and then measures something else.
@@ -99,7 +128,7 @@ def checked(subject: dict[str, Any], text: str, code: int) -> Report:
         raise WorkError(f"benchmark_model does not know --{', --'.join(unknown)}", remedy, "input")
     if code or report.summary is None:
         raise _failure(report, text, code)
-    name = _DELEGATE_NAMES.get(subject["delegate"])
+    name = _DELEGATE_NAMES.get(subject["delegate"] or "")
     if name and (report.rolled_back or not report.kernels.get(name)):
         reasons = "".join(f"\n  {line}" for line in (report.refusals or report.errors)[:10])
         raise WorkError(
@@ -129,8 +158,9 @@ def _failure(report: Report, text: str, code: int) -> WorkError:
     )
 
 
-def as_process(report: Report) -> dict[str, Any]:
+def as_process(report: Report) -> LiteRTProcess:
     """A process of the ``measure`` runner. The program prints statistics only, so there are no samples."""
+    assert report.summary
     return {
         "blocks": [],
         "summary": report.summary,

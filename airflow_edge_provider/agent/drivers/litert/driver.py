@@ -13,8 +13,11 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable
 
+from ...measure.hardware import module_fingerprint
+from ...protocol import Invoked, Probe, Settings
 from ...task import Task, WorkError
 from . import benchmark
+from .benchmark import Layers, LiteRTSubject
 
 if TYPE_CHECKING:
     from ...batches import Feed
@@ -23,17 +26,16 @@ if TYPE_CHECKING:
 _PACKAGES = ("ai_edge_litert", "tflite_runtime")
 
 
-def _benchmark_model(settings: dict[str, Any]) -> str | None:
+def _benchmark_model(settings: Settings) -> str | None:
     return shutil.which(os.path.expanduser(settings.get("benchmark_model_path") or "benchmark_model"))
 
 
-def fingerprint(settings: dict[str, Any]) -> str:
-    specs = [importlib.util.find_spec(name) for name in _PACKAGES]
-    paths = [spec.origin for spec in specs if spec] + [_benchmark_model(settings)]
-    return repr([(path, os.stat(path).st_mtime_ns) for path in paths if path])
+def fingerprint(settings: Settings) -> str:
+    program = _benchmark_model(settings)
+    return repr([module_fingerprint(*_PACKAGES), program, program and os.stat(program).st_mtime_ns])
 
 
-def probe(settings: dict[str, Any]) -> dict[str, Any]:
+def probe(settings: Settings) -> Probe:
     try:
         package = _api().__name__.split(".")[0]
     except ImportError as error:
@@ -48,31 +50,28 @@ def _api() -> Any:
 
 
 class Session:
-    def __init__(self, subject: dict[str, Any]) -> None:
+    def __init__(self, subject: LiteRTSubject) -> None:
         self._subject = subject
         api = _api()
-        options: dict[str, Any] = {"num_threads": subject["threads"]}
-        if subject.get("library"):
-            options["experimental_delegates"] = [self._delegate(api)]
+        options: dict[str, object] = {"num_threads": subject["threads"]}
+        if library := subject.get("library"):
+            options["experimental_delegates"] = [self._delegate(api, os.path.expanduser(library))]
         try:
             self.interpreter = api.Interpreter(subject["model"], **options)
         except (ValueError, RuntimeError) as error:
             raise self._refusal(error) from error
         # The default delegate joins only when tensors are allocated, so any that is here now is the user's.
-        if subject.get("library") and not any(
-            op["op_name"] == "DELEGATE" for op in self.interpreter._get_ops_details()
-        ):
+        if library and not any(op["op_name"] == "DELEGATE" for op in self.interpreter._get_ops_details()):
             raise WorkError(
-                f"the delegate {subject['library']} took no layer, so the model would run on the CPU",
+                f"the delegate {library} took no layer, so the model would run on the CPU",
                 "use target cpu, or give the delegate a model that it supports (often INT8)",
                 "input",
             )
         self._inputs = self.interpreter.get_input_details()
-        self._outputs = [each["index"] for each in self.interpreter.get_output_details()]
+        self._outputs = [output["index"] for output in self.interpreter.get_output_details()]
         self._shapes: list[tuple[int, ...]] | None = None
 
-    def _delegate(self, api: Any) -> Any:
-        library = os.path.expanduser(self._subject["library"])
+    def _delegate(self, api: Any, library: str) -> Any:
         try:
             return api.load_delegate(library, self._subject["options"])
         except (OSError, ValueError, AttributeError) as error:
@@ -109,32 +108,31 @@ class Session:
         return dict(zip(self._subject["output_names"], map(self.interpreter.get_tensor, self._outputs)))
 
 
-def prepare(subject: dict[str, Any]) -> Feed:
+def prepare(subject: LiteRTSubject) -> Feed:
     from ...batches import Batches
 
     _api()
     return Batches(Path(subject["inputs"]))[0]
 
 
-def open_session(subject: dict[str, Any], feed: Feed) -> Callable[[], object]:
+def open_session(subject: LiteRTSubject, feed: Feed) -> Callable[[], object]:
     session = Session(subject)
     session.feed(feed)
     return session.interpreter.invoke
 
 
-def run_batches(subject: dict[str, Any], target: str) -> None:
+def run_batches(subject: LiteRTSubject, target: str) -> None:
     from ...batches import Batches, write_batches
 
     write_batches(Path(target), map(Session(subject).run, Batches(Path(subject["inputs"]))))
 
 
-def invoke(task: Task, subject: dict[str, Any]) -> dict[str, Any]:
+def invoke(task: Task, subject: LiteRTSubject) -> Invoked:
     task.call("litert_driver:run_batches", task.resolve(subject), str(task.out / "outputs.npz"))
     return {}
 
 
-def layers(task: Task, subject: dict[str, Any]) -> dict[str, Any]:
-    """The rows of a profiled pass, or why there are none: the timed runs stand without them."""
+def layers(task: Task, subject: LiteRTSubject) -> Layers:
     program = _benchmark_model(task.settings)
     if program is None:
         named = task.settings.get("benchmark_model_path")

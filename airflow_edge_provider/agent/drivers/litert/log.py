@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TypedDict
+
+from ...protocol import Summary
 
 _NUMBER = r"\d+(?:\.\d+)?(?:e[-+]?\d+)?"
 _PREFIX = re.compile(r"^(?:INFO|VERBOSE|WARN|WARNING|ERROR): ?")
@@ -15,22 +17,38 @@ _FAILURES = re.compile(
 )
 
 
+class Row(TypedDict):
+    op_type: str
+    name: str
+    node: int | None
+    ms: float
+    calls: int
+
+
+class Replacement(TypedDict):
+    """A delegate took ``nodes`` of the graph's ``of``."""
+
+    delegate: str
+    nodes: int
+    of: int | None
+
+
 @dataclass
 class Report:
     """One start of the program. What it did not print is ``None`` or empty."""
 
-    summary: dict[str, Any] | None = None  # count, median, mean, min: of the timed runs
+    summary: Summary | None = None  # of the timed runs
     load_ms: float | None = None
     first_ms: float | None = None
     memory_mb: float | None = None  # growth of the process's peak
     # Delegate -> its kernels in the graph, 0 where it took nothing; and those that took everything.
     kernels: dict[str, int] = field(default_factory=dict)
     complete: list[str] = field(default_factory=list)
-    replaced: list[dict[str, Any]] = field(default_factory=list)  # delegate, nodes, of
+    replaced: list[Replacement] = field(default_factory=list)
     refusals: list[str] = field(default_factory=list)  # "OPERATOR: reason"
     rolled_back: bool = False  # a delegate was applied, failed, and was taken out again
     unknown_flags: list[str] = field(default_factory=list)
-    rows: list[dict[str, Any]] = field(default_factory=list)  # op_type, name, node, ms, calls
+    rows: list[Row] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
 
 
@@ -69,7 +87,7 @@ def parse(text: str) -> Report:
     return report
 
 
-def _summary(line: str) -> dict[str, Any] | None:
+def _summary(line: str) -> Summary | None:
     values = {key: float(value) for key, value in re.findall(rf"(\w+)=({_NUMBER})", line)}
     # One run, or runs that all took the same time, are printed as "count=N curr=T".
     same = None if "avg" in values else values.get("curr")
@@ -98,7 +116,7 @@ def _refusals(lines: list[str]) -> list[str]:
     return list(dict.fromkeys(reasons))
 
 
-def parse_table(text: str) -> list[dict[str, Any]]:
+def parse_table(text: str) -> list[Row]:
     """The rows of the timed runs' "Run Order" table, whether tabs or spaces align it."""
     if "Profiling Info for Benchmark Initialization" in text and _REGULAR_RUNS not in text:
         return []
@@ -109,7 +127,7 @@ def parse_table(text: str) -> list[dict[str, Any]]:
     # A GPU kernel's type can end in a number, so each column must match its own kind of figure.
     figures = "".join(rf"\s+({_column_pattern(column)})" for column in columns[1:-1])
     pattern = re.compile(rf"\s*(.+?){figures}(?:\s+(.*))?")
-    rows: list[dict[str, Any]] = []
+    rows: list[Row] = []
     for line in lines[1:]:
         if not (match := pattern.fullmatch(line)):
             return [] if "%" in line else rows  # part of a table would pass for the whole

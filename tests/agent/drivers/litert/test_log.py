@@ -22,7 +22,7 @@ GPU = {"delegate": "gpu", "options": {}}
 
 def starts_in(text):
     """A recording may hold several starts of the program."""
-    return [litert_log.parse(each) for each in text.split("STARTING!")[1:]]
+    return [litert_log.parse(start) for start in text.split("STARTING!")[1:]]
 
 
 @needs_recordings
@@ -37,7 +37,7 @@ def test_every_benchmark_model_recording_gives_its_listed_values():
         first, count = reports[0], re.match(r"(\d+) runs", expected)
         assert len(reports) == (int(count[1]) if count else 1)
         assert all(report.summary for report in reports)
-        means = [float(each) / 1e3 for each in re.findall(r"avg_us=([\d.e+]+)", expected)]
+        means = [float(mean) / 1e3 for mean in re.findall(r"avg_us=([\d.e+]+)", expected)]
         assert [first.summary["mean"], reports[-1].summary["mean"]] == pytest.approx([means[0], means[-1]])
         slowest = max(first.rows, key=lambda row: row["ms"], default=None)
         found = {

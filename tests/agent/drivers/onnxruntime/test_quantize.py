@@ -26,7 +26,7 @@ from tests.support.quantize_models import convolutions, normal, pointwise, run
 
 
 def build(model, samples, name="image", **options):
-    quantizer = Quantizer(model, [{name: each[None]} for each in samples], model.parent)
+    quantizer = Quantizer(model, [{name: sample[None]} for sample in samples], model.parent)
     quantizer.build(Recipe("static", **options), model.with_name("int8.onnx"))
     return model.with_name("int8.onnx")
 
@@ -42,8 +42,8 @@ def kernels(model):
 
 def stored_weight(model):
     """The values of the one quantized weight."""
-    stored = {each.name: numpy_helper.to_array(each) for each in onnx.load(model).graph.initializer}
-    name = next(name for name, each in stored.items() if each.ndim > 1)
+    stored = {tensor.name: numpy_helper.to_array(tensor) for tensor in onnx.load(model).graph.initializer}
+    name = next(name for name, array in stored.items() if array.ndim > 1)
     scale = stored[name.replace("_quantized", "_scale")]
     return stored[name] * (scale.reshape(-1, 1, 1, 1) if stored[name].ndim == 4 else scale)
 
@@ -122,7 +122,7 @@ def test_calibration_reads_the_data_once_and_again_only_for_histograms(tmp_path,
             return super().__iter__()
 
     model = convolutions(tmp_path / "m.onnx", *(pointwise(2 * index, 8, 8) for index in range(3)))
-    batches = Counted({"image": each[None]} for each in normal(0, 4, 8, 8, 8))
+    batches = Counted({"image": image[None]} for image in normal(0, 4, 8, 8, 8))
     quantizer = Quantizer(model, batches, tmp_path)
     for float_layers in ((), ("conv0",)):
         quantizer.build(
@@ -221,7 +221,7 @@ def test_balancing_never_changes_what_the_float_model_computes(tmp_path_factory,
     quantizer = Quantizer(model, [feed], path.parent)
     covariances = quantizer.tune(set("abcdefg"))
     before, after = (
-        open_session(each).run(None, feed) for each in (model, quantizer.model.SerializeToString())
+        open_session(source).run(None, feed) for source in (model, quantizer.model.SerializeToString())
     )
     for expected, actual in zip(before, after, strict=True):
         assert np.abs(actual - expected).max() <= 1e-4 * np.abs(expected).max()
@@ -249,11 +249,11 @@ def test_rounding_errors_cancel_on_smooth_images_and_reach_the_file_unchanged(tm
         return save(tmp_path / name, [node], *ends, {"w": values})
 
     seen, unseen = (normal(seed, 32, 4, 16, 16).cumsum(2).cumsum(3) for seed in (1, 2))
-    quantizer = Quantizer(model("m.onnx", weight), [{"image": each[None]} for each in seen], tmp_path)
+    quantizer = Quantizer(model("m.onnx", weight), [{"image": image[None]} for image in seen], tmp_path)
     tuned = rounded(node, weight, recipe, quantizer.tune()["conv"])
     nearest, together = (
-        run(model("error.onnx", each - weight), image=unseen).std()
-        for each in (rounded(node, weight, recipe), tuned)
+        run(model("error.onnx", weights - weight), image=unseen).std()
+        for weights in (rounded(node, weight, recipe), tuned)
     )
     assert together < nearest / 2
 
@@ -277,6 +277,6 @@ def test_any_convolution_survives_calibration_data_that_never_varies(tmp_path, s
     ]
     weights = {"w": normal(0, 4, 2, *[3] * len(size)), "v": normal(1, 4, 4, *[1] * len(size))}
     model = save(tmp_path / "m.onnx", nodes, [tensor("image", ["N", 2, *size])], [tensor("y", None)], weights)
-    samples = np.full((8, 2, *(each if isinstance(each, int) else 40 for each in size)), level, np.float32)
+    samples = np.full((8, 2, *(dim if isinstance(dim, int) else 40 for dim in size)), level, np.float32)
     expected = run(model, image=samples)
     assert np.abs(run(build(model, samples), image=samples) - expected).max() <= 0.1 * np.abs(expected).max()

@@ -4,8 +4,8 @@ import pytest
 
 from airflow_edge_provider.agent.drivers.tensorrt import installs
 from airflow_edge_provider.records import DeviceInfo, RuntimeInfo
+from airflow_edge_provider.runtimes.base import load_runtime
 from airflow_edge_provider.runtimes.tensorrt.installs import choose
-from airflow_edge_provider.runtimes.tensorrt.runtime import RUNTIME
 from tests.standins import trtexec
 
 
@@ -20,7 +20,7 @@ def test_installs_are_found_once_each_and_picked_by_version(tmp_path):
     on_path = trtexec.install(tmp_path / "path", "10.3.0")
     named = trtexec.install(tmp_path / "my tools", "10.16.1")
     info = RuntimeInfo(**installs.probe({"trtexec_path": f"{named.path.parent}:{on_path.path}"}))
-    assert RUNTIME.summarize(info) == (
+    assert load_runtime("tensorrt").summarize(info) == (
         f"10.16.1 at {named.path}, 10.3.0 at {on_path.path}, 8.6.2 at {usual.path} on Orin"
     )
     device = DeviceInfo(name="orin", runtimes={"tensorrt": info})

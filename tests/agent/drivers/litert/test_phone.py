@@ -1,0 +1,88 @@
+"""A phone in the agent's own measuring loop, with an adb that only keeps notes."""
+
+import time
+
+import numpy as np
+import pytest
+
+from airflow_edge_provider.agent.batches import write_batches
+from airflow_edge_provider.agent.drivers.litert.adb import Adb
+from airflow_edge_provider.agent.drivers.litert.phone import Phone, PhoneTask
+from airflow_edge_provider.agent.protocol import MeasureArgs
+from airflow_edge_provider.agent.task import run_item
+from tests.agent.drivers.litert.test_log import TIMINGS
+
+
+class FakeAdb(Adb):
+    def __init__(self):
+        super().__init__(time.monotonic() + 600)
+        self.files, self.pushes, self.fed, self.thermal_status = {}, [], [], 0
+
+    def push(self, path, name):
+        self.files[name] = path.read_bytes()
+        self.pushes.append(name)
+
+    def run(self, command, inside=True):
+        if command[0] == "dumpsys":
+            return f"Thermal Status: {self.thermal_status}", 0
+        if command[0] != "timeout":
+            return "", 1
+        (flag,) = (flag for flag in command if flag.startswith("--input_layer_value_files="))
+        self.fed.append(self.files[flag.partition(":")[2]][0])
+        return TIMINGS, 0
+
+
+@pytest.fixture
+def phone(tmp_path):
+    (files := tmp_path / "files").mkdir()
+    for name in ("program", "old", "new"):
+        (files / name).write_text(name)
+    for value in (1, 2):
+        write_batches(files / f"all{value}", [{"x": np.full(4, value, np.uint8)}])
+    return Phone(FakeAdb(), files / "program", [])
+
+
+def subject(model, inputs):
+    setup = {"input_names": ["x"], "threads": 1, "delegate": None, "options": {}}
+    return {"runtime": "litert", "model": model, "inputs": inputs, **setup}
+
+
+def arguments(*subjects, **changes):
+    usual = {"runs": None, "processes": None, "layers": True, "threshold": 0.02, "alpha": 0.05}
+    return {"subjects": subjects, **usual, "budget_s": None, "settle_s": 0, **changes}
+
+
+def measure(phone, folder, args, share_s=60):
+    task = PhoneTask(folder.parent, folder / "scratch", folder / "out", None, {}, phone, share_s)
+    return run_item(task, {"name": "measure", "runner": "measure:run", "args": args})["value"]
+
+
+def test_a_phone_reads_every_argument_of_its_measurement(phone, tmp_path):
+    read = set()
+
+    class Watched(dict):
+        def __getitem__(self, key):
+            read.add(key)
+            return super().__getitem__(key)
+
+    args = arguments(subject("old", "all1"), subject("new", "all1"))
+    measure(phone, tmp_path / "item", Watched(args))
+    assert read == args.keys() == MeasureArgs.__annotations__.keys()
+
+
+def test_each_process_gets_its_own_inputs_and_nothing_is_pushed_twice(phone, tmp_path):
+    both = arguments(subject("old", "all1"), subject("new", "all2"), processes=2, layers=False)
+    measure(phone, tmp_path / "first", both)
+    assert phone.adb.fed in ([1, 2, 2, 1], [2, 1, 1, 2])
+    assert len(phone.adb.pushes) == 5  # the program, two models and their inputs
+    measure(phone, tmp_path / "second", arguments(subject("old", "all2"), processes=1, layers=False))
+    assert (phone.adb.fed[4:], len(phone.adb.pushes)) == ([2], 6)
+
+
+def test_a_short_share_of_the_run_ends_the_wait_and_the_comparison(phone, tmp_path, monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda _: pytest.fail("it waited"))
+    phone.adb.thermal_status = 3
+    args = arguments(subject("old", "all1"), subject("new", "all1"), settle_s=30, budget_s=30, layers=False)
+    value = measure(phone, tmp_path / "item", args, share_s=0)
+    assert len(value["subjects"][0]["processes"]) == 3  # the fewest; with time left, it takes four
+    assert value["warnings"] == ["the phone was throttling (thermal status 3 of 6)"]
