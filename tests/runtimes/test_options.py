@@ -4,7 +4,6 @@ import time
 
 import numpy as np
 import pytest
-from tests.agent.test_litert_log import TIMINGS
 
 from airflow_edge_provider.agent.drivers.litert import log as litert_log
 from airflow_edge_provider.agent.drivers.litert import phone as litert_phone
@@ -19,6 +18,7 @@ from airflow_edge_provider.runtimes.catalog import RUNTIMES
 from airflow_edge_provider.steps.measure.profile import MeasureOptions, ProfileStep
 from airflow_edge_provider.steps.tensorrt.step import TensorrtStep
 from airflow_edge_provider.steps.tflite.step import TfliteStep
+from tests.agent.drivers.litert.test_log import TIMINGS
 from tests.standins import trtexec
 from tests.standins import trtexec_models as models
 from tests.standins.device_farm import device_farm  # noqa: F401

@@ -9,7 +9,7 @@ import onnx
 from onnx import TensorProto, numpy_helper
 
 from airflow_edge_provider.agent.batches import Feed
-from airflow_edge_provider.errors import InputError
+from airflow_edge_provider.errors import InputError, agent_errors
 from airflow_edge_provider.onnx_graph.graph import all_graphs, all_nodes, load_graph
 from airflow_edge_provider.runtimes.tensorrt.calibration import ModelTensors
 
@@ -86,7 +86,6 @@ def write_half(source: Path, target: Path, external_weights: bool) -> list[str]:
 def activation_scales(path: Path, batches: Iterable[Feed]) -> dict[str, float]:
     """A symmetric scale for every float tensor, from the largest value that it held."""
     from airflow_edge_provider.agent.drivers.onnxruntime.quantize.ranges import observe
-    from airflow_edge_provider.agent.task import WorkError
 
     model = onnx.shape_inference.infer_shapes(onnx.load(path))
     graph = model.graph
@@ -96,8 +95,6 @@ def activation_scales(path: Path, batches: Iterable[Feed]) -> dict[str, float]:
         for tensor in (*graph.input, *graph.value_info, *graph.output)
         if tensor.type.tensor_type.elem_type == TensorProto.FLOAT and tensor.name not in constants
     )
-    try:
+    with agent_errors(where="", remedy="correct the data, or give calibration_cache", kind="input"):
         seen = observe(model, list(names), batches, histograms=False)
-    except WorkError as error:
-        raise InputError(error.problem["cause"], "correct the data, or give calibration_cache") from error
     return {name: (max(-span.low, span.high) or 1.0) / 127 for name, span in seen.items()}
