@@ -13,13 +13,13 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal, TypedDict, get_args
 
-from pydantic import BaseModel, ConfigDict, GetPydanticSchema, ValidationError, computed_field
+from pydantic import BaseModel, ConfigDict, GetPydanticSchema, computed_field
 
 from airflow_edge_provider.errors import FailureStatus, InputError
+from airflow_edge_provider.validation import validated
 
 SCHEMA_VERSION = 1
 
-Format = str  # one that a runtime of the catalog reads, such as onnx, tensorrt or tflite
 Verdict = Literal["slower", "faster", "same", "inconclusive"]
 CellStatus = Literal["ok", "rejected", "failed", "offline", "missing"]
 Severity = Literal["error", "warning", "info"]
@@ -34,6 +34,11 @@ ID_PATTERN = re.compile(r"(?P<kind>[a-z]+)-(?P<day>\d{8})-(?P<time>\d{12})-[0-9a
 def new_id(kind: str, at: datetime | None = None) -> str:
     """An id that names its kind and sorts by time, to the microsecond."""
     return f"{kind}-{(at or datetime.now(UTC)).astimezone(UTC):%Y%m%d-%H%M%S%f}-{secrets.token_hex(3)}"
+
+
+def is_quantized(precision: str) -> bool:
+    """INT8, or weights of fewer bits, such as ``int4``."""
+    return precision.startswith("int")
 
 
 class Value(BaseModel):
@@ -144,14 +149,14 @@ class Details(TypedDict, total=False):
     batch_axes: dict[str, int | None]  # by tensor: the axis that counts samples
     held_out: list[int]  # calibration samples that were kept for the check
     # ONNX files
-    opset: int
+    opset: int | None
     ir_version: int
     nodes: int
     qdq: bool
     optional_inputs: list[dict[str, object]]  # each a TensorSpec
     random_operators: list[str]
     # export and optimize
-    source: dict[str, str | int]
+    source: Mapping[str, str | int | None]
     tolerance: float
     second_sizes: list[Shapes]
     speed: dict[str, float | list[float]]
@@ -165,7 +170,7 @@ class Details(TypedDict, total=False):
     int8_layers: int
     calibration_samples: int
     tried: list[dict[str, object]]
-    worst_layers: list[dict[str, str | float]]
+    worst_layers: list[dict[str, str | float]]  # name, and share of the error
     worker_speedup: float | None
     search_s: float
     out_of_time: bool
@@ -208,7 +213,7 @@ class Artifact(Record):
 
     kind: Literal["artifact"] = "artifact"
     model: str
-    format: Format
+    format: str  # one of the runtime catalog's, such as onnx, tensorrt or tflite
     precision: str
     uri: str
     sha256: str
@@ -222,8 +227,8 @@ class Artifact(Record):
 
     @property
     def verified(self) -> bool:
-        """False for an INT8 build or an engine whose accuracy was never checked on real data."""
-        if self.build and (self.precision == "int8" or self.format == "tensorrt"):
+        """False for a quantized build or an engine whose accuracy was never checked on real data."""
+        if self.build and (is_quantized(self.precision) or self.format == "tensorrt"):
             return self.accuracy is not None and self.accuracy.verified
         return True
 
@@ -275,6 +280,7 @@ class Contrast(Value):
 class RunSettings(TypedDict, total=False):
     """All that shaped a run, as it was really chosen. A runtime may add keys of its own."""
 
+    runtime: str  # only where it is not the first that reads the format
     target: str
     target_options: Mapping[str, object]
     threads: int
@@ -325,7 +331,7 @@ class Measured(Record):
     """A record of running an artifact, which is ``parents[0]``."""
 
     model: str
-    format: Format
+    format: str
     precision: str
     sha256: str
     verified: bool = True
@@ -490,9 +496,4 @@ def parse_record(data: Mapping[str, Any]) -> Record:
     kind = KINDS.get(str(data.get("kind")))
     if kind is None:
         raise InputError(f"a dict with the keys {', '.join(map(str, data))} is not a record", remedy)
-    try:
-        return kind.model_validate(data)
-    except ValidationError as error:
-        first = error.errors()[0]
-        where = ".".join(map(str, first["loc"]))
-        raise InputError(f"record {data.get('id')} is damaged: {where}: {first['msg']}", remedy) from error
+    return validated(kind, data, f"record {data.get('id')} is damaged", remedy)

@@ -13,8 +13,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 
 from airflow_edge_provider.data.axes import is_unnamed
 from airflow_edge_provider.errors import InputError
-from airflow_edge_provider.records import TensorSpec
-from airflow_edge_provider.runtimes.base import ModelFacts
+from airflow_edge_provider.records import Details, ModelFacts, TensorSpec
 
 MAX_FILE_BYTES = 2**31 - 1  # protobuf's own limit
 DEFAULT_DOMAINS = ("", "ai.onnx")
@@ -49,23 +48,24 @@ def facts_of(model: ModelProto, path: Path) -> ModelFacts:
     optional = [value for value in model.graph.input if value.type.HasField("optional_type")]
     optional += sorted(defaults, key=lambda value: weights[value.name])[:_MAX_DEFAULTS]
     outputs = [_spec(value) for value in model.graph.output]
-    where_present = {
-        "optional_inputs": [_spec(value).to_dict() for value in optional],
-        "batch_axes": _recurrent_axes(model) | _detection_axes(outputs, operators),
-        "random_operators": random_operators(model),
+    details: Details = {
+        "opset": opset_of(model),
+        "ir_version": model.ir_version,
+        "nodes": operators.total(),
+        "qdq": "DequantizeLinear" in operators,
     }
+    if optional:
+        details["optional_inputs"] = [_spec(value).to_dict() for value in optional]
+    if axes := _recurrent_axes(model) | _detection_axes(outputs, operators):
+        details["batch_axes"] = axes
+    if random := random_operators(model):
+        details["random_operators"] = random
     return ModelFacts(
         precision=_precision(model, operators),
         input_specs=[_spec(value) for value in model.graph.input if value.name not in weights],
         output_specs=outputs,
         companions=_companions(model, path),
-        details={
-            "opset": opset_of(model),
-            "ir_version": model.ir_version,
-            "nodes": operators.total(),
-            "qdq": "DequantizeLinear" in operators,
-            **{key: value for key, value in where_present.items() if value},
-        },
+        details=details,
     )
 
 

@@ -3,24 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from pydantic import Field
 
 from airflow_edge_provider.analysis.gate import NO_FINITE_VALUE, NOTHING_COMPARED, NOTHING_COMPARED_REMEDY
 from airflow_edge_provider.data.options import DataOptions
 from airflow_edge_provider.engine.step import Source
-
-if TYPE_CHECKING:
-    from airflow_edge_provider.records import Accuracy
+from airflow_edge_provider.records import Accuracy
 
 
 class CheckOptions(DataOptions):
     custom_ops: list[Source] = Field([], description="Libraries of custom operators that the model needs.")
-
-    def unused_check_options(self) -> set[str]:
-        """Cache keys and records leave these out, so that they equal those of a release without them."""
-        return {name for name in CheckOptions.model_fields if not getattr(self, name)}
 
 
 def remedy_in_source(accuracy: Accuracy, random_operators: Sequence[str]) -> str | None:

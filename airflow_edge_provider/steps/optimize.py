@@ -5,22 +5,25 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field
 
-from airflow_edge_provider.agent.drivers.onnxruntime import optimize as ort_optimize
+from airflow_edge_provider.agent.drivers.onnxruntime import optimize
+from airflow_edge_provider.agent.drivers.onnxruntime.driver import SessionArgs, run_batches
+from airflow_edge_provider.agent.drivers.onnxruntime.optimize import MODEL_FILE, OptimizeArgs
 from airflow_edge_provider.agent.task import WorkError
 from airflow_edge_provider.data.axes import hints_for
 from airflow_edge_provider.engine.locks import worker_lock
-from airflow_edge_provider.engine.step import DeviceView, ModelRef, Plan, Source, Step
+from airflow_edge_provider.engine.step import DeviceView, ModelRef, Plan, SavedNotes, Source, Step
 from airflow_edge_provider.engine.workspace import Workspace, cache_key
-from airflow_edge_provider.errors import InputError, RejectedError
-from airflow_edge_provider.jobs import Item, JobResult, Problem
-from airflow_edge_provider.records import Artifact, Blob, DeviceInfo, Shapes
-from airflow_edge_provider.runtimes import runtime_for
+from airflow_edge_provider.errors import InputError, RejectedError, agent_errors
+from airflow_edge_provider.jobs import Item, JobResult
+from airflow_edge_provider.records import Artifact, Blob, Build, DeviceInfo, Shapes, Value, is_quantized
+from airflow_edge_provider.runtimes.base import load_runtime
 from airflow_edge_provider.runtimes.onnxruntime import tied
 from airflow_edge_provider.steps import artifacts
+from airflow_edge_provider.steps.build_options import record_build
 from airflow_edge_provider.steps.check_options import CheckOptions, remedy_in_source
 from airflow_edge_provider.steps.custom_ops import take_libraries
 from airflow_edge_provider.steps.datasets import load_dataset
@@ -29,6 +32,14 @@ if TYPE_CHECKING:
     from airflow_edge_provider.agent.batches import Feed
 
 log = logging.getLogger(__name__)
+
+
+class _Notes(Value):
+    source: Artifact
+    key: str
+    verified: bool
+    warnings: list[str] = []
+    device: DeviceInfo | None = None  # only at level all
 
 
 class OptimizeStep(CheckOptions, Step):
@@ -76,11 +87,13 @@ class OptimizeStep(CheckOptions, Step):
             data = random_dataset(source.input_specs, shapes=self.shapes, hints=hints, samples=2)
         info = device.describe("onnxruntime") if self.level == "all" else None
         if info:
-            runtime_for("onnx").installed(info)
+            load_runtime("onnxruntime").installed(info)
         tools = tied.identity(info) if info else [onnxruntime.__version__, version("onnx")]
         verified = source.verified and not data.synthetic
         libraries = take_libraries(work, self.custom_ops)
-        options = self._options() | ({"custom_ops": [blob.sha256 for blob in libraries]} if libraries else {})
+        options = self.build()["options"]
+        if libraries:
+            options["custom_ops"] = [blob.sha256 for blob in libraries]
         key = cache_key("optimize", 1, source.sha256, options, data.sha256, verified, tools)
         if cached := artifacts.cached_artifact(work, key, source, device=info):
             return cached
@@ -88,70 +101,57 @@ class OptimizeStep(CheckOptions, Step):
         from airflow_edge_provider.steps.export.check import MAX_CHECK_RUNS
 
         feeds = [data.example(), *data.batches()[1:MAX_CHECK_RUNS]]
-        notes = {"source": source.to_dict(), "key": key, "verified": verified, "warnings": data.warnings}
+        notes = _Notes(source=source, key=key, verified=verified, warnings=data.warnings, device=info)
         if info:
-            return self._on_device(work, source, feeds, libraries, notes | {"device": info.to_dict()})
-        with worker_lock():
-            return self._on_worker(work, source, feeds, libraries, notes)
+            return self._on_device(work, feeds, libraries, notes)
+        with worker_lock(), agent_errors():
+            return self._on_worker(work, feeds, libraries, notes)
 
-    def read(self, work: Workspace, device: DeviceView, notes: dict[str, Any], result: JobResult) -> Artifact:
+    def read(self, work: Workspace, device: DeviceView, notes: SavedNotes, result: JobResult) -> Artifact:
         from airflow_edge_provider.agent.batches import Batches
 
         folder = result.require("optimize").folder
         pairs = zip(Batches(folder / "expected.npz"), Batches(folder / "actual.npz"), strict=True)
-        info = DeviceInfo.model_validate(notes["device"])
-        return self._record(work, folder / ort_optimize.MODEL_FILE, pairs, notes, info, [])
+        return self._record(work, folder / MODEL_FILE, pairs, _Notes.model_validate(notes), [])
 
-    def _options(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", exclude={"model", "inputs", *self.unused_check_options()})
+    def build(self) -> Build:
+        return record_build("optimize", self, ["inputs"])
 
-    def _on_device(
-        self,
-        work: Workspace,
-        source: Artifact,
-        feeds: list[Feed],
-        libraries: list[Blob],
-        notes: dict[str, Any],
-    ) -> Plan:
+    def _on_device(self, work: Workspace, feeds: list[Feed], libraries: list[Blob], notes: _Notes) -> Plan:
         from airflow_edge_provider.agent.batches import write_batches
 
         path = work.folder() / "inputs.npz"
         write_batches(path, feeds)
-        model, inputs = source.files["model"], work.add_file(path, path.name)
+        model, inputs = notes.source.files["model"], work.add_file(path, path.name)
         pruned = _pruned(work, model)
-        args = {
-            **_reference(source, model.ref),
+        args: OptimizeArgs = {
+            "runtime": "onnxruntime",
+            "model": model.ref,
+            "as_written": _runs_as_written(notes.source),
             "pruned": pruned.ref,
             "inputs": inputs.ref,
             "custom_ops": [blob.ref for blob in libraries],
             "level": self.level,
             "external_weights": len(model.parts) > 1,
         }
-        item = Item(name="optimize", runner="ort_optimize:optimize", args=args)
-        return Plan(
-            items=[item],
-            files=[model, inputs, *libraries, *([] if pruned is model else [pruned])],
-            notes=notes,
-        )
+        item = Item(name="optimize", runner="ort_optimize:optimize", args=dict(args))
+        files = [model, inputs, *libraries, *([] if pruned is model else [pruned])]
+        return Plan(items=[item], files=files, notes=notes)
 
     def _on_worker(
-        self,
-        work: Workspace,
-        source: Artifact,
-        feeds: list[Feed],
-        libraries: list[Blob],
-        notes: dict[str, Any],
+        self, work: Workspace, feeds: list[Feed], libraries: list[Blob], notes: _Notes
     ) -> Artifact:
-        from airflow_edge_provider.agent.drivers.onnxruntime.driver import run_batches
         from airflow_edge_provider.onnx_graph import graph, writing
         from airflow_edge_provider.steps.export.check import resized_cases
 
         log.info("Optimizing on the worker: level %s is the same for every device", self.level)
+        source = notes.source
         path = work.path(source.files["model"])
         external = len(source.files["model"].parts) > 1
-        raw, result = work.folder() / ort_optimize.MODEL_FILE, work.folder() / ort_optimize.MODEL_FILE
+        raw, result = work.folder() / MODEL_FILE, work.folder() / MODEL_FILE
         custom_ops = [str(work.path(blob)) for blob in libraries]
-        reference = _reference(source, str(path)) | {"custom_ops": custom_ops}
+        optimized: SessionArgs = {"model": str(result), "custom_ops": custom_ops}
+        reference = optimized | {"model": str(path), "as_written": _runs_as_written(source)}
 
         def try_source(feed: Feed) -> Feed | None:
             try:
@@ -159,42 +159,34 @@ class OptimizeStep(CheckOptions, Step):
             except WorkError:
                 return None
 
-        try:
-            pruned = work.path(_pruned(work, source.files["model"]))
-            ort_optimize.save_optimized(str(pruned), str(raw), self.level, external, custom_ops)
-            model = writing.load_with_weights(raw)
-            if self.level == "basic":
-                _require_standard(source, graph.domains(model) - graph.domains(graph.load_graph(path)))
-            writing.make_portable(model)
-            writing.save(model, result, external_weights=external)
-            resized, warnings = resized_cases(feeds[0], source.input_specs, try_source)
-            feeds = [*feeds, *(case.feed for case in resized)]
-            pairs = zip(
-                run_batches(reference, feeds),
-                run_batches({"model": str(result), "custom_ops": custom_ops}, feeds),
-                strict=True,
-            )
-            return self._record(work, result, pairs, notes, None, warnings)
-        except WorkError as error:
-            raise Problem.model_validate(error.problem).error("the worker") from error
+        pruned = work.path(_pruned(work, source.files["model"]))
+        optimize.save_optimized(str(pruned), str(raw), self.level, external, custom_ops)
+        model = writing.load_with_weights(raw)
+        if self.level == "basic":
+            _require_standard(source, graph.domains(model) - graph.domains(graph.load_graph(path)))
+        writing.make_portable(model)
+        writing.save(model, result, external_weights=external)
+        resized, warnings = resized_cases(feeds[0], source.input_specs, try_source)
+        feeds = [*feeds, *(case.feed for case in resized)]
+        pairs = zip(run_batches(reference, feeds), run_batches(optimized, feeds), strict=True)
+        return self._record(work, result, pairs, notes, warnings)
 
     def _record(
         self,
         work: Workspace,
         path: Path,
         pairs: Iterable[tuple[Feed, Feed]],
-        notes: dict[str, Any],
-        device: DeviceInfo | None,
+        notes: _Notes,
         warnings: list[str],
     ) -> Artifact:
         from airflow_edge_provider.analysis import equivalence
         from airflow_edge_provider.onnx_graph.graph import read_facts
 
-        source = Artifact.model_validate(notes["source"])
+        source = notes.source
         tolerance = (
             equivalence.default_tolerance(source.precision) if self.tolerance is None else self.tolerance
         )
-        accuracy = equivalence.check_equivalence(pairs, tolerance, verified=notes["verified"])
+        accuracy = equivalence.check_equivalence(pairs, tolerance, verified=notes.verified)
         figures = equivalence.describe_equivalence(accuracy)
         if not accuracy.passed:
             if remedy := remedy_in_source(accuracy, source.details.get("random_operators", [])):
@@ -212,39 +204,39 @@ class OptimizeStep(CheckOptions, Step):
         details = {"level": self.level, "nodes_before": before, "nodes_after": after, "tolerance": tolerance}
         artifact = artifacts.add_artifact(
             work,
-            work.add_file(path, ort_optimize.MODEL_FILE, facts.companions),
+            work.add_file(path, MODEL_FILE, facts.companions),
             facts,
             model=source.model,
             format="onnx",
             precision=source.precision,
             parents=[source.id],
-            device=device,
+            device=notes.device,
             accuracy=accuracy,
-            warnings=notes.get("warnings", []) + warnings,
-            build={"step": "optimize", "options": self._options()},
-            details=details | ({"tied_to": tied.identity(device)} if device else {}),
+            warnings=notes.warnings + warnings,
+            build=self.build(),
+            details=details | ({"tied_to": tied.identity(notes.device)} if notes.device else {}),
         )
-        return artifacts.remember_artifact(work, notes["key"], artifact)
+        return artifacts.remember_artifact(work, notes.key, artifact)
 
 
 def _pruned(work: Workspace, model: Blob) -> Blob:
-    """Before the optimizer, since a dead reader keeps two nodes from being fused."""
+    """Without dead nodes, which can keep the optimizer from fusing the nodes that they read from."""
     from airflow_edge_provider.onnx_graph import graph, pruning, writing
 
     if not pruning.prune(graph.load_graph(work.path(model)).graph):
         return model
-    proto, path = writing.load_with_weights(work.path(model)), work.folder() / ort_optimize.MODEL_FILE
+    proto, path = writing.load_with_weights(work.path(model)), work.folder() / MODEL_FILE
     pruning.prune(proto.graph)
     writing.save(proto, path, external_weights=len(model.parts) > 1)
     return work.add_file(path, path.name, graph.read_facts(path).companions)
 
 
-def _reference(source: Artifact, model: str) -> dict[str, Any]:
+def _runs_as_written(source: Artifact) -> bool:
     """The source runs unoptimized, or a faulty fusion would be on both sides of the check.
 
-    INT8 is the exception: unfused, it is simulated in float and rounds differently by design.
+    A quantized model is the exception: unfused, it is simulated in float and rounds differently by design.
     """
-    return {"model": model, "as_written": source.precision not in ("int8", "int4")}
+    return not is_quantized(source.precision)
 
 
 def _require_standard(source: Artifact, added_domains: set[str]) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +13,7 @@ from airflow_edge_provider.agent.batches import Feed
 from airflow_edge_provider.analysis.equivalence import check_equivalence, describe_equivalence
 from airflow_edge_provider.data.shapes import is_batch, show
 from airflow_edge_provider.errors import EdgebenchError, RejectedError
-from airflow_edge_provider.records import Accuracy, TensorSpec
+from airflow_edge_provider.records import Accuracy, Details, TensorSpec
 from airflow_edge_provider.runtimes.onnxruntime.session import run_batches
 from airflow_edge_provider.steps.check_options import remedy_in_source
 
@@ -32,6 +32,15 @@ class Case:
     @property
     def shapes(self) -> dict[str, list[int]]:
         return {name: list(array.shape) for name, array in self.feed.items()}
+
+
+@dataclass
+class Checked:
+    """What a check adds to the artifact's record."""
+
+    accuracy: Accuracy | None = None
+    warnings: list[str] = field(default_factory=list)
+    details: Details = field(default_factory=Details)
 
 
 class SecondSizeError(RejectedError):

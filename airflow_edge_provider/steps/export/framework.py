@@ -7,7 +7,6 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnx
@@ -23,37 +22,35 @@ from airflow_edge_provider.errors import EdgebenchError, InputError, RejectedErr
 from airflow_edge_provider.onnx_graph import canonical, graph, writing
 from airflow_edge_provider.onnx_graph.default_opset import DEFAULT_OPSET
 from airflow_edge_provider.onnx_graph.opsets import check_opset, with_opset
-from airflow_edge_provider.records import Accuracy, Artifact, TensorSpec
-from airflow_edge_provider.runtimes.base import ModelFacts
+from airflow_edge_provider.records import Artifact, Details, ModelFacts, TensorSpec
 from airflow_edge_provider.steps import artifacts
 from airflow_edge_provider.steps.custom_ops import take_libraries
-from airflow_edge_provider.steps.export import process as export_process
 from airflow_edge_provider.steps.export.check import (
     Case,
+    Checked,
     check_model,
     fixed_length_warning,
     resized_cases,
     with_random_floats,
 )
 from airflow_edge_provider.steps.export.inputs import Examples, Signature, choose_examples
-from airflow_edge_provider.steps.export.process import ExporterClient, FrameworkError
+from airflow_edge_provider.steps.export.options import ExportOptions
+from airflow_edge_provider.steps.export.process import (
+    ExporterClient,
+    FrameworkError,
+    exporter_here,
+    exporter_process,
+    search_path,
+)
+from airflow_edge_provider.steps.export.source import ModelSource
 from airflow_edge_provider.steps.export.speed import compare_speed
-from airflow_edge_provider.steps.export.step import ExportStep
-
-if TYPE_CHECKING:
-    from airflow_edge_provider.steps.export.source import ModelSource
 
 log = logging.getLogger(__name__)
 
 
-def export_framework(work: Workspace, step: ExportStep, source: ModelSource) -> Artifact:
+def export_framework(work: Workspace, step: ExportOptions, source: ModelSource) -> Artifact:
     check_opset(step.opset or DEFAULT_OPSET)
-    here = source.kind == "factory"
-    opened = (
-        export_process.exporter_here()
-        if here
-        else export_process.exporter_process(step.python, work.folder())
-    )
+    opened = exporter_here() if source.kind == "factory" else exporter_process(step.python, work.folder())
     with worker_lock(), opened as exporter:
         log.info("Loading %s", source.label)
         model = _Model(exporter, step, source)
@@ -69,12 +66,11 @@ def export_framework(work: Workspace, step: ExportStep, source: ModelSource) -> 
         key = cache_key("export", 1, content, step.build(), examples.sha256, tools)
         if content and (cached := artifacts.cached_artifact(work, key, model=source.name)):
             return cached
-        path, facts, fields = _first_that_passes(work, step, model, examples, custom_ops)
+        path, facts, checked = _first_that_passes(work, step, model, examples, custom_ops)
         hints_for(facts, step.batch_axes)  # only now are the outputs' names known
-        fields["warnings"] += examples.warnings
+        checked.warnings += examples.warnings
         if step.dynamic_axes is None and model.signature.specs is None:
-            fields["warnings"] += fixed_length_warning(examples.feeds[0], facts.input_specs, model.try_run)
-        log.info("Checked: %s", describe_equivalence(fields["accuracy"]))
+            checked.warnings += fixed_length_warning(examples.feeds[0], facts.input_specs, model.try_run)
         if step.compare_speed:
             feed = examples.feeds[0]
             used = {spec.name: feed[spec.name] for spec in facts.input_specs}
@@ -82,11 +78,11 @@ def export_framework(work: Workspace, step: ExportStep, source: ModelSource) -> 
                 speed, warnings = compare_speed(
                     lambda seconds: model.time(feed, seconds), path, used, custom_ops
                 )
-            fields["details"]["speed"] = speed
-            fields["warnings"] += warnings
+            checked.details["speed"] = speed
+            checked.warnings += warnings
     blob = work.add_file(path, "model.onnx", facts.companions)
     artifact = artifacts.add_artifact(
-        work, blob, facts, model=source.name, format="onnx", build=step.build(), **fields
+        work, blob, facts, model=source.name, format="onnx", build=step.build(), **vars(checked)
     )
     return artifacts.remember_artifact(work, key, artifact) if content else artifact
 
@@ -94,15 +90,13 @@ def export_framework(work: Workspace, step: ExportStep, source: ModelSource) -> 
 class _Model:
     """The loaded source, addressed by the input and output names that the ONNX file will have."""
 
-    def __init__(self, exporter: ExporterClient, step: ExportStep, source: ModelSource) -> None:
+    def __init__(self, exporter: ExporterClient, step: ExportOptions, source: ModelSource) -> None:
         self._exporter, self._step, self.label = exporter, step, source.label
         with self.explaining("cannot be loaded", "check that it loads under the interpreter that exports"):
             if source.kind == "factory":
                 loaded = exporter.call("load_factory", factory=step.model_factory)
             elif source.kind == "function":
-                loaded = exporter.call(
-                    "load_function", name=step.model, search_path=export_process.search_path()
-                )
+                loaded = exporter.call("load_function", name=step.model, search_path=search_path())
             else:
                 loaded = exporter.call("load_file", kind=source.kind, path=str(source.path))
         self.about = {"framework": loaded["framework"], "version": loaded["version"]}
@@ -189,8 +183,8 @@ def _cases(model: _Model, examples: Examples) -> list[Case]:
 
 
 def _first_that_passes(
-    work: Workspace, step: ExportStep, model: _Model, examples: Examples, custom_ops: list[Path]
-) -> tuple[Path, ModelFacts, dict[str, Any]]:
+    work: Workspace, step: ExportOptions, model: _Model, examples: Examples, custom_ops: list[Path]
+) -> tuple[Path, ModelFacts, Checked]:
     opset = int(step.opset or DEFAULT_OPSET)
     cases = _cases(model, examples)
     methods = model.methods(opset)
@@ -208,9 +202,9 @@ def _first_that_passes(
             try:
                 path, facts = _export(work, step, model, method, cases[0], layout, opset)
                 tolerance = default_tolerance(facts.precision) if step.tolerance is None else step.tolerance
-                names = [spec.name for spec in facts.input_specs]
-                accuracy = _check(
-                    path, facts, [*cases, *resized], tolerance, custom_ops, verified=bool(examples.sha256)
+                names, verified = _input_names(facts, cases[0].feed), bool(examples.sha256)
+                accuracy = check_model(
+                    path, names, [*cases, *resized], tolerance, verified=verified, custom_ops=custom_ops
                 )
             except (InputError, RejectedError) as error:
                 log.info("That did not pass: %s", error.cause)
@@ -222,12 +216,13 @@ def _first_that_passes(
                 warnings.append(
                     f"no output depends on {', '.join(unused)}, so the ONNX model does not take it"
                 )
-            details = {
+            log.info("Checked: %s", describe_equivalence(accuracy))
+            details: Details = {
                 "source": model.about | {"exporter": method},
                 "tolerance": tolerance,
                 "second_sizes": [case.shapes for case in resized],
             }
-            return path, facts, {"accuracy": accuracy, "warnings": warnings, "details": details}
+            return path, facts, Checked(accuracy, warnings, details)
     # A wrong result says more than another exporter's refusal.
     raise next((error for error in failures.values() if isinstance(error, RejectedError)), _all_of(failures))
 
@@ -247,7 +242,7 @@ def _all_of(failures: dict[str, EdgebenchError]) -> InputError:
 
 def _export(
     work: Workspace,
-    step: ExportStep,
+    step: ExportOptions,
     model: _Model,
     method: str,
     case: Case,
@@ -269,19 +264,11 @@ def _export(
     return path, graph.read_facts(path)
 
 
-def _check(
-    path: Path,
-    facts: ModelFacts,
-    cases: list[Case],
-    tolerance: float,
-    custom_ops: list[Path],
-    *,
-    verified: bool,
-) -> Accuracy:
+def _input_names(facts: ModelFacts, example: Feed) -> list[str]:
     names = [spec.name for spec in facts.input_specs]
-    if strange := [name for name in names if name not in cases[0].feed]:
+    if strange := [name for name in names if name not in example]:
         raise InputError(
             f"the exported graph wants inputs that the source does not have: {', '.join(strange)}",
             "export a model whose state is all in plain weights",
         )
-    return check_model(path, names, cases, tolerance, verified=verified, custom_ops=custom_ops)
+    return names

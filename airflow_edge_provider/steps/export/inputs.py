@@ -6,7 +6,6 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,14 +15,12 @@ from airflow_edge_provider.data.casting import cast
 from airflow_edge_provider.data.dataset import fit_dataset, random_dataset
 from airflow_edge_provider.data.shapes import Dimension, check_shapes, show
 from airflow_edge_provider.data.sources import LABELS, Contents, read_source
+from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import InputError, nearest
 from airflow_edge_provider.records import TensorSpec
 from airflow_edge_provider.steps.datasets import data_name, locate
 from airflow_edge_provider.steps.export.check import MAX_CHECK_RUNS, resize
-
-if TYPE_CHECKING:
-    from airflow_edge_provider.engine.workspace import Workspace
-    from airflow_edge_provider.steps.export.step import ExportStep
+from airflow_edge_provider.steps.export.options import ExportOptions
 
 _INTEGER_NAMES = re.compile(r"(^|_)(ids?|idx|tokens?|indices|lengths?)$|attention_mask")
 
@@ -50,7 +47,7 @@ class Examples:
     warnings: list[str] = field(default_factory=list)
 
 
-def choose_examples(work: Workspace, step: ExportStep, signature: Signature) -> Examples:
+def choose_examples(work: Workspace, step: ExportOptions, signature: Signature) -> Examples:
     if not step.inputs:
         feed = _made_up(step, signature)
         return Examples([feed], _layouts(step, signature, feed, signature.specs))
@@ -79,7 +76,7 @@ def choose_examples(work: Workspace, step: ExportStep, signature: Signature) -> 
     return Examples([feed, *data.batches()[1:MAX_CHECK_RUNS]], layouts, data.sha256, data.warnings)
 
 
-def _hints(step: ExportStep, specs: Sequence[TensorSpec]) -> Hints:
+def _hints(step: ExportOptions, specs: Sequence[TensorSpec]) -> Hints:
     return Hints(named_axes(specs) | step.batch_axes, frozenset(step.batch_axes))
 
 
@@ -88,7 +85,7 @@ def _at_batch_of(example: np.ndarray, spec: TensorSpec, hints: Hints) -> list[Di
     return [example.shape[axis] if axis == batch else size for axis, size in enumerate(spec.shape or ())]
 
 
-def _made_up(step: ExportStep, signature: Signature) -> Feed:
+def _made_up(step: ExportOptions, signature: Signature) -> Feed:
     if signature.example is not None:
         specs = signature.specs or [
             _spec(name, array.dtype, [None] * array.ndim) for name, array in signature.example.items()
@@ -123,7 +120,7 @@ def _made_up(step: ExportStep, signature: Signature) -> Feed:
     return random_dataset(specs, shapes=step.shapes).example()
 
 
-def _guess_specs(contents: Contents, step: ExportStep, signature: Signature) -> list[TensorSpec]:
+def _guess_specs(contents: Contents, step: ExportOptions, signature: Signature) -> list[TensorSpec]:
     """The inputs that this data implies, for a model that declares none."""
     first = contents.groups[0]
     keys = [key for key in first.arrays if key != LABELS]
@@ -161,7 +158,7 @@ def _guess_specs(contents: Contents, step: ExportStep, signature: Signature) -> 
 
 
 def _layouts(
-    step: ExportStep, signature: Signature, feed: Feed, declared: Sequence[TensorSpec] | None
+    step: ExportOptions, signature: Signature, feed: Feed, declared: Sequence[TensorSpec] | None
 ) -> list[list[TensorSpec]]:
     shapes: dict[str, list[Dimension]] = {name: list(array.shape) for name, array in feed.items()}
 
@@ -204,13 +201,13 @@ def _layouts(
     return [fixed_batch] if batch is None else [layout(), fixed_batch]
 
 
-def _batch_axis(step: ExportStep, name: str, shape: Sequence[Dimension]) -> int | None:
+def _batch_axis(step: ExportOptions, name: str, shape: Sequence[Dimension]) -> int | None:
     """``None`` also for an axis that the input lacks, which is refused once the model is exported."""
     axis = step.batch_axes.get(name, 0)
     return axis if axis is not None and axis < len(shape) else None
 
 
-def _axis_name(step: ExportStep, name: str, axis: int) -> str:
+def _axis_name(step: ExportOptions, name: str, axis: int) -> str:
     if axis == step.batch_axes.get(name, 0):
         return "batch"
     return f"axis_{axis}_of_{re.sub(r'[^A-Za-z0-9_]', '_', name).replace('batch', 'b')}"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 import onnx
 import onnxruntime
@@ -19,26 +18,23 @@ from airflow_edge_provider.engine.workspace import Workspace, cache_key
 from airflow_edge_provider.errors import EdgebenchError, InputError
 from airflow_edge_provider.onnx_graph import graph, writing
 from airflow_edge_provider.onnx_graph.opsets import with_opset
-from airflow_edge_provider.records import Artifact
-from airflow_edge_provider.runtimes import runtime_for
-from airflow_edge_provider.runtimes.base import ModelFacts
+from airflow_edge_provider.records import Artifact, Build, Details, ModelFacts, is_quantized
+from airflow_edge_provider.runtimes.base import load_runtime
 from airflow_edge_provider.runtimes.onnxruntime.session import run_batches
 from airflow_edge_provider.steps import artifacts
 from airflow_edge_provider.steps.custom_ops import take_libraries
 from airflow_edge_provider.steps.datasets import load_dataset
-from airflow_edge_provider.steps.export.check import MAX_CHECK_RUNS, Case, check_model, resized_cases
-
-if TYPE_CHECKING:
-    from airflow_edge_provider.steps.export.source import ModelSource
-    from airflow_edge_provider.steps.export.step import ExportStep
+from airflow_edge_provider.steps.export.check import MAX_CHECK_RUNS, Case, Checked, check_model, resized_cases
+from airflow_edge_provider.steps.export.options import ExportOptions
+from airflow_edge_provider.steps.export.source import ModelSource
 
 log = logging.getLogger(__name__)
 
-_FRAMEWORK_OPTIONS = ("input_names", "output_names", "compare_speed")
+_FRAMEWORK_OPTIONS = ("input_names", "output_names", "compare_speed", "dynamic_axes")
 
 
-def export_onnx(work: Workspace, step: ExportStep, source: ModelSource) -> Artifact:
-    for option in (*_FRAMEWORK_OPTIONS, "dynamic_axes"):
+def export_onnx(work: Workspace, step: ExportOptions, source: ModelSource) -> Artifact:
+    for option in _FRAMEWORK_OPTIONS:
         if getattr(step, option) != type(step).model_fields[option].default:
             raise InputError(
                 f"{option} does not apply to a model that is ONNX already", f"leave {option} out"
@@ -48,19 +44,16 @@ def export_onnx(work: Workspace, step: ExportStep, source: ModelSource) -> Artif
     if source.stored:
         parent = artifacts.resolve(work, step.model, ["onnx"])
         blob = parent.files["model"]
-        facts = runtime_for("onnx").read_model(work.path(blob))
+        facts = load_runtime("onnxruntime").read_model(work.path(blob))
     else:
         blob, facts = artifacts.take_file(work, str(step.model), "onnx")
-    lineage: dict[str, Any] = {
-        "model": source.name or (parent.model if parent else ""),
-        "parents": [parent.id] if parent else [],
-    }
+    name, parents = source.name or (parent.model if parent else ""), [parent.id] if parent else []
     data, no_data = _check_data(work, step, facts)
     libraries = take_libraries(work, step.custom_ops)
     tools = [onnx.__version__, onnxruntime.__version__, *(library.sha256 for library in libraries)]
     verified = data is not None and not data.synthetic and (parent is None or parent.verified)
     key = cache_key("export", 1, blob.sha256, step.build(), data and data.sha256, verified, tools)
-    if cached := artifacts.cached_artifact(work, key, **lineage):
+    if cached := artifacts.cached_artifact(work, key, model=name, parents=parents):
         return cached
 
     with worker_lock():
@@ -71,38 +64,30 @@ def export_onnx(work: Workspace, step: ExportStep, source: ModelSource) -> Artif
         result, result_facts = (
             artifacts.take_file(work, str(rewritten), "onnx") if rewritten else (blob, facts)
         )
-        fields: dict[str, Any] = {}
+        checked = Checked()
         if data is not None:
             custom_ops = [work.path(library) for library in libraries]
-            fields = _check(
+            checked = _check(
                 step, path, work.path(result), facts, data, verified, custom_ops, strict=bool(rewritten)
             )
-            fields["warnings"] += data.warnings
+            checked.warnings += data.warnings
         elif rewritten:
             assert no_data is not None
             raise InputError(f"the converted model cannot be checked: {no_data.cause}", no_data.remedy)
-    details = {"source": {"framework": "onnx", "sha256": blob.sha256, "opset": facts.details["opset"]}}
+    details = (parent.details if parent else Details()) | result_facts.details
+    details.pop("yardstick", None)
+    details["source"] = {"framework": "onnx", "sha256": blob.sha256, "opset": facts.details["opset"]}
+    checked.details = details | checked.details
+    # A file that arrives quantized is not a lossy build of ours, so we do not call it unverified.
+    build = Build() if is_quantized(facts.precision) and not (parent and parent.build) else step.build()
     artifact = artifacts.add_artifact(
-        work,
-        result,
-        result_facts,
-        format="onnx",
-        # INT8 that arrives as a file is not a lossy build of ours, so it is not ours to call unverified.
-        build={} if facts.precision in ("int8", "int4") and not (parent and parent.build) else step.build(),
-        details={
-            key: value for key, value in (parent.details if parent else {}).items() if key != "yardstick"
-        }
-        | result_facts.details
-        | details
-        | fields.pop("details", {}),
-        **lineage,
-        **fields,
+        work, result, result_facts, model=name, format="onnx", parents=parents, build=build, **vars(checked)
     )
     return artifacts.remember_artifact(work, key, artifact)
 
 
 def _check_data(
-    work: Workspace, step: ExportStep, facts: ModelFacts
+    work: Workspace, step: ExportOptions, facts: ModelFacts
 ) -> tuple[Dataset | None, InputError | None]:
     hints = hints_for(facts, step.batch_axes)
     if step.inputs:
@@ -114,7 +99,7 @@ def _check_data(
         return None, error
 
 
-def _rewrite(path: Path, target: Path, step: ExportStep, facts: ModelFacts) -> Path | None:
+def _rewrite(path: Path, target: Path, step: ExportOptions, facts: ModelFacts) -> Path | None:
     """``None`` where the file is what was asked for already."""
     split = step.external_weights and not facts.companions
     if step.opset is None and not split:
@@ -135,7 +120,7 @@ def _rewrite(path: Path, target: Path, step: ExportStep, facts: ModelFacts) -> P
 
 
 def _check(
-    step: ExportStep,
+    step: ExportOptions,
     source: Path,
     result: Path,
     facts: ModelFacts,
@@ -144,7 +129,7 @@ def _check(
     custom_ops: list[Path],
     *,
     strict: bool,
-) -> dict[str, Any]:
+) -> Checked:
     """An unchanged file that fails gets only a warning: it may use operators that only a device has."""
 
     def run(feed: Feed) -> Feed | None:
@@ -161,7 +146,7 @@ def _check(
         cause = f"the model does not run on {data.name} {error.cause}"
         if strict:
             raise InputError(f"{cause}; so its conversion cannot be checked", error.remedy) from error
-        return {"warnings": [f"not checked: {cause}"]}
+        return Checked(warnings=[f"not checked: {cause}"])
     resized, warnings = resized_cases(feeds[0], facts.input_specs, run)
     names = [spec.name for spec in facts.input_specs]
     try:
@@ -172,7 +157,7 @@ def _check(
         if strict:
             raise
         found = error.cause.replace("the ONNX model differs from its source", "two runs on one input differ")
-        return {"warnings": [f"not checked: {found}"]}
+        return Checked(warnings=[f"not checked: {found}"])
     log.info("Checked: %s", describe_equivalence(accuracy))
-    details = {"tolerance": tolerance, "second_sizes": [case.shapes for case in resized]}
-    return {"accuracy": accuracy, "warnings": warnings, "details": details}
+    second_sizes = [case.shapes for case in resized]
+    return Checked(accuracy, warnings, {"tolerance": tolerance, "second_sizes": second_sizes})

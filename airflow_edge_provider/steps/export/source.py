@@ -5,19 +5,17 @@ from __future__ import annotations
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from airflow_edge_provider.agent.blobs import blob_hash, file_hash
 from airflow_edge_provider.data.functions import is_function
+from airflow_edge_provider.engine.model_names import model_name
+from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.records import ID_PATTERN
-from airflow_edge_provider.steps.artifacts import model_name
 from airflow_edge_provider.steps.datasets import data_name
+from airflow_edge_provider.steps.export.options import ExportOptions
 from airflow_edge_provider.store.registry import is_registered
-
-if TYPE_CHECKING:
-    from airflow_edge_provider.engine.workspace import Workspace
-    from airflow_edge_provider.steps.export.step import ExportStep
 
 MAX_SOURCE_BYTES = 32 * 2**30  # on disk, and unpacked
 
@@ -46,7 +44,7 @@ class ModelSource:
         return blob_hash([(str(file.relative_to(self.path)), file_hash(file)) for file in _files(self.path)])
 
 
-def identify(work: Workspace, step: ExportStep) -> ModelSource:
+def identify(work: Workspace, step: ExportOptions) -> ModelSource:
     model, name = step.model, work.labels.name
     if model is None:
         factory = getattr(step.model_factory, "func", step.model_factory)  # through functools.partial

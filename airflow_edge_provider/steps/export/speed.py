@@ -7,10 +7,9 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 from airflow_edge_provider.agent.batches import Feed
-from airflow_edge_provider.agent.drivers.onnxruntime import driver as onnxruntime_driver
+from airflow_edge_provider.agent.drivers.onnxruntime.driver import open_session, runnable
 from airflow_edge_provider.agent.measure import state
 from airflow_edge_provider.steps.export.exporters.exporter import time_block
 
@@ -24,12 +23,11 @@ _PAUSE_S = 0.1  # an idle thread pool spins for a while, and would slow the othe
 
 def compare_speed(
     time_source: Callable[[float], list[float]], model: Path, feed: Feed, custom_ops: Sequence[Path] = ()
-) -> tuple[dict[str, Any], list[str]]:
+) -> tuple[dict[str, float | list[float]], list[str]]:
     """The figures, and warnings. The two take turns in short blocks, so that a busy moment falls on both."""
     # Steady load does not cancel out: PyTorch's threads suffer from it far more than ONNX Runtime's.
     _, troubles = state.settle(_SETTLE_S, log.debug)
-    bound = {name: array.astype(object) if array.dtype.kind == "U" else array for name, array in feed.items()}
-    run = onnxruntime_driver.open_session({"model": str(model), "custom_ops": custom_ops}, bound)
+    run = open_session({"model": str(model), "custom_ops": list(map(str, custom_ops))}, runnable(feed))
     sides = [time_source, lambda seconds: time_block(run, seconds)]
     medians: list[list[float]] = [[], []]
     for number in range(ROUNDS + 1):
@@ -39,7 +37,7 @@ def compare_speed(
     source, runtime = (rounds[1:] for rounds in medians)  # the first round is the warm-up
     source_ms, runtime_ms = statistics.median(source), statistics.median(runtime)
     ratios = [slow / fast for slow, fast in zip(source, runtime, strict=True)]
-    speed = {
+    speed: dict[str, float | list[float]] = {
         "source_ms": source_ms,
         "source_fps": 1e3 / source_ms,
         "onnxruntime_ms": runtime_ms,

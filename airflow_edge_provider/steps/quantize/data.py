@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import hashlib
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from airflow_edge_provider.data.axes import Hints, hints_for
 from airflow_edge_provider.data.dataset import Dataset, random_dataset
+from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.records import Artifact
 from airflow_edge_provider.steps.datasets import load_dataset
-
-if TYPE_CHECKING:
-    from airflow_edge_provider.engine.workspace import Workspace
-    from airflow_edge_provider.steps.quantize.step import QuantizeStep
+from airflow_edge_provider.steps.held_out import half, hold_out
+from airflow_edge_provider.steps.quantize.options import QuantizeOptions
 
 _RANDOM_SAMPLES = 8
 
@@ -27,14 +25,14 @@ class QuantizeData:
     validation: Dataset
     verified: bool
     warnings: list[str]
-    held_out: list[int] | None = None  # where the user gave only calibration data: the samples that check
+    held_out: list[int] | None = None  # calibration samples that check, where no validation is given
 
     @property
     def sha256(self) -> str:
         return f"{self.calibration.sha256}:{self.validation.sha256}"
 
 
-def load_data(work: Workspace, step: QuantizeStep, source: Artifact) -> QuantizeData:
+def load_data(work: Workspace, step: QuantizeOptions, source: Artifact) -> QuantizeData:
     hints = hints_for(source, step.batch_axes)
     given = [
         load_dataset(work, place, source.input_specs, shapes=step.shapes, hints=hints) if place else None
@@ -46,7 +44,7 @@ def load_data(work: Workspace, step: QuantizeStep, source: Artifact) -> Quantize
 
 
 def _assign(
-    step: QuantizeStep,
+    step: QuantizeOptions,
     source: Artifact,
     hints: Hints,
     calibration: Dataset | None,
@@ -97,17 +95,11 @@ def _apart(calibration: Dataset, validation: Dataset | None) -> QuantizeData:
             return QuantizeData(calibration, validation.subset(own_validation), True, [warning])
         calibration, ours = validation, theirs
         warnings.append(f"{notice}; half were used for each")
-    distinct = list(dict.fromkeys(ours))
-    if len(distinct) < 2:
+    if len(set(ours)) < 2:
         warning = f"unverified: {calibration.name} has one distinct sample, which both calibrated and checked"
         return QuantizeData(calibration, calibration, False, [warning])
-    # Shuffled, because data is often sorted by class. Copies of a sample stay on one side.
-    held = {distinct[index] for index in np.random.default_rng(0).permutation(len(distinct))[::2]}
-    kept, held_out = (
-        [index for index, sample in enumerate(ours) if (sample in held) == side] for side in (False, True)
-    )
-    halves = calibration.subset(kept), calibration.subset(held_out)
-    return QuantizeData(*halves, True, warnings, None if validation else held_out)
+    calibration, checking, indices = hold_out(calibration, half(ours))
+    return QuantizeData(calibration, checking, True, warnings, None if validation else indices)
 
 
 def _fingerprints(data: Dataset, *, finite: bool) -> list[bytes]:

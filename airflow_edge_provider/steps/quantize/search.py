@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any
@@ -63,7 +63,7 @@ class Search:
     quantizer: Quantizer
     bench: Bench
     probe: Sequence[Feed]  # ranks the layers; not the validation data, which would then flatter the result
-    settings: dict[str, Any]  # other values of recipe fields that the user left open
+    settings: Mapping[str, Any]  # other values of recipe fields that the user left open
     deadline: float  # on time.monotonic
     trials: list[Trial] = field(default_factory=list)
     errors: list[tuple[Recipe, WorkError]] = field(default_factory=list)
@@ -98,19 +98,11 @@ class Search:
         fastest = [trial for trial in self._passed() if self.bench.time(trial) * _SAME_SPEED >= top]
         return min(fastest, key=lambda trial: noise_of(trial.accuracy))
 
-    def tried(self) -> list[dict[str, Any]]:
-        broken = [
-            {
-                **recipe.to_dict(),
-                "float_layers": len(recipe.float_layers),
-                "passed": False,
-                "error": str(error),
-            }
-            for recipe, error in self.errors
-        ]
+    def tried(self) -> list[dict[str, object]]:
+        broken = [recipe.summary() | {"passed": False, "error": str(error)} for recipe, error in self.errors]
         return [trial.summary() for trial in self.trials] + broken
 
-    def worst_layers(self, kind: str) -> list[dict[str, Any]]:
+    def worst_layers(self, kind: str) -> list[dict[str, str | float]]:
         noise = self.noise.get(kind) or next(iter(self.noise.values()), {})
         total = sum(noise.values()) or 1.0
         worst = sorted(noise, key=noise.__getitem__, reverse=True)[:_WORST_LAYERS]

@@ -3,27 +3,33 @@
 from __future__ import annotations
 
 import logging
-import math
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module, metadata
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
-
-from pydantic import Field, PositiveFloat
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 from airflow_edge_provider.agent.drivers.onnxruntime.driver import is_ort_format
-from airflow_edge_provider.agent.drivers.onnxruntime.quantize import run as ort_quantize
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.recipe import Recipe
-from airflow_edge_provider.analysis.gate import GATE_VERSION, AccuracyOptions, describe_accuracy
+from airflow_edge_provider.agent.drivers.onnxruntime.quantize.run import MODEL, OUTPUTS, REFERENCE
+from airflow_edge_provider.analysis.gate import GATE_VERSION, describe_accuracy
 from airflow_edge_provider.data.axes import hints_for
 from airflow_edge_provider.data.functions import load_function
-from airflow_edge_provider.engine.step import DeviceView, ModelRef, Plan, Source, Step
+from airflow_edge_provider.engine.step import DeviceView, Plan, SavedNotes, Step
 from airflow_edge_provider.engine.workspace import Workspace, cache_key
 from airflow_edge_provider.errors import InputError, RejectedError
 from airflow_edge_provider.jobs import Item, JobResult
-from airflow_edge_provider.records import Accuracy, Artifact, Blob, DeviceInfo, Shapes
-from airflow_edge_provider.runtimes import runtime_for
+from airflow_edge_provider.records import (
+    AS_WRITTEN,
+    Accuracy,
+    Artifact,
+    Blob,
+    Details,
+    DeviceInfo,
+    Value,
+    is_quantized,
+)
+from airflow_edge_provider.runtimes.base import load_runtime
 from airflow_edge_provider.steps.artifacts import (
     add_artifact,
     cached_artifact,
@@ -31,9 +37,10 @@ from airflow_edge_provider.steps.artifacts import (
     remember_artifact,
     resolve,
 )
-from airflow_edge_provider.steps.check_options import CheckOptions, remedy_in_source
+from airflow_edge_provider.steps.check_options import remedy_in_source
 from airflow_edge_provider.steps.custom_ops import take_libraries
 from airflow_edge_provider.steps.datasets import load_dataset, locate
+from airflow_edge_provider.steps.quantize.options import QuantizeOptions
 
 if TYPE_CHECKING:
     from airflow_edge_provider.data.dataset import Dataset
@@ -44,30 +51,22 @@ log = logging.getLogger(__name__)
 MAX_MODEL_BYTES = 2**31 - 2**26  # protobuf's limit, less room for the nodes that are added
 _METHOD_VERSION = 1  # raise it when the same options would give another model
 _ITEM = "quantize"
+_RUNTIME = "onnxruntime"
 _FEW_SAMPLES = 30
-_MAX_HELD_OUT = 256  # indices in the record, which travels through XCom
 _SEARCH_DETAILS = ("recipe", "tried", "worst_layers", "worker_speedup", "search_s", "out_of_time")
 
 
-class QuantizeStep(AccuracyOptions, CheckOptions, Step):
-    """Quantize an ONNX model to INT8, and check its accuracy."""
+class _Notes(Value):
+    source: str  # a record id
+    key: str
+    data: str  # its hash
+    details: Annotated[Details, AS_WRITTEN]
+    device: DeviceInfo
+    reused: bool  # the job only checks a cached model again
 
-    model: ModelRef = Field(description="An FP32 ONNX file or URL, a record id, or latest.")
-    calibration: Source | None = Field(None, description="Typical inputs. Default: random, and unverified.")
-    validation: Source | None = Field(None, description="Inputs for the gate. Default: half of calibration.")
-    recipe: Literal["auto", "static", "dynamic", "tensorrt"] = Field(
-        "auto", description="auto searches for the fastest model that passes; the others apply one recipe."
-    )
-    per_channel: bool = Field(True, description="One weight scale per output channel.")
-    reduce_range: bool | None = Field(
-        None, description="7-bit weights, which x86 without VNNI needs. Default: on, except for tensorrt."
-    )
-    calibration_method: Literal["minmax", "percentile", "mse"] | None = Field(
-        None, description="How activation ranges are chosen. Default: minmax."
-    )
-    exclude_nodes: list[str] = Field([], description="Names of nodes to keep in float.")
-    shapes: Shapes = Field({}, description="Sizes for inputs with dynamic dimensions, for random data.")
-    time_budget_s: PositiveFloat = Field(240, description="When auto starts no further candidate.")
+
+class QuantizeStep(QuantizeOptions, Step):
+    """Quantize an ONNX model to INT8, and check its accuracy."""
 
     @property
     def works_in_plan(self) -> bool:
@@ -78,22 +77,13 @@ class QuantizeStep(AccuracyOptions, CheckOptions, Step):
         return build.plan_job(device) if device.remote else build.on_worker(device)
 
     def read(
-        self, work: Workspace, device: DeviceView, notes: dict[str, Any], result: JobResult
+        self, work: Workspace, device: DeviceView, notes: SavedNotes, result: JobResult
     ) -> Plan | Artifact:
-        return _Build(work, work.get(notes["source"], Artifact), self).read_job(device, notes, result)
-
-    def first_recipe(self) -> Recipe:
-        """The recipe that the options name; for ``auto``, where the search starts."""
-        return Recipe(
-            kind="static" if self.recipe == "auto" else self.recipe,
-            per_channel=self.per_channel,
-            reduce_range=self.recipe != "tensorrt" if self.reduce_range is None else self.reduce_range,
-            calibration_method=self.calibration_method or "minmax",
-            float_layers=tuple(dict.fromkeys(self.exclude_nodes)),
-        )
+        saved = _Notes.model_validate(notes)
+        return _Build(work, work.get(saved.source, Artifact), self).read_job(device, saved, result)
 
 
-def quantize_on_worker(work: Workspace, source: Artifact, step: QuantizeStep) -> Artifact:
+def quantize_on_worker(work: Workspace, source: Artifact, step: QuantizeOptions) -> Artifact:
     """What the step gives on ``local``, for a step that needs an INT8 model on its way."""
     return _Build(work, source, step).on_worker(None)
 
@@ -102,14 +92,13 @@ def quantize_on_worker(work: Workspace, source: Artifact, step: QuantizeStep) ->
 class _Build:
     work: Workspace
     source: Artifact
-    step: QuantizeStep
+    step: QuantizeOptions
 
     def __post_init__(self) -> None:
         _check_source(self.source)
-        self.options = self.step.model_dump(mode="json", exclude={"model", *self.step.unused_check_options()})
+        self.build = self.step.build()
         self._metric_name = _name_of(self.step.metric)
         if isinstance(self.step.metric, str):
-            self.options["metric"] = self.step.metric
             self.step = self.step.model_copy(update={"metric": load_function(self.step.metric)})
 
     def on_worker(self, device: DeviceView | None) -> Artifact:
@@ -119,26 +108,25 @@ class _Build:
         if earlier and self._verdict_holds(earlier):
             return self._reuse(key)
 
-        from airflow_edge_provider.steps.quantize import worker as quantize_worker
+        from airflow_edge_provider.steps.quantize import worker
 
         source, custom_ops = self._source_file(), [self.work.path(blob) for blob in self._libraries]
         if earlier:
             model, kind = self.work.path(earlier.files["model"]), earlier.details["recipe"]["kind"]
-            accuracy = quantize_worker.check(
+            accuracy = worker.check(
                 self.step, source, model, kind, self._data, self.work.folder(), custom_ops
             )
             if self._still_good(earlier, accuracy):
                 return self._reuse_checked(key, earlier, accuracy)
-        trial, details = quantize_worker.build(self.step, source, self._data, self.work.folder(), custom_ops)
+        trial, details = worker.build(self.step, source, self._data, self.work.folder(), custom_ops)
         details |= {"recipe": trial.recipe.to_dict(), "int8_layers": trial.int8_layers}
         self._judge(key, trial.accuracy, details, "the worker")
-        info = device.describe(runtime_for("onnx").name) if device else None
+        info = device.describe(_RUNTIME) if device else None
         return self._record(key, trial.path, trial.accuracy, details, info)
 
     def plan_job(self, device: DeviceView, *, anew: bool = False) -> Plan | Artifact:
-        runtime = runtime_for("onnx")
-        info = device.describe(runtime.name)
-        installed = runtime.installed(info)
+        info = device.describe(_RUNTIME)
+        installed = load_runtime(_RUNTIME).installed(info)
         if not installed.details.get("onnx"):
             raise InputError(
                 f"{info.name} lacks the onnx package, which quantizing needs",
@@ -166,42 +154,40 @@ class _Build:
         return Plan(
             items=[Item(name=_ITEM, runner="ort_quantize:quantize", args=args | settings)],
             files=[blob for blob in files.values() if blob] + self._libraries,
-            notes={
-                "source": self.source.id,
-                "key": key,
-                "data": self._data.sha256,
-                "details": details,
-                "device": info.to_dict(),
-                "reused": earlier is not None,
-            },
+            notes=_Notes(
+                source=self.source.id,
+                key=key,
+                data=self._data.sha256,
+                details=details,
+                device=info,
+                reused=bool(earlier),
+            ),
         )
 
-    def read_job(self, device: DeviceView, notes: dict[str, Any], result: JobResult) -> Plan | Artifact:
+    def read_job(self, device: DeviceView, notes: _Notes, result: JobResult) -> Plan | Artifact:
         from airflow_edge_provider.agent.batches import Batches
         from airflow_edge_provider.analysis.accuracy import compare_outputs
 
         outcome, data = result.require(_ITEM), self._data
-        if data.sha256 != notes["data"]:
+        if data.sha256 != notes.data:
             raise InputError(
                 "the calibration or validation data changed while the job ran",
                 "run the step again; a function must give the same data each time",
             )
         reference, outputs = (
-            data.validation.trim(Batches(outcome.folder / name))
-            for name in (ort_quantize.REFERENCE, ort_quantize.OUTPUTS)
+            data.validation.trim(Batches(outcome.folder / name)) for name in (REFERENCE, OUTPUTS)
         )
         accuracy = compare_outputs(
             reference, outputs, self.step, labels=data.validation.labels, verified=data.verified
         )
-        key, details = notes["key"], notes["details"] | outcome.value
-        if notes["reused"]:
+        key, details = notes.key, notes.details | cast(Details, outcome.value)
+        if notes.reused:
             earlier = recall_artifact(self.work, key)
             if earlier and self._still_good(earlier, accuracy):
                 return self._reuse_checked(key, earlier, accuracy)
             return self.plan_job(device, anew=True)
         self._judge(key, accuracy, details, result.device, searched=False)
-        info = DeviceInfo.model_validate(notes["device"])
-        return self._record(key, outcome.folder / ort_quantize.MODEL, accuracy, details, info)
+        return self._record(key, outcome.folder / MODEL, accuracy, details, notes.device)
 
     @cached_property
     def _data(self) -> QuantizeData:
@@ -233,10 +219,10 @@ class _Build:
             check_labels(data.labels, next(data.trim(outputs)), self.step)
 
     @cached_property
-    def _data_hashes(self) -> list[Any]:
+    def _data_hashes(self) -> list[str | None]:
         return [source and self._hash(source) for source in (self.step.calibration, self.step.validation)]
 
-    def _hash(self, source: str) -> Any:
+    def _hash(self, source: str) -> str:
         """A file is known by its bytes, so that a cache hit needs no numpy."""
         found = locate(self.work, source)
         if isinstance(found, Path) and found.is_file():
@@ -247,17 +233,21 @@ class _Build:
         ).sha256
 
     def _key(self, tools: Any) -> str:
-        options = self.options | {"calibration": None, "validation": None, "metric": self._metric_name}
+        options = self.build["options"] | {
+            "calibration": None,
+            "validation": None,
+            "metric": self._metric_name,
+        }
         if self._libraries:
             options["custom_ops"] = [blob.sha256 for blob in self._libraries]
         return cache_key("quantize", _METHOD_VERSION, self.source.sha256, self._data_hashes, options, tools)
 
     def _verdict_holds(self, earlier: Artifact) -> bool:
-        """A metric is code, which no key covers, so its verdict is never reused. Nor is an older gate's."""
+        """Not where an older gate gave it, or a metric, whose code is in no cache key."""
         return not self.step.metric and earlier.details.get("gate_version") == GATE_VERSION
 
     def _still_good(self, earlier: Artifact, accuracy: Accuracy) -> bool:
-        # With another count, an older release cut the data along the wrong axis, also for calibration.
+        # Another count means that an older release split the data, and calibrated, on the wrong axis.
         same_samples = earlier.accuracy is not None and earlier.accuracy.samples == accuracy.samples
         return same_samples and _acceptable(accuracy)
 
@@ -268,19 +258,16 @@ class _Build:
 
     def _reuse(self, key: str, **fields: Any) -> Artifact:
         log.info("%s is unchanged; its INT8 model comes from the cache", self.source.model)
-        artifact = cached_artifact(self.work, key, self.source, build=self._build(), **fields)
+        artifact = cached_artifact(self.work, key, self.source, build=self.build, **fields)
         assert artifact
         return artifact
 
-    def _build(self) -> dict[str, Any]:
-        return {"step": "quantize", "options": self.options}
-
-    def _choose_recipe(self) -> dict[str, Any]:
+    def _choose_recipe(self) -> Details:
         """The search runs on the worker, once for any number of devices."""
         if self.step.recipe != "auto":
             return {"recipe": self.step.first_recipe().to_dict()}
-        found = self.on_worker(None).details
-        return {name: found[name] for name in _SEARCH_DETAILS if name in found}
+        found = dict(self.on_worker(None).details)
+        return cast(Details, {name: found[name] for name in _SEARCH_DETAILS if name in found})
 
     def _pack(self, data: Dataset) -> Blob:
         from airflow_edge_provider.agent.batches import write_batches
@@ -295,7 +282,7 @@ class _Build:
             raise RejectedError(entry["cause"], entry["remedy"])
 
     def _judge(
-        self, key: str, accuracy: Accuracy, details: dict[str, Any], where: str, searched: bool = True
+        self, key: str, accuracy: Accuracy, details: Details, where: str, searched: bool = True
     ) -> None:
         if _acceptable(accuracy):
             return
@@ -308,9 +295,9 @@ class _Build:
         raise error
 
     def _record(
-        self, key: str, path: Path, accuracy: Accuracy, details: dict[str, Any], device: DeviceInfo | None
+        self, key: str, path: Path, accuracy: Accuracy, details: Details, device: DeviceInfo | None
     ) -> Artifact:
-        runtime, data = runtime_for("onnx"), self._data
+        runtime, data = load_runtime(_RUNTIME), self._data
         calibrated = details["recipe"]["kind"] != "dynamic"
         details = details | {"calibration_samples": len(data.calibration) if calibrated else 0}
         details["gate_version"] = GATE_VERSION
@@ -321,10 +308,10 @@ class _Build:
                 "few weights became INT8, and their scales and the added nodes outweigh the saving"
             )
         if data.held_out:
-            details["held_out"] = data.held_out[:: math.ceil(len(data.held_out) / _MAX_HELD_OUT)]
+            details["held_out"] = data.held_out
         artifact = add_artifact(
             self.work,
-            self.work.add_file(path, runtime.file_name),
+            self.work.add_file(path, MODEL),
             runtime.read_model(path),
             model=self.source.model,
             format="onnx",
@@ -332,7 +319,7 @@ class _Build:
             device=device,
             accuracy=accuracy,
             warnings=warnings,
-            build=self._build(),
+            build=self.build,
             details=details,
         )
         return remember_artifact(self.work, key, artifact)
@@ -343,7 +330,7 @@ def _acceptable(accuracy: Accuracy) -> bool:
 
 
 def _check_source(source: Artifact) -> None:
-    if source.precision in ("int8", "int4"):
+    if is_quantized(source.precision):
         raise InputError(f"{source.model} is already quantized", "give the FP32 model that it was made from")
     if source.precision == "fp16":
         raise InputError(
@@ -374,7 +361,7 @@ def _worker_versions() -> list[str]:
     return versions
 
 
-def _warnings(accuracy: Accuracy, details: dict[str, Any], random_calibration: bool) -> list[str]:
+def _warnings(accuracy: Accuracy, details: Details, random_calibration: bool) -> list[str]:
     found = list(accuracy.warnings)
     if accuracy.verified and random_calibration:
         found.append("calibrated on random data; give calibration for a more accurate model")
@@ -388,7 +375,7 @@ def _warnings(accuracy: Accuracy, details: dict[str, Any], random_calibration: b
 
 
 def _rejection(
-    source: Artifact, accuracy: Accuracy, details: dict[str, Any], where: str, searched: bool
+    source: Artifact, accuracy: Accuracy, details: Details, where: str, searched: bool
 ) -> RejectedError:
     recipe, figures = Recipe.from_dict(details["recipe"]), describe_accuracy(accuracy)
     model, reasons = source.model, "; ".join(accuracy.reasons)

@@ -9,7 +9,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import onnxruntime
 
@@ -40,11 +39,10 @@ class Trial:
     accuracy: Accuracy
     speedup: float | None = None
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> dict[str, object]:
         figures = ("top1_agreement", "cosine", "relative_error", "score", "samples", "passed")
         return {
-            **self.recipe.to_dict(),
-            "float_layers": len(self.recipe.float_layers),
+            **self.recipe.summary(),
             **{key: value for key, value in self.accuracy.to_dict().items() if key in figures},
             "speedup": self.speedup,
         }

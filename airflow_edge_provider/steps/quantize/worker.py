@@ -3,41 +3,27 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.build import Quantizer
-from airflow_edge_provider.agent.task import WorkError
 from airflow_edge_provider.engine.locks import worker_lock
-from airflow_edge_provider.jobs import Problem
-from airflow_edge_provider.records import Accuracy
+from airflow_edge_provider.errors import agent_errors
+from airflow_edge_provider.records import Accuracy, Details
 from airflow_edge_provider.steps.quantize.data import QuantizeData
+from airflow_edge_provider.steps.quantize.options import QuantizeOptions
 from airflow_edge_provider.steps.quantize.search import Search, suitable_kinds
 from airflow_edge_provider.steps.quantize.trials import Bench, Trial
-
-if TYPE_CHECKING:
-    from airflow_edge_provider.steps.quantize.step import QuantizeStep
 
 _OTHER_SETTINGS = {"calibration_method": "mse", "reduce_range": False}
 
 
-@contextmanager
-def _on_worker() -> Iterator[None]:
-    with worker_lock():
-        try:
-            yield
-        except WorkError as error:
-            raise Problem.model_validate(error.problem).error("the worker") from error
-
-
 def build(
-    step: QuantizeStep, source: Path, data: QuantizeData, scratch: Path, custom_ops: Sequence[Path]
-) -> tuple[Trial, dict[str, Any]]:
+    step: QuantizeOptions, source: Path, data: QuantizeData, scratch: Path, custom_ops: Sequence[Path]
+) -> tuple[Trial, Details]:
     """The best candidate, which may have failed the gate, and what the record says of the search."""
-    with _on_worker():
+    with worker_lock(), agent_errors():
         started = time.monotonic()
         searching = step.recipe == "auto" and data.verified  # on random data there is nothing to search for
         settings = {name: value for name, value in _OTHER_SETTINGS.items() if getattr(step, name) is None}
@@ -63,7 +49,7 @@ def build(
 
 
 def check(
-    step: QuantizeStep,
+    step: QuantizeOptions,
     source: Path,
     model: Path,
     kind: str,
@@ -71,5 +57,5 @@ def check(
     scratch: Path,
     custom_ops: Sequence[Path],
 ) -> Accuracy:
-    with _on_worker():
+    with worker_lock(), agent_errors():
         return Bench(source, data.validation, step, data.verified, scratch, custom_ops).check(model, kind)

@@ -3,25 +3,20 @@
 from __future__ import annotations
 
 import logging
-import math
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
 
 from airflow_edge_provider.engine.locks import worker_lock
 from airflow_edge_provider.engine.workspace import Workspace, cache_key
 from airflow_edge_provider.errors import InputError
-from airflow_edge_provider.records import Artifact, Blob
+from airflow_edge_provider.records import Artifact, Blob, is_quantized
 from airflow_edge_provider.runtimes.tensorrt import calibration
 from airflow_edge_provider.runtimes.tensorrt.commands import strongly_typed
 from airflow_edge_provider.runtimes.tensorrt.installs import CURRENT_PARSER, Target, Version
 from airflow_edge_provider.steps.quantize.step import QuantizeStep, quantize_on_worker
-
-if TYPE_CHECKING:
-    from airflow_edge_provider.steps.tensorrt.step import TensorrtStep
+from airflow_edge_provider.steps.tensorrt.options import TensorrtOptions
 
 log = logging.getLogger(__name__)
 
-_MAX_HELD_OUT = 256  # the record travels through XCom
 # By compute capability. On these GPUs TensorRT only warns, and computes in a wider type.
 _WITHOUT_INT8 = {"5.0", "5.2", "5.3", "6.0", "6.2"}
 _WITHOUT_FP16 = {"5.0", "5.2", "6.1"}
@@ -37,11 +32,14 @@ class Prepared:
     rewrites: list[str] = field(default_factory=list)  # of the graph, for an old parser
 
 
-def check_precision(step: TensorrtStep, source: Artifact) -> None:
+def check_precision(step: TensorrtOptions, source: Artifact) -> None:
     """The refusals that need no device."""
     quantized = source.precision == "int8"
-    if source.precision == "int4" and step.precision == "int8":
-        raise InputError(f"{source.model} has 4-bit weights, but precision is int8", "give the FP32 model")
+    if step.precision == "int8" and is_quantized(source.precision) and not quantized:
+        bits = source.precision.removeprefix("int")
+        raise InputError(
+            f"{source.model} has {bits}-bit weights, but precision is int8", "give the FP32 model"
+        )
     if step.precision != "int8":
         if step.calibration_cache:
             raise InputError(
@@ -64,7 +62,7 @@ def check_precision(step: TensorrtStep, source: Artifact) -> None:
         )
 
 
-def prepare(work: Workspace, step: TensorrtStep, source: Artifact, target: Target) -> Prepared:
+def prepare(work: Workspace, step: TensorrtOptions, source: Artifact, target: Target) -> Prepared:
     gpu = f"{target.gpu or 'the GPU'} (compute capability {target.compute_capability})"
     if step.precision == "int8" and target.compute_capability in _WITHOUT_INT8:
         raise InputError(f"{gpu} has no INT8, so the engine would not compute in it", "set precision to fp16")
@@ -80,12 +78,18 @@ def prepare(work: Workspace, step: TensorrtStep, source: Artifact, target: Targe
     )
 
 
-def _in_precision(work: Workspace, step: TensorrtStep, source: Artifact, version: Version) -> Prepared:
+def _in_precision(work: Workspace, step: TensorrtOptions, source: Artifact, version: Version) -> Prepared:
     if step.precision != "int8":
         if step.precision == "fp16" and source.precision == "fp32" and strongly_typed(version):
             import onnxruntime
 
             return Prepared(source, converter=f"onnxruntime {onnxruntime.__version__}")
+        if is_quantized(source.precision) and strongly_typed(version):
+            warning = (
+                f"precision has no effect on an {source.precision} model in TensorRT {version[0]}: "
+                "the engine computes in the model's own float type"
+            )
+            return Prepared(source, warnings=[warning])
         return Prepared(source)
     # Before 11 the DLA takes no Q/DQ layer: all of them would fall back to the GPU.
     needs_cache = step.dla_core is not None and not strongly_typed(version)
@@ -172,8 +176,9 @@ def _calibrated(work: Workspace, quantize: QuantizeStep, source: Artifact, versi
         with worker_lock():
             scales = activation_scales(work.path(source.files["model"]), samples.batches(1))
         work.remember(key, scales)
-    held_out = data.held_out and data.held_out[:: math.ceil(len(data.held_out) / _MAX_HELD_OUT)]
-    return Prepared(source, _cache_file(work, scales, version), warnings=data.warnings, held_out=held_out)
+    return Prepared(
+        source, _cache_file(work, scales, version), warnings=data.warnings, held_out=data.held_out
+    )
 
 
 def _cache_file(work: Workspace, scales: dict[str, float], version: Version) -> Blob:

@@ -3,27 +3,37 @@
 from __future__ import annotations
 
 import math
-import shlex
 import shutil
-from typing import Annotated, Any, Literal
+from functools import partial
+from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
-
-from airflow_edge_provider.agent.drivers.tensorrt.driver import ENGINE, LAYER_INFO, LOG
+from airflow_edge_provider.agent.drivers.tensorrt.driver import ENGINE, LAYER_INFO, LOG, BuildArgs
 from airflow_edge_provider.analysis.gate import GATE_VERSION, AccuracyOptions
 from airflow_edge_provider.data.axes import Hints, hints_for
-from airflow_edge_provider.data.options import DataOptions
-from airflow_edge_provider.engine.step import DeviceView, ModelRef, Plan, Source, Step
+from airflow_edge_provider.engine.step import DeviceView, Plan, SavedNotes, Step
 from airflow_edge_provider.engine.workspace import Workspace, cache_key
 from airflow_edge_provider.errors import InputError, JobError
 from airflow_edge_provider.jobs import Item, JobResult, Outcome
-from airflow_edge_provider.records import Accuracy, Artifact, Blob, DeviceInfo, Shapes, TensorSpec, Value
-from airflow_edge_provider.runtimes.base import ModelFacts
+from airflow_edge_provider.records import (
+    AS_WRITTEN,
+    Accuracy,
+    Artifact,
+    Blob,
+    Build,
+    Details,
+    DeviceInfo,
+    ModelFacts,
+    Shapes,
+    TensorSpec,
+    Value,
+)
+from airflow_edge_provider.runtimes.base import load_runtime
 from airflow_edge_provider.runtimes.tensorrt import commands, layers
 from airflow_edge_provider.runtimes.tensorrt.installs import Install, Version, choose
-from airflow_edge_provider.runtimes.tensorrt.runtime import PLUGIN_FOLDER, RUNTIME
-from airflow_edge_provider.runtimes.tensorrt.shapes import Ranges, build_ranges, by_input, engine_specs
+from airflow_edge_provider.runtimes.tensorrt.runtime import PLUGIN_FOLDER
+from airflow_edge_provider.runtimes.tensorrt.shapes import Ranges, build_ranges, engine_specs
 from airflow_edge_provider.steps.artifacts import add_artifact, cached_artifact, remember_artifact, resolve
+from airflow_edge_provider.steps.build_options import record_build
 from airflow_edge_provider.steps.datasets import data_name, load_dataset
 from airflow_edge_provider.steps.measure.invoke import rejection_of
 from airflow_edge_provider.steps.measure.subjects import UNVERIFIED
@@ -33,13 +43,21 @@ from airflow_edge_provider.steps.tensorrt.check import (
     first_shapes,
     judge_random,
 )
+from airflow_edge_provider.steps.tensorrt.options import TensorrtOptions
 from airflow_edge_provider.steps.tensorrt.precision import Prepared, check_precision, graph_file, prepare
 
 _TYPES = ("float32", "float16", "int64", "int32", "int8", "uint8", "bool")
 
 
-def _as_arguments(value: Any) -> Any:
-    return shlex.split(value) if isinstance(value, str) else value
+class _EngineFields(Value):
+    """The fields of the engine's record that are known before it is built."""
+
+    parents: list[str]
+    device: DeviceInfo
+    warnings: list[str]
+    build: Annotated[Build, AS_WRITTEN]
+    files: dict[str, Blob]
+    details: Annotated[Details, AS_WRITTEN]
 
 
 class _Build(Value):
@@ -52,13 +70,19 @@ class _Build(Value):
     check_shapes: Shapes  # of the first batch that the check runs
     facts: ModelFacts
     plugins: list[Blob]
-    fields: dict[str, Any]  # of the engine's record
+    fields: _EngineFields
     check_samples: list[int] = []  # of the calibration data, where the check runs on that
     check_warnings: list[str] = []
 
 
+class _Notes(Value):
+    build: _Build
+    engine: str | None = None  # its record's id, in the second job, which checks it
+    check: SavedNotes = {}
+
+
 class _CheckData(Value):
-    """What the engine is checked on: random values, unless it has a hash."""
+    """What the engine is checked on. Random values have no hash."""
 
     sha256: str | None = None
     shapes: Shapes = {}
@@ -66,40 +90,12 @@ class _CheckData(Value):
     warnings: list[str] = []
 
 
-class TensorrtStep(Step, DataOptions, AccuracyOptions):
+class TensorrtStep(TensorrtOptions, Step):
     """Build a TensorRT engine from an ONNX model, on the device that will run it."""
-
-    model: ModelRef = Field(description="The ONNX model: a path, a URL, a record id or a task's output.")
-    precision: Literal["fp32", "fp16", "int8"] = Field("fp16", description="fp32, fp16 or int8.")
-    calibration: Source | None = Field(
-        None, description="Samples for INT8 scales; without validation, also for the check."
-    )
-    calibration_cache: Source | None = Field(
-        None, description="A TensorRT calibration cache with the INT8 scales. Not for TensorRT 11."
-    )
-    validation: Source | None = Field(
-        None,
-        description="Samples for the check against the ONNX model. Default: from calibration, or random.",
-    )
-    shapes: Annotated[Ranges, BeforeValidator(by_input)] = Field(
-        {}, description="For each dynamic input: one shape, or its min, opt and max."
-    )
-    workspace_mb: PositiveInt | None = Field(None, description="Most scratch memory for one layer, in MiB.")
-    dla_core: NonNegativeInt | None = Field(None, description="Build for this DLA core of a Jetson.")
-    gpu_fallback: bool = Field(True, description="Run layers that the DLA lacks on the GPU.")
-    plugins: list[Source] = Field([], description="Plugin libraries, built for the device, to send there.")
-    tensorrt_version: str | None = Field(None, description="Which TensorRT install to use, such as 10.3.")
-    trtexec_args: Annotated[list[str], BeforeValidator(_as_arguments)] = Field(
-        [], description="Further trtexec flags for the build, such as --builderOptimizationLevel=4."
-    )
 
     @property
     def works_in_plan(self) -> bool:
         return self.precision == "int8" and self.calibration is not None
-
-    @property
-    def gate(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in AccuracyOptions.model_fields}
 
     def plan(self, work: Workspace, device: DeviceView) -> Plan | Value:
         source = resolve(work, self.model, ["onnx"])
@@ -107,8 +103,8 @@ class TensorrtStep(Step, DataOptions, AccuracyOptions):
         commands.check_extra(self.trtexec_args)
         ranges = build_ranges(source.input_specs, self.shapes)
         inputs, outputs = engine_specs(source.input_specs, source.output_specs, ranges)
-        info = device.describe(RUNTIME.name)
-        RUNTIME.installed(info)
+        info = device.describe("tensorrt")
+        load_runtime("tensorrt").installed(info)
         install = choose(info, self.tensorrt_version)
         _check_tensors(inputs, outputs, install.version)
         flags = commands.build_flags(
@@ -154,16 +150,16 @@ class TensorrtStep(Step, DataOptions, AccuracyOptions):
             plugins=plugins,
             fields=self._fields(work, prepared, plugins, ranges, install, info, flags),
         )
-        lineage: dict[str, Any] = {"model": source.model, "parents": [prepared.model.id], "device": info}
-        if build.checked_key and (checked := cached_artifact(work, build.checked_key, **lineage)):
+        reuse = partial(cached_artifact, work, model=source.model, parents=[prepared.model.id], device=info)
+        if build.checked_key and (checked := reuse(build.checked_key)):
             return checked
-        if engine := cached_artifact(work, key, **lineage):
+        if engine := reuse(key):
             engine = engine.model_copy(update={"details": engine.details | build.facts.details})
             return self._check(work, device, build, engine)
         files = [("--onnx", graph_file(work, prepared, install.version))]
         files += [("--calib", prepared.cache)] if prepared.cache else []
         files += [(commands.plugin_flag(install.version), plugin) for plugin in plugins]
-        args = {
+        args: BuildArgs = {
             "trtexec": install.path,
             "version": install.target.version,
             "flags": flags,
@@ -171,21 +167,20 @@ class TensorrtStep(Step, DataOptions, AccuracyOptions):
             "timing_cache": f"tensorrt-timing-{cache_key(install.target.to_dict())[:16]}",
         }
         return Plan(
-            items=[Item(name="build", runner="tensorrt_driver:build", args=args)],
+            items=[Item(name="build", runner="tensorrt_driver:build", args=dict(args))],
             files=[blob for _, blob in files],
-            notes={"build": build.to_dict()},
+            notes=_Notes(build=build),
         )
 
-    def read(
-        self, work: Workspace, device: DeviceView, notes: dict[str, Any], result: JobResult
-    ) -> Plan | Value:
-        build = _Build.model_validate(notes["build"])
-        if "engine" not in notes:
+    def read(self, work: Workspace, device: DeviceView, notes: SavedNotes, result: JobResult) -> Plan | Value:
+        saved = _Notes.model_validate(notes)
+        build = saved.build
+        if saved.engine is None:
             engine = self._read_engine(work, build, result.require("build"))
             return self._check(work, device, build, remember_artifact(work, build.key, engine))
-        engine = work.get(notes["engine"], Artifact)
+        engine = work.get(saved.engine, Artifact)
         try:
-            invocation = self._invoke(build, engine).record(work, notes["check"], result)
+            invocation = self._invoke(build, engine).record(work, saved.check, result)
         except (InputError, JobError) as error:
             return self._unchecked(work, engine, error)
         if rejection := rejection_of(invocation):
@@ -218,7 +213,7 @@ class TensorrtStep(Step, DataOptions, AccuracyOptions):
         source: Artifact,
         prepared: Prepared,
     ) -> _CheckData:
-        """Calibration samples, at best those that did not shape the scales; or else random values."""
+        """Without validation data: held-out calibration samples, any calibration samples, or random ones."""
         random = _CheckData(shapes={name: span.opt for name, span in ranges.items()})
         # The quantizer may have found that this data proves nothing.
         if not self.calibration or (prepared.model.id != source.id and not prepared.model.verified):
@@ -243,36 +238,37 @@ class TensorrtStep(Step, DataOptions, AccuracyOptions):
         install: Install,
         info: DeviceInfo,
         flags: list[str],
-    ) -> dict[str, Any]:
+    ) -> _EngineFields:
         shapes = {name: span.model_dump() for name, span in ranges.items()}
-        # The store's copies are named, since the user's files may change.
-        # The version is left out: a rebuild is wanted when that very version is gone.
-        options = {
-            **self.model_dump(
-                include={"precision", "workspace_mb", "dla_core", "gpu_fallback", "trtexec_args"}
-            ),
-            **self.model_dump(include={"batch_axes"}, exclude_defaults=True),
-            "shapes": shapes,
-            "calibration_cache": work.uri(prepared.cache) if prepared.cache else None,
+        build = record_build(
+            "tensorrt",
+            self,
+            # A rebuild is wanted when the version is gone, and is checked with the limits of its night.
+            ("tensorrt_version", "validation", *AccuracyOptions.model_fields),
+            shapes=shapes,
+            # The store's copies are named, since the user's files may change.
+            calibration_cache=work.uri(prepared.cache) if prepared.cache else None,
+            plugins=[work.uri(plugin) for plugin in plugins],
             # For a later version that reads no cache.
-            "calibration": data_name(self.calibration) if prepared.cache and self.calibration else None,
-            "plugins": [work.uri(plugin) for plugin in plugins],
-        }
+            calibration=data_name(self.calibration) if prepared.cache and self.calibration else None,
+        )
         files = {f"plugin_{index}": plugin for index, plugin in enumerate(plugins)}
-        return {
-            "parents": [prepared.model.id],
-            "device": info,
-            "warnings": prepared.warnings,
-            "build": {"step": "tensorrt", "options": options},
-            "files": files | ({"calibration_cache": prepared.cache} if prepared.cache else {}),
-            "details": {
-                "built_for": install.target.to_dict(),
-                "shapes": shapes,
-                "flags": flags,
-                "fp16_converter": prepared.converter,
-                **({"held_out": prepared.held_out} if prepared.held_out else {}),
-            },
+        details: Details = {
+            "built_for": install.target.to_dict(),
+            "shapes": shapes,
+            "flags": flags,
+            "fp16_converter": prepared.converter,
         }
+        if prepared.held_out:
+            details["held_out"] = prepared.held_out
+        return _EngineFields(
+            parents=[prepared.model.id],
+            device=info,
+            warnings=prepared.warnings,
+            build=build,
+            files=files | ({"calibration_cache": prepared.cache} if prepared.cache else {}),
+            details=details,
+        )
 
     def _read_engine(self, work: Workspace, build: _Build, outcome: Outcome) -> Artifact:
         folder, fields = outcome.folder, build.fields
@@ -285,19 +281,19 @@ class TensorrtStep(Step, DataOptions, AccuracyOptions):
             shutil.copyfile(work.path(blob), folder / name)
         text = (folder / LAYER_INFO).read_text(errors="replace") if (folder / LAYER_INFO).exists() else ""
         units = layers.count_units(layers.placed_layers(layers.parse_layer_info(text), None))
-        warnings = list(fields["warnings"])
+        warnings = list(fields.warnings)
         if not units:  # older Jetsons also list the placement in the log
             listed = layers.parse_placement((folder / LOG).read_text(errors="replace"))
             units = {unit: len(names) for unit, names in listed.items() if names}
         if self.dla_core is not None and units and "DLA" not in units:
             warnings.append("no layer runs on the DLA: all of them fell back to the GPU")
-        fields = fields | {
+        values = dict(fields) | {
             "warnings": warnings,
-            "files": fields["files"] | {"log": work.add_file(folder / LOG, LOG)},
-            "details": fields["details"] | outcome.value | {"layers_by_compute_unit": units or None},
+            "files": fields.files | {"log": work.add_file(folder / LOG, LOG)},
+            "details": {**fields.details, **outcome.value, "layers_by_compute_unit": units or None},
         }
         blob = work.add_file(folder / ENGINE, ENGINE, companions)
-        return add_artifact(work, blob, build.facts, model=build.source.model, format="tensorrt", **fields)
+        return add_artifact(work, blob, build.facts, model=build.source.model, format="tensorrt", **values)
 
     def _check(self, work: Workspace, device: DeviceView, build: _Build, engine: Artifact) -> Plan | Value:
         engine = work.keep(_with_accuracy(engine, None))
@@ -305,8 +301,8 @@ class TensorrtStep(Step, DataOptions, AccuracyOptions):
             plan = self._invoke(build, engine).plan(work, device)
         except InputError as error:
             return self._unchecked(work, engine, error)
-        notes = {"build": build.to_dict(), "engine": engine.id, "check": plan.notes}
-        return plan.model_copy(update={"notes": notes})
+        notes = _Notes(build=build, engine=engine.id, check=plan.notes)
+        return Plan(items=plan.items, files=plan.files, notes=notes)
 
     def _unchecked(self, work: Workspace, engine: Artifact, error: InputError | JobError) -> Artifact:
         """ONNX Runtime lacks a plugin's operators, and random values break some models."""
@@ -363,7 +359,7 @@ def _with_accuracy(engine: Artifact, accuracy: Accuracy | None) -> Artifact:
 
 
 def _unquantized(work: Workspace, model: Artifact) -> Artifact:
-    """Agreeing with its own Q/DQ model would say nothing about an engine's scales."""
+    """The reference for the check: a Q/DQ model has the engine's scales, so it cannot show bad ones."""
     parent = work.find(model.parents[0]) if model.build.get("step") == "quantize" else None
     return parent if isinstance(parent, Artifact) else model
 

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import logging
-import random
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
-
-from pydantic import Field
+from typing import TYPE_CHECKING, ClassVar
 
 from airflow_edge_provider import __version__
 from airflow_edge_provider.analysis.gate import (
@@ -18,16 +15,18 @@ from airflow_edge_provider.analysis.gate import (
     describe_accuracy,
 )
 from airflow_edge_provider.data.axes import Hints, hints_for
-from airflow_edge_provider.data.options import DataOptions
 from airflow_edge_provider.engine.locks import worker_lock
-from airflow_edge_provider.engine.step import DeviceView, ModelRef, Source, Step
+from airflow_edge_provider.engine.step import DeviceView, Step
 from airflow_edge_provider.engine.workspace import Workspace, cache_key
 from airflow_edge_provider.errors import InputError, JobError, RejectedError
-from airflow_edge_provider.records import Accuracy, Artifact, Shapes, TensorSpec
-from airflow_edge_provider.runtimes import runtime_for
+from airflow_edge_provider.records import Accuracy, Artifact, Details, TensorSpec
+from airflow_edge_provider.runtimes import catalog
+from airflow_edge_provider.runtimes.base import load_runtime
 from airflow_edge_provider.steps.artifacts import add_artifact, cached_artifact, remember_artifact, resolve
-from airflow_edge_provider.steps.datasets import data_name, load_dataset
+from airflow_edge_provider.steps.datasets import load_dataset
+from airflow_edge_provider.steps.held_out import hold_out, quarter
 from airflow_edge_provider.steps.tflite.converter import REQUIREMENTS, Converter
+from airflow_edge_provider.steps.tflite.options import TfliteOptions
 
 if TYPE_CHECKING:
     from airflow_edge_provider.data.dataset import Dataset
@@ -35,8 +34,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 RANDOM_SAMPLES = 4
-# Of the calibration data, where there is no validation data.
-HELD_OUT_SHARE, MIN_HELD_OUT, MAX_HELD_OUT = 0.25, 8, 256
 # In the order in which they are tried, each with what its user must know.
 INT8_RECIPES = {
     "full": None,
@@ -45,23 +42,10 @@ INT8_RECIPES = {
 }
 
 
-class TfliteStep(Step, DataOptions, AccuracyOptions):
+class TfliteStep(TfliteOptions, Step):
     """Convert an ONNX model to TFLite, and check it in LiteRT against ONNX Runtime."""
 
     uses_device: ClassVar[bool] = False
-
-    model: ModelRef = Field(description="The ONNX model: a path, a URL, a record id or latest.")
-    precision: Literal["fp32", "fp16", "int8"] = Field("fp16", description="fp16, fp32 or int8.")
-    calibration: Source | None = Field(None, description="Samples that set the ranges for int8.")
-    validation: Source | None = Field(
-        None, description="Samples for the accuracy check. Default: from calibration, or else random."
-    )
-    shapes: Shapes = Field(
-        {}, description="Sizes for dynamic inputs. Default: those of the data, at batch 1."
-    )
-    python: Source | None = Field(
-        None, description="The interpreter of an environment with onnx2tf. Default: one made on first use."
-    )
 
     def plan(self, work: Workspace, device: DeviceView) -> Artifact:
         from airflow_edge_provider.onnx_graph.graph import load_graph
@@ -75,9 +59,8 @@ class TfliteStep(Step, DataOptions, AccuracyOptions):
         held_out: list[int] = []
         if self.precision == "int8" and self.calibration:
             calibration = load_dataset(work, self.calibration, specs, hints=hints)
-            if not self.validation and (held_out := _hold_out(len(calibration))):
-                checked_on = calibration.subset(held_out)
-                calibration = calibration.subset(sorted(set(range(len(calibration))) - set(held_out)))
+            if not self.validation and (chosen := quarter(len(calibration))):
+                calibration, checked_on, held_out = hold_out(calibration, chosen)
 
         # The default environment is pinned, so a cached result needs no environment at all.
         folder = work.folder()
@@ -95,11 +78,8 @@ class TfliteStep(Step, DataOptions, AccuracyOptions):
             hints.axes,
             GATE_VERSION,
         )
-        options = self.model_dump(mode="json", exclude={"model"}, exclude_defaults=True)
-        options |= {key: data_name(options[key]) for key in options.keys() & {"calibration", "validation"}}
-        build = {"step": "tflite", "options": options | {"precision": self.precision}}
         # A metric is code, whose changes no key can see.
-        if not self.metric and (cached := cached_artifact(work, key, source, build=build)):
+        if not self.metric and (cached := cached_artifact(work, key, source, build=self.build())):
             return cached
         onnx_file = work.path(source.files["model"])
         load_graph(onnx_file)  # refuses an .ort file, which only ONNX Runtime reads
@@ -111,16 +91,17 @@ class TfliteStep(Step, DataOptions, AccuracyOptions):
             )
         if held_out:
             details["held_out"] = held_out
-        runtime = runtime_for("tflite")
-        facts = runtime.read_model(path)
+        facts = load_runtime("litert").read_model(path)
         wanted = {spec.name: spec.dtype for spec in (*specs, *source.output_specs)}
         in_file = (*facts.input_specs, *facts.output_specs)
         details["mapping"]["dtypes"] = {
             spec.name: spec.dtype for spec in in_file if spec.dtype != wanted[spec.name]
         }
+        warnings = self._warnings(details) + checked_on.warnings
+        warnings += (calibration.warnings if calibration else []) + accuracy.warnings
         artifact = add_artifact(
             work,
-            work.add_file(path, runtime.file_name),
+            work.add_file(path, catalog.formats()["tflite"].file_name),
             facts,
             model=source.model,
             format="tflite",
@@ -131,19 +112,10 @@ class TfliteStep(Step, DataOptions, AccuracyOptions):
                 spec.model_copy(update={"dtype": wanted[spec.name]}) for spec in facts.output_specs
             ],
             accuracy=accuracy,
-            build=build,
+            build=self.build(),
             details=details | {"tools": versions, "batch_axes": hints.axes},
             files={"log": work.add_file(converter.log, "converter.log")},
-            warnings=list(
-                dict.fromkeys(
-                    [
-                        *self._warnings(details),
-                        *checked_on.warnings,
-                        *(calibration.warnings if calibration else []),
-                        *accuracy.warnings,
-                    ]
-                )
-            ),
+            warnings=list(dict.fromkeys(warnings)),
         )
         return artifact if self.metric else remember_artifact(work, key, artifact)
 
@@ -181,7 +153,7 @@ class TfliteStep(Step, DataOptions, AccuracyOptions):
         specs: list[TensorSpec],
         data: Dataset,
         calibration: Dataset | None,
-    ) -> tuple[Path, Accuracy, dict[str, Any]]:
+    ) -> tuple[Path, Accuracy, Details]:
         from airflow_edge_provider.agent.batches import Batches, write_batches
         from airflow_edge_provider.analysis.accuracy import compare_outputs
         from airflow_edge_provider.runtimes.onnxruntime.session import run_batches
@@ -206,7 +178,7 @@ class TfliteStep(Step, DataOptions, AccuracyOptions):
         path = float32 = folder / "fp32.tflite"
         shapes = {spec.name: spec.shape for spec in specs}
         transposed = converter.call("to_float32", onnx_file, shapes, samples, expected, float32)
-        details: dict[str, Any] = {"mapping": {"transposed_outputs": transposed}}
+        details: Details = {"mapping": {"transposed_outputs": transposed}}
         if calibration:
             write_batches(folder / "calibration.npz", calibration.batches())
             path, accuracy, details["recipe"] = _quantize(
@@ -231,7 +203,7 @@ class TfliteStep(Step, DataOptions, AccuracyOptions):
             )
         return path, accuracy, details
 
-    def _warnings(self, details: dict[str, Any]) -> list[str]:
+    def _warnings(self, details: Details) -> list[str]:
         warnings = []
         if limit := INT8_RECIPES.get(details.get("recipe", "")):
             warnings.append(f"full int8 did not pass, so {limit}")
@@ -258,8 +230,3 @@ def _quantize(
     if built is None:
         raise InputError(f"no int8 recipe works on this model: {errors[-1].cause}", "use fp16")
     return built
-
-
-def _hold_out(samples: int) -> list[int]:
-    count = min(int(samples * HELD_OUT_SHARE), MAX_HELD_OUT)
-    return sorted(random.Random(0).sample(range(samples), count)) if count >= MIN_HELD_OUT else []

@@ -35,7 +35,7 @@ def versions() -> dict[str, str | None]:
 
 def to_float32(
     source: str, shapes: dict[str, list[int]], samples: str, expected: str, target: str
-) -> dict[str, Any]:
+) -> dict[str, list[int]]:
     """Write a float32 file with the ONNX model's names, order and layout.
 
     ``samples`` and ``expected`` hold inputs and ONNX Runtime's outputs for them. Returns the outputs
@@ -186,19 +186,8 @@ def _rename(graph: Any, aliases: dict[str, str]) -> None:
 
 def _run_onnx2tf(staged: Path, inputs: list[str], folder: Path) -> Path:
     log = folder.with_suffix(".log")
-    command = [
-        sys.executable,
-        "-m",
-        "onnx2tf",
-        "-i",
-        str(staged),
-        "-o",
-        str(folder),
-        "-v",
-        "warn",
-        "-kat",
-        *inputs,
-    ]
+    command = [sys.executable, "-m", "onnx2tf", "-i", str(staged), "-o", str(folder)]
+    command += ["-v", "warn", "-kat", *inputs]
     with open(log, "wb") as stream:
         code = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=stream, stderr=stream).returncode
     if code < 0:

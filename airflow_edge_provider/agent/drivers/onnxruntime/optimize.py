@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any, Sequence
+from typing import Sequence
 
 from ...task import Task
-from .driver import CPU, load_error, register_custom_ops
+from .driver import CPU, OrtSubject, load_error, register_custom_ops
 
 MODEL_FILE = "model.onnx"
 WEIGHTS_FILE = "model.onnx.data"
 
 
-def optimize(task: Task, args: dict[str, Any]) -> dict[str, Any]:
+class OptimizeArgs(OrtSubject):
+    pruned: str  # the model without its dead nodes
+    level: str
+    external_weights: bool
+
+
+def optimize(task: Task, args: OptimizeArgs) -> dict[str, object]:
     """A runner: save the graph, then run the source and the result here, where the result belongs."""
     subject = task.resolve(args)
     result = str(task.out / MODEL_FILE)

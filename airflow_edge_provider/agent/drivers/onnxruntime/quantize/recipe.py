@@ -15,8 +15,11 @@ class Recipe:
     calibration_method: str = "minmax"
     float_layers: tuple[str, ...] = ()
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         return {**asdict(self), "float_layers": list(self.float_layers)}
+
+    def summary(self) -> dict[str, object]:
+        return {**asdict(self), "float_layers": len(self.float_layers)}
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Recipe:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Iterable, Iterator, Sequence, TypedDict
 
 from ....task import Task, WorkError
-from .. import driver as onnxruntime_driver
+from ..driver import SessionArgs, run_batches, runnable
 from .recipe import Recipe
 
 if TYPE_CHECKING:
@@ -15,11 +15,20 @@ if TYPE_CHECKING:
 MODEL, REFERENCE, OUTPUTS = "model.onnx", "reference.npz", "outputs.npz"
 
 
-def quantize(task: Task, args: dict[str, Any]) -> dict[str, Any]:
+class QuantizeArgs(TypedDict):
+    model: str
+    built: str | None
+    calibration: str | None
+    validation: str
+    recipe: dict[str, Any]  # Recipe.to_dict
+    custom_ops: list[str]  # absent from jobs of the first release
+
+
+def quantize(task: Task, args: QuantizeArgs) -> dict[str, int]:
     """With ``built``, an earlier result is only run again. A build has its own process, to free memory."""
-    source, validation = (str(task.file(args[key])) for key in ("model", "validation"))
+    source, validation = str(task.file(args["model"])), str(task.file(args["validation"]))
     custom_ops = [str(task.file(ref)) for ref in args.get("custom_ops", [])]
-    value: dict[str, Any] = {}
+    value: dict[str, int] = {}
     if args["built"]:
         model = str(task.file(args["built"]))
     else:
@@ -39,7 +48,7 @@ def quantize(task: Task, args: dict[str, Any]) -> dict[str, Any]:
 
 def build(
     source: str, calibration: str | None, values: dict[str, Any], path: str, custom_ops: list[str]
-) -> dict[str, Any]:
+) -> dict[str, int]:
     from ....batches import Batches
     from .build import Quantizer
 
@@ -60,9 +69,9 @@ def run_model(
     model: Path, kind: str | None, batches: Iterable[Feed], custom_ops: Sequence[Path] = ()
 ) -> Iterator[Feed]:
     """The outputs of a model that this kind of recipe built, or with ``None`` of the float model."""
-    run = _simulate if kind == "tensorrt" else onnxruntime_driver.run_batches
+    run = _simulate if kind == "tensorrt" else run_batches
     try:
-        yield from run({"model": str(model), "custom_ops": custom_ops}, batches)
+        yield from run({"model": str(model), "custom_ops": list(map(str, custom_ops))}, batches)
     except WorkError as error:
         if kind is None:
             raise
@@ -71,7 +80,7 @@ def run_model(
         ) from error
 
 
-def _simulate(subject: dict[str, Any], batches: Iterable[Feed]) -> Iterator[Feed]:
+def _simulate(subject: SessionArgs, batches: Iterable[Feed]) -> Iterator[Feed]:
     """Round as the Q/DQ nodes say, and compute in float: the CPU's INT8 kernels have flaws a GPU lacks."""
     import onnxruntime
 
@@ -79,7 +88,7 @@ def _simulate(subject: dict[str, Any], batches: Iterable[Feed]) -> Iterator[Feed
 
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.disable_quant_qdq", "1")
-    session = open_session(Path(subject["model"]), options, subject["custom_ops"])
+    session = open_session(Path(subject["model"]), options, list(map(Path, subject["custom_ops"])))
     names = [output.name for output in session.get_outputs()]
     for batch in batches:
-        yield dict(zip(names, session.run(None, onnxruntime_driver.runnable(batch))))
+        yield dict(zip(names, session.run(None, runnable(batch))))

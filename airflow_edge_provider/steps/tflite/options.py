@@ -1,0 +1,34 @@
+"""The options of the TFLite step."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from pydantic import Field
+
+from airflow_edge_provider.analysis.gate import AccuracyOptions
+from airflow_edge_provider.data.options import DataOptions
+from airflow_edge_provider.engine.step import ModelRef, Source
+from airflow_edge_provider.records import Build, Shapes
+from airflow_edge_provider.steps.build_options import record_build
+from airflow_edge_provider.steps.datasets import data_name
+
+
+class TfliteOptions(DataOptions, AccuracyOptions):
+    model: ModelRef = Field(description="The ONNX model: a path, a URL, a record id or latest.")
+    precision: Literal["fp32", "fp16", "int8"] = Field("fp16", description="fp16, fp32 or int8.")
+    calibration: Source | None = Field(None, description="Samples that set the ranges for int8.")
+    validation: Source | None = Field(
+        None, description="Samples for the accuracy check. Default: from calibration, or else random."
+    )
+    shapes: Shapes = Field(
+        {}, description="Sizes for dynamic inputs. Default: those of the data, at batch 1."
+    )
+    python: Source | None = Field(
+        None, description="The interpreter of an environment with onnx2tf. Default: one made on first use."
+    )
+
+    def build(self) -> Build:
+        places = {"calibration": self.calibration, "validation": self.validation}
+        names = {option: data_name(place) for option, place in places.items() if place}
+        return record_build("tflite", self, (), defaults=False, precision=self.precision, **names)
