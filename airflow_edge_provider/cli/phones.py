@@ -2,15 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from airflow_edge_provider.devices.address import airflow_connection, open_device
-from airflow_edge_provider.devices.base import Device
+from airflow_edge_provider.devices.address import airflow_connection
 from airflow_edge_provider.devices.device_farm.phone import Listing
-
-
-def open_phone(phone: str, **options: Any) -> Device:
-    return open_device({"phone": phone} | options)
 
 
 def list_phones(aws_conn_id: str | None = None) -> list[Listing]:

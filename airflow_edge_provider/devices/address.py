@@ -93,6 +93,3 @@ def open_device(
             f"put the login in an Airflow {address.kind.name} connection, and give its id",
         )
     return device
-
-
-direct_device = open_device
