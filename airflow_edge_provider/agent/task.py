@@ -34,7 +34,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
-from typing import IO, Any, Callable, Iterator, Sequence, TypeVar
+from typing import IO, Any, Callable, Iterator, Sequence, TypeVar, cast
 
 from .interpreter import Interpreter
 from .measure import state
@@ -192,7 +192,8 @@ class Task:
         resolved = copy.copy(subject)
         resolved["model"] = str(self.file(subject["model"]))
         resolved["inputs"] = str(self.file(subject["inputs"]))
-        resolved["custom_ops"] = [str(self.file(ref)) for ref in subject.get("custom_ops", [])]
+        libraries = cast(Subject, subject).get("custom_ops", [])
+        resolved["custom_ops"] = [str(self.file(ref)) for ref in libraries]
         return resolved
 
     def keep(self, name: str) -> None:

@@ -80,7 +80,8 @@ class JobDir:
             return {"state": "gone"}
         if not alive:
             return {"state": "lost"}
-        return read_json(self.state) or {"state": "waiting"}
+        written: Status | None = read_json(self.state)
+        return written or {"state": "waiting"}
 
     def leader(self) -> int | None:
         """The living supervisor's pid, which also names the job's session and process group.
