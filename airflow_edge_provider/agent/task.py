@@ -37,8 +37,7 @@ from types import ModuleType
 from typing import IO, Any, Callable, Iterator, Sequence, TypeVar, cast
 
 from .interpreter import Interpreter
-from .measure import state
-from .protocol import DeviceState, ItemResult, ItemSpec, ProblemKind, ProblemSpec, Settings, Subject
+from .protocol import ItemResult, ItemSpec, ProblemKind, ProblemSpec, Settings, Subject
 
 S = TypeVar("S", bound=Subject)
 
@@ -162,7 +161,7 @@ class Worker(Interpreter):
 
 @dataclass
 class Task:
-    """One item of a running job. A subclass overrides its first four methods to run it on another machine."""
+    """One item of a running job. A subclass overrides ``run`` and ``driver`` to run it on another machine."""
 
     work_dir: Path  # the device's; keep lasting caches under work_dir / "files" / <a name of your own>
     scratch: Path  # the working folder, removed with the job
@@ -176,12 +175,6 @@ class Task:
 
     def driver(self, runtime: str) -> Any:
         return driver(runtime)
-
-    def settle(self, limit_s: float, busy_limit_s: float) -> tuple[DeviceState, list[str]]:
-        return state.settle(limit_s, self.say, busy_limit_s)
-
-    def state_after(self, before: DeviceState) -> tuple[DeviceState, list[str]]:
-        return state.after_measuring()
 
     def file(self, ref: str) -> Path:
         """Where one of the job's files lies, from its ``Blob.ref``."""

@@ -19,10 +19,10 @@ from pathlib import Path
 from typing import Any
 
 from ..blobs import CHUNK_BYTES
-from ..measure import hardware
 from ..protocol import JobSpec, Settings
 from ..task import WorkError, agent_command, problem_of, tail
 from . import cache
+from .describe import describe
 from .jobdir import MARKER, JobDir, read_json, touch, write_json
 
 _LOG_CHUNK_BYTES = 64 << 10
@@ -39,7 +39,7 @@ class Server:
         self.output.flush()
 
     def describe(self, runtimes: list[str]) -> None:
-        self.reply(**hardware.describe(self.settings, runtimes))
+        self.reply(**describe(self.settings, runtimes))
 
     def start(self, job: JobSpec) -> None:
         folder = JobDir.of(self.work_dir, job["id"])

@@ -1,42 +1,13 @@
-"""What a device is, and which runtimes it has."""
+"""The device's cores, and whether its Python packages have changed."""
 
 from __future__ import annotations
 
-import fcntl
-import hashlib
 import math
 import os
-import platform
-import re
-import sys
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from importlib.util import find_spec
-from pathlib import Path
-from typing import Any
 
-from ..job.jobdir import modified, read_json, write_json
-from ..protocol import Probe, Settings
-from ..task import Worker, WorkError, driver
-from .state import proc_kilobytes, read_text
-
-
-def describe(settings: Settings, runtimes: list[str]) -> dict[str, Any]:
-    memory_kb = proc_kilobytes("/proc/meminfo", "MemTotal")
-    cpu = re.search(r"^(?:model name|Hardware|uarch)\s*:\s*(.+)$", read_text("/proc/cpuinfo") or "", re.M)
-    release = re.search(r'^PRETTY_NAME="?([^"\n]+)', read_text("/etc/os-release") or "", re.M)
-    kernel = f"{platform.system()} {platform.release()}"
-    return {
-        "hardware": {
-            "machine": platform.machine(),
-            "cpu": cpu.group(1) if cpu else None,
-            "cores": physical_cores(),
-            "memory_mb": memory_kb // 1024 if memory_kb else None,
-            "board": read_text("/proc/device-tree/model"),
-        },
-        "os": f"{release.group(1)}, {kernel}" if release else kernel,
-        "python": platform.python_version(),
-        "runtimes": {name: _probe(name, settings) for name in runtimes},
-    }
+from .state import read_text
 
 
 def physical_cores() -> int:
@@ -53,28 +24,4 @@ def physical_cores() -> int:
 def module_fingerprint(*names: str) -> str:
     """Changes when one of these top-level modules is installed, removed or replaced. Imports none."""
     origins = [getattr(find_spec(name), "origin", None) for name in names]
-    return repr([(origin, origin and modified(Path(origin))) for origin in origins])
-
-
-def _probe(runtime: str, settings: Settings) -> Probe:
-    # Importing a runtime would disturb a measurement that is under way, so the answer is kept.
-    fingerprint = repr([__file__, sys.executable, driver(runtime).fingerprint(settings)])
-    work_dir = Path(settings["work_dir"])
-    kept = work_dir / "probes" / f"{runtime}-{hashlib.sha256(fingerprint.encode()).hexdigest()[:16]}.json"
-    with ExitStack() as stack:
-        if not kept.exists():
-            # Tasks that arrive together share one probe, so none still runs when the first job begins.
-            with suppress(OSError):
-                kept.parent.mkdir(exist_ok=True)
-                fcntl.flock(stack.enter_context(open(kept.parent / "lock", "ab")), fcntl.LOCK_EX)
-        info = read_json(kept)
-        if info is None:
-            try:
-                with Worker(work_dir) as worker:
-                    info = worker.call(f"{runtime}_driver:probe", settings)
-            except WorkError as error:
-                return {"problem": str(error)}
-            if info.get("version") and not info.get("problem"):
-                with suppress(OSError):
-                    write_json(kept, info)
-    return info
+    return repr([(path, path and os.path.exists(path) and os.path.getmtime(path)) for path in origins])

@@ -10,7 +10,7 @@ import random
 import signal
 import time
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, Callable, Protocol
 
 from ..protocol import DeviceState, MeasureArgs, MeasuredSubject, Measurement, Process, Subject, Telemetry
 from ..task import Task, Worker, WorkError, optional
@@ -27,7 +27,17 @@ BLOCK_S = 0.003  # noise comes by the block, so many short ones say more than a 
 EXTERNAL_PROCESS_S = 1.0
 
 
-def run(task: Task, args: MeasureArgs) -> Measurement:
+class Sensors(Protocol):
+    """The state of the machine that runs the model, with warnings. ``state.py`` reads this machine's."""
+
+    def settle(
+        self, limit_s: float, say: Callable[[str], None], busy_limit_s: float
+    ) -> tuple[DeviceState, list[str]]: ...
+
+    def after_measuring(self, before: DeviceState) -> tuple[DeviceState, list[str]]: ...
+
+
+def run(task: Task, args: MeasureArgs, sensors: Sensors = state) -> Measurement:
     subjects = [task.resolve(subject) for subject in args["subjects"]]
     drivers = [task.driver(subject["runtime"]) for subject in subjects]
     interleave = len(subjects) == 2 and not any(hasattr(module, "time_process") for module in drivers)
@@ -37,7 +47,7 @@ def run(task: Task, args: MeasureArgs) -> Measurement:
     warnings: list[str] = []
     with optional("the device's state before measuring is unknown", warnings):
         # Interleaved models meet the same load, so the time is better spent measuring than waiting it out.
-        before, troubles = task.settle(args["settle_s"], 0 if interleave else state.BUSY_WAIT_S)
+        before, troubles = sensors.settle(args["settle_s"], task.say, 0 if interleave else state.BUSY_WAIT_S)
         warnings += troubles
     watching = ExitStack()
     if hasattr(drivers[-1], "watch") and subjects[-1].get("watch", True):
@@ -49,7 +59,7 @@ def run(task: Task, args: MeasureArgs) -> Measurement:
         with optional("no GPU telemetry", warnings):
             watching.close()
     with optional("the device's state after measuring is unknown", warnings):
-        after, troubles = task.state_after(before)
+        after, troubles = sensors.after_measuring(before)
         warnings += troubles
     return {
         "subjects": [

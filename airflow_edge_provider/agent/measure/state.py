@@ -123,6 +123,6 @@ def settle(
         time.sleep(1.0 if heat else _WINDOW_S)
 
 
-def after_measuring() -> tuple[DeviceState, list[str]]:
+def after_measuring(before: DeviceState) -> tuple[DeviceState, list[str]]:
     now = read()
     return now, [f"the device was {trouble} when measuring ended" for trouble in _heat(now)]

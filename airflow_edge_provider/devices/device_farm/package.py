@@ -44,7 +44,7 @@ def time_limit_s(job: Job) -> float:
 def write_spec(path: Path, phone: Phone) -> None:
     test = (
         'cd "$DEVICEFARM_TEST_PACKAGE_PATH" && PYTHONPATH=tests/agent.zip '
-        f'python3 -m edgebench_agent.job.device_farm tests "$DEVICEFARM_LOG_DIR/{RESULTS}"'
+        f'python3 -m edgebench_agent.device_farm tests "$DEVICEFARM_LOG_DIR/{RESULTS}"'
     )
     phases = {
         # A newer host may drop this version. Its own Python will do: the agent needs only 3.8.

@@ -45,7 +45,7 @@ def collect(farm: api.DeviceFarm, run: Run, folder: Path) -> tuple[Outcomes, Pat
     folder.mkdir(parents=True, exist_ok=True)
     log, archive = folder / "log", folder / "artifacts.zip"
     log.touch()
-    job: _FarmJob = next(farm.each("list_jobs", "jobs", arn=run["arn"]), {})
+    job: _FarmJob = next(farm.each("list_jobs", "jobs", arn=run["arn"]), _FarmJob())
     if job:
         for look in range(_LOOKS if run.get("result") == "PASSED" else 1):
             time.sleep(2 * look * api.PAUSE_S)

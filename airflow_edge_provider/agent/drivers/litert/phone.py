@@ -6,7 +6,7 @@ import copy
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Callable, cast
 
 from ...blobs import file_hash
 from ...measure import run as measure
@@ -113,19 +113,21 @@ class PhoneTask(Task):
         args = copy.copy(args)
         args["settle_s"] = min(args["settle_s"], self.share_s * _SETTLE_SHARE)
         args["budget_s"] = min(args["budget_s"] or PAIRED_BUDGET_S, self.share_s * _TIMING_SHARE)
-        return measure.run(self, args)
+        return measure.run(self, args, sensors=self)
 
     def driver(self, runtime: str) -> Phone:
         return self.phone
 
-    def settle(self, limit_s: float, busy_limit_s: float) -> tuple[DeviceState, list[str]]:
+    def settle(
+        self, limit_s: float, say: Callable[[str], None], busy_limit_s: float
+    ) -> tuple[DeviceState, list[str]]:
         end = time.monotonic() + limit_s
         while (state := self._state()).get("thermal_status") and (left_s := end - time.monotonic()) > 0:
-            self.say(f"waiting for the phone to cool (thermal status {state['thermal_status']})")
+            say(f"waiting for the phone to cool (thermal status {state['thermal_status']})")
             time.sleep(min(_SETTLE_POLL_S, left_s))
         return state, []
 
-    def state_after(self, before: DeviceState) -> tuple[DeviceState, list[str]]:
+    def after_measuring(self, before: DeviceState) -> tuple[DeviceState, list[str]]:
         after = self._state()
         status = max(state.get("thermal_status") or 0 for state in (before, after))
         warnings = [f"the phone was throttling (thermal status {status} of 6)"] if status else []

@@ -1,4 +1,4 @@
-"""The test that a Device Farm host executes: ``python3 -m edgebench_agent.job.device_farm PAYLOAD RESULTS``.
+"""The test that a Device Farm host executes: ``python3 -m edgebench_agent.device_farm PAYLOAD RESULTS``.
 
 Item ``n`` leaves its files and, as soon as it ends, ``outcome.json`` in ``RESULTS/n``, so a run that is cut
 off keeps what it finished.
@@ -12,11 +12,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from ..drivers.litert.adb import Adb
-from ..drivers.litert.phone import Phone, PhoneTask
-from ..protocol import PhonePlan
-from ..task import run_item
-from .jobdir import read_json, write_json
+from .drivers.litert.adb import Adb
+from .drivers.litert.phone import Phone, PhoneTask
+from .job.jobdir import read_json, write_json
+from .protocol import PhonePlan
+from .task import run_item
 
 
 def main(payload: Path, results: Path, scratch: Path) -> int:
