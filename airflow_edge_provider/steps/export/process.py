@@ -6,17 +6,16 @@ import logging
 import os
 import shutil
 import site
-import subprocess
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from airflow_edge_provider.agent import interpreter
 from airflow_edge_provider.agent.task import tail
 from airflow_edge_provider.errors import EdgebenchError, InputError, JobError, install_command
-from airflow_edge_provider.steps.export.exporters import wire
-from airflow_edge_provider.steps.export.exporters.exporter import Exporter
+from airflow_edge_provider.steps.export.exporters.exporter import Exporter, Reply
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +27,7 @@ class FrameworkError(Exception):
 
 
 class ExporterClient:
-    def __init__(self, exchange: Callable[[str, dict[str, Any]], dict[str, Any]], python: str | None) -> None:
+    def __init__(self, exchange: Callable[[str, Mapping[str, object]], Reply], python: str | None) -> None:
         self._exchange = exchange
         self._python = python
 
@@ -60,34 +59,28 @@ def exporter_process(python: str | None, scratch: Path) -> Iterator[ExporterClie
     if program is None:
         raise InputError(f"python: {python} is not a program", "name an interpreter, such as venv/bin/python")
     log_path = scratch / "exporter.log"
-    (their_requests, requests_fd), (replies_fd, their_replies) = os.pipe(), os.pipe()
-    with open(requests_fd, "wb") as requests, open(replies_fd, "rb") as replies:
-        try:
-            process = _start(program, their_requests, their_replies, log_path)
-        finally:
-            os.close(their_requests)
-            os.close(their_replies)
-        answered = False
+    command = [program, str(Path(__file__).with_name("exporters") / "__main__.py"), interpreter.__file__]
+    environment = {"TF_CPP_MIN_LOG_LEVEL": "2", **os.environ, "PYTHONHASHSEED": "0"}
+    try:
+        with log_path.open("wb") as output:
+            child = interpreter.Interpreter(command, environment, stdout=output, stderr=output)
+    except OSError as error:
+        raise InputError(
+            f"python: {program} cannot be started: {error.strerror}", "name an interpreter"
+        ) from error
+    answered = False
 
-        def exchange(request: str, arguments: dict[str, Any]) -> dict[str, Any]:
-            nonlocal answered
-            try:
-                wire.send(requests, [request, arguments])
-                reply = wire.receive(replies)
-            except (EOFError, BrokenPipeError):
-                raise _death(program, process.wait(), tail(log_path), answered) from None
-            answered = True
-            return reply
-
+    def exchange(request: str, arguments: Mapping[str, object]) -> Reply:
         try:
-            client = ExporterClient(exchange, python)
-            client.call("versions")  # tells an unfit interpreter from a model that crashes
-            yield client
-        finally:
-            process.kill()
-            process.wait()
-            with suppress(BrokenPipeError):
-                requests.close()
+            return child.request(request, arguments)
+        except EOFError:
+            raise _death(program, child.process.wait(), tail(log_path), answered) from None
+
+    with child:
+        client = ExporterClient(exchange, python)
+        client.call("versions")  # tells an unfit interpreter from a model that crashes
+        answered = True
+        yield client
 
 
 def search_path() -> list[str]:
@@ -95,24 +88,6 @@ def search_path() -> list[str]:
     ours = [*site.getsitepackages(), site.getusersitepackages(), os.path.dirname(os.__file__)]
     paths = [os.path.abspath(path) for path in (*sys.path, "")]
     return [path for path in paths if not any(Path(path).is_relative_to(root) for root in ours)]
-
-
-def _start(program: str, requests_fd: int, replies_fd: int, log_path: Path) -> subprocess.Popen:
-    script = Path(wire.__file__).with_name("__main__.py")
-    try:
-        with log_path.open("wb") as output:
-            return subprocess.Popen(
-                [program, str(script), str(requests_fd), str(replies_fd)],
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=subprocess.STDOUT,
-                pass_fds=(requests_fd, replies_fd),
-                env={"TF_CPP_MIN_LOG_LEVEL": "2", **os.environ, "PYTHONHASHSEED": "0"},
-            )
-    except OSError as error:
-        raise InputError(
-            f"python: {program} cannot be started: {error.strerror}", "name an interpreter"
-        ) from error
 
 
 def _death(program: str, code: int, output: str, answered: bool) -> EdgebenchError:

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import fcntl
 import hashlib
-import json
 import logging
 import os
 import shutil
-import signal
 import subprocess
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from airflow_edge_provider.agent.interpreter import Interpreter
 from airflow_edge_provider.agent.task import agent_command, tail
 from airflow_edge_provider.errors import InputError, JobError, require
 from airflow_edge_provider.jobs import Problem
@@ -52,32 +50,21 @@ class Converter:
         # onnx2tf looks for onnxsim on PATH, and without it skips simplification and carries on.
         environment["PATH"] = os.pathsep.join([os.path.dirname(self._python), os.environ.get("PATH", "")])
         environment["ORT_DISABLE_TELEMETRY"] = "1"
-        request = json.dumps([f"drivers.litert.convert:{function}", arguments], default=str)
-        with open(self.log, "ab") as stream:
-            process = subprocess.Popen(
-                [self._python, *agent_command("worker")[1:]],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=stream,
-                cwd=self._folder,
-                env=environment,
-                start_new_session=True,
-            )
-        try:
-            answer, _ = process.communicate(request.encode() + b"\n")
-        except BaseException:
-            # A cancelled task must not leave onnx2tf and its children running.
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
-            raise
-        try:
-            reply = json.loads(answer)
-        except ValueError:
-            raise JobError(
-                f"the converter ended with code {process.returncode} and no answer:\n{tail(self.log)}",
-                f"check the worker's free memory, or {_OWN_ENVIRONMENT}",
-            ) from None
+        command = [self._python, *agent_command("worker")[1:]]
+        # In a session of its own, so that a cancelled task also ends onnx2tf and its children.
+        with (
+            open(self.log, "ab") as output,
+            Interpreter(
+                command, environment, stdout=output, stderr=output, cwd=self._folder, start_new_session=True
+            ) as child,
+        ):
+            try:
+                reply = child.request(f"drivers.litert.convert:{function}", arguments)
+            except EOFError:
+                raise JobError(
+                    f"the converter ended with code {child.process.wait()} and no answer:\n{tail(self.log)}",
+                    f"check the worker's free memory, or {_OWN_ENVIRONMENT}",
+                ) from None
         if "problem" in reply:
             problem = Problem(**reply["problem"])
             if problem.kind == "input":

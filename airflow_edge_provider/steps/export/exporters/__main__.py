@@ -1,7 +1,8 @@
-"""Started as a script, with the numbers of two pipes: serves one ``Exporter`` until they close."""
+"""Started as a script, with the path of ``agent/interpreter.py``: serves one ``Exporter``."""
 
 import importlib
 import importlib.util
+import runpy
 import sys
 from pathlib import Path
 
@@ -12,4 +13,5 @@ if __name__ == "__main__":
     spec = importlib.util.spec_from_file_location("edgebench_exporters", folder / "__init__.py")
     assert spec is not None
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    importlib.import_module(f"{spec.name}.exporter").serve(int(sys.argv[1]), int(sys.argv[2]))
+    exporter = importlib.import_module(f"{spec.name}.exporter").Exporter()
+    runpy.run_path(sys.argv[1])["serve"](exporter.call)

@@ -5,28 +5,32 @@ from __future__ import annotations
 import importlib
 import importlib.metadata
 import importlib.util
-import os
 import pkgutil
 import random
 import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
-from . import wire
 from .source import Feed, Source, SourceError, need, summary
 
 _TOOLS = ("torch", "onnxscript", "tensorflow", "tensorflow-cpu", "keras", "tf2onnx", "onnx")
 
 
+class Reply(TypedDict, total=False):
+    value: Any
+    problem: dict[str, str]  # as SourceError.problem
+    traceback: str
+
+
 class Exporter:
     _source: Source
 
-    def call(self, method: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    def call(self, method: str, arguments: Mapping[str, object]) -> Reply:
         try:
             return {"value": getattr(self, method)(**arguments)}
         except SourceError as error:
@@ -42,7 +46,7 @@ class Exporter:
                 found[name] = importlib.metadata.version(name)
         return found
 
-    def load_file(self, kind: str, path: str) -> dict[str, Any]:
+    def load_file(self, kind: str, path: str) -> dict[str, object]:
         if kind == "pt2":
             # As a file object, since PyTorch wants a path to end in .pt2.
             with open(path, "rb") as file:
@@ -52,7 +56,7 @@ class Exporter:
             return self._take(tensorflow.keras.models.load_model(path, compile=False))
         return self._take(tensorflow.saved_model.load(path))
 
-    def load_function(self, name: str, search_path: list[str]) -> dict[str, Any]:
+    def load_function(self, name: str, search_path: list[str]) -> dict[str, object]:
         sys.path += [folder for folder in search_path if folder not in sys.path]
         # A function may import its framework only when it is called, which is too late to seed it.
         if importlib.util.find_spec("torch") and not importlib.util.find_spec("tensorflow"):
@@ -68,7 +72,7 @@ class Exporter:
             raise SourceError(f"{name} cannot be imported: {error}", _import_remedy(name, error)) from error
         return self.load_factory(factory)
 
-    def load_factory(self, factory: Any) -> dict[str, Any]:
+    def load_factory(self, factory: Any) -> dict[str, object]:
         # A model is callable too, and may be named in place of a function that builds it.
         built = factory if _framework(factory) or not callable(factory) else factory()
         return self._take(*built) if isinstance(built, tuple) and len(built) == 2 else self._take(built)
@@ -85,7 +89,7 @@ class Exporter:
     def time(self, feed: Feed, seconds: float) -> list[float]:
         return time_block(self._source.prepare(feed), seconds)
 
-    def _take(self, model: Any, example: Any = None) -> dict[str, Any]:
+    def _take(self, model: Any, example: Any = None) -> dict[str, object]:
         if _framework(model) == "torch":
             from .torch_source import TorchSource
 
@@ -113,16 +117,6 @@ def time_block(run: Callable[[], Any], seconds: float) -> list[float]:
         run()
         samples.append((time.perf_counter() - started) * 1e3)
     return samples
-
-
-def serve(requests_fd: int, replies_fd: int) -> None:
-    # Processes that the user's code starts must not hold the pipes open after this one has died.
-    for descriptor in (requests_fd, replies_fd):
-        os.set_inheritable(descriptor, False)
-    exporter = Exporter()
-    with open(requests_fd, "rb") as requests, open(replies_fd, "wb") as replies, suppress(EOFError):
-        while True:
-            wire.send(replies, exporter.call(*wire.receive(requests)))
 
 
 def _framework(model: Any) -> str | None:

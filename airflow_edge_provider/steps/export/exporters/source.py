@@ -9,12 +9,20 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
 Feed = dict[str, np.ndarray]
 Axes = dict[str, list[str | None]]  # for each input and axis: a name where it is dynamic
+
+
+class Spec(TypedDict):
+    """The fields of a ``TensorSpec``."""
+
+    name: str
+    dtype: str
+    shape: Sequence[int | str | None] | None
 
 
 class SourceError(Exception):
@@ -28,7 +36,7 @@ class SourceError(Exception):
 class Source(ABC):
     framework: str
     version: str
-    specs: list[dict[str, Any]] | None = None  # where the model declares its inputs
+    specs: list[Spec] | None = None  # where the model declares its inputs
     example: Feed | None = None
     parameters: Sequence[str] = ()  # the argument names of its call
     frozen = False  # whether its dynamic axes are settled already
@@ -75,11 +83,8 @@ def parameter_names(function: Callable[..., Any]) -> list[str]:
         parameters = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):  # compiled code has no signature
         return []
-    return [
-        parameter.name
-        for parameter in parameters
-        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-    ]
+    starred = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+    return [parameter.name for parameter in parameters if parameter.kind not in starred]
 
 
 def leaves(value: Any, path: tuple[str | int, ...] = ()) -> Iterator[tuple[tuple[str | int, ...], Any]]:

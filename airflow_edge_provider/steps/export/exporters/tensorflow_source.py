@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from .source import Axes, Feed, Source, SourceError, leaves, need, output_name, parameter_names
+from .source import Axes, Feed, Source, SourceError, Spec, leaves, need, output_name, parameter_names
 
 _LAST_OPSET = 18  # that tf2onnx writes
 
@@ -128,7 +128,7 @@ def _keras_inputs(model: Any) -> Any:
     return structure
 
 
-def _spec(name: str, tensor: Any) -> dict[str, Any]:
+def _spec(name: str, tensor: Any) -> Spec:
     shape = tf.TensorShape(tensor.shape)
     sizes = None if shape.rank is None else shape.as_list()
     return {"name": name, "dtype": tf.as_dtype(tensor.dtype).name, "shape": sizes}
