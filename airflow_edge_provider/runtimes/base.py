@@ -92,7 +92,6 @@ class Runtime(ABC):
 
     def __init__(self, entry: catalog.RuntimeEntry) -> None:
         self.name, self.title = entry.name, entry.title
-        self.file_name = entry.formats[0].file_name
 
     @abstractmethod
     def read_model(self, path: Path) -> ModelFacts:

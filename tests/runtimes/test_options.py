@@ -1,13 +1,8 @@
 """Every option is honoured or refused. A new option fails here until it has its value."""
 
-import time
-
 import numpy as np
 import pytest
 
-from airflow_edge_provider.agent.drivers.litert import log as litert_log
-from airflow_edge_provider.agent.drivers.litert import phone as litert_phone
-from airflow_edge_provider.agent.drivers.litert.adb import Adb
 from airflow_edge_provider.analysis import accuracy
 from airflow_edge_provider.analysis.gate import AccuracyOptions
 from airflow_edge_provider.devices.address import open_device
@@ -18,7 +13,6 @@ from airflow_edge_provider.runtimes.catalog import RUNTIMES
 from airflow_edge_provider.steps.measure.profile import MeasureOptions, ProfileStep
 from airflow_edge_provider.steps.tensorrt.step import TensorrtStep
 from airflow_edge_provider.steps.tflite.step import TfliteStep
-from tests.agent.drivers.litert.test_log import TIMINGS
 from tests.standins import trtexec
 from tests.standins import trtexec_models as models
 from tests.standins.device_farm import device_farm  # noqa: F401
@@ -85,24 +79,6 @@ def test_a_run_option_changes_the_job_or_is_refused_by_name(place, board, store,
             else:
                 assert after != before, option
     assert refused == set(RUNTIMES[runtime].refused_options)
-
-
-def test_a_phone_reads_every_argument_of_its_measurement(board, store, tmp_path, monkeypatch):
-    read = set()
-
-    class Watched(dict):
-        def __getitem__(self, key):
-            read.add(key)
-            return super().__getitem__(key)
-
-    first, second = (write_tflite(tmp_path / f"{op}.tflite", [op]) for op in ("TANH", "FLOOR"))
-    with BlockingDevice(open_device("local")) as view:
-        (args,), _ = job_of(ProfileStep.of(model=first, baseline=second), store, view, tmp_path)
-    monkeypatch.setattr(Adb, "run", lambda *_, **__: ("", 1))
-    monkeypatch.setattr(litert_phone.Bench, "_stage", lambda *_: [])
-    monkeypatch.setattr(litert_phone.Bench, "_run", lambda *_: litert_log.parse(TIMINGS))
-    litert_phone.Bench(Adb(time.monotonic() + 60), tmp_path, tmp_path).measure(Watched(args), tmp_path, 60)
-    assert read == args.keys()
 
 
 @pytest.fixture

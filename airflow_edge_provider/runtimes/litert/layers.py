@@ -10,6 +10,8 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from airflow_edge_provider.agent.drivers.litert.benchmark import Delegation
+from airflow_edge_provider.agent.drivers.litert.log import Row
 from airflow_edge_provider.errors import require
 from airflow_edge_provider.records import Artifact, Layer
 
@@ -18,7 +20,7 @@ CPU = "CPU"
 _XNNPACK = re.compile(r"xnnpack|\((NC|ND|NWC|NCW|NHWC|NCHW)\b", re.IGNORECASE)
 
 
-def read_rows(rows: list[dict[str, Any]], unit: str) -> list[Layer]:
+def read_rows(rows: list[Row], unit: str) -> list[Layer]:
     layers = []
     for row in rows:
         op_type, name = row["op_type"], row["name"]
@@ -75,7 +77,7 @@ def _placed(graph: Any, unit: str) -> list[Layer]:
 
 
 def count_layers(
-    artifact: Artifact, unit: str, placement: list[Layer] | None, delegation: dict[str, Any]
+    artifact: Artifact, unit: str, placement: list[Layer] | None, delegation: Delegation
 ) -> dict[str, int]:
     """Layers per compute unit, from the best evidence there is; empty where there is none."""
     total = artifact.details["layers"]

@@ -6,8 +6,9 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
+from airflow_edge_provider.agent.drivers.litert.benchmark import LiteRTProcess
 from airflow_edge_provider.agent.protocol import MeasuredSubject
 from airflow_edge_provider.errors import InputError, JobError, install_command, nearest
 from airflow_edge_provider.jobs import Outcome
@@ -86,7 +87,7 @@ class LiteRT(Runtime):
         self, artifact: Artifact, setup: Setup, subject: MeasuredSubject, outcome: Outcome
     ) -> Reading:
         unit, raw = setup.args["unit"], subject["layers"] or {}
-        delegation = subject["processes"][0].get("delegation", {})
+        delegation = cast(LiteRTProcess, subject["processes"][0]).get("delegation", {})
         placement = None
         if raw.get("runtime_info"):
             placement = read_placement(outcome.folder / raw["runtime_info"], unit)

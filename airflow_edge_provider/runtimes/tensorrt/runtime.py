@@ -14,7 +14,6 @@ from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.jobs import Outcome
 from airflow_edge_provider.records import Artifact, DeviceInfo, ModelFacts, RunSettings, RuntimeInfo, Shapes
 from airflow_edge_provider.runtimes.base import Reading, RunOptions, Runtime, Setup
-from airflow_edge_provider.runtimes.catalog import RUNTIMES
 from airflow_edge_provider.runtimes.tensorrt import commands, layers, telemetry
 from airflow_edge_provider.runtimes.tensorrt.installs import (
     CURRENT_PARSER,
@@ -152,6 +151,3 @@ def _version(setup: Setup) -> Version:
 def _median(values: Iterable[Any]) -> float | None:
     known = [value for value in values if value is not None]
     return statistics.median(known) if known else None
-
-
-RUNTIME = Tensorrt(RUNTIMES["tensorrt"])

@@ -67,7 +67,9 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
         subject = subject.with_inputs(work, data.batches(size))
         return Plan(
             items=[
-                Item(name=_ITEM, runner=f"{subject.runtime.name}_driver:invoke", args=subject.arguments())
+                Item(
+                    name=_ITEM, runner=f"{subject.runtime.name}_driver:invoke", args=dict(subject.arguments())
+                )
             ],
             files=subject.files,
             notes=InvokeNotes(

@@ -10,7 +10,7 @@ from typing import Literal, TypeVar, cast
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from airflow_edge_provider.agent.protocol import MeasuredSubject, Measurement, Process
+from airflow_edge_provider.agent.protocol import MeasureArgs, MeasuredSubject, Measurement, Process
 from airflow_edge_provider.analysis import latency
 from airflow_edge_provider.analysis import layers as layer_analysis
 from airflow_edge_provider.engine.step import DeviceView, ModelRef, Plan, SavedNotes, Source, Step
@@ -69,11 +69,18 @@ class _MeasureStep(MeasureOptions, Step):
             .with_libraries(work, self.custom_ops)
             for artifact, dataset in zip(artifacts, data, strict=True)
         ]
-        args = self.model_dump(include={"runs", "processes", "layers", "threshold", "settle_s"})
-        args |= {"subjects": [subject.arguments() for subject in subjects], "budget_s": self.compare_budget_s}
-        args["alpha"] = latency.ALPHA
+        args = MeasureArgs(
+            subjects=[subject.arguments() for subject in subjects],
+            runs=self.runs,
+            processes=self.processes,
+            layers=self.layers,
+            threshold=self.threshold,
+            alpha=latency.ALPHA,
+            budget_s=self.compare_budget_s,
+            settle_s=self.settle_s,
+        )
         return Plan(
-            items=[Item(name=_ITEM, runner="measure:run", args=args)],
+            items=[Item(name=_ITEM, runner="measure:run", args=dict(args))],
             files=[blob for subject in subjects for blob in subject.files],
             notes=_Notes(
                 subjects=[subject.note() for subject in subjects], baseline=baseline.id if baseline else None

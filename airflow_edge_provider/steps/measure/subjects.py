@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
+from airflow_edge_provider.agent import protocol
 from airflow_edge_provider.data.axes import hints_for
 from airflow_edge_provider.engine.step import DeviceView
 from airflow_edge_provider.engine.workspace import Workspace
@@ -105,11 +106,10 @@ class Subject(_Prepared):
         assert self.inputs
         return [self.artifact.files["model"], self.inputs, *self.libraries]
 
-    def arguments(self) -> dict[str, object]:
-        """The agent's ``Subject``, with its driver's keys."""
+    def arguments(self) -> protocol.Subject:
         model, inputs, *libraries = (blob.ref for blob in self.files)
         files = {"model": model, "inputs": inputs} | ({"custom_ops": libraries} if libraries else {})
-        return {**self.setup.args, "runtime": self.runtime.name, **files}
+        return cast(protocol.Subject, {**self.setup.args, "runtime": self.runtime.name, **files})
 
     def note(self) -> SubjectNote:
         return SubjectNote(**dict(self) | {"artifact": self.artifact.id})

@@ -15,10 +15,10 @@ import tempfile
 import zipfile
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Iterator, Mapping, NamedTuple, TypedDict
+from typing import Iterator, NamedTuple, TypedDict
 
 from ...measure.gpu_telemetry import watch
-from ...protocol import Invoked, Process, Subject
+from ...protocol import Invoked, Pace, Process, Subject
 from ...task import Task, WorkError
 from . import output
 from .failures import diagnose
@@ -108,7 +108,7 @@ def build(task: Task, args: BuildArgs) -> dict[str, float]:
     return output.figures(log)
 
 
-def time_process(task: Task, subject: EngineSubject, pace: Mapping[str, Any]) -> EngineProcess:
+def time_process(task: Task, subject: EngineSubject, pace: Pace) -> EngineProcess:
     runs = pace.get("runs")
     length = _length(0, runs + _SPARE_RUNS) if runs else _length(pace["seconds"], MIN_RUNS)
     with _batch(task, subject) as batch:
