@@ -251,3 +251,16 @@ def test_a_drop_given_in_points_is_refused_but_a_metric_has_its_own_scale():
     with pytest.raises(ValidationError, match=r"0\.02 is two points"):
         AccuracyOptions(max_accuracy_drop=2)
     assert AccuracyOptions(max_accuracy_drop=2, metric="scores:bleu").max_accuracy_drop == 2
+
+
+@pytest.mark.parametrize("name", ["logits", "y"])
+@pytest.mark.parametrize("shape", [(64, 4), (64, 1000), (8, 8, 10)])
+@pytest.mark.parametrize("ruin", ["shifted", "constant"])
+def test_whole_numbers_as_logits_do_not_let_a_ruined_classifier_pass_as_a_mask(name, shape, ruin):
+    """Nearly every value is the same on both sides, and the cosine is close to 1."""
+    classes = np.random.default_rng(0).integers(0, shape[-1], shape[:-1])
+    wrong = (classes + 1) % shape[-1] if ruin == "shifted" else np.zeros_like(classes)
+    reference, ruined = (100 + np.eye(shape[-1], dtype="f")[side] for side in (classes, wrong))
+    assert compare(reference, reference, name=name).passed
+    accuracy = compare(reference, ruined, name=name)
+    assert accuracy.cosine > 0.99 and accuracy.top1_agreement < 0.5 and not accuracy.passed
