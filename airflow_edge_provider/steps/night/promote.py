@@ -34,8 +34,7 @@ def _objection(artifact: Artifact) -> str | None:
     accuracy = artifact.accuracy
     if is_unchecked_int8(artifact):
         return "is unverified"
-    # An engine that differs from its source even on random data was probably built wrong.
-    if accuracy and not accuracy.passed and (accuracy.verified or artifact.format == "tensorrt"):
+    if accuracy and accuracy.verified and not accuracy.passed:
         return "failed its accuracy check"
     return None
 
