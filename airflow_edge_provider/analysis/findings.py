@@ -133,9 +133,15 @@ def differs(accuracy: Accuracy) -> bool:
     return not accuracy.passed and NOTHING_COMPARED not in accuracy.reasons
 
 
-def doubts_about_score(accuracy: Accuracy) -> list[str]:
+def score_counts(accuracy: Accuracy) -> bool:
     """Labels that the reference itself does not meet cannot tell two models apart."""
-    return [text for text in accuracy.warnings if NEAR_CHANCE in text]
+    return not any(NEAR_CHANCE in text for text in accuracy.warnings)
+
+
+def of_warnings(warnings: Iterable[str]) -> list[Finding]:
+    """A record's warnings, without those that only repeat that it is unverified."""
+    texts = (text for text in dict.fromkeys(warnings) if not text.startswith("unverified"))
+    return [finding("unverified" if NEAR_CHANCE in text else "note", text) for text in texts]
 
 
 def of_answers(against_baseline: Accuracy, max_drop: float) -> Iterator[Finding]:

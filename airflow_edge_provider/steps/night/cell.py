@@ -136,7 +136,8 @@ class CellWork:
         assert accuracy
         checked = {"invocation_id": invocation.id, **_figures(accuracy)}
         if rejection := rejection_of(invocation):
-            return self.fail(rejection, result, invocation).model_copy(update=checked)
+            cell = self.fail(rejection, result, invocation).model_copy(update=checked)
+            return adding(cell, findings.of_warnings(accuracy.warnings))
         step = self.profile_step(self.artifact, baseline)
         profile = step.read(work, self._device, *notes.part(result, "profile"))
         verified = accuracy.verified and not is_unchecked_int8(self.artifact)
@@ -172,7 +173,7 @@ class CellWork:
         found += findings.of_footprint(baseline, self.artifact, baseline_profile, profile)
         found += findings.of_placement(baseline_profile, profile)
         baseline_score, agreement = _figures(before).get("score"), None
-        scored = None not in (baseline_score, accuracy.score) and not findings.doubts_about_score(before)
+        scored = None not in (baseline_score, accuracy.score) and findings.score_counts(before)
         if accuracy.verified and not scored:
             answers = self._answers(baseline, notes, result)
             found += findings.of_answers(answers, max_drop)
@@ -210,14 +211,8 @@ class CellWork:
             remarks.append(
                 finding("unverified", f"it differs from its source on random data: {accuracy.reasons[0]}")
             )
-        doubts = findings.doubts_about_score(accuracy)
-        remarks += [finding("unverified", text) for text in doubts]
-        warnings = dict.fromkeys([*profile.warnings, *(invocation.warnings if accuracy.verified else [])])
-        return remarks + [
-            finding("note", text)
-            for text in warnings
-            if text not in doubts and not text.startswith("unverified")
-        ]
+        checked = invocation.warnings if accuracy.verified else []
+        return remarks + findings.of_warnings([*profile.warnings, *checked])
 
 
 def _one_by_one(batches: Iterator[Outputs]) -> Iterator[Feed]:
@@ -242,7 +237,7 @@ def cell_of_profile(store: Store, profile: Profile) -> Cell:
         verified=bool(accuracy and accuracy.verified and accuracy.passed),
         **(_figures(accuracy) if accuracy else {}),
     )
-    return with_timing(cell, profile)
+    return adding(with_timing(cell, profile), findings.of_warnings(accuracy.warnings if accuracy else []))
 
 
 def no_verdict(reason: str, candidate: Artifact) -> Finding:

@@ -5,7 +5,9 @@ import pytest
 from onnx import helper
 
 from airflow_edge_provider.analysis import words
-from airflow_edge_provider.records import Profile, RuntimeInfo, new_id
+from airflow_edge_provider.records import Invocation, Profile, RuntimeInfo, new_id
+from airflow_edge_provider.steps.measure.profile import ProfileStep
+from airflow_edge_provider.steps.night.cell import cell_of_profile
 from airflow_edge_provider.steps.night.promote import PromoteStep
 from airflow_edge_provider.store.history import index_night
 from tests.support import models
@@ -142,3 +144,24 @@ def test_a_runtime_upgrade_is_in_the_summary_with_before_and_after(store, cnn):
     summary = night(store, cnn, **QUICK).summary
     assert f"onnxruntime 1.16.0 -> {device.runtimes['onnxruntime'].version}" in summary
     assert f"from {words.ms(first.median_ms)} to" in summary
+
+
+def test_how_the_labels_were_read_is_said_of_a_rejected_cell_and_of_a_task_outside_a_fleet(store, tmp_path):
+    options = validation(tmp_path, labelled=False)
+    np.savez(options["validation"], x=np.eye(SAMPLES, dtype=np.float32), labels=np.arange(SAMPLES) % 4 + 1)
+    source = artifact_of(store, classifier(tmp_path / "a.onnx", 0))
+    (passed,) = night(store, source, **options).cells
+
+    def built(model, **fields):
+        fields |= {"id": new_id("artifact"), "parents": [source.id], "build": {"step": "optimize"}}
+        store.put(artifact := model.model_copy(update=fields))
+        return artifact
+
+    ruined = built(artifact_of(store, classifier(tmp_path / "b.onnx", 100)))
+    (rejected,) = night(store, ruined, **options).cells
+    assert rejected.status == "rejected"
+
+    checked = built(source, accuracy=store.get(passed.invocation_id, Invocation).accuracy)
+    alone = cell_of_profile(store, run_step(ProfileStep.of(model=checked, **QUICK), store))
+    for cell in (passed, rejected, alone):
+        assert sum("the labels count from 1" in found.detail for found in cell.findings) == 1
