@@ -127,10 +127,10 @@ def _promote_command(cell: Cell, cells: Sequence[Cell]) -> str:
     return f"edgebench promote {cell.promote_id or next(sources, None) or cell.artifact_id}"
 
 
-def promote_commands(cells: Sequence[Cell], only: Cell | None = None) -> list[str]:
+def promote_commands(cells: Sequence[Cell], only: Cell | None = None, *, flags: str = "") -> list[str]:
     """The commands that accept the changes of a night's cells, or the whole change of one of them."""
     changed = filter(_promotion_helps, [only] if only else cells)
-    return list(dict.fromkeys(_promote_command(cell, cells) for cell in changed))
+    return list(dict.fromkeys(_promote_command(cell, cells) + flags for cell in changed))
 
 
 def coverage(cells: Sequence[Cell]) -> str:
@@ -145,7 +145,7 @@ def coverage(cells: Sequence[Cell]) -> str:
     return ", ".join(counts)
 
 
-def summarize(project: str, cells: Sequence[Cell]) -> str:
+def summarize(project: str, cells: Sequence[Cell], flags: str = "") -> str:
     """One screen: the outcome, then what needs attention. Cells with one cause share a line."""
     worst_first = sorted(cells, key=lambda cell: (not has_error(cell), cell.outcome == "ok"))
     counts = Counter(cell.outcome for cell in worst_first)
@@ -166,7 +166,7 @@ def summarize(project: str, cells: Sequence[Cell]) -> str:
         lines.append(f"{severity.upper()} {where}, {kind.replace('_', ' ')}: {text}")
     if len(ranked) > _SUMMARY_LINES:
         lines.append(f"... and {len(ranked) - _SUMMARY_LINES} more in the report.")
-    commands = promote_commands(cells)
+    commands = promote_commands(cells, flags=flags)
     if len(commands) > _SUMMARY_COMMANDS:
         lines.append(f"If the changes are intended, the report has {len(commands)} promote commands.")
     elif commands:

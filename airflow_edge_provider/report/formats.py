@@ -44,10 +44,10 @@ _CSV_FIELDS = (
 )
 
 
-def render(night: Night, format: Literal["md", "csv", "json"]) -> str:
+def render(night: Night, format: Literal["md", "csv", "json"], flags: str = "") -> str:
     if format == "json":
         return json.dumps(night.to_dict(), indent=2) + "\n"
-    return _markdown(night) if format == "md" else _csv(night)
+    return _markdown(night, flags) if format == "md" else _csv(night)
 
 
 def flat_cell(cell: Cell) -> dict[str, str | float | None]:
@@ -111,7 +111,7 @@ def _md(text: str) -> str:
     return escaped.replace("@", "@&#8203;")
 
 
-def _markdown(night: Night) -> str:
+def _markdown(night: Night, flags: str) -> str:
     lines = [
         f"# {_md(night.project)}: {night.status}",
         "",
@@ -123,7 +123,7 @@ def _markdown(night: Night) -> str:
             lines += ["", f"## {title}", "", *map(_concern_line, found)]
     if night.warnings:
         lines += ["", *(f"- **warning**: {_md(warning)}" for warning in night.warnings)]
-    if commands := judging.promote_commands(night.cells):
+    if commands := judging.promote_commands(night.cells, flags=flags):
         lines += ["", "If the change is intended:", "", *(f"    {_printable(line)}" for line in commands)]
     rows = [words.CELL_HEADER, ["---"] * len(words.CELL_HEADER), *map(words.cell_row, night.cells)]
     lines += ["", "## Cells", "", *(f"| {' | '.join(map(_md, row))} |" for row in rows)]

@@ -14,6 +14,7 @@ from airflow_edge_provider.engine.step import DeviceView, ModelRef, Step
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import GateError, InputError
 from airflow_edge_provider.records import Cell, Finding, Night, Severity, parse_record
+from airflow_edge_provider.settings import store_flag
 from airflow_edge_provider.steps.night.promote import mark_first_baselines, pin_first_baselines
 from airflow_edge_provider.store import Store
 from airflow_edge_provider.store.baselines import Baselines
@@ -45,10 +46,10 @@ class NightStep(Step):
             cells = [adding(cell, [lost]) for cell in cells]
         cells = mark_first_baselines(store, judging.with_severities(cells, self.severity))
         fields = {"status": "passed", "report_uri": "", "cells": cells, "run_after": self.run_after}
-        draft = judged(Night(**work.stamp("night") | fields), self.severity)
+        draft = judged(Night(**work.stamp("night") | fields), self.severity, store)
         files = {
             "report": work.add_text(render_report(store, draft), "report.html"),
-            "markdown": work.add_text(formats.render(draft, "md"), "report.md"),
+            "markdown": work.add_text(formats.render(draft, "md", store_flag(store)), "report.md"),
             "csv": work.add_text(formats.render(draft, "csv"), "report.csv"),
         }
         night = work.keep(draft.model_copy(update={"files": files, "report_uri": work.uri(files["report"])}))
@@ -92,19 +93,19 @@ class GateStep(Step):
         night = work.get(self.night, Night) if isinstance(self.night, str) else parse_record(self.night)
         if not isinstance(night, Night):
             raise InputError(f"{night.id} is not a night", "pass the output of a FleetReportOperator")
-        night = judged(night, self.severity)
+        night = judged(night, self.severity, work.store)
         if night.status == "failed":
             raise GateError(night.summary, f"see the report, {night.report_uri}")
         return night.model_copy(update={"warnings": night.summary.splitlines()[1:]})
 
 
-def judged(night: Night, severity: dict[Kind, Severity]) -> Night:
+def judged(night: Night, severity: dict[Kind, Severity], store: Store) -> Night:
     """The night under these severities, with its status and summary."""
     cells = judging.with_severities(night.cells, severity)
     update = {
         "cells": cells,
         "status": judging.status_of(cells),
-        "summary": judging.summarize(night.project, cells),
+        "summary": judging.summarize(night.project, cells, store_flag(store)),
     }
     return night.model_copy(update=update)
 

@@ -14,6 +14,7 @@ from pydantic import Field
 from airflow_edge_provider.analysis.night import promote_commands
 from airflow_edge_provider.records import CellKey, Night, Record, Value
 from airflow_edge_provider.report.reader import NightHead, NotFoundError, Reader, fleet_of
+from airflow_edge_provider.settings import store_flag
 from airflow_edge_provider.store.history import superseded_by
 
 STRIP_NIGHTS = 21
@@ -54,6 +55,7 @@ class NightView(Value):
     superseded_by: str | None = None  # a later report of the same run
     run: RunState | None = None  # only where the page was asked for by its run
     problems: list[str] = []
+    store_flag: str = Field("", exclude=True)
 
     @property
     def fleet(self) -> Fleet | None:
@@ -74,7 +76,7 @@ class NightView(Value):
             command: cell.model
             for cell in self.night.cells
             if cell.key not in accepted
-            for command in promote_commands(self.night.cells, cell)
+            for command in promote_commands(self.night.cells, cell, flags=self.store_flag)
         }
 
 
@@ -164,6 +166,7 @@ def night_alone(reader: Reader, night: Night, *, later: bool) -> NightView:
             if at
         ],
         superseded_by=superseded_by(reader.store_of(night), night),
+        store_flag=store_flag(reader.store_of(night)),
     )
 
 

@@ -22,6 +22,7 @@ from airflow_edge_provider.report.links import Links, file_name
 from airflow_edge_provider.report.night_view import night_alone
 from airflow_edge_provider.report.reader import Reader
 from airflow_edge_provider.report.record_views import cell_views
+from airflow_edge_provider.settings import store_flag
 from airflow_edge_provider.store import Store
 
 Format = Literal["html", "md", "csv", "json"]
@@ -152,4 +153,6 @@ def render_report(store: Store, night: Night) -> str:
 
 
 def render_as(store: Store, night: Night, format: Format) -> str:
-    return render_report(store, night) if format == "html" else formats.render(night, format)
+    return (
+        render_report(store, night) if format == "html" else formats.render(night, format, store_flag(store))
+    )

@@ -7,6 +7,7 @@ from datetime import datetime
 
 from pydantic import SerializeAsAny
 
+from airflow_edge_provider.analysis.night import promote_commands
 from airflow_edge_provider.records import (
     Artifact,
     Cell,
@@ -20,6 +21,7 @@ from airflow_edge_provider.records import (
 )
 from airflow_edge_provider.report.measurement import Measurement, measurement
 from airflow_edge_provider.report.reader import Reader
+from airflow_edge_provider.settings import store_flag
 from airflow_edge_provider.store.history import Point, run_time
 
 _LONGEST_CHAIN = 12
@@ -31,6 +33,7 @@ class CellView(Value):
     history: list[Point]  # oldest first
     promoted_at: list[datetime]  # within the history
     accepted_at: datetime | None  # when this night's file was promoted, if the cell is red
+    commands: list[str]  # that accept its change
     measurement: Measurement | None
     invocation: Invocation | None
     failure: Failure | None
@@ -75,6 +78,7 @@ def cell_views(
                 at for at in promoted if at > history[0].run_at and (later or at <= night.created_at)
             ],
             accepted_at=reader.accepted_at(night, cell),
+            commands=promote_commands(night.cells, cell, flags=store_flag(reader.store_of(night))),
             measurement=profile and measurement(reader, profile),
             invocation=reader.related(night, cell.invocation_id, Invocation),
             failure=failure,

@@ -244,10 +244,14 @@ class ObjectBackend(Backend):
         self._fs.rm_file(self._path(key))
 
 
+def full_location(location: str) -> str:
+    return location.rstrip("/") if is_url(location) else str(local_path(location))
+
+
 def open_backend(location: str, options: Mapping[str, Any]) -> Backend:
+    location = full_location(location)
     if is_url(location):
-        return ObjectBackend(location.rstrip("/"), options)
-    path = local_path(location)
-    if path.is_file():
-        raise InputError(f"the store {path} is a file", "name a folder, or an object-store URL")
-    return Backend(str(path))
+        return ObjectBackend(location, options)
+    if os.path.isfile(location):
+        raise InputError(f"the store {location} is a file", "name a folder, or an object-store URL")
+    return Backend(location)

@@ -27,7 +27,7 @@ def test_a_cell_that_lost_accuracy_says_so_first_in_every_table(store, cli):
     found = [finding("inconclusive", "noisy"), finding("less_accurate", "fell")]
     timing = {"median_ms": 21.9, "samples_per_s": 1460.0, "shapes": {"x": [32, 3]}, "threads": 2}
     worse = cell(score=0.82, baseline_score=0.97, findings=found, **OWN_SOURCE, **timing)
-    night = judged(night_record(store, [worse]), {})
+    night = judged(night_record(store, [worse]), {}, store)
     store.put(night)
     assert night.summary.startswith("default: night failed. 1 cell: 1 less accurate.")
     terminal, markdown = cli("show", night.id, env={"COLUMNS": "200"}).stdout, formats.render(night, "md")

@@ -241,6 +241,6 @@ class Nights:
         self._run = run_id or f"scheduled__{self._at.isoformat()}"
         made = judging.mark_best([self._cell(key, (events or {}).get(key), detailed) for key in cells])
         self._task = self.report
-        night = judged(self._make(Night, status="passed", report_uri="", cells=made), {})
+        night = judged(self._make(Night, status="passed", report_uri="", cells=made), {}, self.store)
         self.store.put(night)
         return night

@@ -26,6 +26,7 @@ from airflow_edge_provider.records import (
     Profile,
     Record,
 )
+from airflow_edge_provider.settings import store_flag
 from airflow_edge_provider.steps.builds import source_of
 from airflow_edge_provider.steps.measure.invoke import InvokeNotes, InvokeStep, rejection_of
 from airflow_edge_provider.steps.measure.profile import ProfileStep, as_baseline
@@ -198,11 +199,15 @@ class CellWork:
             return compare_outputs(_one_by_one(before), _one_by_one(after), limits)
         return compare_outputs(before, after, limits)
 
+    def no_verdict(self, reason: str) -> Finding:
+        remedy = f"edgebench promote {self.artifact.id}{store_flag(self._work.store)} starts afresh"
+        return finding("inconclusive", f"the baseline cannot be measured beside it: {reason}; {remedy}")
+
     def _remarks(self, profile: Profile, invocation: Invocation, notes: _CellNotes) -> list[Finding]:
         accuracy, remarks = invocation.accuracy, []
         assert accuracy
         if notes.unusable:
-            remarks.append(no_verdict(notes.unusable, self.artifact))
+            remarks.append(self.no_verdict(notes.unusable))
         if is_unchecked_int8(self.artifact):
             remarks.append(
                 finding("unverified", "its accuracy was never checked on real data; give it calibration")
@@ -238,11 +243,6 @@ def cell_of_profile(store: Store, profile: Profile) -> Cell:
         **(_figures(accuracy) if accuracy else {}),
     )
     return adding(with_timing(cell, profile), findings.of_warnings(accuracy.warnings if accuracy else []))
-
-
-def no_verdict(reason: str, candidate: Artifact) -> Finding:
-    remedy = f"edgebench promote {candidate.id} starts afresh"
-    return finding("inconclusive", f"the baseline cannot be measured beside it: {reason}; {remedy}")
 
 
 def _figures(accuracy: Accuracy) -> dict[str, float]:

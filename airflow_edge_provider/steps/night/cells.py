@@ -21,7 +21,7 @@ from airflow_edge_provider.runtimes.base import runtime_of
 from airflow_edge_provider.steps.artifacts import resolve
 from airflow_edge_provider.steps.builds import rebuild_step
 from airflow_edge_provider.steps.measure.profile import ProfileStep, as_baseline
-from airflow_edge_provider.steps.night.cell import CellSpec, CellWork, no_verdict
+from airflow_edge_provider.steps.night.cell import CellSpec, CellWork
 from airflow_edge_provider.steps.night.device_history import DeviceHistory
 from airflow_edge_provider.store.baselines import Baselines, Promotion
 
@@ -161,7 +161,7 @@ class _Run:
                 raise
             return work.fail(error, own_result)
         if baseline.problem and cell.status == "ok":
-            return adding(cell, [no_verdict(baseline.problem, work.artifact)])
+            return adding(cell, [work.no_verdict(baseline.problem)])
         pinned = self._artifact(baseline.pinned) if cell.baseline_id else None
         # A rebuild stands for the pinned file, so that its history goes on across an upgrade.
         return cell.model_copy(update={"baseline_sha256": pinned and pinned.sha256})

@@ -13,6 +13,7 @@ from airflow_edge_provider.engine.step import DeviceView, ModelRef, Step
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import InputError, StoreError
 from airflow_edge_provider.records import Artifact, Cell, CellKey, Night
+from airflow_edge_provider.settings import store_flag
 from airflow_edge_provider.steps.artifacts import resolve
 from airflow_edge_provider.steps.builds import source_of
 from airflow_edge_provider.store import Store
@@ -127,7 +128,7 @@ class PromoteStep(Step):
         ]
         if not labels:
             return []
-        remedy = f"`edgebench promote {source.id}` accepts the whole change"
+        remedy = f"`edgebench promote {source.id}{store_flag(work.store)}` accepts the whole change"
         return [f"still on the old baseline: {', '.join(labels)}; {remedy}"]
 
     def undo(self, work: Workspace) -> Artifact:
