@@ -30,7 +30,7 @@ from airflow_edge_provider.settings import store_flag
 from airflow_edge_provider.steps.builds import source_of
 from airflow_edge_provider.steps.measure.invoke import InvokeNotes, InvokeStep, rejection_of
 from airflow_edge_provider.steps.measure.profile import ProfileStep, as_baseline
-from airflow_edge_provider.steps.night.promote import is_unchecked_int8
+from airflow_edge_provider.steps.night.promote import is_unchecked_quantized
 from airflow_edge_provider.store import Store
 
 if TYPE_CHECKING:
@@ -115,15 +115,9 @@ class CellWork:
         return Plan.join(parts, _CellNotes(baseline=baseline.id if baseline else None, unusable=unusable))
 
     def _with_artifact(self, cell: Cell) -> Cell:
-        artifact = self.artifact
-        return cell.model_copy(
-            update={
-                "artifact_id": artifact.id,
-                "sha256": artifact.sha256,
-                "source_sha256": source_of(self._work, artifact).sha256,
-                "size_bytes": artifact.size_bytes,
-            }
-        )
+        artifact, source = self.artifact, source_of(self._work, self.artifact)
+        fields = artifact.model_dump(include={"sha256", "size_bytes"})
+        return cell.model_copy(update=fields | {"artifact_id": artifact.id, "source_sha256": source.sha256})
 
     def fail(self, error: EdgebenchError, result: JobResult | None, *related: Record) -> Cell:
         failure = add_failure(self._work, error, self._device.name, result, [self.artifact, *related])
@@ -141,7 +135,7 @@ class CellWork:
             return adding(cell, findings.of_warnings(accuracy.warnings))
         step = self.profile_step(self.artifact, baseline)
         profile = step.read(work, self._device, *notes.part(result, "profile"))
-        verified = accuracy.verified and not is_unchecked_int8(self.artifact)
+        verified = accuracy.verified and not is_unchecked_quantized(self.artifact)
         cell = with_timing(self._with_artifact(self.spec.blank("ok", **checked, verified=verified)), profile)
         cell = adding(cell, findings.over_budget(cell, self.spec.budget))
         if baseline and "baseline_check" in notes.parts:
@@ -208,7 +202,7 @@ class CellWork:
         assert accuracy
         if notes.unusable:
             remarks.append(self.no_verdict(notes.unusable))
-        if is_unchecked_int8(self.artifact):
+        if is_unchecked_quantized(self.artifact):
             remarks.append(
                 finding("unverified", "its accuracy was never checked on real data; give it calibration")
             )

@@ -12,7 +12,7 @@ from airflow_edge_provider.analysis.night import has_error
 from airflow_edge_provider.engine.step import DeviceView, ModelRef, Step
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import InputError, StoreError
-from airflow_edge_provider.records import Artifact, Cell, CellKey, Night
+from airflow_edge_provider.records import Artifact, Cell, CellKey, Night, is_quantized
 from airflow_edge_provider.settings import store_flag
 from airflow_edge_provider.steps.artifacts import resolve
 from airflow_edge_provider.steps.builds import source_of
@@ -25,15 +25,15 @@ log = logging.getLogger(__name__)
 _FORCE = "check it on real data first, or promote it by force"
 
 
-def is_unchecked_int8(artifact: Artifact) -> bool:
+def is_unchecked_quantized(artifact: Artifact) -> bool:
     """Other precisions lose so little that they may serve as baselines without data."""
-    return artifact.precision == "int8" and bool(artifact.build) and not artifact.verified
+    return is_quantized(artifact.precision) and bool(artifact.build) and not artifact.verified
 
 
 def _objection(artifact: Artifact) -> str | None:
     """Why the artifact becomes a baseline only by force."""
     accuracy = artifact.accuracy
-    if is_unchecked_int8(artifact):
+    if is_unchecked_quantized(artifact):
         return "is unverified"
     if accuracy and accuracy.verified and not accuracy.passed:
         return "failed its accuracy check"
