@@ -49,17 +49,14 @@ class History:
 
         A run that was cleared counts once, with its last report.
         """
-        rows = []
+        rows, key = [], (model, device, variant)
         for night in reversed(self._store.open_rows(history.nights(self._store), nights)):
             assert isinstance(night, Night)
             when = {"night_id": night.id, "run_at": history.run_time(night), "created_at": night.created_at}
             rows += [
                 when | flat_cell(cell)
                 for cell in night.cells
-                if all(
-                    wanted in (None, name)
-                    for wanted, name in zip((model, device, variant), cell.key, strict=True)
-                )
+                if all(wanted in (None, name) for wanted, name in zip(key, cell.key, strict=True))
             ]
         return rows
 

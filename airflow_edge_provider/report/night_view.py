@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import statistics
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -115,14 +116,8 @@ def latest_night(
     heads = [fleet.latest for fleet in fleets(reader, project, dag_id)]
     if near_id:
         with suppress(NotFoundError):
-            near = reader.get(near_id, Record)
-            heads.sort(
-                key=lambda head: (
-                    head.project != near.project,
-                    head.dag_id != near.dag_id,
-                    head.task_id != near.task_id,
-                )
-            )
+            near = fleet_of(reader.get(near_id, Record))
+            heads.sort(key=lambda head: list(map(operator.ne, fleet_of(head), near)))
     return next(iter(heads), None)
 
 

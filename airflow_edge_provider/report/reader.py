@@ -71,7 +71,7 @@ class ListedRow(Row, total=False):
     device_names: set[str]  # the fleets' names for its device
 
 
-def fleet_of(night: Night | NightHead) -> tuple[str, str | None, str | None]:
+def fleet_of(night: Record | NightHead) -> tuple[str, str | None, str | None]:
     """A DAG may hold several fleets, each with its own report task."""
     return night.project, night.dag_id, night.task_id
 
