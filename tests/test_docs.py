@@ -40,6 +40,12 @@ def test_every_operator_and_every_key_of_a_record_is_in_the_manual():
     assert sorted(name for name in {*keys, *operators.__all__} if f"`{name}`" not in text) == []
 
 
+def test_the_files_that_the_architecture_names_exist():
+    named = re.findall(r"`(\w+/[\w/]+(?:\.py)?)`", (REPO / "docs" / "architecture.md").read_text())
+    roots = (REPO, REPO / "airflow_edge_provider")
+    assert named and [name for name in named if not any((root / name).exists() for root in roots)] == []
+
+
 @pytest.mark.system
 def test_the_first_steps_run_as_written(cli):
     (script,) = (each for each in blocks(REPO / "docs" / "getting-started.md", "sh") if "PYTHONPATH" in each)
