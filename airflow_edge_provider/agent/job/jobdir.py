@@ -10,19 +10,11 @@ import signal
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
 from ..task import WorkError
 
 MARKER = "EDGEBENCH_JOB"  # in the environment of everything that a job starts
-
-
-class Status(TypedDict, total=False):
-    """Part of a ``jobs.JobStatus``."""
-
-    state: str
-    needs: list[str]
-    log_tail: str
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -72,7 +64,7 @@ class JobDir:
             pass
         return False
 
-    def status(self) -> Status:
+    def status(self) -> dict[str, Any]:
         alive = self.is_alive()  # first, or a job that ends just now would look lost
         if self.result.exists():
             return {"state": "done" if read_json(self.result) else "lost"}
@@ -80,8 +72,7 @@ class JobDir:
             return {"state": "gone"}
         if not alive:
             return {"state": "lost"}
-        written: Status | None = read_json(self.state)
-        return written or {"state": "waiting"}
+        return read_json(self.state) or {"state": "waiting"}
 
     def leader(self) -> int | None:
         """The living supervisor's pid, which also names the job's session and process group.

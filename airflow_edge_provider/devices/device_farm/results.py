@@ -8,7 +8,7 @@ import shutil
 import time
 import zipfile
 from pathlib import Path
-from typing import TypedDict
+from typing import Any
 
 from airflow_edge_provider.agent.task import tail
 from airflow_edge_provider.devices.device_farm import api
@@ -19,14 +19,6 @@ from airflow_edge_provider.jobs import Outcome, Problem
 
 _MEMBER = re.compile(rf"(?:^|/){RESULTS}/(\d+)/(\w[\w.]*)$")
 _LOOKS = 4  # for the files of a run that passed
-
-
-class _FarmJob(TypedDict, total=False):
-    """Device Farm's record of a run on one handset."""
-
-    arn: str
-    message: str
-    deviceMinutes: dict[str, float]
 
 
 class Outcomes(dict[str, Outcome]):
@@ -45,7 +37,7 @@ def collect(farm: api.DeviceFarm, run: Run, folder: Path) -> tuple[Outcomes, Pat
     folder.mkdir(parents=True, exist_ok=True)
     log, archive = folder / "log", folder / "artifacts.zip"
     log.touch()
-    job: _FarmJob = next(farm.each("list_jobs", "jobs", arn=run["arn"]), _FarmJob())
+    job: dict[str, Any] = next(farm.each("list_jobs", "jobs", arn=run["arn"]), {})
     if job:
         for look in range(_LOOKS if run.get("result") == "PASSED" else 1):
             time.sleep(2 * look * api.PAUSE_S)
@@ -90,7 +82,7 @@ def _unpack(archive: Path, folder: Path) -> None:
         raise JobError(f"the run's files are damaged: {error}", "run it again") from error
 
 
-def _problem_of_run(run: Run, job: _FarmJob, log: Path) -> Problem:
+def _problem_of_run(run: Run, job: dict[str, Any], log: Path) -> Problem:
     result, link = run.get("result"), f"\nThe run: {console_url(run)}"
     # A job that never got a handset has no log. Real jobs can lack a start time either way.
     if result == "STOPPED" and (missed := overdue(run, waiting=not log.stat().st_size)):

@@ -87,13 +87,11 @@ class Adb:
         }
 
     def state(self) -> DeviceState:
-        thermal = re.search(
-            r"Thermal Status: (\d+)", self.run(["dumpsys", "thermalservice"], inside=False)[0]
-        )
-        battery = re.search(
-            r"^\s*temperature: (\d+)", self.run(["dumpsys", "battery"], inside=False)[0], re.M
-        )
+        thermal, _ = self.run(["dumpsys", "thermalservice"], inside=False)
+        battery, _ = self.run(["dumpsys", "battery"], inside=False)
+        status = re.search(r"Thermal Status: (\d+)", thermal)
+        tenths = re.search(r"^\s*temperature: (\d+)", battery, re.M)
         return {
-            "thermal_status": int(thermal[1]) if thermal else None,
-            "battery_temperature_c": int(battery[1]) / 10 if battery else None,
+            "thermal_status": int(status[1]) if status else None,
+            "battery_temperature_c": int(tenths[1]) / 10 if tenths else None,
         }

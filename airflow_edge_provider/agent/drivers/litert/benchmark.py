@@ -18,6 +18,7 @@ CLASSIC_REMEDY = "use the classic TFLite benchmark_model, built with that delega
 # Older builds lack these. They run the first subgraph anyway, and layers are then counted from the log.
 _OPTIONAL_FLAGS = {"signature_to_run_for", "export_model_runtime_info", "model_runtime_info_output_file"}
 _DELEGATE_NAMES = {"gpu": "GPU", "nnapi": "NNAPI", "external": "EXTERNAL"}
+_SIGNALS = {4: "SIGILL", 6: "SIGABRT", 7: "SIGBUS", 9: "SIGKILL", 11: "SIGSEGV"}
 
 Shape = Sequence[int]
 
@@ -143,9 +144,7 @@ def _failure(report: Report, text: str, code: int) -> WorkError:
     said = "\n".join(report.errors[-8:] or text.strip().splitlines()[-8:])
     number = -code if code < 0 else code - 128  # a shell reports a signal as 128 + its number
     if 0 < number < 32:
-        name = {4: "SIGILL", 6: "SIGABRT", 7: "SIGBUS", 9: "SIGKILL", 11: "SIGSEGV"}.get(
-            number, f"signal {number}"
-        )
+        name = _SIGNALS.get(number, f"signal {number}")
         remedy = (
             "use a smaller model or batch" if number == 9 else "try target cpu, or another benchmark_model"
         )

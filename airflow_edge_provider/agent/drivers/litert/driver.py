@@ -49,6 +49,11 @@ def _api() -> Any:
     return importlib.import_module(f"{package}.interpreter")
 
 
+def _refusal(error: Exception) -> WorkError:
+    remedy = "check the input shapes, or upgrade ai-edge-litert; custom and Flex operators are not available"
+    return WorkError(f"LiteRT cannot run the model: {error}", remedy, "input")
+
+
 class Session:
     def __init__(self, subject: LiteRTSubject) -> None:
         self._subject = subject
@@ -59,7 +64,7 @@ class Session:
         try:
             self.interpreter = api.Interpreter(subject["model"], **options)
         except (ValueError, RuntimeError) as error:
-            raise self._refusal(error) from error
+            raise _refusal(error) from error
         # The default delegate joins only when tensors are allocated, so any that is here now is the user's.
         if library and not any(op["op_name"] == "DELEGATE" for op in self.interpreter._get_ops_details()):
             raise WorkError(
@@ -78,12 +83,6 @@ class Session:
             remedy = "correct library in target_options; it is a path on the device"
             raise WorkError(f"the delegate {library} does not load: {error}", remedy, "input") from error
 
-    def _refusal(self, error: Exception) -> WorkError:
-        remedy = (
-            "check the input shapes, or upgrade ai-edge-litert; custom and Flex operators are not available"
-        )
-        return WorkError(f"LiteRT cannot run the model: {error}", remedy, "input")
-
     def feed(self, feed: Feed) -> None:
         arrays = [feed[name] for name in self._subject["input_names"]]
         shapes = [array.shape for array in arrays]
@@ -97,14 +96,14 @@ class Session:
             for details, array in zip(self._inputs, arrays):
                 self.interpreter.set_tensor(details["index"], array.astype(details["dtype"], copy=False))
         except (ValueError, RuntimeError) as error:
-            raise self._refusal(error) from error
+            raise _refusal(error) from error
 
     def run(self, feed: Feed) -> Feed:
         self.feed(feed)
         try:
             self.interpreter.invoke()
         except RuntimeError as error:
-            raise self._refusal(error) from error
+            raise _refusal(error) from error
         return dict(zip(self._subject["output_names"], map(self.interpreter.get_tensor, self._outputs)))
 
 
