@@ -12,6 +12,7 @@ from airflow_edge_provider.devices.base import Connections, Device, DeviceKind
 from airflow_edge_provider.devices.device_farm.phone import Phone
 from airflow_edge_provider.devices.names import LOCAL, SCHEME
 from airflow_edge_provider.errors import InputError
+from airflow_edge_provider.validation import validated
 
 _PACKAGE = "airflow_edge_provider"
 
@@ -86,10 +87,13 @@ def open_device(
     address = Address.parse(written)
     if address.is_connection:
         address.check()
-    device: Device = pkgutil.resolve_name(address.kind.opener)(address, connections)
+    kind = address.kind
+    where = validated(kind.settings, address.settings) if kind.settings else address.target
+    device: Device = pkgutil.resolve_name(kind.opener)(where, connections)
+    device.kind = kind
     if device.secret_in_address and not allow_secrets:
         raise InputError(
             f"the URL of {device.name} holds a secret, which Airflow would store in plain text",
-            f"put the login in an Airflow {address.kind.name} connection, and give its id",
+            f"put the login in an Airflow {kind.name} connection, and give its id",
         )
     return device

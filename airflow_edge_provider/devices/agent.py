@@ -8,14 +8,14 @@ import time
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path, PurePosixPath
-from typing import TypedDict, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from pydantic import BaseModel, ConfigDict, NonNegativeFloat, PositiveFloat
 from rich.filesize import decimal
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, wait_random_exponential
 
 from airflow_edge_provider.agent.blobs import file_hash
-from airflow_edge_provider.agent.protocol import ItemResult, Settings
+from airflow_edge_provider.agent.protocol import Settings
 from airflow_edge_provider.devices.base import Device, FileSource
 from airflow_edge_provider.devices.channel import Channel, LinkError
 from airflow_edge_provider.errors import DeviceOfflineError, JobError, StoreError
@@ -44,13 +44,6 @@ class AgentSettings(BaseModel):
     trtexec_path: str | None = None
     benchmark_model_path: str | None = None
     reconnect_s: NonNegativeFloat = 60
-
-
-class _Fetched(TypedDict):
-    items: list[str]
-    outcomes: dict[str, ItemResult]
-    sizes: dict[str, int]  # of the files that follow on the stream
-    files: dict[str, str]  # the hash of every file
 
 
 def _changed(path: Path) -> StoreError:
@@ -171,9 +164,9 @@ class AgentDevice(Device):
         return await self._call(put)
 
     async def fetch(self, job_id: str, folder: Path) -> JobResult:
-        async def download(channel: Channel) -> _Fetched:
+        async def download(channel: Channel) -> dict[str, Any]:
             have = {str(p.relative_to(folder)): p.stat().st_size for p in folder.rglob("*") if p.is_file()}
-            reply = cast(_Fetched, await channel.ask("fetch", job_id=job_id, have=have))
+            reply = await channel.ask("fetch", job_id=job_id, have=have)
             for name, size in reply["sizes"].items():
                 if not (folder / name).resolve().is_relative_to(folder.resolve()):
                     raise JobError(

@@ -25,7 +25,7 @@ class DeviceKind:
 
     name: str
     title: str
-    opener: str  # "module:function", called as function(address, connections) -> Device
+    opener: str  # "module:function", called with the address (text, or parsed settings) and Connections
     scheme: str | None = None  # such as "ssh://"
     # Its fields become flags and fleet keys. The one called ``name`` names the device. None is a secret.
     settings: type[BaseModel] | None = None
@@ -39,7 +39,7 @@ class Device(ABC):
     """Constructors do no I/O. Every method may be repeated safely, by any process with the job's id."""
 
     name: str
-    kind: DeviceKind
+    kind: DeviceKind  # open_device sets it
     secret_in_address: bool = False
     default_timeout_s: float = 3600
     poll_interval_s: float = 1.0  # for a triggerer

@@ -8,7 +8,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from airflow_edge_provider.devices.address import KINDS, Address
+from airflow_edge_provider.devices.address import KINDS
 from airflow_edge_provider.devices.agent import DEFAULT_WORK_DIR, AgentDevice, AgentSettings
 from airflow_edge_provider.devices.base import Connections
 from airflow_edge_provider.devices.channel import PYTHON_ARGUMENTS, Channel
@@ -45,5 +45,5 @@ class LocalDevice(AgentDevice):
         return Channel(self.name, process, close)
 
 
-def open_local(address: Address, connections: Connections) -> LocalDevice:
+def open_local(address: str, connections: Connections) -> LocalDevice:
     return LocalDevice()

@@ -162,9 +162,8 @@ class Runner:
         try:
             self._device.call(self._device.device.discard, job_id, limit_s=CANCEL_S)
         except (EdgebenchError, TimeoutError) as error:
-            log.warning(
-                "could not remove job %s from %s: %s", job_id, self._device.name, str(error) or "no answer"
-            )
+            reason = str(error) or "no answer"
+            log.warning("could not remove job %s from %s: %s", job_id, self._device.name, reason)
             return False
         return True
 
@@ -248,10 +247,9 @@ class Runner:
                 return status
 
     def _send(self, job: Job, needs: list[str]) -> None:
+        files = partial(self._work.part_path, job.files)
         try:
-            self._device.call(
-                self._device.device.send, job.id, needs, partial(self._work.part_path, job.files)
-            )
+            self._device.call(self._device.device.send, job.id, needs, files)
         except StoreError:
             self._drop()  # otherwise the job would hold the lock, waiting for files that never come
             raise

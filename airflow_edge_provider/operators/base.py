@@ -195,13 +195,14 @@ class StepOperator(BaseOperator):
     def _open_runner(self, context: Context) -> Iterator[Runner]:
         """A runner, whose expected failures go to the store and to XCom, and then end the task."""
         from airflow_edge_provider.engine.runner import Limits, open_runner
-        from airflow_edge_provider.operators.journal import journal_for
+        from airflow_edge_provider.operators.journal import TaskJournal
 
         self._reveal_urls()
         try:
             self._refuse_earlier_expansion(context)
             step = self.build_step(context)
-            journal = journal_for(context) if step.uses_device else None
+            # An operator that is called outside a task has no state store, and no retry to serve.
+            journal = TaskJournal(context) if step.uses_device and "task_state_store" in context else None
             device, store = self._connect(journal)
             limits = Limits(self.timeout_s, getattr(self, "lock_timeout_s", None), self._expires_at(context))
             with open_runner(step, store, device, self._labels(context), limits, journal) as runner:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any
 
 from airflow_edge_provider.devices.address import Address
 from airflow_edge_provider.operators.base import RemoteOperator
@@ -21,22 +21,12 @@ CELLS_KEY = "cells"
 _MODELS_KEY = "edgebench_models"
 
 
-class CellArguments(TypedDict):
-    """A ``CellSpec`` without its options, which are apart because Airflow renders them as templates."""
-
-    model: str
-    device: str
-    variant: str
-    optional: bool
-    budget: dict[str, float]
-
-
 class CellsOperator(RemoteOperator):
     """Check and time cells on one device, in one job.
 
     :param device: The device's address.
     :param cells: Each cell's names, budget and ``optional``.
-    :param options: Each cell's options.
+    :param options: Each cell's options, apart from the rest because they are templates.
     :param chains: For each cell, the ids of the tasks that make its artifact, in order.
     :param night_cells: How many cells the whole night has.
     """
@@ -47,7 +37,7 @@ class CellsOperator(RemoteOperator):
         self,
         *,
         device: Written,
-        cells: list[CellArguments],
+        cells: list[dict[str, Any]],
         options: list[dict[str, Any]],
         chains: list[list[str]],
         night_cells: int,

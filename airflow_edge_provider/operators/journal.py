@@ -30,8 +30,3 @@ class TaskJournal(Journal):
             self._state.set(_KEY, saved.to_dict())
         else:
             self._state.delete(_KEY)
-
-
-def journal_for(context: Context) -> Journal:
-    """An operator that is called outside a task has no state store, and no retry to serve."""
-    return TaskJournal(context) if "task_state_store" in context else Journal()

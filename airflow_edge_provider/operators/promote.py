@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from airflow_edge_provider.operators.base import StepOperator
-from airflow_edge_provider.operators.publish import promotion_outlets, publish_promotion
+from airflow_edge_provider.operators.publish import PROMOTIONS, publish_promotion
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -38,7 +38,7 @@ class PromoteOperator(StepOperator):
         self.devices = devices
         self.variants = variants
         self.force = force
-        self.add_outlets(promotion_outlets())
+        self.add_outlets([PROMOTIONS])
 
     def finish(self, context: Context, record: Any) -> None:
         publish_promotion(self, context, record)

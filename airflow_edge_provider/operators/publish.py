@@ -20,13 +20,9 @@ if TYPE_CHECKING:
     from airflow_edge_provider.store import Store
 
 # Which model a task promotes is known only when it runs, so it declares an alias.
-_PROMOTIONS = "edgebench-promotions"
+PROMOTIONS = AssetAlias("edgebench-promotions")
 _TAGGED_BACKENDS = ("otel_on", "statsd_datadog_enabled", "statsd_influxdb_enabled")
 _CELL_GAUGES = ("median_ms", "ratio", "peak_memory_mb", "size_bytes", "top1_agreement", "cosine", "score")
-
-
-def promotion_outlets() -> list[AssetAlias]:
-    return [AssetAlias(_PROMOTIONS)]
 
 
 def publish_promotion(operator: BaseOperator, context: Context, artifact: Artifact) -> None:
@@ -37,7 +33,7 @@ def publish_promotion(operator: BaseOperator, context: Context, artifact: Artifa
     fields = {"id", "project", "model", "format", "precision", "uri", "sha256", "size_bytes"}
     extra = artifact.model_dump(include=fields)
     extra["device"] = artifact.device.name if artifact.device else None
-    context["outlet_events"][AssetAlias(_PROMOTIONS)].add(Asset(uri), extra=extra)
+    context["outlet_events"][PROMOTIONS].add(Asset(uri), extra=extra)
     operator.log.info("Emitted an event on the asset %s", uri)
 
 

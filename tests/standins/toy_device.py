@@ -16,19 +16,19 @@ class Rented(BaseModel):
     cupboard: str = Field(description="The folder that holds the toys.")
 
 
-_OPENER = f"{__name__}:open_toy"
 TOYS = {
-    "toy": DeviceKind("toy", "Toy", _OPENER, scheme="toy://"),
-    "rented": DeviceKind("rented", "Rented toy", _OPENER, settings=Rented, billed=True, many_cells=True),
+    "toy": DeviceKind("toy", "Toy", f"{__name__}:open_toy", scheme="toy://"),
+    "rented": DeviceKind(
+        "rented", "Rented toy", f"{__name__}:open_rented", settings=Rented, billed=True, many_cells=True
+    ),
 }
 
 
 class ToyDevice(AgentDevice):
     poll_interval_s = 0.1
 
-    def __init__(self, kind, folder):
+    def __init__(self, folder):
         super().__init__(folder.name, AgentSettings(python=sys.executable, work_dir=str(folder)))
-        self.kind = kind
 
     async def _open(self):
         pipe = asyncio.subprocess.PIPE
@@ -43,6 +43,9 @@ class ToyDevice(AgentDevice):
         return Channel(self.name, process, close)
 
 
-def open_toy(address, connections):
-    folder = Path(address.settings.get("cupboard", ""), address.target.removeprefix("toy://"))
-    return ToyDevice(address.kind, folder)
+def open_toy(url, connections):
+    return ToyDevice(Path(url.removeprefix("toy://")))
+
+
+def open_rented(settings, connections):
+    return ToyDevice(Path(settings.cupboard, settings.rented))

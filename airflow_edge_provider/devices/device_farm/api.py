@@ -35,6 +35,7 @@ _CONTENT_TYPE = "application/octet-stream"
 _CREDENTIALS = (
     "set aws_conn_id to an Airflow aws connection, or give boto3 credentials (AWS_PROFILE, a role, keys)"
 )
+_NETWORK = "check the network; then run it again"
 _BAD_CREDENTIALS = ("UnrecognizedClient", "InvalidSignature", "ExpiredToken", "InvalidClientTokenId")
 
 
@@ -50,44 +51,29 @@ class ExpiredUrlError(JobError):
     """A presigned URL is no longer valid."""
 
 
-def _default_client() -> Any:
-    try:
-        return boto3.session.Session().client("devicefarm", region_name=REGION, config=CLIENT_CONFIG)
-    except exceptions.BotoCoreError as error:
-        raise InputError(f"boto3 cannot be set up: {error}", _CREDENTIALS) from error
-
-
 def client_for(connection: Any) -> Any:
     """A boto3 client, from an Airflow ``aws`` connection or, given ``None``, from boto3's own chain."""
-    # Not AwsBaseHook: where the connection is missing it falls back to other credentials, and so
-    # would bill another account.
     if connection is None:
-        return _default_client()
+        try:
+            return boto3.session.Session().client("devicefarm", region_name=REGION, config=CLIENT_CONFIG)
+        except exceptions.BotoCoreError as error:
+            raise InputError(f"boto3 cannot be set up: {error}", _CREDENTIALS) from error
     if connection.conn_type not in (None, "", "aws"):
         raise InputError(
             f"the connection {connection.conn_id!r} has the type {connection.conn_type}",
             "set aws_conn_id to a connection of the type aws",
         )
+    # Not AwsBaseHook: where the connection is missing it falls back to other credentials, and so
+    # would bill another account.
     amazon = require("airflow.providers.amazon.aws.hooks.base_aws", "aws")
     settings = amazon.AwsConnectionWrapper(conn=connection, region_name=REGION)
+    config = settings.botocore_config.merge(CLIENT_CONFIG) if settings.botocore_config else CLIENT_CONFIG
+    url = settings.get_service_endpoint_url("devicefarm")
     try:
-        return (
-            amazon.SessionFactory(conn=settings, region_name=REGION)
-            .create_session()
-            .client(
-                "devicefarm",
-                region_name=REGION,
-                endpoint_url=settings.get_service_endpoint_url("devicefarm"),
-                verify=settings.verify,
-                config=settings.botocore_config.merge(CLIENT_CONFIG)
-                if settings.botocore_config
-                else CLIENT_CONFIG,
-            )
-        )
+        session = amazon.SessionFactory(conn=settings, region_name=REGION).create_session()
+        return session.client("devicefarm", REGION, endpoint_url=url, verify=settings.verify, config=config)
     except (exceptions.ConnectionError, exceptions.HTTPClientError) as error:  # while assuming a role
-        raise DeviceOfflineError(
-            f"cannot reach AWS: {error}", "check the network; then run it again"
-        ) from error
+        raise DeviceOfflineError(f"cannot reach AWS: {error}", _NETWORK) from error
     except (exceptions.BotoCoreError, exceptions.ClientError) as error:
         raise InputError(
             f"the connection {connection.conn_id!r} gives no credentials: {error}",
@@ -123,9 +109,7 @@ class DeviceFarm:
             exceptions.HTTPClientError,
             exceptions.IncompleteReadError,
         ) as error:
-            raise NoAnswerError(
-                f"cannot reach Device Farm: {error}", "check the network; then run it again"
-            ) from error
+            raise NoAnswerError(f"cannot reach Device Farm: {error}", _NETWORK) from error
         except exceptions.NoCredentialsError as error:
             raise InputError("there are no AWS credentials", _CREDENTIALS) from error
         except exceptions.BotoCoreError as error:

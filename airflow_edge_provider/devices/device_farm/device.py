@@ -12,7 +12,6 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from airflow_edge_provider.devices.address import KINDS, Address
 from airflow_edge_provider.devices.base import Connections, Device, FileSource
 from airflow_edge_provider.devices.device_farm import api, package
 from airflow_edge_provider.devices.device_farm.apk import write_apk
@@ -23,7 +22,6 @@ from airflow_edge_provider.errors import DeviceOfflineError, EdgebenchError, Inp
 from airflow_edge_provider.jobs import Job, JobResult, JobState, JobStatus
 from airflow_edge_provider.records import DeviceInfo, RuntimeInfo
 from airflow_edge_provider.scratch import scratch_folder
-from airflow_edge_provider.validation import validated
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +30,6 @@ _STATUSES = ("", *QUEUED, "PREPARING", "RUNNING", "STOPPING", "COMPLETED")
 
 
 class PhoneDevice(Device):
-    kind = KINDS["phone"]
     poll_interval_s = 10.0
     default_timeout_s = 600.0
 
@@ -157,7 +154,6 @@ class PhoneDevice(Device):
         """There is nothing to release: the client's connections end with it."""
 
 
-def open_phone(address: Address, connections: Connections) -> PhoneDevice:
-    phone = validated(Phone, address.settings)
+def open_phone(phone: Phone, connections: Connections) -> PhoneDevice:
     connection = connections(phone.aws_conn_id, "aws") if phone.aws_conn_id else None
     return PhoneDevice(phone, partial(api.client_for, connection))

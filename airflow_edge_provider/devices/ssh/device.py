@@ -6,10 +6,11 @@ import asyncio
 import re
 from contextlib import AsyncExitStack
 
-from airflow_edge_provider.devices.address import KINDS, Address
+from airflow_edge_provider.devices.address import KINDS
 from airflow_edge_provider.devices.agent import AgentDevice
 from airflow_edge_provider.devices.base import Connections
 from airflow_edge_provider.devices.channel import PYTHON_ARGUMENTS, Channel, LinkError
+from airflow_edge_provider.devices.names import SCHEME
 from airflow_edge_provider.devices.ssh.login import SSHError, connect
 from airflow_edge_provider.devices.ssh.settings import SSHSettings
 from airflow_edge_provider.errors import InputError
@@ -27,7 +28,7 @@ def shell_word(text: str) -> str:
 
 
 class SSHDevice(AgentDevice):
-    kind = KINDS["ssh"]
+    kind = KINDS["ssh"]  # also for the hook, which does not go through open_device
 
     def __init__(self, settings: SSHSettings) -> None:
         super().__init__(settings.name, settings.agent)
@@ -45,10 +46,10 @@ class SSHDevice(AgentDevice):
             return Channel(self.name, process, stack.pop_all().aclose, (SSHError,))
 
 
-def open_ssh(address: Address, connections: Connections) -> SSHDevice:
-    if address.is_connection:
-        return SSHDevice(SSHSettings.from_connection(address.target, connections))
-    settings = SSHSettings.from_url(address.target)
+def open_ssh(address: str, connections: Connections) -> SSHDevice:
+    if not address.startswith(SCHEME):
+        return SSHDevice(SSHSettings.from_connection(address, connections))
+    settings = SSHSettings.from_url(address)
     device = SSHDevice(settings)
     device.secret_in_address = settings.has_secret
     return device
