@@ -76,7 +76,9 @@ def _facts(profile: Profile) -> dict[str, object]:
     return facts | {key: profile.device_state.get(key) for key in _EXACT_STATE}
 
 
-def _shown(value: object) -> str:
+def _shown(key: str, value: object) -> str:
+    if key == "shapes" and isinstance(value, dict):
+        return words.shapes(value)
     if isinstance(value, list):
         return ", ".join(map(str, value)) or "none"
     return json.dumps(value, ensure_ascii=False) if isinstance(value, dict) else str(value)
@@ -84,7 +86,7 @@ def _shown(value: object) -> str:
 
 def _differences(was: dict[str, object], now: dict[str, object]) -> list[str]:
     return [
-        f"{key} {_shown(was[key])} -> {_shown(now[key])}"
+        f"{key} {_shown(key, was[key])} -> {_shown(key, now[key])}"
         for key in was
         if was[key] is not None and now.get(key) is not None and was[key] != now[key]
     ]
@@ -113,15 +115,11 @@ def changed_settings(before: Profile, after: Profile) -> dict[str, str]:
         for run in (before, after)
     ):
         ignored.add("threads")  # they follow the cores, which are the device's
-    changed = {}
-    for key in sorted(was.keys() & now.keys() - ignored):
-        if was[key] != now[key]:
-            shown = (
-                words.shapes(run.settings["shapes"]) if key == "shapes" else _shown(values[key])
-                for run, values in ((before, was), (after, now))
-            )
-            changed[key] = f"{_OPTION_NAMES.get(key, key)} {' -> '.join(shown)}"
-    return changed
+    return {
+        key: f"{_OPTION_NAMES.get(key, key)} {_shown(key, was[key])} -> {_shown(key, now[key])}"
+        for key in sorted(was.keys() & now.keys() - ignored)
+        if was[key] != now[key]
+    }
 
 
 def only_inputs_differ(before: Profile, after: Profile) -> bool:

@@ -110,9 +110,8 @@ class OutputTally:
         if is_byte(reference) and self._byte_zero is None:
             # Where most values are -128 or 255, that is the background, and it must not count as signal.
             ends = np.iinfo(reference.dtype)
-            self._byte_zero = next(
-                (end for end in (ends.min, ends.max) if np.mean(reference == end) > 0.5), 0
-            )
+            common = (end for end in (ends.min, ends.max) if np.mean(reference == end) > 0.5)
+            self._byte_zero = next(common, 0)
         left, right = (array.astype(np.float64) - (self._byte_zero or 0) for array in (reference, candidate))
         if not self.table and (scores := class_scores(self.name, left)) is not None:
             other = class_scores(self.name, right)

@@ -137,16 +137,13 @@ def yes_or_no(name: str, reference: np.ndarray, candidate: np.ndarray) -> Predic
 
 def _read_classes(labels: np.ndarray, found: Predictions) -> tuple[np.ndarray, np.ndarray, list[str]]:
     """The labels as the model counts its classes, which of them are known, and how they were read."""
+    all_known = np.ones(len(labels), bool)
     if labels.dtype.kind == "U":
-        return labels, np.ones(len(labels), bool), []
+        return labels, all_known, []
     predicted, classes = found.reference, found.classes
     two_classes = classes == 2 or (classes is None and np.isin(predicted, (0, 1)).all())
     if two_classes and np.unique(labels).tolist() == [-1, 1]:
-        return (
-            (labels > 0).astype(int),
-            np.ones(len(labels), bool),
-            ["the labels -1 and 1 were read as 0 and 1"],
-        )
+        return (labels > 0).astype(int), all_known, ["the labels -1 and 1 were read as 0 and 1"]
 
     ignored = (labels < 0) | (
         (labels == _IGNORED_PIXEL) & ((classes or predicted.max() + 1) < _IGNORED_PIXEL)

@@ -166,10 +166,8 @@ def print_record(record: Record, as_json: bool) -> None:
         print_pairs(head | _fields(record))
         if isinstance(record, Profile) and record.slowest_layers:
             print_line("")
-            rows = [
-                (layer.name, layer.op_type, layer.compute_unit, words.ms(layer.ms))
-                for layer in record.slowest_layers
-            ]
+            layers = record.slowest_layers
+            rows = [(layer.name, layer.op_type, layer.compute_unit, words.ms(layer.ms)) for layer in layers]
             print_table(("slowest layers", "operator", "unit", "time"), rows)
     for warning in record.warnings:
         print_line(f"Warning: {warning}", "yellow", stderr=True)

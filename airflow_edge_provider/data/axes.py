@@ -5,27 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from airflow_edge_provider.data.shapes import Axes, Dimension, fits, is_time, named_batch_axis, show
 from airflow_edge_provider.errors import InputError, nearest
-from airflow_edge_provider.records import Details, TensorSpec
+from airflow_edge_provider.records import Artifact, ModelFacts, TensorSpec
 
 # Names that exporters make up. They say nothing about what a dimension counts.
 _GENERATED = re.compile(r"unk__\d+|[su]\d+|.*_dim_\d+|.*dynamic.*|none", re.IGNORECASE)
-
-
-class Model(Protocol):
-    """An artifact, or the facts of a model file."""
-
-    @property
-    def input_specs(self) -> list[TensorSpec]: ...
-
-    @property
-    def output_specs(self) -> list[TensorSpec]: ...
-
-    @property
-    def details(self) -> Details: ...
 
 
 @dataclass(frozen=True)
@@ -38,7 +24,9 @@ class Hints:
     optional: Sequence[TensorSpec] = ()  # inputs that are fed only where the data has them
 
 
-def hints_for(model: Model, batch_axes: Axes | None = None, *, override_defaults: bool = False) -> Hints:
+def hints_for(
+    model: Artifact | ModelFacts, batch_axes: Axes | None = None, *, override_defaults: bool = False
+) -> Hints:
     """``override_defaults`` is for steps that run the model as it is; a build may freeze its defaults."""
     stated = batch_axes or {}
     optional = [TensorSpec.model_validate(spec) for spec in model.details.get("optional_inputs", [])]

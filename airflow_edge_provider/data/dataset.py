@@ -7,7 +7,7 @@ import hashlib
 import json
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -31,30 +31,21 @@ _CHUNK_VALUES = 1 << 20
 _MAX_NAMED = 8
 
 
+@dataclass(eq=False, repr=False)
 class Dataset:
     """Made by ``open_dataset`` or ``random_dataset``."""
 
-    def __init__(
-        self,
-        blocks: Sequence[Block],
-        *,
-        name: str,
-        sha256: str,
-        synthetic: bool,
-        shapes: Shapes,
-        hints: Hints,
-        labels: np.ndarray | None = None,
-        warnings: Sequence[str] = (),
-    ) -> None:
-        self.name = name
-        self.sha256 = sha256
-        self.synthetic = synthetic
-        self.labels = labels
-        self.warnings = list(warnings)
-        self._hints = hints
-        self._blocks = blocks
-        self._shapes = shapes
-        self._starts = np.cumsum([0, *(block.count for block in blocks)])
+    _blocks: Sequence[Block]
+    _shapes: Shapes
+    _hints: Hints
+    name: str
+    sha256: str
+    synthetic: bool = False
+    labels: np.ndarray | None = None
+    warnings: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._starts = np.cumsum([0, *(block.count for block in self._blocks)])
         self._indices = np.arange(self._starts[-1])
 
     def __len__(self) -> int:
@@ -219,16 +210,9 @@ def fit_dataset(
     left_out = dict.fromkeys(
         [*(key for block in blocks for key in block.left_out), *unused, *contents.left_out]
     )
-    return Dataset(
-        blocks,
-        name=name,
-        sha256=_checked_hash(blocks, labels),
-        synthetic=False,
-        shapes=shapes or {},
-        hints=hints,
-        labels=labels,
-        warnings=[*_left_out_warning(list(left_out), name), *_byte_warnings(blocks, name)],
-    )
+    warnings = [*_left_out_warning(list(left_out), name), *_byte_warnings(blocks, name)]
+    sha256 = _checked_hash(blocks, labels)
+    return Dataset(blocks, shapes or {}, hints, name, sha256, labels=labels, warnings=warnings)
 
 
 def random_dataset(
@@ -269,7 +253,7 @@ def random_dataset(
     block = Block(columns, count, one.count if one.count > 1 else one.fixed_batch)
     key = json.dumps(["random", 1, seed, count, resolved, [spec.dtype for spec in specs]])
     sha256 = hashlib.sha256(key.encode()).hexdigest()
-    return Dataset([block], name=name, sha256=sha256, synthetic=True, shapes={}, hints=hints)
+    return Dataset([block], {}, hints, name, sha256, synthetic=True)
 
 
 def _run_bytes(block: Block, batch: int) -> int:

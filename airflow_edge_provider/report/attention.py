@@ -11,6 +11,7 @@ from airflow_edge_provider.records import Cell, Finding, Severity
 
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
 
+_WORST_FIRST = (*SEVERITIES, None)
 _OF_THE_DEVICE = ("offline", "device_changed", "runtime_changed")
 
 
@@ -57,11 +58,7 @@ def state_of(cell: Cell) -> State:
 def urgency(cell: Cell) -> tuple[int, bool, float]:
     """Sorts the worst first: by severity, then what was measured, then the largest slowdown."""
     severity = state_of(cell).severity
-    return (
-        SEVERITIES.index(severity) if severity else len(SEVERITIES),
-        cell.status != "ok",
-        -(cell.ratio or 1),
-    )
+    return _WORST_FIRST.index(severity), cell.status != "ok", -(cell.ratio or 1)
 
 
 def concerns(cells: Sequence[Cell], severity: Severity) -> list[Concern]:
@@ -78,7 +75,7 @@ def concerns(cells: Sequence[Cell], severity: Severity) -> list[Concern]:
 def tally(cells: Sequence[Cell]) -> list[tuple[State, int]]:
     """How many cells are in each state, worst first. A cell counts for each of its states."""
     counts = Counter(state for cell in sorted(cells, key=urgency) for state in states_of(cell))
-    return sorted(counts.items(), key=lambda count: (*SEVERITIES, None).index(count[0].severity))
+    return sorted(counts.items(), key=lambda count: _WORST_FIRST.index(count[0].severity))
 
 
 def headline(cells: Sequence[Cell]) -> str:

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 _NIGHT_TAG = "edgebench.night"
 _COMPLETE_TAG = "edgebench.complete"
-_PARAMETERS = ("model", "device", "variant", "sha256", "baseline_sha256")
+_PARAMETERS = ("model", "device", "variant", "sha256", "baseline_sha256", "shapes", "threads")
 _CELL_TAGS = (
     "outcome",
     "status",
@@ -102,9 +102,7 @@ class _Runs:
     def add_cell(self, cell: Cell, parent: str) -> None:
         row = formats.flat_cell(cell)
         tags = {f"edgebench.{name}": row[name] for name in _CELL_TAGS} | {"mlflow.parentRunId": parent}
-        parameters = cell.model_dump(include=set(_PARAMETERS)) | {
-            name: row[name] for name in ("shapes", "threads")
-        }
+        parameters = {name: row.get(name, getattr(cell, name)) for name in _PARAMETERS}
         self._add(cell.label, parameters, formats.cell_figures(cell), tags, failed=judging.has_error(cell))
 
     def _add(

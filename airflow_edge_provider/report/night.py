@@ -15,9 +15,9 @@ from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import GateError, InputError
 from airflow_edge_provider.records import Cell, Finding, Night, Severity, parse_record
 from airflow_edge_provider.settings import store_flag
-from airflow_edge_provider.steps.night.promote import mark_first_baselines, pin_first_baselines
+from airflow_edge_provider.steps.night.promote import mark_first_baselines
 from airflow_edge_provider.store import Store
-from airflow_edge_provider.store.baselines import Baselines
+from airflow_edge_provider.store.baselines import FIRST_REASON, Baselines
 from airflow_edge_provider.store.history import Run, index_night, nights, points_of, recent
 from airflow_edge_provider.urls import without_secrets
 
@@ -55,7 +55,9 @@ class NightStep(Step):
         night = work.keep(draft.model_copy(update={"files": files, "report_uri": work.uri(files["report"])}))
         work.commit()
         index_night(store, night)
-        pin_first_baselines(store, night)
+        for cell in night.cells:
+            if cell.pinned:
+                Baselines(store).append(cell, cell.artifact_id, f"{FIRST_REASON}, in {night.id}")
         return night
 
     def _lost_history(self, store: Store, run: Run) -> Finding | None:
@@ -102,12 +104,8 @@ class GateStep(Step):
 def judged(night: Night, severity: dict[Kind, Severity], store: Store) -> Night:
     """The night under these severities, with its status and summary."""
     cells = judging.with_severities(night.cells, severity)
-    update = {
-        "cells": cells,
-        "status": judging.status_of(cells),
-        "summary": judging.summarize(night.project, cells, store_flag(store)),
-    }
-    return night.model_copy(update=update)
+    summary = judging.summarize(night.project, cells, store_flag(store))
+    return night.model_copy(update={"cells": cells, "status": judging.status_of(cells), "summary": summary})
 
 
 def _passed_before(store: Store, cells: Sequence[Cell], run: Run) -> set[tuple[str, str, str]]:

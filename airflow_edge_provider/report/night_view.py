@@ -13,7 +13,7 @@ from itertools import pairwise
 from pydantic import Field
 
 from airflow_edge_provider.analysis.night import promote_commands
-from airflow_edge_provider.records import CellKey, Night, Record, Value
+from airflow_edge_provider.records import Cell, Night, Record, Value
 from airflow_edge_provider.report.reader import NightHead, NotFoundError, Reader, fleet_of
 from airflow_edge_provider.settings import store_flag
 from airflow_edge_provider.store.history import superseded_by
@@ -42,17 +42,11 @@ class RunState(Value):
         return agrees and night.task_id not in self.unfinished_tasks
 
 
-class Acceptance(CellKey):
-    """A red cell whose file has since been promoted."""
-
-    at: datetime
-
-
 class NightView(Value):
     night: Night
     nights: list[NightHead] = []  # of the same fleet, around this one, oldest first
     fleets: list[Fleet] = []
-    accepted: list[Acceptance] = []
+    accepted: dict[str, datetime] = {}  # by label: when the file of a red cell was promoted
     superseded_by: str | None = None  # a later report of the same run
     run: RunState | None = None  # only where the page was asked for by its run
     problems: list[str] = []
@@ -66,17 +60,16 @@ class NightView(Value):
     def head(self) -> NightHead:
         return next(head for head in self.nights if head.id == self.night.id)
 
-    def accepted_at(self, cell: CellKey) -> datetime | None:
-        return next((acceptance.at for acceptance in self.accepted if acceptance.key == cell.key), None)
+    def accepted_at(self, cell: Cell) -> datetime | None:
+        return self.accepted.get(cell.label)
 
     @property
     def commands(self) -> dict[str, str]:
         """What would accept the changes that are not accepted yet, each with its model."""
-        accepted = {acceptance.key for acceptance in self.accepted}
         return {
             command: cell.model
             for cell in self.night.cells
-            if cell.key not in accepted
+            if not self.accepted_at(cell)
             for command in promote_commands(self.night.cells, cell, flags=self.store_flag)
         }
 
@@ -155,11 +148,7 @@ def night_alone(reader: Reader, night: Night, *, later: bool) -> NightView:
     return NightView(
         night=night,
         nights=_nights_around(reader, night, later=later),
-        accepted=[
-            Acceptance(model=cell.model, device=cell.device, variant=cell.variant, at=at)
-            for cell, at in zip(night.cells, times, strict=True)
-            if at
-        ],
+        accepted={cell.label: at for cell, at in zip(night.cells, times, strict=True) if at},
         superseded_by=superseded_by(reader.store_of(night), night),
         store_flag=store_flag(reader.store_of(night)),
     )

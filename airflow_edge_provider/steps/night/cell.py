@@ -32,6 +32,7 @@ from airflow_edge_provider.steps.measure.invoke import InvokeNotes, InvokeStep, 
 from airflow_edge_provider.steps.measure.profile import ProfileStep, as_baseline
 from airflow_edge_provider.steps.night.promote import is_unchecked_quantized
 from airflow_edge_provider.store import Store
+from airflow_edge_provider.store.baselines import Baselines, Promotion
 
 if TYPE_CHECKING:
     from airflow_edge_provider.agent.batches import Feed, Outputs
@@ -81,6 +82,9 @@ class CellWork:
         self.artifact = artifact
         self._work = work
         self._device = device
+
+    def promotion(self) -> Promotion | None:
+        return Baselines(self._work.store).current(self.spec, self.artifact)
 
     def profile_step(self, model: Artifact, baseline: Artifact | None = None, **more: Any) -> ProfileStep:
         options = self.spec.options

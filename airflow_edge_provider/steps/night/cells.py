@@ -23,7 +23,6 @@ from airflow_edge_provider.steps.builds import rebuild_step
 from airflow_edge_provider.steps.measure.profile import ProfileStep, as_baseline
 from airflow_edge_provider.steps.night.cell import CellSpec, CellWork
 from airflow_edge_provider.steps.night.device_history import DeviceHistory
-from airflow_edge_provider.store.baselines import Baselines, Promotion
 
 log = logging.getLogger(__name__)
 
@@ -89,15 +88,11 @@ class _Run:
     def _artifact(self, record_id: str | None) -> Artifact | None:
         return self._work.get(record_id, Artifact) if record_id else None
 
-    def _promotion(self, index: int) -> Promotion | None:
-        cell = self._cells[index]
-        return Baselines(self._work.store).current(cell.spec, cell.artifact)
-
     def find_baselines(self, found: list[_Baseline]) -> Plan:
         if len(found) == len(self._cells):
             return self._plan_measure(found)
         cell = self._cells[len(found)]
-        promotion = self._promotion(len(found))
+        promotion = cell.promotion()
         if promotion is None:
             return self.find_baselines([*found, _Baseline()])
         pinned = self._work.get(str(promotion.artifact_id), Artifact)
@@ -114,22 +109,19 @@ class _Run:
         return self._rebuild(found, pinned, lambda step: step.plan(self._work, self._device))
 
     def _rebuild(self, found: list[_Baseline], pinned: Artifact, advance: Callable[[Step], Value]) -> Plan:
-        baseline = _Baseline(
-            problem="it does not fit the device, and was not built by a step that can run again"
-        )
+        cell = self._cells[len(found)]
+        problem = "it does not fit the device, and was not built by a step that can run again"
         try:
-            step = rebuild_step(pinned, self._cells[len(found)].spec.options)
+            step = rebuild_step(pinned, cell.spec.options)
             built = advance(step) if step else None
         except _CELL_ERRORS as error:
-            built, baseline = None, _Baseline(problem=f"it could not be built again: {error.cause}")
+            built, problem = None, f"it could not be built again: {error.cause}"
         if isinstance(built, Plan):
             return Plan.join({"build": built}, _RebuildNotes(baselines=found, pinned=pinned.id))
-        if isinstance(built, Artifact):
-            promotion = self._promotion(len(found))
-            baseline = _Baseline(
-                pinned=pinned.id, usable=built.id, loss=promotion.loss if promotion else Loss()
-            )
-        return self.find_baselines([*found, baseline])
+        if not isinstance(built, Artifact):
+            return self.find_baselines([*found, _Baseline(problem=problem)])
+        loss = promotion.loss if (promotion := cell.promotion()) else Loss()
+        return self.find_baselines([*found, _Baseline(pinned=pinned.id, usable=built.id, loss=loss)])
 
     def read_rebuild(self, notes: _RebuildNotes, result: JobResult) -> Plan:
         pinned, build = self._work.get(notes.pinned, Artifact), notes.part(result, "build")

@@ -17,7 +17,7 @@ from airflow_edge_provider.settings import store_flag
 from airflow_edge_provider.steps.artifacts import resolve
 from airflow_edge_provider.steps.builds import source_of
 from airflow_edge_provider.store import Store
-from airflow_edge_provider.store.baselines import FIRST_REASON, Baselines, any_cell, in_force
+from airflow_edge_provider.store.baselines import Baselines, any_cell, in_force
 from airflow_edge_provider.store.history import points_of
 
 log = logging.getLogger(__name__)
@@ -57,12 +57,6 @@ def mark_first_baselines(store: Store, cells: Sequence[Cell]) -> list[Cell]:
     return [cell.model_copy(update={"pinned": is_first(cell)}) for cell in cells]
 
 
-def pin_first_baselines(store: Store, night: Night) -> None:
-    for cell in night.cells:
-        if cell.pinned:
-            Baselines(store).append(cell, cell.artifact_id, f"{FIRST_REASON}, in {night.id}")
-
-
 class PromoteStep(Step):
     uses_device = False
 
@@ -74,9 +68,8 @@ class PromoteStep(Step):
     force: bool = Field(False, description="Promote it even where it is unverified or was rejected.")
 
     def _covers(self, cell: CellKey) -> bool:
-        return cell.device in (self.devices or [cell.device]) and cell.variant in (
-            self.variants or [cell.variant]
-        )
+        devices, variants = self.devices or [cell.device], self.variants or [cell.variant]
+        return cell.device in devices and cell.variant in variants
 
     def plan(self, work: Workspace, device: DeviceView) -> Artifact:
         return self.promote(work)
