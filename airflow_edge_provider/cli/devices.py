@@ -58,23 +58,16 @@ def doctor(
         raise JobError(f"{info.name} has no runtime to measure with", runtimes[0].install_remedy)
 
 
-def _connections() -> list[dict[str, str]]:
-    """Airflow's ssh connections. Where Airflow was never set up, asking it would create its home."""
+def _connections() -> dict[str, str]:
+    """The addresses of Airflow's ssh connections. Asking an unused Airflow would create its home."""
     home = Path(os.environ.get("AIRFLOW_HOME") or "~/airflow").expanduser()
     if not home.is_dir() and not any(
         key.startswith(("AIRFLOW_CONN_", "AIRFLOW__DATABASE__")) for key in os.environ
     ):
-        return []
+        return {}
     from airflow_edge_provider.hooks.connections import list_connections
 
-    return [
-        {
-            "name": connection.conn_id,
-            "kind": "connection",
-            "address": f"{connection.host}:{connection.port or 22}",
-        }
-        for connection in list_connections("ssh")
-    ]
+    return {found.conn_id: f"{found.host}:{found.port or 22}" for found in list_connections("ssh")}
 
 
 def list_devices(
@@ -101,17 +94,15 @@ def list_devices(
     if aws_conn_id:
         raise InputError("--aws-conn-id is for Device Farm", "add --phones")
     with working():
-        known = [{"name": LOCAL, "kind": LOCAL, "address": sys.executable}, *_connections()]
-    devices = {entry["name"]: {**entry, "last_record": None} for entry in known}
+        places = {LOCAL: (LOCAL, sys.executable)}
+        places |= {name: ("connection", address) for name, address in _connections().items()}
+    last: dict[str, str] = {}
     for row in islice(open_store(store, project).rows(), _RECENT_RECORDS):
         if name := row.get("device"):
-            entry = devices.setdefault(
-                name, {"name": name, "kind": "in records", "address": None, "last_record": None}
-            )
-            entry["last_record"] = entry["last_record"] or row["id"]
+            last.setdefault(name, row["id"])
+    devices = [(name, *places.get(name, ("in records", None)), last.get(name)) for name in places | last]
     if as_json:
-        print_json(list(devices.values()))
+        keys = ("name", "kind", "address", "last_record")
+        print_json([dict(zip(keys, device, strict=True)) for device in devices])
     else:
-        print_table(
-            ("device", "kind", "address", "last record"), [list(entry.values()) for entry in devices.values()]
-        )
+        print_table(("device", "kind", "address", "last record"), devices)

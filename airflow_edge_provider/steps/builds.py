@@ -16,10 +16,6 @@ def step_class(name: str) -> type[Step]:
     return pkgutil.resolve_name(f"{__package__}.{name}")
 
 
-def build_step(name: str) -> type[Step]:
-    return pkgutil.resolve_name(catalog.builds()[name].step)
-
-
 def source_of(work: Workspace, artifact: Artifact) -> Artifact:
     """The exported or imported model at the start of the artifact's chain."""
     while artifact.build.get("step") in catalog.builds() and artifact.parents:
@@ -32,7 +28,7 @@ def rebuild_step(artifact: Artifact, options: dict[str, object]) -> Step | None:
     build = catalog.builds().get(artifact.build.get("step", ""))
     if build is None or not artifact.parents:
         return None
-    kind = build_step(build.name)
+    kind: type[Step] = pkgutil.resolve_name(build.step)
     pinned = {
         key: options[key] for key in options.keys() & kind.model_fields.keys() if key.endswith("_version")
     }

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from airflow_edge_provider.agent.drivers.onnxruntime.driver import NVIDIA, cpu_fallback
 from airflow_edge_provider.agent.protocol import MeasuredSubject
-from airflow_edge_provider.errors import agent_errors
+from airflow_edge_provider.errors import InputError, agent_errors
 from airflow_edge_provider.jobs import Outcome
 from airflow_edge_provider.records import (
     Artifact,
@@ -36,7 +36,13 @@ class OnnxRuntime(Runtime):
         return facts_of(load_outline(path), path)
 
     def set_up(self, artifact: Artifact, options: RunOptions, device: DeviceInfo, shapes: Shapes) -> Setup:
-        tied.require_fit(artifact, device)
+        if not self.fits(artifact, device):
+            words = "{cpu} ({machine}) with ONNX Runtime {onnxruntime}".format_map
+            raise InputError(
+                f"{artifact.model} was optimized at level all for {words(artifact.details['tied_to'])}; "
+                f"{device.name} is {words(tied.identity(device))}",
+                "optimize its source on this device, or at the level basic or extended",
+            )
         installed = self.installed(device)
         available = installed.details["providers"]
         provider, preset = targets.choose(options.target, available, device.name)
@@ -103,7 +109,7 @@ class OnnxRuntime(Runtime):
         return name_layers(reading, source())
 
     def fits(self, artifact: Artifact, device: DeviceInfo) -> bool:
-        return tied.fits(artifact, device)
+        return artifact.details.get("tied_to") in (None, tied.identity(device))
 
     def summarize(self, info: RuntimeInfo) -> str:
         providers = ", ".join(name.removesuffix(targets.SUFFIX) for name in info.details["providers"])

@@ -6,28 +6,21 @@ import json
 import re
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from airflow_edge_provider.agent.drivers.tensorrt.output import NUMBER
 from airflow_edge_provider.records import Layer
 
-
-class LayerTime(NamedTuple):
-    name: str
-    average_ms: float
-    median_ms: float | None  # from 8.4
-
-
+LayerTimes = list[tuple[str, float]]  # name and median ms; before 8.4, the mean
 LayerTypes = list[tuple[str, str | None]]  # name and type; no type unless the build was detailed
 
 
-def parse_profile(text: str) -> list[LayerTime]:
+def parse_profile(text: str) -> LayerTimes:
     """An ``--exportProfile`` file. Names in it are not escaped, so it is not always JSON."""
     layers = []
     for name, rest in re.findall(r'\{ "name" : "(.*)", ("timeMs" : .*)\}', text):
         values = {key: float(value) for key, value in re.findall(rf'"(\w+)" : ({NUMBER})', rest)}
         if "averageMs" in values:
-            layers.append(LayerTime(name, values["averageMs"], values.get("medianMs")))
+            layers.append((name, values.get("medianMs", values["averageMs"])))
     return layers
 
 
@@ -60,17 +53,10 @@ def placed_layers(types: LayerTypes, default_unit: str | None) -> list[Layer]:
     ]
 
 
-def timed_layers(profile: list[LayerTime], placed: Sequence[Layer], default_unit: str | None) -> list[Layer]:
+def timed_layers(times: LayerTimes, placed: Sequence[Layer], default_unit: str | None) -> list[Layer]:
     known = {layer.name: layer for layer in placed}
-    return [
-        Layer(
-            name=row.name,
-            op_type=known[row.name].op_type if row.name in known else None,
-            compute_unit=known[row.name].compute_unit if row.name in known else default_unit,
-            ms=row.average_ms if row.median_ms is None else row.median_ms,
-        )
-        for row in profile
-    ]
+    unknown = Layer(name="", op_type=None, compute_unit=default_unit, ms=None)
+    return [known.get(name, unknown).model_copy(update={"name": name, "ms": ms}) for name, ms in times]
 
 
 def count_units(layers: Sequence[Layer]) -> dict[str, int]:

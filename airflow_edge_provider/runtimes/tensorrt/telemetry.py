@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import statistics
-from collections.abc import Mapping
 from typing import NamedTuple, cast
 
 from airflow_edge_provider.agent.protocol import Telemetry
@@ -59,7 +58,8 @@ def device_state(raw: Telemetry, gpu_uuid: str | None = None) -> tuple[DeviceSta
             warnings.append("the GPU clock follows the load; sudo jetson_clocks gives steadier timings")
     samples = parse_tegrastats(raw.get("tegrastats", ""))
     if rows := _rows_of_gpu(parse_nvidia_smi(raw.get("nvidia-smi", "")), gpu_uuid):
-        samples = [_nvidia_smi_row(row) for row in rows]
+        columns = ("utilization.gpu", "clocks.current.sm", "temperature.gpu", "power.draw")
+        samples = [Sample(*(_number(r"^(\d+\.?\d*)", row.get(key, "")) for key in columns)) for row in rows]
         state["gpu_driver"] = rows[-1].get("driver_version")
         state["gpu_max_clock_mhz"] = _number(r"^(\d+)", rows[-1].get("clocks.max.sm", ""))
         masks = [row.get("clocks_event_reasons.active", "") for row in rows]
@@ -85,12 +85,6 @@ def _rows_of_gpu(rows: list[dict[str, str]], uuid: str | None) -> list[dict[str,
     if len({row.get("uuid") for row in rows}) == 1:
         return rows
     return [row for row in rows if uuid and row.get("uuid") == uuid]
-
-
-def _nvidia_smi_row(row: Mapping[str, str]) -> Sample:
-    columns = ("utilization.gpu", "clocks.current.sm", "temperature.gpu", "power.draw")
-    load, clock, temperature, power = (_number(r"^(\d+\.?\d*)", row.get(key, "")) for key in columns)
-    return Sample(load, clock, temperature, power)
 
 
 def _tegrastats_line(line: str) -> Sample:

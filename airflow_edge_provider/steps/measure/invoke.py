@@ -56,7 +56,7 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
         if reference:
             _check_alike(artifact, reference)
         data = self.dataset(work, artifact)
-        subject = Subject.prepare(artifact, self, device, data).with_libraries(work, self.custom_ops)
+        subject = Subject.prepare(work, artifact, self, device, data)
         total, data = len(data), _first(data, subject.setup.max_samples)
         size = self._batch_size(subject, data)
         if reference and data.labels is not None:
@@ -65,12 +65,9 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
             with worker_lock():
                 check_labels(data.labels, next(_expected(work, subject, reference, data, size)), self)
         subject = subject.with_inputs(work, data.batches(size))
+        runner = f"{subject.runtime.name}_driver:invoke"
         return Plan(
-            items=[
-                Item(
-                    name=_ITEM, runner=f"{subject.runtime.name}_driver:invoke", args=dict(subject.arguments())
-                )
-            ],
+            items=[Item(name=_ITEM, runner=runner, args=dict(subject.arguments()))],
             files=subject.files,
             notes=InvokeNotes(
                 subject=subject.note(),

@@ -63,12 +63,10 @@ class _MeasureStep(MeasureOptions, Step):
             input_data(work, artifact, self.inputs, self) if artifact.input_specs or self.inputs else None
             for artifact in artifacts
         ]
-        subjects = [
-            Subject.prepare(artifact, self, device, dataset)
-            .with_inputs(work, [dataset.example() if dataset else {}])
-            .with_libraries(work, self.custom_ops)
-            for artifact, dataset in zip(artifacts, data, strict=True)
-        ]
+        subjects = []
+        for artifact, dataset in zip(artifacts, data, strict=True):
+            subject = Subject.prepare(work, artifact, self, device, dataset)
+            subjects.append(subject.with_inputs(work, [dataset.example() if dataset else {}]))
         args = MeasureArgs(
             subjects=[subject.arguments() for subject in subjects],
             runs=self.runs,
@@ -102,17 +100,17 @@ class _MeasureStep(MeasureOptions, Step):
             base = _add_profile(work, subjects[0], measured[0], readings[0], measurement, result)
             base = work.keep(as_baseline(base))
         profile = _add_profile(work, subjects[-1], measured[-1], readings[-1], measurement, result)
-        if not paired:
-            base = profile
-        base_layers, layers = readings[0].layers or [], readings[-1].layers or []
         if noted.baseline is None:
             return profile
-        if base is profile:
+        if not paired:
+            base = profile
             judged = latency.Judgement(1.0, (1.0, 1.0), "same", None)
         else:
             judged = latency.judge(measured[0]["processes"], measured[1]["processes"], self.threshold)
-        changed = judged.verdict in ("slower", "faster")
-        base_ms = base.latency_ms.median
+        base_ms, changes = base.latency_ms.median, []
+        if judged.verdict in ("slower", "faster"):
+            before, after = (reading.layers or [] for reading in readings)
+            changes = layer_analysis.attribute(before, after, base_ms, judged.ratio)
         contrast = Contrast(
             **judged._asdict(),
             threshold=self.threshold,
@@ -123,9 +121,7 @@ class _MeasureStep(MeasureOptions, Step):
             baseline_profile_id=base.id,
             baseline_ms=base_ms,
             candidate_ms=profile.latency_ms.median,
-            layer_changes=layer_analysis.attribute(base_layers, layers, base_ms, judged.ratio)
-            if changed
-            else [],
+            layer_changes=changes,
         )
         parents = [*profile.parents, noted.baseline, *([] if base is profile else [base.id])]
         return work.keep(profile.model_copy(update={"comparison": contrast, "parents": parents}))

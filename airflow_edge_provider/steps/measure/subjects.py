@@ -70,7 +70,12 @@ class Subject(_Prepared):
 
     @classmethod
     def prepare(
-        cls, artifact: Artifact, options: RunOptions, device: DeviceView, data: Dataset | None
+        cls,
+        work: Workspace,
+        artifact: Artifact,
+        options: RunOptions,
+        device: DeviceView,
+        data: Dataset | None,
     ) -> Subject:
         runtime = runtime_of(artifact, options.runtime)
         shapes = options.shapes
@@ -78,19 +83,16 @@ class Subject(_Prepared):
             shapes = {name: list(array.shape) for name, array in data.example().items()}
         runtime.refuse(options)
         info = device.describe(runtime.name)
-        setup = runtime.set_up(artifact, options, info, shapes)
         return cls(
             artifact=artifact,
             runtime_name=options.runtime,
             device=info,
-            setup=setup,
+            setup=runtime.set_up(artifact, options, info, shapes),
             shapes=shapes,
+            libraries=take_libraries(work, options.custom_ops),
             samples=data.example_size if data else None,
             data_warnings=data.warnings if data else [],
         )
-
-    def with_libraries(self, work: Workspace, sources: list[str]) -> Subject:
-        return self.model_copy(update={"libraries": take_libraries(work, sources)})
 
     def with_inputs(self, work: Workspace, batches: Iterable[Feed]) -> Subject:
         path = work.folder() / "inputs.npz"

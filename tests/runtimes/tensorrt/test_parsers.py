@@ -72,7 +72,7 @@ def test_a_cut_or_impossible_scale_is_refused(line):
 def test_layer_names_need_no_escaping(name, ms):
     row = f'{{ "name" : "{name}", "timeMs" : 1, "averageMs" : {ms:g}, "percentage" : -nan }}'
     text = f'[\n  {{ "count" : 2 }}\n, {row}\n]'
-    assert layers.parse_profile(text) == [(name, float(f"{ms:g}"), None)]
+    assert layers.parse_profile(text) == [(name, float(f"{ms:g}"))]
 
 
 @seeded

@@ -105,10 +105,10 @@ def test_exported_profile_joins_its_layer_information():
     profile = layers.parse_profile(recorded("profile/rtx3090-resnet.profile.json"))
     info = layers.parse_layer_info(recorded("layerinfo/rtx3090-resnet.graph.json"))
     assert len(profile) == 103
-    assert sum(layer.average_ms for layer in profile) == near(12.3997)
-    slowest = max(profile, key=lambda layer: layer.average_ms)
-    assert slowest == ("Conv__435 + resnet50/conv1_relu/Relu", 0.433152, 0.433152)
-    assert [name for name, _ in info] == [layer.name for layer in profile]
+    assert sum(ms for _, ms in profile) == near(12.3997)
+    slowest = max(profile, key=lambda layer: layer[1])
+    assert slowest == ("Conv__435 + resnet50/conv1_relu/Relu", 0.433152)
+    assert [name for name, _ in info] == [name for name, _ in profile]
     table = layers.timed_layers(profile, layers.placed_layers(info, None), None)
     types = Counter(layer.op_type for layer in table)
     assert (types["CaskConvolution"], types["NoOp"], types["Reformat"]) == (53, 31, 13)
