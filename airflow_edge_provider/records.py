@@ -15,6 +15,7 @@ from typing import Annotated, Any, Literal, TypedDict, get_args
 
 from pydantic import BaseModel, ConfigDict, GetPydanticSchema, computed_field
 
+from airflow_edge_provider.agent import protocol
 from airflow_edge_provider.errors import FailureStatus, InputError
 from airflow_edge_provider.validation import validated
 
@@ -160,9 +161,6 @@ class Details(TypedDict, total=False):
     tolerance: float
     second_sizes: list[Shapes]
     speed: dict[str, float | list[float]]
-    level: str
-    nodes_before: int
-    nodes_after: int
     tied_to: dict[str, str]  # the only CPU and ONNX Runtime version that the graph runs on
     # quantize
     recipe: Any  # the fields of a Recipe; for TFLite, a name
@@ -180,7 +178,6 @@ class Details(TypedDict, total=False):
     flags: list[str]
     fp16_converter: str | None
     rewrites: list[str]  # of the graph, for an old parser
-    layers_by_compute_unit: dict[str, int] | None
     checked_by: str  # the id of the invocation that compared it with its ONNX model
     # TFLite files
     layers: int
@@ -301,19 +298,12 @@ class RunSettings(TypedDict, total=False):
     cuda_graph: bool
 
 
-class DeviceState(TypedDict, total=False):
+class DeviceState(protocol.DeviceState, total=False):
     """What the device showed of itself when measuring began."""
 
-    load: float
-    busy_percent: float | None
-    governor: str | None
-    frequency_mhz: float | None
-    temperature_c: float | None
-    throttling: list[str] | None
     after: DeviceState  # when measuring ended
     # Phones
     build: str | None  # Android's fingerprint
-    thermal_status: int | None
     benchmark_model_sha256: str
     # NVIDIA GPUs, during the timed runs
     power_mode: str
@@ -321,10 +311,7 @@ class DeviceState(TypedDict, total=False):
     gpu_clock_pinned: bool
     gpu_clock_mhz: float
     gpu_max_clock_mhz: float | None
-    gpu_load_percent: float
     gpu_temperature_c: float
-    power_w: float
-    peak_power_w: float
 
 
 class Measured(Record):

@@ -1,4 +1,4 @@
-"""The opset of an export where none is asked for. Apart, so that parsing a DAG need not import a step."""
+"""An export's default opset. It has a module of its own, so that parsing a DAG imports no step."""
 
 
 class DefaultOpset(int):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Annotated
 
 from pydantic import Field
 
@@ -10,6 +11,9 @@ from airflow_edge_provider.analysis.gate import NO_FINITE_VALUE, NOTHING_COMPARE
 from airflow_edge_provider.data.options import DataOptions
 from airflow_edge_provider.engine.step import Source
 from airflow_edge_provider.records import Accuracy
+
+_TOLERANCE_HELP = "Allowed difference, absolute plus relative. Default: 0.001, or 0.02 for float16."
+Tolerance = Annotated[float | None, Field(ge=0, allow_inf_nan=False, description=_TOLERANCE_HELP)]
 
 
 class CheckOptions(DataOptions):

@@ -24,9 +24,9 @@ from airflow_edge_provider.runtimes.base import load_runtime
 from airflow_edge_provider.runtimes.onnxruntime import tied
 from airflow_edge_provider.steps import artifacts
 from airflow_edge_provider.steps.build_options import record_build
-from airflow_edge_provider.steps.check_options import CheckOptions, remedy_in_source
+from airflow_edge_provider.steps.check_options import CheckOptions, Tolerance, remedy_in_source
 from airflow_edge_provider.steps.custom_ops import take_libraries
-from airflow_edge_provider.steps.datasets import load_dataset
+from airflow_edge_provider.steps.datasets import add_batches, load_dataset
 
 if TYPE_CHECKING:
     from airflow_edge_provider.agent.batches import Feed
@@ -52,12 +52,7 @@ class OptimizeStep(CheckOptions, Step):
     )
     inputs: Source | None = Field(None, description="Samples for the check. Default: random data.")
     shapes: Shapes = Field({}, description="Sizes for inputs with dynamic dimensions.")
-    tolerance: float | None = Field(
-        None,
-        ge=0,
-        allow_inf_nan=False,
-        description="Allowed difference, absolute plus relative. Default: 0.001, or 0.02 for float16.",
-    )
+    tolerance: Tolerance = None
 
     @property
     def works_in_plan(self) -> bool:
@@ -118,11 +113,7 @@ class OptimizeStep(CheckOptions, Step):
         return record_build("optimize", self, ["inputs"])
 
     def _on_device(self, work: Workspace, feeds: list[Feed], libraries: list[Blob], notes: _Notes) -> Plan:
-        from airflow_edge_provider.agent.batches import write_batches
-
-        path = work.folder() / "inputs.npz"
-        write_batches(path, feeds)
-        model, inputs = notes.source.files["model"], work.add_file(path, path.name)
+        model, inputs = notes.source.files["model"], add_batches(work, feeds)
         pruned = _pruned(work, model)
         args: OptimizeArgs = {
             "runtime": "onnxruntime",
@@ -162,8 +153,14 @@ class OptimizeStep(CheckOptions, Step):
         pruned = work.path(_pruned(work, source.files["model"]))
         optimize.save_optimized(str(pruned), str(raw), self.level, external, custom_ops)
         model = writing.load_with_weights(raw)
-        if self.level == "basic":
-            _require_standard(source, graph.domains(model) - graph.domains(graph.load_graph(path)))
+        if self.level == "basic" and (
+            added := graph.domains(model) - graph.domains(graph.load_graph(path)) - {"ai.onnx"}
+        ):
+            raise InputError(
+                f"at level basic, ONNX Runtime put its own operators ({', '.join(sorted(added))}) "
+                f"into {source.model}, which other runtimes lack",
+                "use level extended if the model is for ONNX Runtime alone",
+            )
         writing.make_portable(model)
         writing.save(model, result, external_weights=external)
         resized, warnings = resized_cases(feeds[0], source.input_specs, try_source)
@@ -237,12 +234,3 @@ def _runs_as_written(source: Artifact) -> bool:
     A quantized model is the exception: unfused, it is simulated in float and rounds differently by design.
     """
     return not is_quantized(source.precision)
-
-
-def _require_standard(source: Artifact, added_domains: set[str]) -> None:
-    if added_domains - {"ai.onnx"}:
-        raise InputError(
-            f"at level basic, ONNX Runtime put its own operators ({', '.join(sorted(added_domains))}) "
-            f"into {source.model}, which other runtimes lack",
-            "use level extended if the model is for ONNX Runtime alone",
-        )

@@ -6,7 +6,7 @@ from onnx import TensorProto, helper
 
 from airflow_edge_provider.agent.drivers.onnxruntime import optimize as ort_optimize
 from airflow_edge_provider.errors import InputError, RejectedError
-from airflow_edge_provider.runtimes import runtime_for
+from airflow_edge_provider.runtimes.base import load_runtime
 from airflow_edge_provider.steps.measure.invoke import InvokeStep
 from airflow_edge_provider.steps.optimize import OptimizeStep
 from tests.support import models
@@ -89,7 +89,7 @@ def test_the_full_level_runs_on_the_device_and_is_refused_elsewhere(run_step, cn
 
     tied_to = artifact.details["tied_to"] | {"cpu": "Cortex-A76"}
     foreign = artifact.model_copy(update={"details": artifact.details | {"tied_to": tied_to}})
-    assert not runtime_for("onnx").fits(foreign, artifact.device)
+    assert not load_runtime("onnxruntime").fits(foreign, artifact.device)
     with pytest.raises(InputError, match="level all for Cortex-A76"):
         run_step(InvokeStep.of(model=foreign, inputs=images), board)
     with pytest.raises(InputError, match="optimized already"):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import numpy as np
@@ -33,12 +33,12 @@ from airflow_edge_provider.steps.export.check import (
     resized_cases,
     with_random_floats,
 )
+from airflow_edge_provider.steps.export.exporters.exporter import Exporter
 from airflow_edge_provider.steps.export.inputs import Examples, Signature, choose_examples
 from airflow_edge_provider.steps.export.options import ExportOptions
 from airflow_edge_provider.steps.export.process import (
     ExporterClient,
     FrameworkError,
-    exporter_here,
     exporter_process,
     search_path,
 )
@@ -50,7 +50,8 @@ log = logging.getLogger(__name__)
 
 def export_framework(work: Workspace, step: ExportOptions, source: ModelSource) -> Artifact:
     check_opset(step.opset or DEFAULT_OPSET)
-    opened = exporter_here() if source.kind == "factory" else exporter_process(step.python, work.folder())
+    here = nullcontext(ExporterClient(Exporter().call, None))  # a factory exists only in this process
+    opened = here if source.kind == "factory" else exporter_process(step.python, work.folder())
     with worker_lock(), opened as exporter:
         log.info("Loading %s", source.label)
         model = _Model(exporter, step, source)

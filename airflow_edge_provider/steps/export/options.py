@@ -11,7 +11,7 @@ from airflow_edge_provider.engine.step import ModelRef, Source
 from airflow_edge_provider.onnx_graph.default_opset import DefaultOpset
 from airflow_edge_provider.records import Build, Shapes
 from airflow_edge_provider.steps.build_options import record_build
-from airflow_edge_provider.steps.check_options import CheckOptions
+from airflow_edge_provider.steps.check_options import CheckOptions, Tolerance
 
 
 class ExportOptions(CheckOptions):
@@ -27,12 +27,7 @@ class ExportOptions(CheckOptions):
         Annotated[int, Field(ge=7)] | None,
         BeforeValidator(lambda value: None if isinstance(value, DefaultOpset) else value),
     ] = Field(None, description="The opset of the result. Default: 17, but an ONNX file keeps its own.")
-    tolerance: float | None = Field(
-        None,
-        ge=0,
-        allow_inf_nan=False,
-        description="Allowed difference, absolute plus relative. Default: 0.001, or 0.02 for float16.",
-    )
+    tolerance: Tolerance = None
     python: Source | None = Field(None, description="The interpreter that has PyTorch or TensorFlow.")
     dynamic_axes: dict[str, dict[int, str] | list[int]] | None = Field(
         None, description='Such as {"ids": {"0": "batch", "1": "tokens"}}; {} for none. Default: the batch.'

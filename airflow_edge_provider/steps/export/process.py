@@ -15,7 +15,7 @@ from typing import Any
 from airflow_edge_provider.agent import interpreter
 from airflow_edge_provider.agent.task import tail
 from airflow_edge_provider.errors import EdgebenchError, InputError, JobError, install_command
-from airflow_edge_provider.steps.export.exporters.exporter import Exporter, Reply
+from airflow_edge_provider.steps.export.exporters.exporter import Reply
 
 log = logging.getLogger(__name__)
 
@@ -44,12 +44,6 @@ class ExporterClient:
         elif kind == "missing":
             remedy = f"{install_command(remedy)}, or set python to an interpreter that has {remedy}"
         raise InputError(cause, remedy)
-
-
-@contextmanager
-def exporter_here() -> Iterator[ExporterClient]:
-    """For a model that exists only in this process."""
-    yield ExporterClient(Exporter().call, None)
 
 
 @contextmanager

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -54,20 +55,11 @@ def _assign(
         return QuantizeData(real, real, True, [])  # it calibrates on nothing
     if calibration:
         return _apart(calibration, validation)
+    make_up = partial(random_dataset, source.input_specs, hints=hints, samples=_RANDOM_SAMPLES)
     if validation:
         shapes = {name: list(array.shape) for name, array in validation.example().items()}
-        return QuantizeData(
-            random_dataset(source.input_specs, shapes=shapes, hints=hints, samples=_RANDOM_SAMPLES),
-            validation,
-            True,
-            [],
-        )
-    calibration, validation = (
-        random_dataset(
-            source.input_specs, shapes=step.shapes, hints=hints, samples=_RANDOM_SAMPLES, seed=seed
-        )
-        for seed in (0, 1)
-    )
+        return QuantizeData(make_up(shapes=shapes), validation, True, [])
+    calibration, validation = (make_up(shapes=step.shapes, seed=seed) for seed in (0, 1))
     warning = (
         "unverified: no calibration or validation data was given, so random data was used. "
         "This model is good for a speed estimate only"

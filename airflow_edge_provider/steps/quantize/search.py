@@ -39,7 +39,7 @@ def suitable_kinds(quantizer: Quantizer) -> list[str]:
 
 
 def shortfall(accuracy: Accuracy, gate: AccuracyOptions) -> float:
-    """About how many times less noise would pass. Flipped classes go with the noise's square root."""
+    """The factor by which the noise must fall to pass. Class flips grow with its square root."""
     ratios = [1.0, part_noise(accuracy)]
     if accuracy.cosine is not None:
         ratios.append((1 - accuracy.cosine) / max(1 - gate.min_cosine, 1e-12))
@@ -83,7 +83,7 @@ class Search:
                 if self._narrow(trial.accuracy):
                     self._vary(trial)
                 continue
-            # Layers in float only slow a candidate down, so one that is not ahead now never will be.
+            # Keeping layers in float only slows a candidate, so skip one that is not faster already.
             if self._passed() and self.bench.time(trial) <= self._top_speed() * _SAME_SPEED:
                 continue
             trial = self._vary(trial)

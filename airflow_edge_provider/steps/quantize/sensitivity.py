@@ -40,7 +40,7 @@ def noise_of(accuracy: Accuracy) -> float:
 
 
 def part_noise(accuracy: Accuracy) -> float:
-    """The measure for a model that ruins a small part of an output, which the whole hardly shows."""
+    """The noise in the worst part of an output. A ruined small part hardly shows in ``noise_of``."""
     return part_excess(accuracy) ** 2
 
 
@@ -99,9 +99,7 @@ def layer_work(model: ModelProto, layers: Iterable[NodeProto]) -> dict[str, floa
     for node in layers:
         shape = list(shapes.get(node.output[0], []))
         positions = shape[2:] if node.op_type == "Conv" else shape[1:-1]
-        work[node.name] = float(
-            sizes[node.input[1]] * math.prod(dimension.dim_value or 1 for dimension in positions)
-        )
+        work[node.name] = float(sizes[node.input[1]] * math.prod(axis.dim_value or 1 for axis in positions))
     return work
 
 

@@ -15,9 +15,10 @@ from airflow_edge_provider.agent.drivers.onnxruntime.quantize.run import MODEL, 
 from airflow_edge_provider.analysis.gate import GATE_VERSION, describe_accuracy
 from airflow_edge_provider.data.axes import hints_for
 from airflow_edge_provider.data.functions import load_function
+from airflow_edge_provider.engine.locks import worker_lock
 from airflow_edge_provider.engine.step import DeviceView, Plan, SavedNotes, Step
 from airflow_edge_provider.engine.workspace import Workspace, cache_key
-from airflow_edge_provider.errors import InputError, RejectedError
+from airflow_edge_provider.errors import InputError, RejectedError, agent_errors
 from airflow_edge_provider.jobs import Item, JobResult
 from airflow_edge_provider.records import (
     AS_WRITTEN,
@@ -30,20 +31,13 @@ from airflow_edge_provider.records import (
     is_quantized,
 )
 from airflow_edge_provider.runtimes.base import load_runtime
-from airflow_edge_provider.steps.artifacts import (
-    add_artifact,
-    cached_artifact,
-    recall_artifact,
-    remember_artifact,
-    resolve,
-)
+from airflow_edge_provider.steps import artifacts
 from airflow_edge_provider.steps.check_options import remedy_in_source
 from airflow_edge_provider.steps.custom_ops import take_libraries
-from airflow_edge_provider.steps.datasets import load_dataset, locate
+from airflow_edge_provider.steps.datasets import add_batches, load_dataset, locate
 from airflow_edge_provider.steps.quantize.options import QuantizeOptions
 
 if TYPE_CHECKING:
-    from airflow_edge_provider.data.dataset import Dataset
     from airflow_edge_provider.steps.quantize.data import QuantizeData
 
 log = logging.getLogger(__name__)
@@ -73,7 +67,7 @@ class QuantizeStep(QuantizeOptions, Step):
         return True
 
     def plan(self, work: Workspace, device: DeviceView) -> Plan | Artifact:
-        build = _Build(work, resolve(work, self.model, ["onnx"]), self)
+        build = _Build(work, artifacts.resolve(work, self.model, ["onnx"]), self)
         return build.plan_job(device) if device.remote else build.on_worker(device)
 
     def read(
@@ -84,7 +78,7 @@ class QuantizeStep(QuantizeOptions, Step):
 
 
 def quantize_on_worker(work: Workspace, source: Artifact, step: QuantizeOptions) -> Artifact:
-    """What the step gives on ``local``, for a step that needs an INT8 model on its way."""
+    """Quantize in this process, for another step that needs an INT8 model as its input."""
     return _Build(work, source, step).on_worker(None)
 
 
@@ -104,21 +98,21 @@ class _Build:
     def on_worker(self, device: DeviceView | None) -> Artifact:
         key = self._key(_worker_versions())
         self._raise_earlier_rejection(key)
-        earlier = recall_artifact(self.work, key)
+        earlier = artifacts.recall_artifact(self.work, key)
         if earlier and self._verdict_holds(earlier):
             return self._reuse(key)
 
-        from airflow_edge_provider.steps.quantize import worker
+        from airflow_edge_provider.steps.quantize import trials, worker
 
         source, custom_ops = self._source_file(), [self.work.path(blob) for blob in self._libraries]
-        if earlier:
-            model, kind = self.work.path(earlier.files["model"]), earlier.details["recipe"]["kind"]
-            accuracy = worker.check(
-                self.step, source, model, kind, self._data, self.work.folder(), custom_ops
-            )
-            if self._still_good(earlier, accuracy):
-                return self._reuse_checked(key, earlier, accuracy)
-        trial, details = worker.build(self.step, source, self._data, self.work.folder(), custom_ops)
+        data = self._data  # loaded before the lock is taken
+        with worker_lock(), agent_errors():
+            if earlier:
+                bench = trials.Bench(source, data, self.step, self.work.folder(), custom_ops)
+                model, kind = self.work.path(earlier.files["model"]), earlier.details["recipe"]["kind"]
+                if reused := self._reuse_checked(key, earlier, bench.check(model, kind)):
+                    return reused
+            trial, details = worker.build(self.step, source, data, self.work.folder(), custom_ops)
         details |= {"recipe": trial.recipe.to_dict(), "int8_layers": trial.int8_layers}
         self._judge(key, trial.accuracy, details, "the worker")
         info = device.describe(_RUNTIME) if device else None
@@ -136,7 +130,7 @@ class _Build:
         hardware = [info.hardware.get(name) for name in ("machine", "cpu")]
         key = self._key([info.name, hardware, installed.version, installed.details["onnx"]])
         self._raise_earlier_rejection(key)
-        earlier = None if anew else recall_artifact(self.work, key)
+        earlier = None if anew else artifacts.recall_artifact(self.work, key)
         if earlier and self._verdict_holds(earlier):
             return self._reuse(key)
 
@@ -146,8 +140,8 @@ class _Build:
         files = {
             "model": self.source.files["model"],
             "built": earlier.files["model"] if earlier else None,
-            "calibration": self._pack(self._data.calibration) if calibrates else None,
-            "validation": self._pack(self._data.validation),
+            "calibration": add_batches(self.work, self._data.calibration.batches()) if calibrates else None,
+            "validation": add_batches(self.work, self._data.validation.batches()),
         }
         args = {name: blob and blob.ref for name, blob in files.items()}
         settings = {"recipe": details["recipe"], "custom_ops": [blob.ref for blob in self._libraries]}
@@ -182,10 +176,9 @@ class _Build:
         )
         key, details = notes.key, notes.details | cast(Details, outcome.value)
         if notes.reused:
-            earlier = recall_artifact(self.work, key)
-            if earlier and self._still_good(earlier, accuracy):
-                return self._reuse_checked(key, earlier, accuracy)
-            return self.plan_job(device, anew=True)
+            earlier = artifacts.recall_artifact(self.work, key)
+            reused = earlier and self._reuse_checked(key, earlier, accuracy)
+            return reused or self.plan_job(device, anew=True)
         self._judge(key, accuracy, details, result.device, searched=False)
         return self._record(key, outcome.folder / MODEL, accuracy, details, notes.device)
 
@@ -209,7 +202,7 @@ class _Build:
         return path
 
     def _check_labels(self) -> None:
-        """Before a job starts, which would store the model and the data."""
+        """Refuse labels that do not fit now, because starting a job stores the model and the data."""
         from airflow_edge_provider.analysis.accuracy import check_labels
         from airflow_edge_provider.runtimes.onnxruntime.session import run_batches
 
@@ -228,9 +221,8 @@ class _Build:
         if isinstance(found, Path) and found.is_file():
             return self.work.hash(found)
         hints = hints_for(self.source, self.step.batch_axes)
-        return load_dataset(
-            self.work, source, self.source.input_specs, shapes=self.step.shapes, hints=hints
-        ).sha256
+        data = load_dataset(self.work, source, self.source.input_specs, shapes=self.step.shapes, hints=hints)
+        return data.sha256
 
     def _key(self, tools: Any) -> str:
         options = self.build["options"] | {
@@ -246,19 +238,18 @@ class _Build:
         """Not where an older gate gave it, or a metric, whose code is in no cache key."""
         return not self.step.metric and earlier.details.get("gate_version") == GATE_VERSION
 
-    def _still_good(self, earlier: Artifact, accuracy: Accuracy) -> bool:
+    def _reuse_checked(self, key: str, earlier: Artifact, accuracy: Accuracy) -> Artifact | None:
+        """The cached model with its new accuracy, if that is still good enough."""
         # Another count means that an older release split the data, and calibrated, on the wrong axis.
-        same_samples = earlier.accuracy is not None and earlier.accuracy.samples == accuracy.samples
-        return same_samples and _acceptable(accuracy)
-
-    def _reuse_checked(self, key: str, earlier: Artifact, accuracy: Accuracy) -> Artifact:
+        if not (earlier.accuracy and earlier.accuracy.samples == accuracy.samples and _acceptable(accuracy)):
+            return None
         details = earlier.details | {"gate_version": GATE_VERSION}
         warnings = list(dict.fromkeys(earlier.warnings + accuracy.warnings))
         return self._reuse(key, accuracy=accuracy, details=details, warnings=warnings)
 
     def _reuse(self, key: str, **fields: Any) -> Artifact:
         log.info("%s is unchanged; its INT8 model comes from the cache", self.source.model)
-        artifact = cached_artifact(self.work, key, self.source, build=self.build, **fields)
+        artifact = artifacts.cached_artifact(self.work, key, self.source, build=self.build, **fields)
         assert artifact
         return artifact
 
@@ -268,13 +259,6 @@ class _Build:
             return {"recipe": self.step.first_recipe().to_dict()}
         found = dict(self.on_worker(None).details)
         return cast(Details, {name: found[name] for name in _SEARCH_DETAILS if name in found})
-
-    def _pack(self, data: Dataset) -> Blob:
-        from airflow_edge_provider.agent.batches import write_batches
-
-        path = self.work.folder() / "inputs.npz"
-        write_batches(path, data.batches())
-        return self.work.add_file(path, path.name)
 
     def _raise_earlier_rejection(self, key: str) -> None:
         if entry := self.work.recall(cache_key("rejected", GATE_VERSION, key)):
@@ -287,7 +271,7 @@ class _Build:
         if _acceptable(accuracy):
             return
         error = _rejection(self.source, accuracy, details, where, searched and self.step.recipe == "auto")
-        # More time, or changed code, may give another answer. Nothing else would.
+        # The rejection is cached, unless more time or a changed metric could give another answer.
         if not (self.step.metric or details.get("out_of_time")):
             self.work.remember(
                 cache_key("rejected", GATE_VERSION, key), {"cause": error.cause, "remedy": error.remedy}
@@ -309,7 +293,7 @@ class _Build:
             )
         if data.held_out:
             details["held_out"] = data.held_out
-        artifact = add_artifact(
+        artifact = artifacts.add_artifact(
             self.work,
             self.work.add_file(path, MODEL),
             runtime.read_model(path),
@@ -322,7 +306,7 @@ class _Build:
             build=self.build,
             details=details,
         )
-        return remember_artifact(self.work, key, artifact)
+        return artifacts.remember_artifact(self.work, key, artifact)
 
 
 def _acceptable(accuracy: Accuracy) -> bool:

@@ -20,8 +20,8 @@ from airflow_edge_provider.agent.drivers.onnxruntime.quantize.recipe import Reci
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.run import run_model
 from airflow_edge_provider.analysis.accuracy import agreement_interval, compare_outputs
 from airflow_edge_provider.analysis.gate import AccuracyOptions, describe_accuracy
-from airflow_edge_provider.data.dataset import Dataset
 from airflow_edge_provider.records import Accuracy
+from airflow_edge_provider.steps.quantize.data import QuantizeData
 
 log = logging.getLogger(__name__)
 
@@ -54,22 +54,20 @@ class Bench:
     def __init__(
         self,
         source: Path,
-        validation: Dataset,
+        data: QuantizeData,
         gate: AccuracyOptions,
-        verified: bool,
         scratch: Path,
-        custom_ops: Sequence[Path] = (),
+        custom_ops: Sequence[Path],
     ) -> None:
         self.gate = gate
         self.scratch = scratch
         self._source = source
         self._custom_ops = custom_ops
-        self._validation = validation
-        self._verified = verified
-        self._batches = validation.batches()
+        self._data = data
+        self._batches = data.validation.batches()
         self._built = 0
         self._speedups: dict[tuple[str, tuple[str, ...]], float] = {}
-        log.info("running the float model on %d samples", len(validation))
+        log.info("running the float model on %d samples", len(data.validation))
         started = time.monotonic()
         write_batches(scratch / "reference.npz", self._run(source, None, self._batches))
         self.pass_s = time.monotonic() - started
@@ -106,27 +104,19 @@ class Bench:
             )
             return (early[index] if index in early else next(rest) for index in range(count))
 
-        data = self._validation
-        return compare_outputs(
-            data.trim(self._reference),
-            data.trim(everything()),
-            self.gate,
-            labels=data.labels,
-            verified=self._verified,
-        )
+        data, verified = self._data.validation, self._data.verified
+        reference, outputs = data.trim(self._reference), data.trim(everything())
+        return compare_outputs(reference, outputs, self.gate, labels=data.labels, verified=verified)
 
     def _trim_some(self, outputs: dict[int, Feed], picked: list[int]) -> Iterator[Feed]:
         """The picked batches, samples first. The reference's stand in for those that ``outputs`` lacks."""
         every = (outputs.get(index) or self._reference[index] for index in range(len(self._batches)))
-        return (feed for index, feed in enumerate(self._validation.trim(every)) if index in picked)
+        return (feed for index, feed in enumerate(self._data.validation.trim(every)) if index in picked)
 
     def _hopeless(self, accuracy: Accuracy) -> bool:
-        gate, agreement = self.gate, accuracy.top1_agreement
+        gate, share = self.gate, accuracy.top1_agreement
         return (
-            (
-                agreement is not None
-                and agreement_interval(agreement, accuracy.samples)[1] < gate.min_agreement
-            )
+            (share is not None and agreement_interval(share, accuracy.samples)[1] < gate.min_agreement)
             or (accuracy.cosine is not None and 1 - accuracy.cosine > _HOPELESS * (1 - gate.min_cosine))
             or (accuracy.relative_error or 0) ** 2 > _HOPELESS * gate.relative_error_limit**2
         )
@@ -139,10 +129,8 @@ class Bench:
         # Settings change only the numbers in a graph, and noise must not decide between two alike.
         graph = trial.recipe.kind, trial.recipe.float_layers
         if graph not in self._speedups:
-            sessions, feed = (
-                (self._float_session, self._timing_session(trial.path)),
-                runnable(self._batches[0]),
-            )
+            sessions = self._float_session, self._timing_session(trial.path)
+            feed = runnable(self._batches[0])
             ratios: list[float] = []
             until = time.monotonic() + _TIMING_S
             while len(ratios) <= _MIN_ROUNDS or (len(ratios) < _MAX_ROUNDS and time.monotonic() < until):

@@ -119,7 +119,10 @@ class TensorrtStep(TensorrtOptions, Step):
         plugins = [_take_plugin(work, location) for location in self.plugins]
         hints = hints_for(source, self.batch_axes)
         # Unusable validation data is refused now, not after an hour's build.
-        data = self._validation_data(work, inputs, ranges, hints)
+        data = None
+        if self.validation:
+            samples = load_dataset(work, self.validation, inputs, hints=hints)
+            data = _CheckData(sha256=samples.sha256, shapes=first_shapes(samples, ranges, hints.axes))
         prepared = prepare(work, self, source, install.target)
         data = data or self._other_data(work, inputs, ranges, hints, source, prepared)
         given = [*([prepared.cache] if prepared.cache else []), *plugins]
@@ -196,14 +199,6 @@ class TensorrtStep(TensorrtOptions, Step):
         )
         return remember_artifact(work, build.checked_key, checked) if build.checked_key else checked
 
-    def _validation_data(
-        self, work: Workspace, inputs: list[TensorSpec], ranges: Ranges, hints: Hints
-    ) -> _CheckData | None:
-        if not self.validation:
-            return None
-        data = load_dataset(work, self.validation, inputs, hints=hints)
-        return _CheckData(sha256=data.sha256, shapes=first_shapes(data, ranges, hints.axes))
-
     def _other_data(
         self,
         work: Workspace,
@@ -214,19 +209,17 @@ class TensorrtStep(TensorrtOptions, Step):
         prepared: Prepared,
     ) -> _CheckData:
         """Without validation data: held-out calibration samples, any calibration samples, or random ones."""
-        random = _CheckData(shapes={name: span.opt for name, span in ranges.items()})
+        usual = {name: span.opt for name, span in ranges.items()}
         # The quantizer may have found that this data proves nothing.
         if not self.calibration or (prepared.model.id != source.id and not prepared.model.verified):
-            return random
+            return _CheckData(shapes=usual)
         try:
             data = load_dataset(work, self.calibration, inputs, hints=hints)
             step = math.ceil(len(data) / MAX_CALIBRATION_SAMPLES)
             samples = prepared.held_out or list(range(0, len(data), step))
             shapes = first_shapes(data.subset(samples), ranges, hints.axes)
         except InputError as error:
-            return random.model_copy(
-                update={"warnings": [f"calibration cannot check the engine: {error.cause}"]}
-            )
+            return _CheckData(shapes=usual, warnings=[f"calibration cannot check the engine: {error.cause}"])
         return _CheckData(sha256=data.sha256, shapes=shapes, samples=samples)
 
     def _fields(

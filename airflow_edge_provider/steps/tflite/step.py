@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 RANDOM_SAMPLES = 4
-# In the order in which they are tried, each with what its user must know.
+# In the order in which they are tried, with the limitation that a warning then names.
 INT8_RECIPES = {
     "full": None,
     "convolutions": "only convolutions and dense layers are int8",
@@ -78,7 +78,7 @@ class TfliteStep(TfliteOptions, Step):
             hints.axes,
             GATE_VERSION,
         )
-        # A metric is code, whose changes no key can see.
+        # The key does not cover a metric's code, so a result with a metric is never cached.
         if not self.metric and (cached := cached_artifact(work, key, source, build=self.build())):
             return cached
         onnx_file = work.path(source.files["model"])
@@ -97,8 +97,12 @@ class TfliteStep(TfliteOptions, Step):
         details["mapping"]["dtypes"] = {
             spec.name: spec.dtype for spec in in_file if spec.dtype != wanted[spec.name]
         }
-        warnings = self._warnings(details) + checked_on.warnings
-        warnings += (calibration.warnings if calibration else []) + accuracy.warnings
+        warnings = []
+        if limit := INT8_RECIPES.get(details.get("recipe", "")):
+            warnings.append(f"full int8 did not pass, so {limit}")
+        if self.precision == "int8" and not (self.validation or held_out):
+            warnings.append("accuracy was checked on the calibration data; give validation for a fair figure")
+        warnings += checked_on.warnings + (calibration.warnings if calibration else []) + accuracy.warnings
         artifact = add_artifact(
             work,
             work.add_file(path, catalog.formats()["tflite"].file_name),
@@ -202,14 +206,6 @@ class TfliteStep(TfliteOptions, Step):
                 f"{source.model} as {self.precision} TFLite fails the accuracy gate: {reasons}", remedy
             )
         return path, accuracy, details
-
-    def _warnings(self, details: Details) -> list[str]:
-        warnings = []
-        if limit := INT8_RECIPES.get(details.get("recipe", "")):
-            warnings.append(f"full int8 did not pass, so {limit}")
-        if self.precision == "int8" and not self.validation and "held_out" not in details:
-            warnings.append("accuracy was checked on the calibration data; give validation for a fair figure")
-        return warnings
 
 
 def _quantize(

@@ -14,6 +14,7 @@ import numpy as np
 
 from ...batches import Batches, write_batches
 from ...task import WorkError, crash
+from .benchmark import LiteRTSubject
 
 TOOLS = ("onnx2tf", "ai-edge-litert", "ai-edge-quantizer")
 # onnx2tf writes a transformer's dense layers as BATCH_MATMUL.
@@ -142,7 +143,8 @@ def run(model: str, inputs: list[str], outputs: list[str], samples: str, target:
 def _runner(model: str, inputs: list[str], outputs: list[str]) -> Any:
     from .driver import Session
 
-    return Session({"model": model, "input_names": inputs, "output_names": outputs, "threads": 1}).run
+    subject: LiteRTSubject = {"runtime": "litert", "model": model, "inputs": "", "threads": 1}
+    return Session({**subject, "input_names": inputs, "output_names": outputs}).run
 
 
 def _stage(source: str, shapes: dict[str, list[int]], target: Path) -> tuple[dict[str, str], dict[str, str]]:

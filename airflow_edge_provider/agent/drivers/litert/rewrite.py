@@ -157,9 +157,6 @@ def _operator(model: Any, builtin: int, version: int, inputs: list[int], output:
         model.operatorCodes.append(code)
         known.append((builtin, version))
     operator = schema.OperatorT()
-    operator.opcodeIndex, operator.inputs, operator.outputs = (
-        known.index((builtin, version)),
-        inputs,
-        [output],
-    )
+    operator.opcodeIndex = known.index((builtin, version))
+    operator.inputs, operator.outputs = inputs, [output]
     return operator

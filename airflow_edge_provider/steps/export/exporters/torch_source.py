@@ -53,9 +53,7 @@ class TorchSource(Source):
         self._module.eval()
         schema = getattr(self._module.forward, "schema", None)  # TorchScript's signature
         self.parameters = (
-            [argument.name for argument in schema.arguments[1:]]
-            if schema
-            else parameter_names(self._module.forward)
+            [arg.name for arg in schema.arguments[1:]] if schema else parameter_names(self._module.forward)
         )
         if example is not None:
             self._take_example(example)
@@ -163,14 +161,8 @@ class TorchSource(Source):
         for (side, place, *inner), value in leaves((args, kwargs)):
             if isinstance(value, torch.Tensor):
                 if side == 0:
-                    known = int(place) < len(self.parameters)
-                    place = (
-                        self.parameters[int(place)]
-                        if known
-                        else "input"
-                        if len(args) == 1
-                        else f"input_{place}"
-                    )
+                    unnamed = "input" if len(args) == 1 else f"input_{place}"
+                    place = self.parameters[int(place)] if int(place) < len(self.parameters) else unnamed
                 self.example["_".join(map(str, (place, *inner)))] = _array(value)
         if not self.example:
             raise SourceError("the example inputs hold no tensor", "return (module, (tensor, ...))")

@@ -140,10 +140,8 @@ class Quantizer:
         else:
             nodes = with_glue(self.model, chosen, recipe.float_layers)
             # Unsigned activations have the fast kernels. A float output keeps close class scores apart.
-            activations, options = (
-                QuantType.QUInt8,
-                {"OpTypesToExcludeOutputQuantization": ["Gemm", "MatMul"]},
-            )
+            activations = QuantType.QUInt8
+            options = {"OpTypesToExcludeOutputQuantization": ["Gemm", "MatMul"]}
         ranges = self.ranges(nodes, recipe.calibration_method)
         model = self._copy()  # only now, since calibrating balances the weights
         for node in biased_layers(node for node in model.graph.node if node.name in chosen):
