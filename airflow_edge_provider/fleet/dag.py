@@ -95,7 +95,7 @@ def _reference(asset: str) -> Any:
         raise InputError(f"assets: {error}", "give the asset's name or URI, as its producer has it") from None
 
 
-def _schedule(fleet: Fleet, start: datetime) -> Any:
+def _schedule(fleet: Fleet, start: pendulum.DateTime) -> Any:
     if not fleet.file.assets:
         return fleet.file.schedule
     from airflow.sdk import AssetAny, AssetOrTimeSchedule, CronTriggerTimetable
@@ -104,7 +104,7 @@ def _schedule(fleet: Fleet, start: datetime) -> Any:
     if not fleet.file.schedule:
         return assets
     return AssetOrTimeSchedule(
-        timetable=CronTriggerTimetable(fleet.file.schedule, timezone=start.tzinfo), assets=assets
+        timetable=CronTriggerTimetable(fleet.file.schedule, timezone=start.timezone or "UTC"), assets=assets
     )
 
 
