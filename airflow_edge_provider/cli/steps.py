@@ -23,7 +23,6 @@ from airflow_edge_provider.errors import EdgebenchError, InputError
 from airflow_edge_provider.records import Record
 from airflow_edge_provider.runtimes.base import RunOptions
 from airflow_edge_provider.settings import open_store
-from airflow_edge_provider.store import Store
 
 
 def _device_settings() -> dict[str, tuple[DeviceKind, FieldInfo]]:
@@ -74,20 +73,6 @@ def _device(given: Mapping[str, Any]) -> Device:
     return open_device(settings or given.get("device", LOCAL), allow_secrets=True)
 
 
-def run_step(step: Step, store: Store, device: Device, labels: Labels, limits: Limits, as_json: bool) -> None:
-    with open_runner(step, store, device, labels, limits) as runner:
-        try:
-            with working():
-                record = runner.run()
-        except EdgebenchError as error:
-            failure = runner.record_failure(error)
-            if as_json and not isinstance(error, InputError):
-                print_json(failure.to_dict())
-            raise type(error)(failure.cause, failure.remedy) from None
-    assert isinstance(record, Record)
-    print_record(record, as_json)
-
-
 def command_for(kind: type[Step]) -> Callable[..., None]:
     def command(**values: Any) -> None:
         given = {name: value for name, value in values.items() if value is not None and value != []}
@@ -99,14 +84,18 @@ def command_for(kind: type[Step]) -> Callable[..., None]:
         limits = Limits(given.get("timeout_s"), given.get("lock_timeout_s"))
         with working():  # a connection id imports Airflow, which logs to standard output
             device = _device(given)
-        run_step(
-            step,
-            open_store(given.get("store"), given.get("project")),
-            device,
-            labels,
-            limits,
-            given["as_json"],
-        )
+        store, as_json = open_store(given.get("store"), given.get("project")), given["as_json"]
+        with open_runner(step, store, device, labels, limits) as runner:
+            try:
+                with working():
+                    record = runner.run()
+            except EdgebenchError as error:
+                failure = runner.record_failure(error)
+                if as_json and not isinstance(error, InputError):
+                    print_json(failure.to_dict())
+                raise type(error)(failure.cause, failure.remedy) from None
+        assert isinstance(record, Record)
+        print_record(record, as_json)
 
     parameters = _parameters(kind)
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

@@ -215,13 +215,12 @@ class Runner:
     def _advance(self, saved: Saved, defer: bool) -> Value:
         job = saved.job
         status = self._follow(job, defer)
-        state = status.state
-        if state == "done":
+        if status.state == "done":
             return self._collect(saved)
-        if state not in ("lost", "gone"):
+        if status.state not in ("lost", "gone"):
             return Waiting(job_id=job.id, log_offset=self._offset)
         inherited = saved.attempt != self._journal.attempt
-        if inherited and state == "gone":
+        if inherited and status.state == "gone":
             # Under the same id: if the earlier start does arrive late, there is still only one job.
             return self._start(job, saved.notes)
         self._drop()
@@ -235,24 +234,20 @@ class Runner:
         )
 
     def _follow(self, job: Job, defer: bool) -> JobStatus:
-        device = self._device.device
+        device, files = self._device.device, partial(self._work.part_path, job.files)
         while True:
             self._check_not_stopped()
             status = self._device.call(device.poll, job.id, self._offset, _POLL_S)
             self._offset = status.log_offset
             relay(log, device.name, status.log)
             if status.state == "needs_files":
-                self._send(job, status.needs)
+                try:
+                    self._device.call(device.send, job.id, status.needs, files)
+                except StoreError:
+                    self._drop()  # otherwise the job would hold the lock, waiting for files that never come
+                    raise
             elif defer or status.state not in ("waiting", "running"):
                 return status
-
-    def _send(self, job: Job, needs: list[str]) -> None:
-        files = partial(self._work.part_path, job.files)
-        try:
-            self._device.call(self._device.device.send, job.id, needs, files)
-        except StoreError:
-            self._drop()  # otherwise the job would hold the lock, waiting for files that never come
-            raise
 
     def _collect(self, saved: Saved) -> Value:
         result = self._device.call(self._device.device.fetch, saved.job.id, self._work.folder())

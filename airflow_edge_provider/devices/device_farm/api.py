@@ -135,7 +135,7 @@ class DeviceFarm:
         def attempt() -> str:
             request = {"projectArn": project_arn, "name": name, "type": kind, "contentType": _CONTENT_TYPE}
             upload = self.call("create_upload", **request)["upload"]
-            _transfer(f"upload {name}", lambda: _put(upload["url"], path))
+            _transfer(f"upload {name}", _put, upload["url"], path)
             return upload["arn"]
 
         return _retrying(ExpiredUrlError, attempts=3)(attempt)
@@ -159,8 +159,7 @@ class DeviceFarm:
         def attempt() -> bool:
             for artifact in self.each("list_artifacts", "artifacts", arn=job_arn, type="FILE"):
                 if artifact.get("type") == kind:
-                    url = artifact["url"]
-                    _transfer(f"download the run's {kind}", lambda url=url: _get(url, target))
+                    _transfer(f"download the run's {kind}", _get, artifact["url"], target)
                     return True
             return False
 
@@ -196,12 +195,12 @@ def _rejection(upload: Mapping[str, str]) -> str:
     return " ".join(filter(None, parts)) or upload.get("message") or "it gave no reason"
 
 
-def _transfer(what: str, move: Callable[..., None]) -> None:
+def _transfer(what: str, move: Callable[[str, Path], None], url: str, path: Path) -> None:
     """The URL is a secret, so neither it nor an error that may quote it goes any further."""
 
     def attempt() -> None:
         try:
-            move()
+            move(url, path)
         except urllib.error.HTTPError as error:
             error.close()
             kind = ExpiredUrlError if error.code == 403 else NoAnswerError

@@ -6,11 +6,10 @@ import asyncio
 import logging
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from airflow_edge_provider.devices.base import Connections, Device, FileSource
 from airflow_edge_provider.devices.device_farm import api, package
@@ -33,11 +32,11 @@ class PhoneDevice(Device):
     poll_interval_s = 10.0
     default_timeout_s = 600.0
 
-    def __init__(self, phone: Phone, client: Callable[[], Any]) -> None:
-        """``client`` gives a boto3 client from ``api.client_for``."""
+    def __init__(self, phone: Phone, connection: object) -> None:
+        """``connection`` is an Airflow ``aws`` connection, or ``None`` for boto3's own chain."""
         self.phone = phone
         self.name = phone.label
-        self._client = client
+        self._connection = connection
         self._pause_s = api.PAUSE_S / 4
         # A thread cannot be cancelled, so a discard must keep a start that is under way from scheduling.
         self._scheduling = threading.Lock()
@@ -45,7 +44,7 @@ class PhoneDevice(Device):
 
     @cached_property
     def _runs(self) -> Runs:
-        return Runs(api.DeviceFarm(self._client()), self.phone)
+        return Runs(api.DeviceFarm(api.client_for(self._connection)), self.phone)
 
     @cached_property
     def _listing(self) -> Listing:
@@ -155,5 +154,4 @@ class PhoneDevice(Device):
 
 
 def open_phone(phone: Phone, connections: Connections) -> PhoneDevice:
-    connection = connections(phone.aws_conn_id, "aws") if phone.aws_conn_id else None
-    return PhoneDevice(phone, partial(api.client_for, connection))
+    return PhoneDevice(phone, connections(phone.aws_conn_id, "aws") if phone.aws_conn_id else None)

@@ -81,6 +81,10 @@ def write_package(path: Path, job: Job, files: FileSource, phone: Phone, listing
         "libraries": list(libraries),
         "time_limit_s": time_limit_s(job),
     }
+    agent = io.BytesIO()
+    with zipfile.ZipFile(agent, "w") as archive:
+        for name, text in agent_sources().items():
+            archive.writestr(f"edgebench_agent/{name}", text)
     with zipfile.ZipFile(
         path, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False
     ) as archive:
@@ -88,20 +92,12 @@ def write_package(path: Path, job: Job, files: FileSource, phone: Phone, listing
         archive.writestr("requirements.txt", "pytest==8.3.5\n")
         archive.writestr("tests/test_placeholder.py", "def test_placeholder():\n    pass\n")
         archive.writestr("tests/plan.json", json.dumps(plan))
-        archive.writestr("tests/agent.zip", _agent_archive())
+        archive.writestr("tests/agent.zip", agent.getvalue())
         archive.write(program, "tests/benchmark_model")
         for name, library in libraries.items():
             archive.write(library, f"tests/libraries/{name}")
         for ref in {blob.ref for blob in job.files}:
             archive.write(files(ref), f"tests/files/{ref}")
-
-
-def _agent_archive() -> bytes:
-    content = io.BytesIO()
-    with zipfile.ZipFile(content, "w") as archive:
-        for name, text in agent_sources().items():
-            archive.writestr(f"edgebench_agent/{name}", text)
-    return content.getvalue()
 
 
 def _file(source: str, folder: Path) -> Path:

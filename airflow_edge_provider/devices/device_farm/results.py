@@ -7,6 +7,7 @@ import re
 import shutil
 import time
 import zipfile
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -21,18 +22,7 @@ _MEMBER = re.compile(rf"(?:^|/){RESULTS}/(\d+)/(\w[\w.]*)$")
 _LOOKS = 4  # for the files of a run that passed
 
 
-class Outcomes(dict[str, Outcome]):
-    """An item that the run never reached left no outcome, and gets the run's own problem."""
-
-    def __init__(self, found: dict[str, Outcome], otherwise: Outcome) -> None:
-        super().__init__(found)
-        self._otherwise = otherwise
-
-    def __missing__(self, _: str) -> Outcome:
-        return self._otherwise
-
-
-def collect(farm: api.DeviceFarm, run: Run, folder: Path) -> tuple[Outcomes, Path]:
+def collect(farm: api.DeviceFarm, run: Run, folder: Path) -> tuple[dict[str, Outcome], Path]:
     """The outcomes and the log, whatever the run's result."""
     folder.mkdir(parents=True, exist_ok=True)
     log, archive = folder / "log", folder / "artifacts.zip"
@@ -48,13 +38,14 @@ def collect(farm: api.DeviceFarm, run: Run, folder: Path) -> tuple[Outcomes, Pat
             farm.download(job["arn"], "TESTSPEC_OUTPUT", log)
         except EdgebenchError as error:  # the results stand without it
             log.write_text(error.cause)
+    # An item that the run never reached left no outcome, and gets the run's own problem.
     otherwise = Outcome(folder / "out", problem=_problem_of_run(run, job, log))
     facts = {
         "run_arn": run["arn"],
         "console_url": console_url(run),
         "device_minutes": run.get("deviceMinutes") or job.get("deviceMinutes"),
     }
-    found = {}
+    found: dict[str, Outcome] = defaultdict(lambda: otherwise)
     for path in folder.glob("out/*/outcome.json"):
         try:
             outcome = json.loads(path.read_text())
@@ -67,7 +58,7 @@ def collect(farm: api.DeviceFarm, run: Run, folder: Path) -> tuple[Outcomes, Pat
         found[outcome["name"]] = Outcome(
             path.parent, outcome.get("value", {}) | {"device_farm": facts}, problem
         )
-    return Outcomes(found, otherwise), log
+    return found, log
 
 
 def _unpack(archive: Path, folder: Path) -> None:

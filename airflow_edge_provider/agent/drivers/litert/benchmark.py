@@ -166,9 +166,5 @@ def as_process(report: Report) -> LiteRTProcess:
         "load_ms": report.load_ms,
         "first_ms": report.first_ms,
         "peak_memory_mb": report.memory_mb,
-        "delegation": {
-            "complete": bool(report.complete),
-            "replaced": report.replaced,
-            "refusals": report.refusals,
-        },
+        "delegation": {"complete": report.complete, "replaced": report.replaced, "refusals": report.refusals},
     }

@@ -60,7 +60,12 @@ class Session:
         api = _api()
         options: dict[str, object] = {"num_threads": subject["threads"]}
         if library := subject.get("library"):
-            options["experimental_delegates"] = [self._delegate(api, os.path.expanduser(library))]
+            path = os.path.expanduser(library)
+            try:
+                options["experimental_delegates"] = [api.load_delegate(path, subject["options"])]
+            except (OSError, ValueError, AttributeError) as error:
+                remedy = "correct library in target_options; it is a path on the device"
+                raise WorkError(f"the delegate {path} does not load: {error}", remedy, "input") from error
         try:
             self.interpreter = api.Interpreter(subject["model"], **options)
         except (ValueError, RuntimeError) as error:
@@ -75,13 +80,6 @@ class Session:
         self._inputs = self.interpreter.get_input_details()
         self._outputs = [output["index"] for output in self.interpreter.get_output_details()]
         self._shapes: list[tuple[int, ...]] | None = None
-
-    def _delegate(self, api: Any, library: str) -> Any:
-        try:
-            return api.load_delegate(library, self._subject["options"])
-        except (OSError, ValueError, AttributeError) as error:
-            remedy = "correct library in target_options; it is a path on the device"
-            raise WorkError(f"the delegate {library} does not load: {error}", remedy, "input") from error
 
     def feed(self, feed: Feed) -> None:
         arrays = [feed[name] for name in self._subject["input_names"]]

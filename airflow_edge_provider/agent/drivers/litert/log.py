@@ -41,9 +41,9 @@ class Report:
     load_ms: float | None = None
     first_ms: float | None = None
     memory_mb: float | None = None  # growth of the process's peak
-    # Delegate -> its kernels in the graph, 0 where it took nothing; and those that took everything.
+    # Delegate -> its kernels in the graph, 0 where it took nothing.
     kernels: dict[str, int] = field(default_factory=dict)
-    complete: list[str] = field(default_factory=list)
+    complete: bool = False  # a delegate took everything
     replaced: list[Replacement] = field(default_factory=list)
     refusals: list[str] = field(default_factory=list)  # "OPERATOR: reason"
     rolled_back: bool = False  # a delegate was applied, failed, and was taken out again
@@ -71,8 +71,7 @@ def parse(text: str) -> Report:
         text,
     ):
         report.kernels[name] = int(kernels or 1)
-        if not kernels:
-            report.complete.append(name)
+        report.complete |= not kernels
     for name in re.findall(r"Though (.+?) delegate is explicitly applied", text):
         report.kernels[name] = 0
     for nodes, total, name in re.findall(
