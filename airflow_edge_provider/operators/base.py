@@ -254,7 +254,10 @@ class StepOperator(BaseOperator):
         device, labels = None, Labels(dag_id=self.dag_id, run_id=context.get("run_id"), task_id=self.task_id)
         with suppress(InputError):  # the labels or the address may be what is wrong
             labels = self._labels(context)
-            device = redact(Address.parse(self.address()).target)
+            address = Address.parse(self.address())
+            if address.is_connection:
+                address.check()  # it may be user:password@host, which redact does not take for a URL
+            device = redact(address.target)
         return failure_of(error, labels.stamp("failure", self.project or ""), device)
 
     def model_name(self, store: Store) -> str | None:

@@ -71,6 +71,13 @@ def test_a_failure_before_the_job_is_stored_with_its_model(store, cnn, sshd, tmp
     assert "no connection 'pi'" in failure.cause and failure.project == store.project
 
 
+def test_a_login_that_lacks_its_scheme_stays_out_of_the_failure(store, cnn):
+    operator = operators.ProfileOperator(task_id="task", model=str(cnn), device="pi:hunter2@board")
+    failure = failure_of(store, operator, exceptions.AirflowFailException)
+    assert "'board' does not name a device" in failure.cause
+    assert "hunter2" not in failure.model_dump_json()
+
+
 def test_a_lasting_outage_of_the_secrets_backend_is_for_the_tasks_retries(store, cnn, vault):
     vault.failures = 100
     failure = failure_of(store, operators.ProfileOperator(task_id="task", model=str(cnn), device="pi"))
