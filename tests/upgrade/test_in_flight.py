@@ -26,6 +26,9 @@ from tests.standins import trtexec
 from tests.standins.device_farm import device_farm  # noqa: F401
 from tests.support.cells import QUICK, night
 
+# Jobs here share their ids, and discarding a job ends every process that carries its id.
+pytestmark = pytest.mark.xdist_group("released jobs")
+
 HERE = Path(__file__).parent
 RELEASE = "ddaba20545501537618dedbf82afe10bf2755480"
 STEPS = {

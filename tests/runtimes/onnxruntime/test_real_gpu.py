@@ -1,6 +1,6 @@
 """For owners of an NVIDIA GPU with onnxruntime-gpu. The device is ``local`` or an ``ssh://`` address:
 
-EDGEBENCH_TEST_GPU=local pytest tests/runtimes/onnx/test_real_gpu.py
+EDGEBENCH_TEST_GPU=local pytest tests/runtimes/onnxruntime/test_real_gpu.py
 """
 
 import json
