@@ -86,7 +86,7 @@ def test_a_login_fails_where_what_it_needs_is_disabled(hook, tmp_path):
     ("extras", "said"),
     [
         ({"ciphers": ["rot13"]}, "rot13 is not a valid encryption algorithm"),
-        ({"disabled_algorithms": {"cipher": []}}, "disabled_algorithms: .*'ciphers'"),
+        ({"disabled_algorithms": {"cipher": []}}, "disabled_algorithms.cipher: .*'ciphers'"),
         ({"ciphers": "aes128-ctr", "disabled_algorithms": {"ciphers": ["aes128-ctr"]}}, "leaves no ciphers"),
         ({"host_key": "ssh-ed25519"}, "cannot read host_key"),
     ],
