@@ -12,5 +12,5 @@ USER airflow
 WORKDIR /opt/airflow
 ENV AIRFLOW_HOME=/opt/airflow ORT_DISABLE_TELEMETRY=1
 RUN mkdir models && python -c \
-    "import pathlib; from airflow_edge_provider.fleet.demo import write_demo; write_demo(pathlib.Path('models'))"
+    "import pathlib; from airflow_edge_provider.cli.demo import write_demo; write_demo(pathlib.Path('models'))"
 ENTRYPOINT ["airflow"]
