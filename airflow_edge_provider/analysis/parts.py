@@ -65,7 +65,10 @@ class _Axis:
             scale = max(energy[group].sum(), least[group].max())
             yield np.sort(group), float(_relative(error[group].sum(), worst[group].max(), scale)), limit
         singles = _relative(error, worst, np.maximum(energy, least))
-        limit = float(np.clip(_INDEX_SPREAD * np.median(singles), *np.multiply(_INDEX_HEADROOM, limit)))
+        least_limit, most_limit = np.multiply(_INDEX_HEADROOM, limit)
+        # Among many indexes with few values each, one is small throughout by chance.
+        least_limit *= np.sqrt(1 + 2 * np.log(len(counts)) / counts.max())
+        limit = float(min(max(_INDEX_SPREAD * np.median(singles), least_limit), most_limit))
         yield np.flatnonzero((singles > limit) | (singles == singles.max())), float(singles.max()), limit
 
 

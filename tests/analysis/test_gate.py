@@ -264,3 +264,17 @@ def test_whole_numbers_as_logits_do_not_let_a_ruined_classifier_pass_as_a_mask(n
     assert compare(reference, reference, name=name).passed
     accuracy = compare(reference, ruined, name=name)
     assert accuracy.cosine > 0.99 and accuracy.top1_agreement < 0.5 and not accuracy.passed
+
+
+def test_among_many_logits_and_few_samples_the_unluckiest_one_is_no_ruined_part():
+    """Of 1,000 logits, one is small on all 8 samples by chance, so even noise is large beside it."""
+    for seed in range(20):
+        random = np.random.default_rng(seed)
+        logits = random.normal(0, 1, (8, 1000))
+        logits[:, [7, 188]] = random.choice([-1, 1], (8, 2)) * [1, 0.1]
+        noisy = logits + random.choice([-0.06, 0.06], logits.shape)
+        gate = AccuracyOptions(min_agreement=0)
+        assert compare_outputs([{"logits": logits}], [{"logits": noisy}], gate).reasons == []
+        noisy[:, 7] = 0
+        (reason,) = compare_outputs([{"logits": logits}], [{"logits": noisy}], gate).reasons
+        assert "[:, 7]" in reason

@@ -153,9 +153,12 @@ class Cluster(AirflowHome):
 
     def log_files(self, run, task_id):
         """Of every try, on every worker and the triggerer."""
-        return sorted(
-            self.home.glob(f"**/logs/dag_id={run.dag_id}/run_id={run.run_id}/task_id={task_id}/**/*.log")
-        )
+        homes = [
+            self.home,
+            *self.home.glob("workers/*/airflow"),
+        ]  # not **, which trips over vanishing folders
+        pattern = f"logs/dag_id={run.dag_id}/run_id={run.run_id}/task_id={task_id}/**/*.log"
+        return sorted(path for home in homes for path in home.glob(pattern))
 
     def log(self, run, task_id):
         return "".join(path.read_text() for path in self.log_files(run, task_id))
