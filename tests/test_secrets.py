@@ -145,6 +145,13 @@ def test_a_step_that_fails_on_a_url_shows_no_secret(name, argument, url, run, je
         assert re.search("empty|garbage|missing|oddhttp|model", failure.cause), failure.cause
 
 
+@pytest.mark.parametrize("name", [name for name in STEPS if "custom_ops" in step_class(name).model_fields])
+def test_a_library_of_custom_operators_shows_no_secret(name, url, run, tmp_path):
+    (tmp_path / "garbage.so").write_text("garbage")
+    for library in ("garbage.so", "missing.so"):
+        assert library in run(step_of(name, url, STEPS[name], custom_ops=[url(library)])).model_dump_json()
+
+
 def test_a_new_signature_finds_the_cached_build_and_serves_a_rebuild(url, run):
     name = "quantize.step:QuantizeStep"
     first = run(step_of(name, url, ["model", "calibration"]))
@@ -157,6 +164,8 @@ def test_a_model_behind_a_query_has_the_format_of_its_file(url, store, tmp_path)
     write_tflite(tmp_path / "small.tflite")
     artifact = resolve(Workspace(store, tmp_path), url("small.tflite"))
     assert (artifact.model, artifact.format) == ("small", "tflite")
+    (tmp_path / "small.engine").write_bytes(b"ftrt")
+    assert resolve(Workspace(store, tmp_path), url("small.engine")).format == "tensorrt"
 
 
 def test_a_phone_keeps_no_secret(url, run, device_farm, tmp_path):  # noqa: F811
