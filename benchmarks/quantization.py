@@ -20,7 +20,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.graph import open_session
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.recipe import Recipe
-from airflow_edge_provider.analysis.accuracy import agreement_interval
+from airflow_edge_provider.analysis.answers import agreement_interval
 from airflow_edge_provider.runtimes.onnxruntime.session import run_batches
 from benchmarks import models
 

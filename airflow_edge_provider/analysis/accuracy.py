@@ -9,14 +9,11 @@ import numpy as np
 
 from airflow_edge_provider.agent.batches import Feed, Outputs
 from airflow_edge_provider.analysis import words
-from airflow_edge_provider.analysis.answers import agreement_interval
 from airflow_edge_provider.analysis.gate import NOTHING_COMPARED, ROUNDING, AccuracyOptions
 from airflow_edge_provider.analysis.output_tally import OutputTally
 from airflow_edge_provider.analysis.scoring import LabelScorer, MetricScorer
 from airflow_edge_provider.analysis.varying_rows import Pair, Tables
 from airflow_edge_provider.records import Accuracy
-
-__all__ = ["agreement_interval", "check_labels", "compare_outputs"]
 
 _WORST = {"max_diff": max, "mean_diff": max, "cosine": min, "relative_error": max, "top1_agreement": min}
 _LOOK_AHEAD_BYTES = 32 << 20  # of outputs, in which to find those whose number of rows varies

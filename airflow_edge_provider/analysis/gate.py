@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -17,6 +17,7 @@ _LEAST_PART_LIMIT = 0.21  # parts are checked for ruin, so a strict limit on the
 # Raise it when the same outputs could get another verdict. Cached builds are then checked again.
 GATE_VERSION = 2
 ROUNDING = 1e-9  # so that 9 of 10 meets 0.9, and equal outputs meet a cosine of 1
+WITHOUT_RANDOMNESS = "export the model without sampling, or with its noise as an input"
 NO_FINITE_VALUE = "holds no finite value, even in the reference"
 NEAR_CHANCE = "no better than chance"
 NOTHING_COMPARED = "there was nothing to compare: every output of the reference is empty or all one value"
@@ -68,6 +69,10 @@ def part_excess(accuracy: Accuracy) -> float:
     """The error of the worst part of any output, as a multiple of its limit."""
     pairs = ((figures.get("part_error"), figures.get("part_limit")) for figures in accuracy.outputs.values())
     return max((error / limit for error, limit in pairs if error and limit), default=0.0)
+
+
+def randomness_remedy(operators: Iterable[str]) -> str:
+    return f"{', '.join(operators)} draws random values, so two runs differ; {WITHOUT_RANDOMNESS}"
 
 
 def describe_accuracy(accuracy: Accuracy) -> str:

@@ -7,7 +7,12 @@ from typing import Annotated
 
 from pydantic import Field
 
-from airflow_edge_provider.analysis.gate import NO_FINITE_VALUE, NOTHING_COMPARED, NOTHING_COMPARED_REMEDY
+from airflow_edge_provider.analysis.gate import (
+    NO_FINITE_VALUE,
+    NOTHING_COMPARED,
+    NOTHING_COMPARED_REMEDY,
+    randomness_remedy,
+)
 from airflow_edge_provider.data.options import DataOptions
 from airflow_edge_provider.engine.step import Source
 from airflow_edge_provider.records import Accuracy
@@ -26,9 +31,4 @@ def remedy_in_source(accuracy: Accuracy, random_operators: Sequence[str]) -> str
         return NOTHING_COMPARED_REMEDY
     if any(reason.endswith(NO_FINITE_VALUE) for reason in accuracy.reasons):
         return "give real inputs on which the source's outputs are finite; a mask must not hide every value"
-    if random_operators:
-        return (
-            f"{', '.join(random_operators)} draws random values, so two runs differ; "
-            "export the model without sampling, or with its noise as an input"
-        )
-    return None
+    return randomness_remedy(random_operators) if random_operators else None

@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from airflow_edge_provider.analysis.accuracy import agreement_interval, compare_outputs
+from airflow_edge_provider.analysis.accuracy import compare_outputs
+from airflow_edge_provider.analysis.answers import agreement_interval
 from airflow_edge_provider.analysis.gate import AccuracyOptions, describe_accuracy
 from airflow_edge_provider.errors import InputError
 

@@ -10,8 +10,10 @@ from pydantic import Field
 from airflow_edge_provider.analysis.gate import (
     NOTHING_COMPARED,
     NOTHING_COMPARED_REMEDY,
+    WITHOUT_RANDOMNESS,
     AccuracyOptions,
     describe_accuracy,
+    randomness_remedy,
 )
 from airflow_edge_provider.data.axes import hints_for
 from airflow_edge_provider.engine.locks import worker_lock
@@ -32,7 +34,6 @@ _ITEM = "invoke"
 _RANDOM_CHECK_SAMPLES = 4
 # A few MB of inputs can need gigabytes of activations, which a small board does not have.
 _BATCH_BYTES = 2 << 20
-_WITHOUT_RANDOMNESS = "export the model without sampling, or with its noise as an input"
 
 
 class InvokeNotes(Value):
@@ -173,7 +174,7 @@ def rejection_of(invocation: Invocation) -> RejectedError | None:
 def _remedy(invocation: Invocation) -> str:
     if invocation.accuracy and NOTHING_COMPARED in invocation.accuracy.reasons:
         return NOTHING_COMPARED_REMEDY
-    if found := [warning for warning in invocation.warnings if warning.endswith(_WITHOUT_RANDOMNESS)]:
+    if found := [warning for warning in invocation.warnings if warning.endswith(WITHOUT_RANDOMNESS)]:
         return found[0]
     if invocation.precision == "fp32":
         return (
@@ -185,8 +186,7 @@ def _remedy(invocation: Invocation) -> str:
 
 def _randomness(*models: Artifact) -> list[str]:
     names = sorted({name for model in models for name in model.details.get("random_operators", [])})
-    warning = f"{', '.join(names)} draws random values, so two runs differ; {_WITHOUT_RANDOMNESS}"
-    return [warning] if names else []
+    return [randomness_remedy(names)] if names else []
 
 
 def _outputs(subject: Subject, outcome: Outcome, data: Dataset, size: int) -> Iterator[Outputs]:

@@ -13,7 +13,7 @@ from airflow_edge_provider.agent.batches import Feed
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.build import Quantizer
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.recipe import Recipe
 from airflow_edge_provider.agent.task import WorkError
-from airflow_edge_provider.analysis.accuracy import agreement_interval
+from airflow_edge_provider.analysis.answers import agreement_interval
 from airflow_edge_provider.analysis.gate import NOTHING_COMPARED, AccuracyOptions
 from airflow_edge_provider.records import Accuracy
 from airflow_edge_provider.steps.quantize.sensitivity import layer_noise, layer_work, noise_of, part_noise

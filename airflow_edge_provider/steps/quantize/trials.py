@@ -18,7 +18,8 @@ from airflow_edge_provider.agent.drivers.onnxruntime.quantize.build import Quant
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.graph import open_session
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.recipe import Recipe
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.run import run_model
-from airflow_edge_provider.analysis.accuracy import agreement_interval, compare_outputs
+from airflow_edge_provider.analysis.accuracy import compare_outputs
+from airflow_edge_provider.analysis.answers import agreement_interval
 from airflow_edge_provider.analysis.gate import AccuracyOptions, describe_accuracy
 from airflow_edge_provider.records import Accuracy
 from airflow_edge_provider.steps.quantize.data import QuantizeData
