@@ -90,7 +90,8 @@ def write_demo(folder: Path) -> Path:
         }
     _dense(folder / "digits.onnx", *(array[:_TRAINING] for array in data["digits"]))
     train_convnet(folder, ["conv1", "conv2", "conv3"])
-    fleet = {"models": models, "devices": {"worker": {"device": "local", "threads": 1, "settle_s": 1}}}
+    devices = {"worker": {"device": "local", "threads": 1, "settle_s": 1}}
+    fleet = {"report_samples": True, "models": models, "devices": devices}
     (folder / "fleet.yaml").write_text(yaml.safe_dump(fleet, sort_keys=False))
     return folder / "fleet.yaml"
 

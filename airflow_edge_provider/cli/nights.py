@@ -80,7 +80,7 @@ def run(
         night = EmbeddedAirflow(home).night(request, opened)
     print_record(night, as_json)
     for path, format in outputs.items():
-        write_report(path, render_as(opened, night, format), night)
+        write_report(path, render_as(opened, night, format, samples=file.report_samples), night)
     if night.status == "failed":
         raise typer.Exit(1)
 

@@ -75,6 +75,9 @@ def report(
     format: Annotated[
         Format | None, typer.Option(help="Default: what the file's name ends in, or else md.")
     ] = None,
+    samples: Annotated[
+        bool, typer.Option("--samples", help="Put the pictures and text that changed most into the HTML.")
+    ] = False,
     mlflow_experiment: Annotated[
         str | None, typer.Option(help="Also log the night to this MLflow experiment, unless it is there.")
     ] = None,
@@ -102,7 +105,7 @@ def report(
         print_line(f"This run was cleared and reported again: see {later}.", stderr=True)
 
     def render(chosen: Format) -> str:
-        text = render_as(opened, night, chosen)
+        text = render_as(opened, night, chosen, samples=samples)
         if chosen == "md" and states:
             # Airflow's ids hold no backticks, so a code span keeps them text.
             return "\n".join(["# Fleets", "", *(f"- `{state}`" for state in states), "", text])
@@ -117,4 +120,4 @@ def report(
         sys.stdout.buffer.write(render("json" if as_json else format or "md").encode())
     if mlflow_experiment:
         with working():
-            log_night(opened, night, mlflow_experiment)
+            log_night(opened, night, mlflow_experiment, samples=samples)

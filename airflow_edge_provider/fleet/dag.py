@@ -189,9 +189,9 @@ class _Tasks:
         measuring = [
             task for name, device in fleet.devices.items() for task in self._device_tasks(name, device)
         ]
-        judging = file.model_dump(include={"severity", "mlflow_experiment"}) | _commit(file.commit)
+        judging = file.model_dump(include={"severity", "mlflow_experiment", "report_samples"})
         self.report = operators.FleetReportOperator(
-            task_id="report", task_group=root, **judging, **self._common
+            task_id="report", task_group=root, **judging, **_commit(file.commit), **self._common
         )
         self.report.set_upstream(measuring)
         self.gate = operators.RegressionGateOperator(task_id="gate", task_group=root, **self._common)

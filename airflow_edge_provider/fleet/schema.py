@@ -101,6 +101,7 @@ class FleetFile(_Keys, extra="forbid"):
     max_device_minutes: PositiveFloat | None = None
     severity: dict[Kind, Severity] = {}
     mlflow_experiment: str | None = None
+    report_samples: bool = False
     defaults: Options = {}
     models: dict[str, ModelEntry] = Field(min_length=1)
     devices: dict[str, DeviceEntry] = Field(min_length=1)

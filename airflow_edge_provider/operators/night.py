@@ -26,6 +26,8 @@ class FleetReportOperator(StepOperator):
 
     :param severity: Changes to what a kind of finding counts as: ``error``, ``warning`` or ``info``.
     :param mlflow_experiment: Also log the night to this MLflow experiment.
+    :param report_samples: Put the pictures and text that changed most into the HTML report, which travels
+        beyond Airflow's login.
     """
 
     def __init__(
@@ -33,12 +35,14 @@ class FleetReportOperator(StepOperator):
         *,
         severity: Mapping[str, str] | None = None,
         mlflow_experiment: str | None = None,
+        report_samples: bool = False,
         trigger_rule: str = "all_done",
         **kwargs: Any,
     ) -> None:
         super().__init__(trigger_rule=trigger_rule, **kwargs)
         self.severity = severity
         self.mlflow_experiment = mlflow_experiment
+        self.report_samples = report_samples
 
     def build_step(self, context: Context) -> Step:
         from airflow_edge_provider.operators.gather import Gatherer
@@ -50,6 +54,7 @@ class FleetReportOperator(StepOperator):
             cells=[*fleet, *gatherer.other_cells(fleet)],
             severity=self.severity or {},
             run_after=getattr(context.get("dag_run"), "run_after", None),
+            report_samples=self.report_samples,
             reported_runs=self._reported_runs(context),
         )
 
@@ -76,7 +81,7 @@ class FleetReportOperator(StepOperator):
         send_gauges(record)
         if self.mlflow_experiment:
             try:
-                log_nights(self.open_store(), record, self.mlflow_experiment)
+                log_nights(self.open_store(), record, self.mlflow_experiment, samples=self.report_samples)
             except EdgebenchError as error:
                 self.log.warning("%s", error)
                 self.log.warning("The night is in the store. The next one will log it to MLflow too.")

@@ -6,7 +6,6 @@ import json
 import logging
 from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from airflow_edge_provider.analysis import night as judging
@@ -14,6 +13,7 @@ from airflow_edge_provider.engine.workspace import cache_key
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.records import Night
 from airflow_edge_provider.report import formats
+from airflow_edge_provider.report.pages import Format, render_as
 from airflow_edge_provider.scratch import scratch_folder
 from airflow_edge_provider.store import Store
 from airflow_edge_provider.store.registry import mlflow_client
@@ -35,9 +35,10 @@ _CELL_TAGS = (
     "findings",
 )
 _TAG_CHARS = 5000
+_FORMATS: tuple[Format, ...] = ("html", "md", "csv")
 
 
-def log_nights(store: Store, night: Night, experiment: str) -> None:
+def log_nights(store: Store, night: Night, experiment: str, *, samples: bool = False) -> None:
     """Log this night, and then those that the server missed while it was down."""
     key = cache_key("mlflow-pending", experiment, night.dag_id)
     missed = [night_id for night_id in (store.recall(key) or {}).get("nights", []) if night_id != night.id]
@@ -47,11 +48,11 @@ def log_nights(store: Store, night: Night, experiment: str) -> None:
         if not pending:
             return
         if isinstance(found := store.find(pending[0]), Night):
-            log_night(store, found, experiment)
+            log_night(store, found, experiment, samples=samples)
         pending = pending[1:]
 
 
-def log_night(store: Store, night: Night, experiment: str) -> str:
+def log_night(store: Store, night: Night, experiment: str, *, samples: bool = False) -> str:
     """Returns the id of the night's run. Logging a night again adds nothing, and mends a broken-off try."""
     with mlflow_client(f"log {night.id} to MLflow") as client:
         found = client.get_experiment_by_name(experiment)
@@ -79,8 +80,9 @@ def log_night(store: Store, night: Night, experiment: str) -> str:
             failed=night.status == "failed",
         )
         with scratch_folder() as folder:
-            for blob in night.files.values():
-                (folder / Path(blob.parts[0].name).name).write_bytes(store.files.read(blob))
+            for format in _FORMATS:  # not the stored files, which may hold samples
+                text = render_as(store, night, format, samples=samples)
+                (folder / f"report.{format}").write_text(text, encoding="utf-8")
             client.log_artifacts(parent, str(folder))
         for cell in night.cells:
             row = formats.flat_cell(cell)

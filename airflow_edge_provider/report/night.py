@@ -31,6 +31,7 @@ class NightStep(Step):
     cells: list[Cell]
     severity: dict[Kind, Severity] = {}
     run_after: datetime | None = None
+    report_samples: bool = False
     reported_runs: int = 0  # the DAG's other runs whose report succeeded
 
     def plan(self, work: Workspace, device: DeviceView) -> Night:
@@ -60,8 +61,9 @@ class NightStep(Step):
         if len(commits) == 1 and not work.labels.commit:
             fields["commit"] = commits.pop()
         draft = judged(Night(**work.stamp("night") | fields), self.severity, store)
+        page = render_report(store, draft, samples=self.report_samples)
         files = {
-            "report": work.add_text(render_report(store, draft), "report.html"),
+            "report": work.add_text(page, "report.html"),
             "markdown": work.add_text(formats.render(draft, "md", store_flag(store)), "report.md"),
             "csv": work.add_text(formats.render(draft, "csv"), "report.csv"),
         }

@@ -131,24 +131,28 @@ def render_page(name: str, links: Links, fleet: str | None = None, **values: Any
     return _environment().get_template(f"{name}.html").render(links=links, fleet=fleet, **values)
 
 
-def render_report(store: Store, night: Night) -> str:
+def render_report(store: Store, night: Night, *, samples: bool = False) -> str:
     """The night as one HTML file that needs no other.
 
-    Whoever may read the night gets the file, so it holds nothing of any other DAG.
+    Whoever may read the night gets the file, so it holds nothing of any other DAG. It also travels beyond
+    Airflow's login, so it holds the user's pictures, text and file names only with ``samples``.
     """
     reader = Reader(store, lambda dag_id: dag_id == night.dag_id)
     cells = sorted(night.cells, key=attention.urgency)
     # Fifty cells of one offline device have nothing to show, and must not crowd out a warning.
     detailed = sorted(cells, key=lambda cell: not (cell.profile_id or cell.failure_id))[:DETAILED_CELLS]
+    details = cell_views(reader, night, detailed, days=_REPORT_DAYS, later=False)
     return render_page(
         "report",
         Links(night.id, detailed),
         view=night_alone(reader, night, later=False),
-        details=cell_views(reader, night, detailed, days=_REPORT_DAYS, later=False),
+        details=details if samples else [detail.without_samples() for detail in details],
+        samples_left_out=not samples and any(detail.has_samples for detail in details),
     )
 
 
-def render_as(store: Store, night: Night, format: Format) -> str:
-    return (
-        render_report(store, night) if format == "html" else formats.render(night, format, store_flag(store))
-    )
+def render_as(store: Store, night: Night, format: Format, *, samples: bool = False) -> str:
+    """Only HTML can hold samples."""
+    if format == "html":
+        return render_report(store, night, samples=samples)
+    return formats.render(night, format, store_flag(store))

@@ -42,6 +42,19 @@ class CellView(Value):
     baseline: Artifact | None
     damage: dict[str, Damage]
 
+    @property
+    def has_samples(self) -> bool:
+        return any(found.samples for found in self.damage.values())
+
+    def without_samples(self) -> CellView:
+        """The classes that lost most remain."""
+        damage = {
+            other: found.model_copy(update={"samples": []})
+            for other, found in self.damage.items()
+            if found.classes
+        }
+        return self.model_copy(update={"damage": damage})
+
 
 class RecordView(Value):
     record: SerializeAsAny[Record]

@@ -12,6 +12,7 @@ def test_their_int8_keeps_map_and_mean_iou(airflow, board, tmp_path_factory):
     add_fleet(
         airflow,
         models={name: {"source": str(model.model), **model.options()} for name, model in trained.items()},
+        report_samples=True,
         devices={"pi": {"device": "pi", "variants": ["fp32", "int8"]}},
     )
     night = airflow.test("edgebench_default").assert_green().xcom("gate")

@@ -146,7 +146,8 @@ def test_a_night_is_a_run_with_its_report_and_a_run_for_each_cell(mlflow, store,
     assert (parent.info.status, parent.data.params["project"]) == ("FAILED", "default")
     assert parent.data.metrics == {"passed": 0, "cells": 4, "cells_with_errors": 1, "cells_with_warnings": 1}
     report = mlflow.client.download_artifacts(parent_id, "report.html")
-    assert Path(report).read_bytes() == store.files.read(night.files["report"])
+    assert night.id in Path(report).read_text() and night.cells[0].label in Path(report).read_text()
+    assert len(mlflow.client.list_artifacts(parent_id)) == len(night.files)
     for cell in night.cells:
         data = runs[cell.label].data
         assert (data.params["model"], data.params["device"], data.params["variant"]) == cell.key

@@ -9,6 +9,7 @@ import pytest
 
 from airflow_edge_provider.errors import GateError, InputError, RejectedError
 from airflow_edge_provider.records import Profile
+from airflow_edge_provider.report.pages import render_report
 from airflow_edge_provider.steps.measure.invoke import InvokeStep
 from airflow_edge_provider.steps.measure.profile import CompareStep, ProfileStep
 from tests.support.cells import artifact_of, kinds, night
@@ -135,7 +136,9 @@ def test_over_ssh_one_more_layer_is_slower_and_damaged_weights_are_rejected(tiny
     (first,), page = first_night.cells, Path(first_night.report_uri).read_text()
     assert (first.outcome, first.pinned, first.verified) == ("ok", True, True)
     assert first.score == pytest.approx(tiny.int4.accuracy.score) and first.generation.new_tokens == 16
-    assert "tokens/s" in page and f"Prompt 1</b> {tiny.text.read_text()[:12]}" in page
+    prompt = tiny.text.read_text()[:12]
+    assert "tokens/s" in page and prompt not in page and "Prompt 1" not in page
+    assert f"Prompt 1</b> {prompt}" in render_report(store, first_night, samples=True)
 
     budget = {"time_to_first_token_ms": 1e-6, "decode_tokens_per_s": 1e9, "prefill_tokens_per_s": 1e-3}
     (deeper,) = run(tiny.deeper, budget=budget).cells

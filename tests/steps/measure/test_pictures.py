@@ -120,7 +120,7 @@ def test_a_night_shows_what_a_new_model_lost(store, trained, tmp_path):
     )
     assert re.search(r"the (AP|IoU) of 'diamond' fell from 0\.\d+ to 0\.000", worse.summary)
 
-    page = render_report(store, worse)
+    page = render_report(store, worse, samples=True)
     assert re.search(r'against its baseline.*?<td class="name">(\w+)', page, re.DOTALL)[1] == "diamond"
     assert "<b>ground</b>" not in page
     pictures = [
