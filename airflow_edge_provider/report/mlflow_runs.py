@@ -9,13 +9,13 @@ from functools import partial
 from typing import Any
 
 from airflow_edge_provider.analysis import night as judging
-from airflow_edge_provider.engine.workspace import cache_key
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.records import Night
 from airflow_edge_provider.report import formats
 from airflow_edge_provider.report.pages import Format, render_as
 from airflow_edge_provider.scratch import scratch_folder
 from airflow_edge_provider.store import Store
+from airflow_edge_provider.store.mlflow_queue import MlflowQueue
 from airflow_edge_provider.store.registry import mlflow_client
 
 log = logging.getLogger(__name__)
@@ -40,16 +40,12 @@ _FORMATS: tuple[Format, ...] = ("html", "md", "csv")
 
 def log_nights(store: Store, night: Night, experiment: str, *, samples: bool = False) -> None:
     """Log this night, and then those that the server missed while it was down."""
-    key = cache_key("mlflow-pending", experiment, night.dag_id)
-    missed = [night_id for night_id in (store.recall(key) or {}).get("nights", []) if night_id != night.id]
-    pending = [night.id, *missed]
-    while True:
-        store.remember(key, {"nights": pending})
-        if not pending:
-            return
-        if isinstance(found := store.find(pending[0]), Night):
+    queue = MlflowQueue(store, experiment, night.dag_id)
+    queue.add(night.id)
+    for night_id in queue.night_ids():
+        if isinstance(found := store.find(night_id), Night):
             log_night(store, found, experiment, samples=samples)
-        pending = pending[1:]
+        queue.remove(night_id)
 
 
 def log_night(store: Store, night: Night, experiment: str, *, samples: bool = False) -> str:

@@ -1,5 +1,6 @@
 """Models from MLflow's registry and nights as its runs, against a real store on SQLite."""
 
+import shutil
 import socket
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from airflow_edge_provider.steps.artifacts import resolve
 from airflow_edge_provider.steps.export.step import ExportStep
 from airflow_edge_provider.steps.measure.invoke import InvokeStep
 from airflow_edge_provider.steps.measure.profile import ProfileStep
+from airflow_edge_provider.store.mlflow_queue import MlflowQueue
 from airflow_edge_provider.store.sources import download
 from tests.standins.tflite_models import write_tflite
 from tests.support import models
@@ -166,10 +168,22 @@ def test_nights_that_a_dead_server_missed_follow_with_the_next(mlflow, store, de
         with pytest.raises(StoreError, match="is up") as raised:
             log_nights(store, night, "outage")
         assert "hunter2" not in str(raised.value)
+    shutil.rmtree(Path(store.location, store.key, "cache"), ignore_errors=True)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", mlflow.uri)
     log_nights(store, nights[2], "outage")
     logged = sorted(run.data.tags["edgebench.night"] for run in mlflow.runs("outage"))
     assert logged == [night.id for night in nights for _ in ("the night", "its cell")]
+
+
+def test_the_queue_that_the_first_release_left_in_the_cache_is_taken_over(store):
+    missed, tonight = (Nights(store).add(CELLS[:1], days_ago=days_ago).id for days_ago in (1, 0))
+    store.remember("ab91fae395953e184d2d8f00c4b72da16e08ae9ffe56e50fb8bba43941067115", {"nights": [missed]})
+    queue = MlflowQueue(store, "outage", "fleet")
+    queue.add(tonight)
+    assert queue.night_ids() == [tonight, missed]
+    queue.remove(missed)
+    assert queue.night_ids() == [tonight]
+    assert MlflowQueue(store, "other", "fleet").night_ids() == []
 
 
 def test_a_night_that_broke_off_is_logged_whole_and_once(mlflow, store, monkeypatch):
