@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 _SCHEME = r"[A-Za-z][A-Za-z0-9+]{0,20}://"
@@ -11,6 +12,13 @@ _IN_TEXT = re.compile(rf"\A{_SCHEME}[^?\n]*\?\S+\Z|{_SCHEME}\S*[^\s.,:;)\]}}>'\"
 _CHAIN = re.compile(rf"::(?={_SCHEME})")  # as in fsspec's zip://model.onnx::https://host/models.zip
 _HOST_AND_PORT = re.compile(r"(\[[^\]]*\]|[^:]*)(:\d*)?")
 _REGION = re.compile(r"[^?]*\?region=[\w-]+(#[\w/-]*)?")  # links to the AWS console need this query
+
+# A device's URL as someone may write it, without ssh://. MLflow's models:/net@best only looks like one.
+_BARE_LOGIN = re.compile(
+    r"(?!models:/)[\w.@\\-]+:(?!//|\s).*@.+"  # user:password@host
+    r"|([\w.@\\-]+@)?[\w.-]+(:\d+)?/?\?\w+=.*",  # user@host?password=...
+    re.DOTALL,
+)
 
 
 def without_secrets(url: str) -> str:
@@ -23,13 +31,33 @@ def without_secrets(url: str) -> str:
 
 def redact(value: Any) -> Any:
     """Text, or lists and dicts that hold text, with ``without_secrets`` applied to every URL in it."""
-    if isinstance(value, str):
-        return _IN_TEXT.sub(lambda url: without_secrets(url.group()), value) if "://" in value else value
+    return map_leaves(value, _redact_text)
+
+
+def redact_argument(value: Any) -> Any:
+    """Also takes the secrets out of ``user:password@host``. For showing a value, since it may be no login."""
+
+    def clean(leaf: Any) -> Any:
+        if isinstance(leaf, str) and _BARE_LOGIN.fullmatch(leaf.strip()):
+            return without_secrets(f"ssh://{leaf}").removeprefix("ssh://")
+        return _redact_text(leaf)
+
+    return map_leaves(value, clean)
+
+
+def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
+    """A copy of nested lists, tuples, sets and dicts, with everything else in them changed."""
     if isinstance(value, dict):
-        return {key: redact(item) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map(redact, value))
-    return value
+        return {key: map_leaves(item, change) for key, item in value.items()}
+    if type(value) in (list, tuple, set, frozenset):
+        return type(value)(map_leaves(item, change) for item in value)
+    return change(value)
+
+
+def _redact_text(leaf: Any) -> Any:
+    if isinstance(leaf, str) and "://" in leaf:
+        return _IN_TEXT.sub(lambda url: without_secrets(url.group()), leaf)
+    return leaf
 
 
 def _clean(url: str) -> str:

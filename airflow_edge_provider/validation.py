@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from airflow_edge_provider.errors import InputError, nearest
-from airflow_edge_provider.urls import redact
+from airflow_edge_provider.urls import redact_argument
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -57,8 +57,8 @@ def explain(kind: type[BaseModel], errors: Sequence[ErrorDetails]) -> Complaint:
         return Complaint(path, message)
     if first["type"] == "literal_error":
         choices = first["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
-        return Complaint(path, f"{redact(given)!r} is not valid", nearest(str(given), choices))
-    return Complaint(path, f"{message} (got {str(redact(given))[:80]!r})")
+        return Complaint(path, f"{redact_argument(given)!r} is not valid", nearest(str(given), choices))
+    return Complaint(path, f"{message} (got {str(redact_argument(given))[:80]!r})")
 
 
 def validated(kind: type[M], values: Mapping[str, Any], what: str = "", remedy: str = "") -> M:

@@ -11,7 +11,7 @@ from pydantic import JsonValue
 from airflow_edge_provider.devices.ai_hub.address import HubAddress
 from airflow_edge_provider.devices.base import Connections, Device, DeviceKind
 from airflow_edge_provider.devices.device_farm.phone import Phone
-from airflow_edge_provider.devices.names import LOCAL, SCHEME
+from airflow_edge_provider.devices.names import LOCAL, SCHEME, device_name
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.validation import validated
 
@@ -79,11 +79,11 @@ class Address:
     def check(self) -> None:
         """Refuse a bad URL or one with a secret, before Airflow stores it. It reads no connection."""
         if self.is_connection:
-            if not self.target.strip() or "@" in self.target or "://" in self.target:
+            if not self.target.strip() or any(mark in self.target for mark in ("@", "?", "://")):
                 remedy = (
                     "use local, the id of an Airflow ssh connection, ssh://user@host:port or adb://SERIAL"
                 )
-                shown = self.target.rpartition("@")[2].partition("?")[0]
+                shown = device_name(SCHEME + self.target).removeprefix(SCHEME).rpartition("@")[2]
                 raise InputError(f"{shown!r} does not name a device", remedy)
         elif self.kind.scheme:
             open_device(self.target)

@@ -15,6 +15,7 @@ from typing import Any
 import yaml
 
 from airflow_edge_provider.errors import InputError
+from airflow_edge_provider.urls import redact_argument
 
 MAX_BYTES = 4 << 20
 MAX_VALUES = 1_000_000  # once aliases are expanded
@@ -38,7 +39,7 @@ class Document:
     def error(self, where: Where, cause: str, remedy: str) -> InputError:
         known = next((where[:end] for end in range(len(where), 0, -1) if where[:end] in self.lines), None)
         line = f", line {self.lines[known]}" if known else ""
-        key = f" {'.'.join(where)}:" if where else ""
+        key = f" {'.'.join(redact_argument(where))}:" if where else ""
         return InputError(f"{self.path}{line}:{key} {cause}", remedy)
 
 

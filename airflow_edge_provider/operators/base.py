@@ -13,7 +13,14 @@ from airflow.sdk.exceptions import AirflowException, AirflowFailException
 from airflow_edge_provider import errors
 from airflow_edge_provider.errors import DeviceOfflineError, EdgebenchError, GateError, InputError, StoreError
 from airflow_edge_provider.operators.links import ResultLink
-from airflow_edge_provider.operators.urls import Hidden, HidingPartial, hide, hide_arguments, mask_secrets
+from airflow_edge_provider.operators.urls import (
+    HidingPartial,
+    has_hidden,
+    hide,
+    hide_arguments,
+    mask_secrets,
+    reveal,
+)
 from airflow_edge_provider.operators.xcoms import UNMAPPED, CurrentXComs
 from airflow_edge_provider.urls import redact
 
@@ -82,18 +89,21 @@ class StepOperator(BaseOperator):
     def __setattr__(self, key: str, value: Any) -> None:
         hides = key in self.template_fields and not self._has_started
         super().__setattr__(key, hide(value) if hides else value)
+        if key == "template_fields":  # a fleet adds to them, and Airflow then serializes those too
+            for name in vars(self).keys() & value:
+                setattr(self, name, getattr(self, name))
 
     @classmethod
     def partial(cls, **kwargs: Any) -> Any:  # type: ignore[override]
-        partial = super().partial(**hide_arguments(kwargs, cls.template_fields))
+        partial = super().partial(**hide_arguments(kwargs))
         partial.__class__ = HidingPartial
         return partial
 
     def _reveal_urls(self) -> None:
         self._has_started = True
         for name, argument in list(vars(self).items()):
-            if isinstance(argument, Hidden):
-                setattr(self, name, argument.value)
+            if not name.startswith("_") and has_hidden(argument):
+                setattr(self, name, reveal(argument))
 
     def _do_render_template_fields(
         self,

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Collection, Iterator, Mapping
+import inspect
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from airflow.sdk import XComArg
+from airflow.sdk import BaseOperator, XComArg
 from airflow.sdk.definitions._internal.mixins import ResolveMixin
 from airflow.sdk.definitions.mappedoperator import OperatorPartial
 from airflow.sdk.log import mask_secret
 
-from airflow_edge_provider.urls import redact
+from airflow_edge_provider.urls import map_leaves, redact_argument
 
-# user:password@host, as someone may write a device. Its task refuses that, but the DAG is stored first.
-_BARE_LOGIN = re.compile(r"\A([\w.-]+):(?!/)\S+@([\w.-]+(:\d+)?)\Z")
+# Airflow itself reads these from the serialized DAG, so they stay as they are.
+_AIRFLOW_ARGUMENTS = inspect.signature(BaseOperator.__init__).parameters.keys()
 
 
 class Hidden(ResolveMixin):
@@ -28,37 +28,46 @@ class Hidden(ResolveMixin):
         return XComArg.iter_xcom_references(self.value)
 
     def __repr__(self) -> str:
-        return str(_shown(self.value))
+        return str(redact_argument(self.value))
 
 
-def _shown(value: Any) -> Any:
-    return _BARE_LOGIN.sub(r"\1@\2", redact(value)) if isinstance(value, str) else redact(value)
+def _leaves(value: Any) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(value, found.append)
+    return found
 
 
 def _secret_texts(value: Any) -> list[str]:
-    if isinstance(value, str):
-        return [value] if _shown(value) != value else []
-    if isinstance(value, dict):
-        value = list(value.values())
-    return [text for item in value for text in _secret_texts(item)] if type(value) in (list, tuple) else []
+    return [leaf for leaf in _leaves(value) if isinstance(leaf, str) and redact_argument(leaf) != leaf]
 
 
 def hide(value: Any) -> Any:
     return Hidden(value) if _secret_texts(value) else value
 
 
+def has_hidden(value: Any) -> bool:
+    return any(isinstance(leaf, Hidden) for leaf in _leaves(value))
+
+
+def reveal(value: Any) -> Any:
+    return map_leaves(value, lambda leaf: leaf.value if isinstance(leaf, Hidden) else leaf)
+
+
 def mask_secrets(value: Any) -> None:
     """Have Airflow mask them in the rendered fields and the log. A URL's host and path stay readable."""
     for text in _secret_texts(value):
-        clean = _shown(text)
-        login, _, query = text.partition(clean.split("://", 1)[-1].rpartition("@")[2] or text)
+        clean = redact_argument(text)
+        place = clean.split("://", 1)[-1].rpartition("@")[2] or text
+        # The host's name may also be the user's, or a part of the password.
+        login, _, query = text.partition(f"@{place}" if f"@{place}" in text else place)
         for secret in (login, query):
             if secret not in clean:
                 mask_secret(secret)
 
 
-def hide_arguments(arguments: Mapping[str, Any], fields: Collection[str]) -> dict[str, Any]:
-    return {name: hide(value) if name in fields else value for name, value in arguments.items()}
+def hide_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Of a mapped task, Airflow serializes every argument, and not only the templated ones."""
+    return {name: value if name in _AIRFLOW_ARGUMENTS else hide(value) for name, value in arguments.items()}
 
 
 class HidingPartial(OperatorPartial):
@@ -67,13 +76,15 @@ class HidingPartial(OperatorPartial):
     __slots__ = ()
 
     def expand(self, **mapped_kwargs: Any) -> Any:
-        for name, values in mapped_kwargs.items():
-            if name in self.operator_class.template_fields and isinstance(values, list | tuple):
+        for name in mapped_kwargs.keys() - _AIRFLOW_ARGUMENTS:
+            values = mapped_kwargs[name]
+            if isinstance(values, list | tuple):
                 mapped_kwargs[name] = list(map(hide, values))
+            elif isinstance(values, dict):
+                mapped_kwargs[name] = {key: hide(value) for key, value in values.items()}
         return super().expand(**mapped_kwargs)
 
     def expand_kwargs(self, kwargs: Any, *, strict: bool = True) -> Any:
         if isinstance(kwargs, list | tuple):
-            fields = self.operator_class.template_fields
-            kwargs = [hide_arguments(item, fields) if isinstance(item, Mapping) else item for item in kwargs]
+            kwargs = [hide_arguments(item) if isinstance(item, Mapping) else item for item in kwargs]
         return super().expand_kwargs(kwargs, strict=strict)
