@@ -15,7 +15,8 @@ from airflow_edge_provider.report.reader import NotFoundError
 from airflow_edge_provider.scratch import scratch_folder
 from airflow_edge_provider.store import Store
 
-HEADERS = {"Cache-Control": "private, no-cache", "X-Content-Type-Options": "nosniff"}
+# With no-cache, a browser's Back button would still show a page after its user has signed out.
+HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 FILE_HEADERS = HEADERS | {"Content-Security-Policy": "sandbox; default-src 'none'"}
 
 

@@ -177,7 +177,8 @@ def addresses(night):
 @pytest.mark.parametrize("query", [{}, {"format": "json"}])
 def test_every_route_refuses_a_stranger_and_answers_a_user(site, query):
     for address in addresses(site.nights["vision"]):
-        assert site.get("admin", address, **query).status_code == 200, address
+        answer = site.get("admin", address, **query)
+        assert (answer.status_code, answer.headers["Cache-Control"]) == (200, "no-store"), address
         assert site.get(None, address, **query).status_code == 401, address
         assert site.get("not-a-token", address, **query).status_code == 403, address
 
