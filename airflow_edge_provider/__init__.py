@@ -7,3 +7,6 @@ __version__ = "0.1.0"
 
 # Official ONNX Runtime builds send telemetry unless this is set before they are imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+# Set by every command, and so also in the Airflow of ``edgebench run``. No retry comes back for their jobs.
+IN_COMMAND_VARIABLE = "EDGEBENCH_IN_COMMAND"

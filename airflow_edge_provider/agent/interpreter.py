@@ -14,6 +14,7 @@ import select
 import signal
 import subprocess
 import sys
+import threading
 from contextlib import suppress
 from typing import IO, Any, Callable, Mapping, Sequence, TypeVar
 
@@ -80,11 +81,21 @@ def serve(handler: Callable[..., Any]) -> None:
     descriptors = [int(number) for number in os.environ.pop(_PIPES).split()]
     for descriptor in descriptors:  # or a child process would hold the pipe open after this one has died
         os.set_inheritable(descriptor, False)
+    if os.getsid(0) == os.getpid():  # nothing that kills its parent reaches it
+        threading.Thread(target=_end_with_parent, args=(os.dup(descriptors[0]),), daemon=True).start()
     with open(descriptors[0], "rb") as requests, open(descriptors[1], "wb") as replies, suppress(EOFError):
         while True:
             reply = handler(*_receive(requests))
             sys.stdout.flush()
             _send(replies, reply)
+
+
+def _end_with_parent(requests: int) -> None:
+    """Even in the middle of a request, and with all that this process started."""
+    closed = select.poll()
+    closed.register(requests, select.POLLHUP)
+    closed.poll()
+    os.killpg(os.getpid(), signal.SIGKILL)
 
 
 def _send(stream: IO[bytes], message: Any) -> None:

@@ -16,6 +16,7 @@ class Settings(TypedDict, total=False):
     work_dir: str
     cache_gb: float
     lease_s: float
+    unattended_s: float  # for a command's job: it ends once no controller has been connected for this long
     trtexec_path: str | None
     benchmark_model_path: str | None
     adb_serial: str | None

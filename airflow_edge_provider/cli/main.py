@@ -12,7 +12,7 @@ from typing import Annotated, Any, ClassVar
 import typer
 from typer.core import TyperCommand, TyperGroup
 
-from airflow_edge_provider import __version__
+from airflow_edge_provider import IN_COMMAND_VARIABLE, __version__
 from airflow_edge_provider.cli.repeats import NoRepeats
 from airflow_edge_provider.errors import EdgebenchError
 from airflow_edge_provider.runtimes import catalog
@@ -119,6 +119,7 @@ def main() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
+    os.environ[IN_COMMAND_VARIABLE] = "1"
     sys.path.append(os.getcwd())  # for package.module:function
     # Imports make many objects and no garbage. Walking them, on the way and at exit, slows every command.
     gc.set_threshold(100_000)

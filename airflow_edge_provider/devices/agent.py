@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import json
 import logging
+import os
 import time
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Collection, Sequence
@@ -17,6 +18,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, NonNegativeFloat, P
 from rich.filesize import decimal
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, wait_random_exponential
 
+from airflow_edge_provider import IN_COMMAND_VARIABLE
 from airflow_edge_provider.agent.blobs import file_hash
 from airflow_edge_provider.agent.protocol import Settings
 from airflow_edge_provider.devices.base import Device, FileSource
@@ -34,6 +36,7 @@ LEASE_S = 60.0  # how long a job keeps the device's lock for a transfer that mak
 _FIRST_CONTACT_TRIES = 2
 _MAX_BREAKS = 50  # in one operation, however well reconnecting goes
 _PROBE_S = 180.0
+_BACKOFF_S = 4  # the longest pause between two tries
 
 
 def from_text(value: Any) -> Any:
@@ -103,6 +106,13 @@ class AgentDevice(Device):
         if channel:
             await channel.close()
 
+    def _agent_settings(self) -> Settings:
+        settings = cast(Settings, self.settings.model_dump() | {"lease_s": LEASE_S})
+        if IN_COMMAND_VARIABLE in os.environ:
+            # A device cannot tell a killed command from a cut link, so it allows for reconnecting.
+            settings["unattended_s"] = self.settings.reconnect_s + _BACKOFF_S
+        return settings
+
     async def _attempt(self, operation: Callable[[Channel], Awaitable[T]]) -> T:
         earlier = self._failure
         async with self._turn:
@@ -112,7 +122,7 @@ class AgentDevice(Device):
             try:
                 if self._channel is None:
                     self._channel = await self._open()
-                    settings = cast(Settings, self.settings.model_dump() | {"lease_s": LEASE_S})
+                    settings = self._agent_settings()
                     await self._channel.greet(self.settings.python, settings, self.settings.subfolder)
                     self._contacts += 1
                 return await operation(self._channel)
@@ -144,7 +154,7 @@ class AgentDevice(Device):
 
         retrying = AsyncRetrying(
             retry=retry_if_exception_type(LinkError),
-            wait=wait_random_exponential(multiplier=0.25, max=4),
+            wait=wait_random_exponential(multiplier=0.25, max=_BACKOFF_S),
             stop=give_up,
             reraise=True,
         )

@@ -1,20 +1,26 @@
 """A job and all that it started end when they should, and nothing else does."""
 
 import fcntl
+import json
 import os
 import signal
 import subprocess
 import sys
 import time
 
+import psutil
 import pytest
 
+from airflow_edge_provider import IN_COMMAND_VARIABLE
+from airflow_edge_provider.agent import interpreter
 from airflow_edge_provider.agent.job.jobdir import JobDir, write_json
 from airflow_edge_provider.agent.task import agent_command
 from airflow_edge_provider.devices.address import open_device
+from airflow_edge_provider.devices.blocking import BlockingDevice
 from airflow_edge_provider.engine.runner import Limits, open_runner
-from airflow_edge_provider.errors import JobError
+from airflow_edge_provider.errors import DeviceOfflineError, JobError
 from airflow_edge_provider.jobs import Job
+from airflow_edge_provider.store import Store
 from tests.support.drill import retrying_journal
 from tests.support.sshd import wait_for
 
@@ -83,6 +89,66 @@ def test_interrupting_a_command_ends_its_job(number, where, drill, cli, cnn):
         command.kill()
     drill.await_quiet()
     assert (command.returncode, drill.board.jobs()) == (130, [])
+
+
+@pytest.mark.parametrize("where", ["ssh", "local"])
+def test_the_job_of_a_killed_command_ends(where, make_drill, cli, cnn):
+    drill = make_drill(reconnect_s=0)
+    device = ["--device", drill.url] if where == "ssh" else []
+    env = {"EDGEBENCH_WORK_DIR": str(drill.board.work_dir)}
+    with cli.start("profile", cnn, *device, "--runs", 10**9, "--settle-s", 0, env=env) as command:
+        try:
+            wait_for(lambda: len(drill.processes()) > 1, "the runtime's process", 200)
+        finally:
+            command.kill()
+    drill.await_quiet()
+
+
+def test_a_commands_job_outlasts_a_reconnection_but_not_the_command(make_drill, store, monkeypatch):
+    monkeypatch.setenv(IN_COMMAND_VARIABLE, "1")
+    monkeypatch.setattr("airflow_edge_provider.devices.agent._BACKOFF_S", 0)
+    drill, journal = make_drill(reconnect_s=4).hold(), retrying_journal()
+    step, device = drill.step(children=True), open_device(drill.url)
+    with open_runner(step, store, device, journal=journal) as runner:
+        job_id = runner.run(defer=True).job_id
+    with BlockingDevice(open_device(drill.url)) as again:
+        again.call(again.device.poll, job_id)
+        time.sleep(5)
+        assert again.call(again.device.poll, job_id).state == "running"
+    drill.await_quiet()
+    with (
+        open_runner(step, store, open_device(drill.url), journal=journal) as runner,
+        pytest.raises(DeviceOfflineError, match="its command was no longer connected"),
+    ):
+        runner.run()
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_a_night_ends_with_its_command_and_pins_nothing(number, drill, cli, cnn, tmp_path):
+    models = {"net": {"source": str(cnn), "runs": 10**9, "settle_s": 0}}
+    devices = {"board": {"device": "local", "variants": ["fp32"]}}
+    (tmp_path / "fleet.yaml").write_text(json.dumps({"models": models, "devices": devices}))
+    env = {"EDGEBENCH_WORK_DIR": str(drill.board.work_dir)}
+    with cli.start("run", "fleet.yaml", "--store", "nights", env=env) as command:
+        try:
+            wait_for(lambda: len(drill.processes()) > 1, "the runtime's process", 400)
+            (airflow,) = psutil.Process(command.pid).children()
+        finally:
+            command.send_signal(number)
+    wait_for(lambda: not airflow.is_running() or airflow.status() == "zombie", "Airflow to end")
+    drill.await_quiet()
+    assert drill.board.jobs() == []
+    assert {row["id"].partition("-")[0] for row in Store(str(tmp_path / "nights")).rows()} == {"artifact"}
+
+
+def test_a_converter_in_its_own_session_ends_with_a_killed_parent():
+    child = f"from {interpreter.__name__} import *; serve(lambda: (print(flush=True), signal.pause()))"
+    start = f"Interpreter([sys.executable, '-c', {child!r}], start_new_session=True).request()"
+    command = [sys.executable, "-c", f"from {interpreter.__name__} import *; {start}"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as parent:
+        assert parent.stdout.readline() == b"\n"
+        parent.kill()
+        assert parent.communicate(timeout=60)[0] == b""  # the child holds this pipe for as long as it lives
 
 
 def test_a_task_told_to_stop_while_planning_starts_no_job(drill, store):

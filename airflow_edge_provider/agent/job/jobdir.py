@@ -42,6 +42,7 @@ class JobDir:
         self.out = path / "out"
         self.alive = path / "alive"  # locked while the supervisor lives; holds its pid
         self.polled = path / "polled"  # touched by a controller that asks after the job
+        self.attended = path / "attended"  # only for a command's job; see attendance.py
         self.moving = path / "moving"  # touched while files go up or down
         self.fetched = path / "fetched"
 

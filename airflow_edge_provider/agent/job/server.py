@@ -16,12 +16,12 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from ..blobs import CHUNK_BYTES
 from ..protocol import JobSpec, Settings
 from ..task import WorkError, agent_command, problem_of, tail
-from . import cache
+from . import attendance, cache
 from .describe import describe
 from .jobdir import MARKER, JobDir, read_json, touch, write_json
 
@@ -33,6 +33,14 @@ class Server:
         self.settings = settings
         self.work_dir = Path(settings["work_dir"])
         self.input, self.output = sys.stdin.buffer, sys.stdout.buffer
+        self.attending: dict[str, IO[bytes]] = {}  # by job
+
+    def _folder(self, job_id: str) -> JobDir:
+        """Any request about a command's job keeps it going, for as long as this connection lasts."""
+        folder = JobDir.of(self.work_dir, job_id)
+        if job_id not in self.attending and folder.attended.exists():
+            self.attending[job_id] = attendance.attend(folder.attended)
+        return folder
 
     def reply(self, **message: Any) -> None:
         self.output.write(json.dumps(message).encode() + b"\n")
@@ -42,7 +50,7 @@ class Server:
         self.reply(**describe(self.settings, runtimes))
 
     def start(self, job: JobSpec) -> None:
-        folder = JobDir.of(self.work_dir, job["id"])
+        folder = self._folder(job["id"])
         folder.path.mkdir(parents=True, exist_ok=True)
         with open(folder.path / "starting", "ab") as guard:
             fcntl.flock(guard, fcntl.LOCK_EX)  # a cut connection's server may be starting it too
@@ -51,6 +59,8 @@ class Server:
         self.reply()
 
     def _spawn(self, folder: JobDir, job: JobSpec) -> None:
+        if "unattended_s" in self.settings:
+            self.attending[job["id"]] = attendance.attend(folder.attended)
         with open(folder.alive, "w") as alive, open(folder.log, "ab") as log:
             fcntl.flock(alive, fcntl.LOCK_EX)
             write_json(folder.spec, {**job, "settings": self.settings})
@@ -67,7 +77,7 @@ class Server:
             alive.write(str(process.pid))
 
     def poll(self, job_id: str, log_offset: int, wait_s: float) -> None:
-        folder = JobDir.of(self.work_dir, job_id)
+        folder = self._folder(job_id)
         touch(folder.polled)
         started = time.monotonic()
         while True:
@@ -92,7 +102,7 @@ class Server:
 
     def put(self, job_id: str, ref: str) -> None:
         """Reply with the offset to resume from (none: do not send), take the bytes, and reply again."""
-        folder = JobDir.of(self.work_dir, job_id)
+        folder = self._folder(job_id)
         target = cache.path_of(self.work_dir, ref)
         if folder.status()["state"] != "needs_files" or target.exists():
             self.reply(offset=None)
@@ -141,7 +151,7 @@ class Server:
 
     def fetch(self, job_id: str, have: dict[str, int]) -> None:
         """Reply with the result and each file's size, then send what the controller lacks of them."""
-        folder = JobDir.of(self.work_dir, job_id)
+        folder = self._folder(job_id)
         result = read_json(folder.result)
         if result is None:
             raise WorkError("the job's result is no longer there", "run the step again")
@@ -157,13 +167,15 @@ class Server:
         touch(folder.fetched)
 
     def discard(self, job_id: str) -> None:
-        folder = JobDir.of(self.work_dir, job_id)
+        folder = self._folder(job_id)
         with suppress(OSError), open(folder.path / "starting", "rb") as guard:
             fcntl.flock(guard, fcntl.LOCK_EX)  # a cut connection's server may be half way through a start
         with suppress(FileNotFoundError):
             folder.spec.unlink()  # first, so that a poll sees it gone rather than lost
         folder.kill()
         shutil.rmtree(folder.path, ignore_errors=True)
+        if job_id in self.attending:
+            self.attending.pop(job_id).close()
         self.reply()
 
 

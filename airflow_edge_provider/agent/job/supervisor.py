@@ -14,7 +14,7 @@ from typing import IO, TYPE_CHECKING, Callable, Iterable
 from ..blobs import file_hash
 from ..protocol import ItemResult, ItemSpec, JobSpec
 from ..task import Task, WorkError, problem_of, run_item
-from . import cache
+from . import attendance, cache
 from .jobdir import JobDir, modified, read_json, write_json
 
 if TYPE_CHECKING:
@@ -50,6 +50,8 @@ class Supervisor:
                 "the job waited {:g} s for the device's lock and its files",
                 "spread the jobs over more time or devices, or raise lock_timeout_s",
             )
+            if "unattended_s" in self.job["settings"]:
+                attendance.watch(self.folder.attended, self.job["settings"]["unattended_s"], self._abandon)
             self._acquire()
             if self.job["settings"].get("adb_serial") is not None:
                 from .attached_phone import AttachedPhone
@@ -81,6 +83,15 @@ class Supervisor:
         if left < seconds:
             self.overdue = WorkError("the job outlived its task", "raise execution_timeout", "timeout")
         signal.setitimer(signal.ITIMER_REAL, max(min(seconds, left), 0.001))
+
+    def _abandon(self) -> None:
+        """End as at a deadline, from another thread."""
+        self.overdue = WorkError(
+            "the job was stopped, because its command was no longer connected",
+            "run the command again; on a link that drops out, raise reconnect_s",
+            "offline",
+        )
+        signal.setitimer(signal.ITIMER_REAL, 0.001)
 
     def _try_lock(self) -> bool:
         try:
@@ -178,7 +189,8 @@ def main(path: str) -> None:
     signal.signal(signal.SIGALRM, on_alarm)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
     with open(folder.work_dir / "lock", "ab") as lock:
-        Supervisor(folder, lock).run()
+        with suppress(_DeadlineError):  # it was abandoned while it was finishing
+            Supervisor(folder, lock).run()
         # Where there is no /proc, the process group is the only way to reach what is left. It is the
         # job's own only where the server made this process the leader of a new session.
         if folder.leader() == os.getpid():

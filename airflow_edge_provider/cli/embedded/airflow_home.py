@@ -6,7 +6,6 @@ import json
 import logging
 import os
 import shutil
-import signal
 import sqlite3
 import subprocess
 import sys
@@ -14,6 +13,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from airflow_edge_provider.agent.task import tail
+from airflow_edge_provider.cli.embedded import process as airflow_process
 from airflow_edge_provider.devices.local import local_work_dir
 from airflow_edge_provider.errors import JobError
 from airflow_edge_provider.records import Night, Value
@@ -24,7 +24,6 @@ log = logging.getLogger(__name__)
 DAG_ID = "edgebench_run"
 REQUEST_VARIABLE = "EDGEBENCH_RUN"
 _DAG_FILE = Path(__file__).with_name("dag_file.py")
-_STOP_S = 15
 
 
 class Request(Value):
@@ -99,23 +98,22 @@ class EmbeddedAirflow:
         return []
 
     def _airflow(self, arguments: list[str], more: dict[str, str]) -> None:
-        with self._log.open("ab") as output:
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "airflow", *arguments],
+        with (
+            self._log.open("ab") as output,
+            subprocess.Popen(
+                [sys.executable, "-P", "-m", airflow_process.__name__, *arguments],
                 env=self._environment | more,
-                stdin=subprocess.DEVNULL,
+                stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
-                start_new_session=True,  # so that it gets one interrupt, ours, and can cancel its job
-            )
-        try:
-            self._follow(process)
-        except KeyboardInterrupt:
-            process.send_signal(signal.SIGINT)
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(_STOP_S)
-            process.kill()
-            raise
+                start_new_session=True,  # so that Ctrl-C does not reach it, and it can end its own group
+            ) as process,
+        ):
+            try:
+                self._follow(process)
+            except KeyboardInterrupt:
+                process.communicate()  # closes its standard input, which stops it, and waits
+                raise
 
     def _follow(self, process: subprocess.Popen[bytes]) -> None:
         shown = None

@@ -1,0 +1,48 @@
+"""Airflow's command line, in a process that ends with the command that started it.
+
+The command holds the other end of standard input. That closes however the command ends, even by ``kill -9``.
+"""
+
+from __future__ import annotations
+
+import os
+import runpy
+import signal
+import sys
+import threading
+import time
+
+_STOP_S = 15  # to cancel the running task's job
+# Airflow answers SIGINT and SIGTERM by failing one task. It would go on to the report, and pin baselines.
+_STOP = signal.SIGUSR1
+
+
+def _kill_group() -> None:
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
+def _cancel_and_end(*_: object) -> None:
+    try:
+        if sdk := sys.modules.get("airflow.sdk"):
+            sdk.get_current_context()["task"].on_kill()  # it raises between tasks
+    finally:
+        _kill_group()
+
+
+def _await_end_of_command(pipe: int, main_thread: int) -> None:
+    os.read(pipe, 1)
+    signal.pthread_kill(main_thread, _STOP)
+    time.sleep(_STOP_S)
+    _kill_group()
+
+
+def main() -> None:
+    pipe = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # users' code must not wait on the pipe
+    signal.signal(_STOP, _cancel_and_end)
+    threading.Thread(target=_await_end_of_command, args=(pipe, threading.get_ident()), daemon=True).start()
+    runpy.run_module("airflow", run_name="__main__", alter_sys=True)
+
+
+if __name__ == "__main__":
+    main()
