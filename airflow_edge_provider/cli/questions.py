@@ -18,8 +18,9 @@ from airflow_edge_provider.scratch import scratch_folder
 from airflow_edge_provider.settings import open_store
 from airflow_edge_provider.steps.bisect.step import BisectStep
 from airflow_edge_provider.steps.bisect.stored import StoredCell
+from airflow_edge_provider.steps.get.folder import MANIFEST
 from airflow_edge_provider.steps.get.manifest import Manifest
-from airflow_edge_provider.steps.get.step import MANIFEST, GetStep
+from airflow_edge_provider.steps.get.step import GetStep
 from airflow_edge_provider.urls import without_secrets
 
 _run_bisect = command_for(BisectStep)
@@ -57,12 +58,13 @@ def get(
     baseline: Annotated[
         str | None, typer.Option(metavar="MODEL/DEVICE/VARIANT", help="A cell's pinned model.")
     ] = None,
+    force: Annotated[bool, typer.Option("--force", help=GetStep.model_fields["force"].description)] = False,
     store: StoreOption = None,
     project: ProjectOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Write a model with its weights, and a manifest of where it came from and how it ran."""
-    step = GetStep.of(model=model, best=best, baseline=baseline, output_dir=output_dir)
+    step = GetStep.of(model=model, best=best, baseline=baseline, output_dir=output_dir, force=force)
     with scratch_folder() as scratch, working():
         artifact, manifest = step.write(Workspace(open_store(store, project), scratch))
     if as_json:

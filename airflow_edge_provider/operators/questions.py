@@ -59,6 +59,7 @@ class GetOperator(StepOperator):
     :param model: A task's output or a record id.
     :param best: Instead: the last night's best variant of ``MODEL/DEVICE``. It fails unless that passed.
     :param baseline: Instead: the pinned model of ``MODEL/DEVICE/VARIANT``.
+    :param force: Write a file that failed its night or its check.
     """
 
     template_fields: Sequence[str] = (
@@ -77,6 +78,7 @@ class GetOperator(StepOperator):
         model: Any = None,
         best: str | None = None,
         baseline: str | None = None,
+        force: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -84,3 +86,4 @@ class GetOperator(StepOperator):
         self.model = model
         self.best = best
         self.baseline = baseline
+        self.force = force

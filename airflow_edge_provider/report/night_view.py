@@ -12,11 +12,12 @@ from itertools import chain, pairwise
 
 from pydantic import Field
 
-from airflow_edge_provider.analysis.night import promote_commands, ship_objection
+from airflow_edge_provider.analysis.night import has_error, promote_commands, ship_objection
 from airflow_edge_provider.records import Cell, Night, Record, Value
 from airflow_edge_provider.report.reader import NightHead, NotFoundError, Reader, fleet_of
 from airflow_edge_provider.settings import store_flag
 from airflow_edge_provider.store.history import superseded_by
+from airflow_edge_provider.store.store import folder_name
 
 STRIP_NIGHTS = 21
 _FLEET_LASTS = timedelta(days=31)  # without a night, while others in its project go on
@@ -64,13 +65,16 @@ class NightView(Value):
         return self.accepted.get(cell.label)
 
     @property
-    def winners(self) -> list[Cell]:
-        """The cells whose files ``get --best`` would take."""
-        return (
-            []
-            if self.night.check
-            else [cell for cell in self.night.cells if cell.best and not ship_objection(cell)]
-        )
+    def winners(self) -> list[tuple[Cell, str]]:
+        """The cells whose files ``get --best`` would take, each with a folder of its own."""
+        cells = [] if self.night.check else self.night.cells
+        ran = [cell for cell in cells if cell.sha256 and cell.status not in ("offline", "missing")]
+        failed = {cell.sha256 for cell in ran if has_error(cell) and not self.accepted_at(cell)}
+        return [
+            (cell, f"release/{folder_name(cell.model)}/{folder_name(cell.device)}")
+            for cell in cells
+            if cell.best and cell.sha256 not in failed and not ship_objection(cell)
+        ]
 
     @property
     def commands(self) -> dict[str, str]:

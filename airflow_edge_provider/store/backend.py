@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import secrets
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import datetime
@@ -104,6 +105,15 @@ class Backend:
         with self.reporting("write to"), suppress(FileNotFoundError):
             self._delete(key)
 
+    def delete_folder(self, key: str) -> None:
+        with self.reporting("write to"), suppress(FileNotFoundError):
+            self._delete_folder(key)
+
+    def move(self, key: str, target: str) -> None:
+        """Whatever is at ``target`` is replaced in one step."""
+        with self.reporting("write to"):
+            self._move(key, target)
+
     def localize(self, key: str, target: Path) -> Path:
         """A local file with the key's content: ``target``, where it has to be downloaded."""
         return Path(self.uri(key))
@@ -160,6 +170,13 @@ class Backend:
         if key.startswith("files/"):
             with suppress(OSError):
                 os.rmdir(os.path.dirname(self.uri(key)))
+
+    def _delete_folder(self, key: str) -> None:
+        shutil.rmtree(self.uri(key))
+
+    def _move(self, key: str, target: str) -> None:
+        Path(self.uri(target)).parent.mkdir(parents=True, exist_ok=True)
+        os.replace(self.uri(key), self.uri(target))
 
 
 class ObjectBackend(Backend):
@@ -228,6 +245,14 @@ class ObjectBackend(Backend):
 
     def _delete(self, key: str) -> None:
         self._fs.rm_file(self._path(key))
+
+    def _delete_folder(self, key: str) -> None:
+        for entry in self.walk(key):
+            self._delete(entry.key)
+
+    def _move(self, key: str, target: str) -> None:
+        self._fs.cp_file(self._path(key), self._path(target))
+        self._delete(key)
 
 
 def full_location(location: str) -> str:

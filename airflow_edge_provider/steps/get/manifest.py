@@ -19,7 +19,9 @@ from airflow_edge_provider.records import (
     Profile,
     TensorSpec,
     Value,
+    is_quantized,
 )
+from airflow_edge_provider.steps.get.findings import CellFinding, findings_of
 from airflow_edge_provider.steps.night.promote import is_unchecked_quantized
 from airflow_edge_provider.store import Store
 from airflow_edge_provider.store.history import points_of, reports
@@ -68,9 +70,10 @@ class Manifest(Value):
     commit: str | None
     source: dict[str, Any]
     builds: list[BuildEntry]  # from the source to the file
-    verified: bool  # it passed a check on real data, and failed none of those here
+    verified: bool  # it passed a check on real data, failed none of those here, and no finding blocks it
     accuracy: Accuracy | None  # when it was built
     devices: list[DeviceEntry]
+    findings: list[CellFinding]
     warnings: list[str]
 
 
@@ -78,13 +81,16 @@ def manifest_of(work: Workspace, artifact: Artifact, warnings: list[str]) -> Man
     chain = [artifact]
     while chain[0].parents:
         chain.insert(0, work.get(chain[0].parents[0], Artifact))
-    devices = _devices(work.store.for_project(artifact.project), artifact)
+    store = work.store.for_project(artifact.project)
+    devices, findings = _devices(store, artifact), findings_of(store, artifact)
     checks = [("when it was built", artifact.accuracy)]
     checks += [(f"on {entry.device and entry.device.name}", entry.accuracy) for entry in devices]
     real = [(where, accuracy) for where, accuracy in checks if accuracy and accuracy.verified]
     doubts = [f"it failed its accuracy check {where}" for where, accuracy in real if not accuracy.passed]
     if not real or is_unchecked_quantized(artifact):
         doubts.append(f"unverified: its {'build' if real else 'accuracy'} was never checked on real data")
+    elif is_quantized(chain[0].precision) and not _has_outside_evidence(work, artifact, devices):
+        doubts.append("unverified: it came already quantized, and was only compared with itself")
     if artifact.check:
         warnings = ["a check made it, so its change may never have been merged", *warnings]
     return Manifest(
@@ -93,14 +99,30 @@ def manifest_of(work: Workspace, artifact: Artifact, warnings: list[str]) -> Man
         files=artifact.files["model"].parts,
         source={"sha256": chain[0].sha256, **chain[0].details.get("source", {})},
         builds=list(map(_build, chain)),
-        verified=not doubts,
+        verified=not doubts and not any(found.blocks for found in findings),
         devices=devices,
+        findings=findings,
         warnings=[
             *doubts,
+            *(str(found) for found in findings if found.severity != "info"),
             *warnings,
             *(text for text in artifact.warnings if not text.startswith("unverified")),
         ],
     )
+
+
+def _has_outside_evidence(work: Workspace, artifact: Artifact, devices: list[DeviceEntry]) -> bool:
+    """Whether it was scored against labels, or compared with a model that is not quantized."""
+    accuracies = [artifact.accuracy, *(entry.accuracy for entry in devices)]
+    if any(accuracy and accuracy.verified and accuracy.score is not None for accuracy in accuracies):
+        return True
+    references = [
+        work.get(reference, Artifact)
+        for entry in devices
+        if entry.invocation_id and entry.accuracy and entry.accuracy.verified
+        for reference in work.get(entry.invocation_id, Invocation).parents[1:]
+    ]
+    return not all(is_quantized(reference.precision) for reference in references)
 
 
 def _build(artifact: Artifact) -> BuildEntry:

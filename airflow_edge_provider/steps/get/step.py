@@ -2,31 +2,27 @@
 
 from __future__ import annotations
 
-import json
 import logging
-from contextlib import suppress
 from typing import Self
 
 from pydantic import Field, model_validator
 
-from airflow_edge_provider.agent.blobs import file_hash
 from airflow_edge_provider.analysis import words
 from airflow_edge_provider.analysis.night import ship_objection
 from airflow_edge_provider.engine.step import DeviceView, ModelRef, Source, Step
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import GateError, InputError
 from airflow_edge_provider.records import ID_PATTERN, Artifact, CellKey, Night
+from airflow_edge_provider.settings import store_flag
 from airflow_edge_provider.steps.artifacts import resolve
+from airflow_edge_provider.steps.get.folder import write_model
 from airflow_edge_provider.steps.get.manifest import Manifest, manifest_of
 from airflow_edge_provider.store import Store
-from airflow_edge_provider.store.backend import Backend, open_backend
+from airflow_edge_provider.store.backend import open_backend
 from airflow_edge_provider.store.baselines import Baselines
 from airflow_edge_provider.store.history import find_cell, nights, points_of
-from airflow_edge_provider.urls import redact
 
 log = logging.getLogger(__name__)
-
-MANIFEST = "manifest.json"
 
 
 class GetStep(Step):
@@ -38,6 +34,7 @@ class GetStep(Step):
     best: str | None = Field(None, description="Instead: the last night's best variant of MODEL/DEVICE.")
     baseline: str | None = Field(None, description="Instead: the pinned model of MODEL/DEVICE/VARIANT.")
     output_dir: Source = Field(min_length=1, description="The folder to write, or an object-store URL.")
+    force: bool = Field(False, description="Write a file that failed its night or its check.")
 
     @model_validator(mode="after")
     def _one_choice(self) -> Self:
@@ -54,17 +51,29 @@ class GetStep(Step):
         store, warnings = work.store, list[str]()
         model = self.model or ""
         if self.best:
-            model, warnings = _best(store, self.best)
+            model, warnings = _best(store, self.best, self.force)
         elif self.baseline:
             model = _pinned(store, self.baseline)
         artifact = resolve(work, model)
         manifest = manifest_of(work, artifact, warnings)
+        if not self.force:
+            _refuse_failed(store.for_project(artifact.project), manifest)
         folder = open_backend(self.output_dir, store.options_for(self.output_dir), "the output")
-        _write(work, artifact, manifest, folder)
+        write_model(work, artifact, manifest, folder)
         return artifact.model_copy(update={"warnings": manifest.warnings}), manifest
 
 
-def _best(store: Store, name: str) -> tuple[str, list[str]]:
+def _refuse_failed(store: Store, manifest: Manifest) -> None:
+    if errors := [found for found in manifest.findings if found.blocks]:
+        more = f" (and {len(errors) - 1} more)" if errors[1:] else ""
+        raise GateError(
+            f"{manifest.artifact_id} did not pass {errors[0].night_id}. {errors[0]}{more}",
+            f"see `edgebench show {errors[0].night_id}{store_flag(store)}`; "
+            "accept the change with `edgebench promote`, or write the file anyway with --force",
+        )
+
+
+def _best(store: Store, name: str, force: bool) -> tuple[str, list[str]]:
     """The winner's id, and warnings. An earlier night never stands in for a last one that failed."""
     row, key = find_cell(store, name, 2)
     night = store.get(row["id"], Night)
@@ -76,12 +85,13 @@ def _best(store: Store, name: str) -> tuple[str, list[str]]:
         states = ", ".join(f"{cell.variant} is {words.label_of(cell.outcome)}" for cell in cells)
         remedy = f"give the model validation data if it has none, and run a night; or {remedy}"
         raise GateError(f"{name} has no best variant that passed on real data {where}: {states}", remedy)
-    if objection := ship_objection(winner):
+    # Errors are left to _refuse_failed, which knows of promotions and of the file's other cells.
+    doubts = [found for found in winner.findings if found.kind == "unverified"]
+    if not force and (objection := ship_objection(winner.model_copy(update={"findings": doubts}))):
         raise GateError(
             f"the best variant of {name} {where}, {winner.variant}, did not pass. {objection}", remedy
         )
-    warnings = [f"{found.kind}: {found.detail}" for found in winner.findings if found.severity == "warning"]
-    warnings += [
+    warnings = [
         f"{cell.variant} was not a candidate: it is {cell.status}" for cell in cells if cell.status != "ok"
     ]
     log.info("%s was the best variant %s", winner.variant, where)
@@ -100,49 +110,3 @@ def _pinned(store: Store, name: str) -> str:
     if promotion is None:
         raise InputError(f"{name} has no baseline", "see `edgebench promote --history`")
     return str(promotion.artifact_id)
-
-
-def _write(work: Workspace, artifact: Artifact, manifest: Manifest, folder: Backend) -> None:
-    """Only the files of an earlier ``get`` are replaced. The manifest goes last, once the folder is whole."""
-    blob = artifact.files["model"]
-    home, earlier = work.path(blob).parent, _listed_files(folder)
-    wanted = {part.name: part.sha256 for part in blob.parts}
-    if MANIFEST in wanted:
-        raise InputError(f"{artifact.model} has a {MANIFEST} of its own", f"copy it from {artifact.uri}")
-    with folder.reporting("read"):
-        present = {
-            name: file_hash(folder.localize(name, work.folder() / "file"))
-            for name in wanted | earlier
-            if folder.walk(name)
-        }
-    for name in wanted.keys() & present.keys():
-        if present[name] not in (wanted[name], earlier.get(name)):
-            raise _in_the_way(folder, name)
-    folder.delete(MANIFEST)
-    for name in earlier.keys() - wanted.keys():
-        if present.get(name) == earlier[name]:
-            folder.delete(name)
-    for name, sha256 in wanted.items():
-        if present.get(name) != sha256:
-            folder.upload(name, home / name, sha256)
-    text = json.dumps(redact(manifest.to_dict()), indent=2)  # the first release recorded URLs whole
-    folder.write(MANIFEST, f"{text}\n".encode())
-
-
-def _listed_files(folder: Backend) -> dict[str, str]:
-    """The hashes, by name, in the manifest that an earlier ``get`` left."""
-    content = folder.read(MANIFEST)
-    if content is None:
-        return {}
-    with suppress(ValueError, KeyError, TypeError):
-        earlier = json.loads(content)
-        listed = {part["name"]: part["sha256"] for part in earlier["files"]}
-        if earlier["artifact_id"] and not any(".." in name.split("/") for name in listed):
-            return listed
-    raise _in_the_way(folder, MANIFEST)
-
-
-def _in_the_way(folder: Backend, name: str) -> InputError:
-    return InputError(
-        f"{folder.uri(name)} exists, and get did not write it", "move it, or choose another output"
-    )
