@@ -358,6 +358,7 @@ class RunSettings(TypedDict, total=False):
     shapes: Shapes
     custom_ops: dict[str, str]  # by library: its hash
     preprocess: str | Mapping[str, object]  # only for images and text
+    scoring: str  # state_reset (LiteRT) or bos (GenAI); scores compare only where it is the same
     # ONNX Runtime
     provider: str
     provider_options: Mapping[str, object]
