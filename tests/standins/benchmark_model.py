@@ -5,6 +5,7 @@ those in ``REFUSED``, and its per-layer times are synthetic. ``install`` takes i
 """
 
 import json
+import math
 import os
 import signal
 import statistics
@@ -228,7 +229,7 @@ def main():
             if "ms_per_layer" in faults:
                 us = round(faults["ms_per_layer"] * 1000 * len(operators)) + number % 3 + os.getpid() % 5
             times.append(us * (3 if flags["enable_op_profiling"] else 1))
-        line = f"count={count} curr={times[-1]}"
+        line = f"count={count} curr={times[-1]}" if times else "count=0"
         if len(set(times)) > 1:
             line = f"count={count} first={times[0]} curr={times[-1]} min={min(times)} max={max(times)}"
             line += f" avg={statistics.fmean(times):g} std={statistics.pstdev(times):.0f}"
@@ -242,8 +243,9 @@ def main():
 
     warm, timed = run(flags["warmup_runs"]), run(flags["num_runs"])
     say(
-        f"Inference timings in us: Init: {init_us}, First inference: {warm[0]}, "
-        f"Warmup (avg): {statistics.fmean(warm):g}, Inference (avg): {statistics.fmean(timed):g}"
+        f"Inference timings in us: Init: {init_us}, First inference: {warm[0] if warm else 0}, "
+        f"Warmup (avg): {statistics.fmean(warm) if warm else math.nan:g}, "
+        f"Inference (avg): {statistics.fmean(timed):g}"
     )
     say("Memory footprint delta from the start of the tool (MB): init=3.5 overall=12.25")
     if flags["enable_op_profiling"]:

@@ -4,6 +4,7 @@ import copy
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
+from ai_edge_litert.interpreter import Interpreter
 
 from airflow_edge_provider.agent.drivers.litert import rewrite as litert_rewrite
 
@@ -43,3 +44,55 @@ def write_tflite(path, operators=("FULLY_CONNECTED", "TANH"), dynamic=False, *, 
         model.signatureDefs.insert(0, signature)
     litert_rewrite.save(model, path)
     return str(path)
+
+
+def write_stateful(path, state):
+    """A model from ``x`` to ``y``, both (1, 5, 4), that remembers its inputs in this kind of ``state``."""
+    model, graph = schema.ModelT(), schema.SubGraphT(tensors=[], operators=[])
+    model.version, model.subgraphs = 3, [graph]
+    model.buffers, model.operatorCodes = [schema.BufferT()], []
+    model.signatureDefs = [schema.SignatureDefT(signatureKey=b"serving_default")]
+
+    def tensor(graph, shape, values=None, kind=schema.TensorType.FLOAT32):
+        return litert_rewrite._add_tensor(model, graph, b"t%d" % len(model.buffers), kind, shape, values)
+
+    def operator(graph, name, inputs, outputs, options=None):
+        code = litert_rewrite._opcode(model, getattr(schema.BuiltinOperator, name), 1)
+        kind = getattr(schema.BuiltinOptions, type(options).__name__[:-1]) if options else 0
+        graph.operators.append(schema.OperatorT(code, inputs, outputs, kind, options))
+
+    def handle(graph):
+        index = tensor(graph, [], kind=schema.TensorType.RESOURCE)
+        operator(graph, "VAR_HANDLE", [], [index], schema.VarHandleOptionsT(b"", b"sum"))
+        return index
+
+    x, y = tensor(graph, [1, 5, 4]), tensor(graph, [1, 5, 4])
+    if state == "variable tensors":
+        rng = np.random.default_rng(0)
+        weights = [tensor(graph, [4, 4], rng.normal(size=(4, 4)).astype("f")) for _ in range(8)]
+        biases = [tensor(graph, [4], np.zeros(4, "f")) for _ in range(4)]
+        states = [tensor(graph, [1, 4]) for _ in range(2)]
+        for index in states:
+            graph.tensors[index].isVariable = True
+        options = schema.UnidirectionalSequenceLSTMOptionsT(schema.ActivationFunctionType.TANH)
+        inputs = [x, *weights, -1, -1, -1, *biases, -1, -1, *states, -1, -1, -1, -1]
+        operator(graph, "UNIDIRECTIONAL_SEQUENCE_LSTM", inputs, [y], options)
+    else:
+        start = schema.SubGraphT(tensors=[], inputs=[], outputs=[], operators=[])
+        model.subgraphs.append(start)
+        ones = tensor(start, [1, 5, 4], np.ones((1, 5, 4), "f"))
+        operator(start, "ASSIGN_VARIABLE", [handle(start), ones], [])
+        operator(graph, "CALL_ONCE", [], [], schema.CallOnceOptionsT(1))
+        variable, before = handle(graph), tensor(graph, [1, 5, 4])
+        operator(graph, "READ_VARIABLE", [variable], [before])
+        operator(graph, "ADD", [x, before], [y], schema.AddOptionsT())
+        operator(graph, "ASSIGN_VARIABLE", [variable, y], [])
+    litert_rewrite.set_interface(model, "inputs", [x], ["x"])
+    litert_rewrite.set_interface(model, "outputs", [y], ["y"])
+    litert_rewrite.save(model, path)
+    return str(path)
+
+
+def fresh_outputs(path, samples):
+    """Each from an interpreter of its own."""
+    return np.concatenate([Interpreter(path).get_signature_runner()(x=x[None])["y"] for x in samples])

@@ -82,6 +82,7 @@ class LiteRT(Runtime):
                 "target_options": options.target_options,
                 "threads": threads,
                 "shapes": shapes,
+                "scoring": "state_reset",
                 **signature,
             },
             warnings=warnings,

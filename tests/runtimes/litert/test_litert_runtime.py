@@ -15,7 +15,8 @@ from airflow_edge_provider.runtimes.litert.model import read_facts
 from airflow_edge_provider.steps.measure.invoke import InvokeStep
 from airflow_edge_provider.steps.measure.profile import CompareStep, ProfileStep
 from tests.standins import benchmark_model
-from tests.standins.tflite_models import WEIGHTS, WIDTH, write_tflite
+from tests.standins.desk_phone import SERIAL, DeskPhone
+from tests.standins.tflite_models import WEIGHTS, WIDTH, fresh_outputs, write_stateful, write_tflite
 
 QUICK = {"runs": 5, "processes": 1, "settle_s": 0}
 # A real external delegate that claims no node.
@@ -147,3 +148,20 @@ def test_the_delegate_prefix_does_not_mean_gpu():
     ]
     layers = read_rows([{"op_type": t, "name": n, "node": 0, "ms": 1.0, "calls": 1} for t, n in rows], "GPU")
     assert [layer.compute_unit for layer in layers] == ["GPU", "CPU", "GPU", "CPU"]
+
+
+@pytest.mark.parametrize("state", ["variable tensors", "resource variables"])
+@pytest.mark.parametrize("on_phone", [False, True])
+def test_every_sample_starts_from_the_initial_state(state, on_phone, run_step, sshd, tmp_path):
+    model = write_stateful(tmp_path / "stateful.tflite", state)
+    samples = np.random.default_rng(0).normal(size=(3, 5, 4)).astype("f")
+    np.savez(tmp_path / "samples.npz", x=samples)
+    expected, run = fresh_outputs(model, samples), Interpreter(model).get_signature_runner()
+    assert not np.allclose([run(x=x[None])["y"] for x in samples][-1], expected[-1], atol=1e-3)
+
+    device = "local"
+    if on_phone:
+        device = sshd.device(tmp_path / "lab", adb_serial=SERIAL, **DeskPhone(tmp_path).extras)
+    invocation = run_step(InvokeStep.of(model=model, inputs=tmp_path / "samples.npz"), device)
+    np.testing.assert_allclose(np.load(invocation.uri)["y"], expected, atol=1e-6)
+    assert invocation.settings["scoring"] == "state_reset"

@@ -11,6 +11,7 @@ import os
 import shutil
 import tempfile
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, Iterator
 
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 
 # LiteRT, and its former name, which is the only one with wheels for some boards.
 _PACKAGES = ("ai_edge_litert", "tflite_runtime")
+# The signs of resource variables in the main graph. CALL_ONCE initializes those that only a subgraph uses.
+_RESOURCE_OPERATORS = {"VAR_HANDLE", "CALL_ONCE"}
 
 
 def _benchmark_model(settings: Settings) -> str | None:
@@ -62,7 +65,11 @@ def _refusals() -> Iterator[None]:
 class Session:
     def __init__(self, subject: LiteRTSubject) -> None:
         self._subject = subject
-        api = _api()
+        self._load()
+
+    def _load(self) -> None:
+        subject, api = self._subject, _api()
+        self.interpreter: Any = None  # an accelerator may serve only one delegate at a time
         options: dict[str, object] = {"num_threads": subject["threads"]}
         if library := subject.get("library"):
             path = os.path.expanduser(library)
@@ -74,7 +81,7 @@ class Session:
         with _refusals():
             self.interpreter = api.Interpreter(subject["model"], **options)
         # The default delegate joins only when tensors are allocated, so any that is here now is the user's.
-        if library and not any(op["op_name"] == "DELEGATE" for op in self.interpreter._get_ops_details()):
+        if library and "DELEGATE" not in self._operators():
             raise WorkError(
                 f"the delegate {library} took no layer, so the model would run on the CPU",
                 "use target cpu, or give the delegate a model that it supports (often INT8)",
@@ -98,10 +105,26 @@ class Session:
                 self.interpreter.set_tensor(details["index"], array.astype(details["dtype"], copy=False))
 
     def run(self, feed: Feed) -> Feed:
+        """The outputs from the model's initial state, whatever ran before."""
+        if self._shapes is not None:
+            self._reset_state()
         self.feed(feed)
         with _refusals():
             self.interpreter.invoke()
         return dict(zip(self._subject["output_names"], map(self.interpreter.get_tensor, self._outputs)))
+
+    def _reset_state(self) -> None:
+        if self._has_resources:
+            self._load()  # LiteRT has no call that resets resource variables
+        else:
+            self.interpreter.reset_all_variables()
+
+    @cached_property
+    def _has_resources(self) -> bool:
+        return not _RESOURCE_OPERATORS.isdisjoint(self._operators())
+
+    def _operators(self) -> list[str]:
+        return [operator["op_name"] for operator in self.interpreter._get_ops_details()]
 
 
 def prepare(subject: LiteRTSubject) -> Feed:

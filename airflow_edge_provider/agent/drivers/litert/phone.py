@@ -31,7 +31,8 @@ _HOT_BATTERY_C = 40  # for phones without a thermal status, such as those before
 _HEAT_KEYS = ("thermal_status", "battery_temperature_c")
 _LOW_BATTERY_PERCENT = 15
 _PROPERTIES = {"build": "ro.build.fingerprint", "model": "ro.product.model", "soc": "ro.soc.model"}
-_ONCE = ("--num_runs=1", "--min_secs=0", "--warmup_runs=1", "--warmup_min_secs=0")
+# No warm-up: the program resets no variables, so that run's state would reach the outputs.
+_ONCE = ("--num_runs=1", "--min_secs=0", "--warmup_runs=0", "--warmup_min_secs=0")
 
 
 class Phone:

@@ -188,7 +188,8 @@ def _operator(model: Any, builtin: int, version: int, inputs: list[int], output:
 def _opcode(model: Any, builtin: int, version: int) -> int:
     known = [(code.builtinCode, code.version) for code in model.operatorCodes]
     if (builtin, version) not in known:
-        code = schema.OperatorCodeT(deprecatedBuiltinCode=builtin, version=version, builtinCode=builtin)
+        short = min(builtin, schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES)
+        code = schema.OperatorCodeT(deprecatedBuiltinCode=short, version=version, builtinCode=builtin)
         model.operatorCodes.append(code)
         known.append((builtin, version))
     return known.index((builtin, version))
