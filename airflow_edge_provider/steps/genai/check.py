@@ -50,7 +50,7 @@ def runtime_versions() -> list[str]:
 
 def scores_on_worker(work: Workspace, artifact: Artifact, texts: Blob) -> Scores:
     """In a process of its own, which takes the model's memory with it."""
-    key = cache_key("genai scores", 1, artifact.sha256, texts.sha256, runtime_versions())
+    key = cache_key("genai scores", 2, artifact.sha256, texts.sha256, runtime_versions())
     if known := work.recall(key):
         return known
     log.info("scoring the text with %s (%s) on the worker", artifact.model, artifact.precision)
@@ -117,6 +117,8 @@ def record(step: InvokeStep, work: Workspace, notes: InvokeNotes, result: JobRes
             )
     min_agreement = step.min_agreement if "min_agreement" in step.model_fields_set else None
     scores = _read_scores(result)
+    if scores["start"]:
+        fields["settings"]["scoring"] = "bos"
     expected = scores_on_worker(work, reference, texts) if reference else None
     accuracy = judge(
         scores,

@@ -6,7 +6,9 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pytest
+from tokenizers import Tokenizer, processors
 
+from airflow_edge_provider.agent.drivers.genai import driver
 from airflow_edge_provider.errors import GateError, InputError, RejectedError
 from airflow_edge_provider.records import Profile
 from airflow_edge_provider.report.pages import render_report
@@ -59,26 +61,74 @@ def test_what_cannot_be_measured_as_asked_is_refused(options, cause, tiny, run_s
         run_step(ProfileStep.of(model=tiny.int4, **options))
 
 
-def test_perplexity_is_that_of_one_plain_pass(tiny, run_step, tmp_path):
-    from tokenizers import Tokenizer
+BOS = "<|endoftext|>"
 
+
+def template(single):
+    return processors.TemplateProcessing(single=single, special_tokens=[(BOS, 0)])
+
+
+def with_tokenizer(tiny, tmp_path, processor, **config):
+    folder = shutil.copytree(tiny.fp32_folder, tmp_path / "model", copy_function=shutil.copyfile)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.post_processor = processor
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings | config))
+    return folder
+
+
+@pytest.mark.parametrize("start", [[], [0], [0, 0]])
+def test_perplexity_is_that_of_one_plain_pass_over_each_window(start, tiny, run_step, tmp_path):
+    model = with_tokenizer(tiny, tmp_path, template([*[BOS] * len(start), "$A", BOS]))
     rows = tiny.text.read_text().splitlines()
-    (tmp_path / "text.jsonl").write_text("\n".join(json.dumps({"body": row}) for row in rows))
-    invocation = run_step(InvokeStep.of(model=tiny.fp32, inputs=tmp_path / "text.jsonl", text_column="body"))
+    rows[0] = " ".join(rows)
+    written = [*rows[:-1], BOS * len(start) + rows[-1]]  # as a chat template would write it
+    (tmp_path / "text.jsonl").write_text("\n".join(json.dumps({"body": row}) for row in written))
+    invocation = run_step(InvokeStep.of(model=model, inputs=tmp_path / "text.jsonl", text_column="body"))
 
-    session, losses = onnxruntime.InferenceSession(tiny.fp32_folder / "model.onnx"), []
-    past = {f"past_key_values.0.{part}": np.zeros((1, 2, 0, WIDTH // 2), "f") for part in ("key", "value")}
+    tokenizer, windows = Tokenizer.from_file(str(tiny.source / "tokenizer.json")), []
     for row in rows:
-        ids = np.array([Tokenizer.from_file(str(tiny.source / "tokenizer.json")).encode(row).ids])
-        logits = session.run(["logits"], {"input_ids": ids, "attention_mask": np.ones_like(ids), **past})[0][
-            0
-        ]
+        left = start + tokenizer.encode(row).ids
+        while len(left) > max(len(start), 1):
+            windows.append(left[:CONTEXT])
+            left = (start or windows[-1][-1:]) + left[CONTEXT:]
+    assert len(windows) > len(rows)
+    session, losses = onnxruntime.InferenceSession(model / "model.onnx"), []
+    past = {f"past_key_values.0.{part}": np.zeros((1, 2, 0, WIDTH // 2), "f") for part in ("key", "value")}
+    for ids in windows:
+        feed = {"input_ids": np.array([ids]), "attention_mask": np.ones((1, len(ids)), np.int64), **past}
+        logits = session.run(["logits"], feed)[0][0]
         chances = np.exp(logits) / np.exp(logits).sum(axis=1, keepdims=True)
-        losses += [-math.log(chances[place, token]) for place, token in enumerate(ids[0, 1:])]
+        losses += [-math.log(chances[at - 1, ids[at]]) for at in range(max(len(start), 1), len(ids))]
     assert invocation.accuracy.samples == len(losses) > 400
     assert invocation.accuracy.score == pytest.approx(math.exp(np.mean(losses)), rel=1e-4)
+    assert invocation.settings.get("scoring") == ("bos" if start else None)
     # Logits would be 1,280 bytes for each token.
     assert invocation.files["outputs"].size_bytes < 30 * len(losses)
+
+
+@pytest.mark.parametrize(
+    ("processor", "config", "start"),
+    [
+        (processors.ByteLevel(), {}, []),
+        (template("$A"), {"tokenizer_class": "LlamaTokenizer", "bos_token": BOS}, []),  # as Phi-3
+        (template(f"{BOS} $A"), {}, [0]),
+        (processors.Sequence([processors.ByteLevel(), template(f"{BOS} $A")]), {}, [0]),  # as Llama 3
+        (processors.RobertaProcessing((BOS, 0), (BOS, 0)), {}, [0]),
+        (None, {"add_bos_token": True}, [0]),
+    ],
+)
+@pytest.mark.parametrize("written", [False, True])
+def test_a_timed_prompt_has_the_start_tokens_once(
+    processor, config, start, written, tiny, tmp_path, monkeypatch
+):
+    folder = with_tokenizer(tiny, tmp_path, processor, **config)
+    (tmp_path / "texts.json").write_text(json.dumps([BOS * len(start) * written + "the cat sees"]))
+    subject = {"model": str(folder / "genai_config.json"), "inputs": str(tmp_path / "texts.json"), **QUICK}
+    monkeypatch.setattr(driver, "_generate", lambda model, prompt, new_tokens: prompt.tolist())
+    prompt = driver.open_session(subject, driver.prepare(subject))()
+    assert len(prompt) == 32 and prompt[: len(start)] == start and 0 not in prompt[len(start) :]
 
 
 def test_nan_weights_and_another_tokenizer_are_rejected(tiny, run_step, tmp_path):

@@ -9,13 +9,13 @@ import importlib
 import json
 import time
 from pathlib import Path
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
 from ...measure.hardware import module_fingerprint
 from ...protocol import Invoked, PhaseTimes, Probe, Settings, Subject
 from ...task import Task, WorkError
 from ..onnxruntime.driver import Row, summarize_trace
-from .model import ModelArgs, greedy, load, read_texts
+from .model import ModelArgs, encode, greedy, load, read_texts, start_tokens
 from .scoring import write_scores as write_scores
 
 SCORES = "scores.json"
@@ -25,6 +25,11 @@ _TRACED_RUNS = 2
 class GenaiSubject(Subject, ModelArgs):
     prompt_tokens: int
     new_tokens: int
+
+
+class Prompt(NamedTuple):
+    start: list[int]
+    text: str
 
 
 def fingerprint(settings: Settings) -> str:
@@ -40,17 +45,21 @@ def probe(settings: Settings) -> Probe:
     return {"version": onnxruntime_genai.__version__, "details": {"onnxruntime": onnxruntime.__version__}}
 
 
-def prepare(subject: GenaiSubject) -> str:
+def prepare(subject: GenaiSubject) -> Prompt:
     importlib.import_module("onnxruntime_genai")
-    return "\n".join(read_texts(subject))
+    return Prompt(start_tokens(subject), "\n".join(read_texts(subject)))
 
 
-def open_session(subject: GenaiSubject, text: str, **session_options: object) -> Callable[[], PhaseTimes]:
+def open_session(
+    subject: GenaiSubject, prompt: Prompt, **session_options: object
+) -> Callable[[], PhaseTimes]:
     import numpy as np
 
     model, tokenizer = load(subject, **session_options)
-    prompt = np.resize(tokenizer.encode(text), subject["prompt_tokens"])  # repeated where it is too short
-    return lambda: _generate(model, prompt, subject["new_tokens"])
+    length = subject["prompt_tokens"]
+    text = np.resize(encode(tokenizer, prompt.text, prompt.start), length)  # repeated where it is too short
+    tokens = np.array([*prompt.start, *text][:length], np.int32)
+    return lambda: _generate(model, tokens, subject["new_tokens"])
 
 
 def _generate(model: Any, prompt: Any, new_tokens: int) -> PhaseTimes:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Iterator, TypedDict
 
 from ...task import WorkError
-from .model import ModelArgs, greedy, load, read_texts
+from .model import ModelArgs, encode, greedy, load, read_texts, start_tokens
 
 if TYPE_CHECKING:
     import numpy as np
@@ -19,7 +19,8 @@ _ANSWERS, _PROMPT_TOKENS, _ANSWER_TOKENS = 3, 12, 24
 
 
 class Scores(TypedDict):
-    tokens: list[int]  # of the texts, each without its first
+    start: list[int]  # the tokens that begin every window, such as BOS
+    tokens: list[int]  # of the texts; without start tokens, nothing predicts a text's first
     predicted: list[int]  # the model's first choice for each, given the text before it
     losses: list[float | None]  # the negative log-probability of each; None where it is not finite
     answers: list[list[str]]  # each a prompt, and how the model goes on from it
@@ -27,28 +28,38 @@ class Scores(TypedDict):
 
 def write_scores(args: ModelArgs, path: str) -> None:
     model, tokenizer = load(args)
-    window = args["context_length"] - 1
-    texts = [tokenizer.encode(text) for text in read_texts(args)]
-    scores: Scores = {"tokens": [], "predicted": [], "losses": [], "answers": []}
+    start, context_length = start_tokens(args), args["context_length"]
+    texts = [encode(tokenizer, text, start) for text in read_texts(args)]
+    scores: Scores = {"start": start, "tokens": [], "predicted": [], "losses": [], "answers": []}
     try:
         for tokens in texts:
-            for start in range(0, len(tokens) - 1, window):
-                _score(model, tokens[start : start + window + 1], scores)
-        prompts = [tokens[: min(_PROMPT_TOKENS, window)] for tokens in texts if len(tokens)]
-        scores["answers"] = [_answer(model, tokenizer, prompt, window + 1) for prompt in prompts[:_ANSWERS]]
+            for given, following in _windows(tokens, start, context_length):
+                _score(model, given, following, scores)
+        prompts = [[*start, *tokens[:_PROMPT_TOKENS]][: context_length - 1] for tokens in texts if tokens]
+        scores["answers"] = [
+            _answer(model, tokenizer, prompt, context_length) for prompt in prompts[:_ANSWERS]
+        ]
     except RuntimeError as error:
         remedy = "check that the folder's tokenizer and genai_config.json belong to its model"
         raise WorkError(f"the model failed to run: {error}", remedy) from error
     Path(path).write_text(json.dumps(scores))
 
 
-def _score(model: Any, tokens: np.ndarray, scores: Scores) -> None:
+def _windows(tokens: list[int], start: list[int], length: int) -> Iterator[tuple[list[int], list[int]]]:
+    """A text in pieces that fit the context: the tokens that begin each, and those to predict after them."""
+    size = length - max(len(start), 1)
+    for first in range(0 if start else 1, len(tokens), size):
+        yield start or [tokens[first - 1]], tokens[first : first + size]
+
+
+def _score(model: Any, given: list[int], following: list[int], scores: Scores) -> None:
     import numpy as np
 
-    done = 1
-    for logits in _logits(model, tokens[:-1]):
-        actual = tokens[done : done + len(logits)]
-        done += len(logits)
+    tokens, done = np.array([*given, *following], np.int32), 1
+    for rows in _logits(model, tokens[:-1]):
+        first, done = max(done, len(given)), done + len(rows)
+        actual = tokens[first:done]
+        logits = rows[len(rows) - len(actual) :]
         with np.errstate(all="ignore"):
             shifted = logits - logits.max(axis=1, keepdims=True)
             losses = np.log(np.exp(shifted).sum(axis=1)) - shifted[np.arange(len(actual)), actual]
@@ -71,7 +82,7 @@ def _logits(model: Any, tokens: np.ndarray, chunk_tokens: int = _CHUNK_TOKENS) -
         yield logits.astype("float32")
 
 
-def _answer(model: Any, tokenizer: Any, prompt: np.ndarray, context_length: int) -> list[str]:
+def _answer(model: Any, tokenizer: Any, prompt: list[int], context_length: int) -> list[str]:
     generator = greedy(model, min(len(prompt) + _ANSWER_TOKENS, context_length), may_stop=True)
     generator.append_tokens(prompt)
     while not generator.is_done():
@@ -79,7 +90,7 @@ def _answer(model: Any, tokenizer: Any, prompt: np.ndarray, context_length: int)
     return [_text(tokenizer, prompt), _text(tokenizer, generator.get_sequence(0)[len(prompt) :])]
 
 
-def _text(tokenizer: Any, tokens: np.ndarray) -> str:
+def _text(tokenizer: Any, tokens: np.ndarray | list[int]) -> str:
     try:
         return tokenizer.decode(tokens)
     except UnicodeDecodeError as error:  # a character can span tokens, and these may end inside one
