@@ -15,8 +15,8 @@ from pathlib import Path
 import psutil
 import yaml
 
+from airflow_edge_provider.night.cells import CellsStep
 from airflow_edge_provider.report.night import NightStep
-from airflow_edge_provider.steps.night.cells import CellsStep
 from airflow_edge_provider.store import Store
 from tests.support import models
 from tests.support.cells import QUICK, artifact_of, run_step

@@ -28,17 +28,17 @@ from tests.support.cells import QUICK
 SECRET = "hunter2"
 # Each step, with its arguments that take a URL.
 STEPS = {
-    "export.step:ExportStep": ["model", "inputs"],
-    "optimize:OptimizeStep": ["model", "inputs"],
-    "quantize.step:QuantizeStep": ["model", "calibration", "validation"],
-    "measure.invoke:InvokeStep": ["model", "inputs", "reference"],
-    "measure.profile:ProfileStep": ["model", "baseline", "inputs"],
-    "measure.profile:CompareStep": ["baseline", "candidate", "inputs"],
+    "steps.export.step:ExportStep": ["model", "inputs"],
+    "steps.optimize:OptimizeStep": ["model", "inputs"],
+    "steps.quantize.step:QuantizeStep": ["model", "calibration", "validation"],
+    "steps.measure.invoke:InvokeStep": ["model", "inputs", "reference"],
+    "steps.measure.profile:ProfileStep": ["model", "baseline", "inputs"],
+    "steps.measure.profile:CompareStep": ["baseline", "candidate", "inputs"],
     "night.promote:PromoteStep": ["model"],
 }
 COMPILERS = {
-    "tflite.step:TfliteStep": ["model", "calibration", "validation"],
-    "tensorrt.step:TensorrtStep": ["model", "calibration", "validation"],
+    "steps.tflite.step:TfliteStep": ["model", "calibration", "validation"],
+    "steps.tensorrt.step:TensorrtStep": ["model", "calibration", "validation"],
 }
 DATA = ("inputs", "calibration", "validation")
 
@@ -120,7 +120,7 @@ def test_an_engine_keeps_no_secret(scales, url, run, jetson, tmp_path):
     np.savez(tmp_path / "few.npz", image=np.load(trtexec_models.images(tmp_path / "small.npz"))["image"][:1])
     trtexec_models.calibration_cache(tmp_path / "scales.cache", model)
     (tmp_path / "plugin.so").write_text("Fancy")
-    step = step_class("tensorrt.step:TensorrtStep").of(
+    step = step_class("steps.tensorrt.step:TensorrtStep").of(
         model=url("net.onnx"),
         precision="int8",
         shapes={"image": [1, 3, 8, 8]},
@@ -153,7 +153,7 @@ def test_a_library_of_custom_operators_shows_no_secret(name, url, run, tmp_path)
 
 
 def test_a_new_signature_finds_the_cached_build_and_serves_a_rebuild(url, run):
-    name = "quantize.step:QuantizeStep"
+    name = "steps.quantize.step:QuantizeStep"
     first = run(step_of(name, url, ["model", "calibration"]))
     renewed = url("images.npz", f"{SECRET}-renewed")
     assert run(step_of(name, url, ["model"], calibration=renewed)).cached
@@ -172,7 +172,7 @@ def test_a_phone_keeps_no_secret(url, run, device_farm, tmp_path):  # noqa: F811
     shutil.copy(device_farm.benchmark_model, tmp_path / "benchmark_model")
     (tmp_path / "library.so").write_text("synthetic")
     write_tflite(tmp_path / "small.tflite")
-    step = step_class("measure.profile:ProfileStep").of(model=url("small.tflite"), processes=1)
+    step = step_class("steps.measure.profile:ProfileStep").of(model=url("small.tflite"), processes=1)
     for program, kind in {
         "library.so": "failure",
         "missing": "failure",
@@ -187,7 +187,7 @@ def test_a_phone_keeps_no_secret(url, run, device_farm, tmp_path):  # noqa: F811
 
 def test_a_login_in_the_stores_url_stays_out_of_records(run_step, cnn, tmp_path):
     store = Store(f"memory://me:{SECRET}@host/{tmp_path.name}")
-    export = step_class("export.step:ExportStep")
+    export = step_class("steps.export.step:ExportStep")
     artifact = run_step(export.of(model=cnn), store=store)
     assert SECRET not in artifact.model_dump_json()
     assert run_step(export.of(model=artifact.uri), store=store).sha256 == artifact.sha256

@@ -10,10 +10,10 @@ from airflow_edge_provider.cli.output import print_json, print_line, print_table
 from airflow_edge_provider.cli.settings import JsonOption, ProjectOption, StoreOption
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import InputError
+from airflow_edge_provider.night.promote import PromoteStep
 from airflow_edge_provider.records import ID_PATTERN, Artifact
 from airflow_edge_provider.scratch import scratch_folder
 from airflow_edge_provider.settings import open_store
-from airflow_edge_provider.steps.night.promote import PromoteStep
 from airflow_edge_provider.store import Store
 from airflow_edge_provider.store.baselines import Baselines, in_force
 

@@ -65,7 +65,7 @@ class AiHubCompileOperator(AiHubOperator, TfliteCompileOperator):
         "ai_hub_options",
         "ai_hub_quantize_options",
     )
-    step_class = "tflite.ai_hub:AiHubCompileStep"
+    step_class = "steps.tflite.ai_hub:AiHubCompileStep"
 
     def __init__(
         self,

@@ -60,7 +60,7 @@ class StepOperator(BaseOperator):
     outcome: Value | None = None  # the result or the failure, for that link
     _has_started = False
 
-    step_class: ClassVar[str]  # "module:Class" under steps/; a name keeps the step out of DAG parsing
+    step_class: ClassVar[str]  # "module:Class" in this package; a name keeps the step out of DAG parsing
 
     def __init__(
         self,

@@ -74,7 +74,7 @@ class CellsOperator(RemoteOperator):
         return models
 
     def build_step(self, context: Context) -> Step:
-        from airflow_edge_provider.steps.night.cells import CellsStep
+        from airflow_edge_provider.night.cells import CellsStep
 
         models = self._models(context)
         built = [index for index, model in enumerate(models) if model]
@@ -86,8 +86,8 @@ class CellsOperator(RemoteOperator):
         )
 
     def finish(self, context: Context, record: Value) -> None:
+        from airflow_edge_provider.night.cells import Cells
         from airflow_edge_provider.records import Failure
-        from airflow_edge_provider.steps.night.cells import Cells
 
         assert isinstance(record, Cells)
         if len(self.cells) == 1 and record.cells and record.cells[0].failure_id:

@@ -28,7 +28,7 @@ class CompareOperator(MeasureOperator):
         "baseline_options",
         "candidate_options",
     )
-    step_class = "measure.profile:CompareStep"
+    step_class = "steps.measure.profile:CompareStep"
 
     def __init__(
         self,

@@ -43,7 +43,7 @@ class ExportOnnxOperator(DataOperator):
         "python",
         "custom_ops",
     )
-    step_class = "export.step:ExportStep"
+    step_class = "steps.export.step:ExportStep"
 
     def __init__(
         self,

@@ -7,11 +7,11 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from airflow_edge_provider.analysis import findings
+from airflow_edge_provider.night.cell import CellSpec, cell_of_profile
 from airflow_edge_provider.operators.cells import CELLS_KEY, CellsOperator
 from airflow_edge_provider.operators.profile import MeasureOperator
 from airflow_edge_provider.operators.xcoms import RESULT_KEY, UNMAPPED, CurrentXComs
 from airflow_edge_provider.records import Cell, Comparison, Failure, Profile, parse_record
-from airflow_edge_provider.steps.night.cell import CellSpec, cell_of_profile
 from airflow_edge_provider.store import Store
 
 if TYPE_CHECKING:

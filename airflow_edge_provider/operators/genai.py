@@ -32,7 +32,7 @@ class GenaiCompileOperator(StepOperator):
         "revision",
         "validation",
     )
-    step_class = "genai.step:GenaiStep"
+    step_class = "steps.genai.step:GenaiStep"
 
     def __init__(
         self,

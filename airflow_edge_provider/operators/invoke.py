@@ -21,7 +21,7 @@ class InvokeOperator(RunOperator, AccuracyOperator):
     """
 
     template_fields: Sequence[str] = (*RunOperator.template_fields, "model", "reference")
-    step_class = "measure.invoke:InvokeStep"
+    step_class = "steps.measure.invoke:InvokeStep"
 
     def __init__(
         self, *, model: Any, reference: Any = None, max_perplexity_rise: float | None = None, **kwargs: Any

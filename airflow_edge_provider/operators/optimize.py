@@ -30,7 +30,7 @@ class OptimizeOnnxOperator(DeviceOperator, DataOperator):
         "shapes",
         "custom_ops",
     )
-    step_class = "optimize:OptimizeStep"
+    step_class = "steps.optimize:OptimizeStep"
 
     def __init__(
         self,

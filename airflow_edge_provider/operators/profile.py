@@ -126,7 +126,7 @@ class ProfileOperator(MeasureOperator):
     """
 
     template_fields: Sequence[str] = (*MeasureOperator.template_fields, "model", "baseline")
-    step_class = "measure.profile:ProfileStep"
+    step_class = "steps.measure.profile:ProfileStep"
 
     def __init__(
         self,

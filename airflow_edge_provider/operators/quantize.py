@@ -46,7 +46,7 @@ class OrtQuantizeOperator(DeviceOperator, AccuracyOperator, DataOperator):
         "shapes",
         "custom_ops",
     )
-    step_class = "quantize.step:QuantizeStep"
+    step_class = "steps.quantize.step:QuantizeStep"
 
     def __init__(
         self,

@@ -29,7 +29,7 @@ class BisectOperator(MeasureOperator, AccuracyOperator):
         "validation",
         "reference",
     )
-    step_class = "bisect.step:BisectStep"
+    step_class = "steps.bisect.step:BisectStep"
 
     def __init__(
         self,
@@ -69,7 +69,7 @@ class GetOperator(StepOperator):
         "best",
         "baseline",
     )
-    step_class = "get.step:GetStep"
+    step_class = "steps.get.step:GetStep"
 
     def __init__(
         self,

@@ -19,7 +19,7 @@ class SweepOperator(TimingOperator):
     """
 
     template_fields: Sequence[str] = (*TimingOperator.template_fields, "model", "vary")
-    step_class = "measure.sweep:SweepStep"
+    step_class = "steps.measure.sweep:SweepStep"
 
     def __init__(self, *, model: Any, vary: Mapping[str, Sequence[Any]], **kwargs: Any) -> None:
         super().__init__(**kwargs)

@@ -43,7 +43,7 @@ class TrtexecCompileOperator(DeviceOperator, AccuracyOperator, DataOperator):
         "tensorrt_version",
         "trtexec_args",
     )
-    step_class = "tensorrt.step:TensorrtStep"
+    step_class = "steps.tensorrt.step:TensorrtStep"
 
     def __init__(
         self,

@@ -34,7 +34,7 @@ class TfliteCompileOperator(AccuracyOperator, DataOperator):
         "shapes",
         "python",
     )
-    step_class = "tflite.step:TfliteStep"
+    step_class = "steps.tflite.step:TfliteStep"
 
     def __init__(
         self,

@@ -13,10 +13,10 @@ from airflow_edge_provider.analysis.findings import Kind, adding, finding
 from airflow_edge_provider.engine.step import DeviceView, ModelRef, Step
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import GateError, InputError
+from airflow_edge_provider.night.origins import with_origins
+from airflow_edge_provider.night.promote import mark_first_baselines
 from airflow_edge_provider.records import Cell, Finding, Night, Severity, parse_record
 from airflow_edge_provider.settings import store_flag
-from airflow_edge_provider.steps.night.origins import with_origins
-from airflow_edge_provider.steps.night.promote import mark_first_baselines
 from airflow_edge_provider.store import Store
 from airflow_edge_provider.store.baselines import FIRST_REASON, Baselines
 from airflow_edge_provider.store.history import Run, index_night, nights, points_of, recent

@@ -6,14 +6,14 @@ import pkgutil
 
 from airflow_edge_provider.engine.step import Step
 from airflow_edge_provider.engine.workspace import Workspace
-from airflow_edge_provider.records import Artifact
+from airflow_edge_provider.records import Artifact, is_quantized
 from airflow_edge_provider.runtimes import catalog
 from airflow_edge_provider.urls import without_secrets
 
 
 def step_class(name: str) -> type[Step]:
-    """The step that ``module:Class`` names in this package."""
-    return pkgutil.resolve_name(f"{__package__}.{name}")
+    """The step that ``module:Class`` names, such as ``steps.optimize:OptimizeStep``."""
+    return pkgutil.resolve_name(f"airflow_edge_provider.{name}")
 
 
 def source_of(work: Workspace, artifact: Artifact) -> Artifact:
@@ -43,3 +43,8 @@ def rebuild_step(artifact: Artifact, options: dict[str, object]) -> Step | None:
     if build.rebuild_step:
         return pkgutil.resolve_name(build.rebuild_step).of(stored=artifact.files, **chosen)
     return kind.of(**chosen)
+
+
+def is_unchecked_quantized(artifact: Artifact) -> bool:
+    """Other precisions lose so little that they may serve as baselines without data."""
+    return is_quantized(artifact.precision) and bool(artifact.build) and not artifact.verified

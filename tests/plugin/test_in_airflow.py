@@ -17,12 +17,12 @@ from airflow_edge_provider.analysis.findings import finding
 from airflow_edge_provider.devices.address import open_device
 from airflow_edge_provider.engine.runner import open_runner
 from airflow_edge_provider.engine.workspace import Labels
+from airflow_edge_provider.night.cell import with_timing
+from airflow_edge_provider.night.cells import CellsStep
 from airflow_edge_provider.plugin.routes import router
 from airflow_edge_provider.records import Cell
 from airflow_edge_provider.report.night import NightStep
 from airflow_edge_provider.steps.measure.profile import ProfileStep
-from airflow_edge_provider.steps.night.cell import with_timing
-from airflow_edge_provider.steps.night.cells import CellsStep
 from airflow_edge_provider.steps.tensorrt.step import TensorrtStep
 from airflow_edge_provider.store import Store
 from tests.standins import benchmark_model, trtexec, trtexec_models

@@ -13,11 +13,11 @@ from airflow_edge_provider.analysis import findings, words
 from airflow_edge_provider.analysis import night as judging
 from airflow_edge_provider.analysis.findings import Budget, finding
 from airflow_edge_provider.analysis.gate import NOTHING_COMPARED
+from airflow_edge_provider.night.cell import CellSpec, cell_of_profile
 from airflow_edge_provider.records import Accuracy, Night, Profile
 from airflow_edge_provider.report import formats
 from airflow_edge_provider.report.night import judged
 from airflow_edge_provider.steps.measure.profile import ProfileStep
-from airflow_edge_provider.steps.night.cell import CellSpec, cell_of_profile
 from tests.support.cells import QUICK, cell, night_record, run_step
 
 OWN_SOURCE = {"sha256": "a", "source_sha256": "a", "top1_agreement": 1.0, "cosine": 1.0}

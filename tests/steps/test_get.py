@@ -16,12 +16,12 @@ import pytest
 from airflow_edge_provider.analysis.findings import finding
 from airflow_edge_provider.engine.workspace import Labels
 from airflow_edge_provider.errors import GateError, InputError, StoreError
+from airflow_edge_provider.night.promote import PromoteStep
 from airflow_edge_provider.report.night import NightStep
 from airflow_edge_provider.steps.export.step import ExportStep
 from airflow_edge_provider.steps.get.step import GetStep
 from airflow_edge_provider.steps.measure.invoke import InvokeStep
 from airflow_edge_provider.steps.measure.profile import ProfileStep
-from airflow_edge_provider.steps.night.promote import PromoteStep
 from airflow_edge_provider.steps.quantize.step import QuantizeStep
 from airflow_edge_provider.store import Store
 from airflow_edge_provider.store.backend import Backend

@@ -7,10 +7,10 @@ from pathlib import Path
 from airflow_edge_provider.devices.address import open_device
 from airflow_edge_provider.engine.runner import open_runner
 from airflow_edge_provider.engine.workspace import Workspace
+from airflow_edge_provider.night.cells import CellsStep
 from airflow_edge_provider.records import Cell, Night, new_id
 from airflow_edge_provider.report.night import NightStep
 from airflow_edge_provider.steps.artifacts import resolve
-from airflow_edge_provider.steps.night.cells import CellsStep
 
 QUICK = {"runs": 10, "processes": 1, "settle_s": 0, "layers": False, "threads": 1}
 

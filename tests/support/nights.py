@@ -8,6 +8,7 @@ from datetime import UTC, datetime, timedelta
 from airflow_edge_provider.analysis import findings, latency
 from airflow_edge_provider.analysis import layers as layer_analysis
 from airflow_edge_provider.analysis import night as judging
+from airflow_edge_provider.night.cell import with_timing
 from airflow_edge_provider.records import (
     Accuracy,
     Artifact,
@@ -24,7 +25,6 @@ from airflow_edge_provider.records import (
     new_id,
 )
 from airflow_edge_provider.report.night import judged
-from airflow_edge_provider.steps.night.cell import with_timing
 from airflow_edge_provider.store.files import key_of
 
 MODELS = ("resnet50", "mobilenet_v2", "yolo_nano", "minilm", "whisper_tiny")

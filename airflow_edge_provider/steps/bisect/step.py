@@ -27,9 +27,9 @@ from airflow_edge_provider.steps.artifacts import resolve
 from airflow_edge_provider.steps.bisect.search import Search, is_under_half, latency_verdict
 from airflow_edge_provider.steps.bisect.stored import StoredCell
 from airflow_edge_provider.steps.builds import source_of
+from airflow_edge_provider.steps.measure.check import check_step
 from airflow_edge_provider.steps.measure.invoke import InvokeStep
 from airflow_edge_provider.steps.measure.profile import CompareStep, MeasureOptions, as_baseline
-from airflow_edge_provider.steps.night.cell import check_step
 from airflow_edge_provider.urls import without_secrets
 
 log = logging.getLogger(__name__)

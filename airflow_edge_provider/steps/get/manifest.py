@@ -21,8 +21,8 @@ from airflow_edge_provider.records import (
     Value,
     is_quantized,
 )
+from airflow_edge_provider.steps.builds import is_unchecked_quantized
 from airflow_edge_provider.steps.get.findings import CellFinding, findings_of
-from airflow_edge_provider.steps.night.promote import is_unchecked_quantized
 from airflow_edge_provider.store import Store
 from airflow_edge_provider.store.history import points_of, reports
 

@@ -1,0 +1,167 @@
+"""Make an artifact the baseline of its cells."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Sequence
+
+from pydantic import Field
+
+from airflow_edge_provider.analysis import loss
+from airflow_edge_provider.analysis.night import has_error
+from airflow_edge_provider.engine.step import DeviceView, ModelRef, Step
+from airflow_edge_provider.engine.workspace import Workspace
+from airflow_edge_provider.errors import InputError, StoreError
+from airflow_edge_provider.records import Artifact, Cell, CellKey, Night
+from airflow_edge_provider.settings import store_flag
+from airflow_edge_provider.steps.artifacts import resolve
+from airflow_edge_provider.steps.builds import is_unchecked_quantized, source_of
+from airflow_edge_provider.store import Store
+from airflow_edge_provider.store.baselines import Baselines, any_cell, in_force
+from airflow_edge_provider.store.history import points_of
+
+log = logging.getLogger(__name__)
+
+_FORCE = "check it on real data first, or promote it by force"
+
+
+def _objection(artifact: Artifact) -> str | None:
+    """Why the artifact becomes a baseline only by force."""
+    accuracy = artifact.accuracy
+    if is_unchecked_quantized(artifact):
+        return "is unverified"
+    if accuracy and accuracy.verified and not accuracy.passed:
+        return "failed its accuracy check"
+    return None
+
+
+def _cell_objection(store: Store, cell: Cell) -> str | None:
+    if cell.status != "ok":
+        return f"is {cell.status}"
+    return None if cell.verified else _objection(store.get(str(cell.artifact_id), Artifact))
+
+
+def mark_first_baselines(store: Store, cells: Sequence[Cell]) -> list[Cell]:
+    """Set ``pinned`` on each good cell without a baseline. Only a fleet's cells look one up, or get one."""
+
+    def is_first(cell: Cell) -> bool:
+        if not cell.source_sha256 or cell.baseline_id or has_error(cell) or _cell_objection(store, cell):
+            return False
+        return Baselines(store).current(cell, store.get(str(cell.artifact_id), Artifact)) is None
+
+    return [cell.model_copy(update={"pinned": is_first(cell)}) for cell in cells]
+
+
+class PromoteStep(Step):
+    uses_device = False
+
+    model: ModelRef = Field(
+        description="The artifact. An exported model also promotes the variants built from it."
+    )
+    devices: list[str] = Field([], description="Only on these devices of the fleet file.")
+    variants: list[str] = Field([], description="Only in these variants.")
+    force: bool = Field(False, description="Promote it even where it is unverified or was rejected.")
+
+    def _covers(self, cell: CellKey) -> bool:
+        devices, variants = self.devices or [cell.device], self.variants or [cell.variant]
+        return cell.device in devices and cell.variant in variants
+
+    def plan(self, work: Workspace, device: DeviceView) -> Artifact:
+        return self.promote(work)
+
+    def promote(self, work: Workspace) -> Artifact:
+        artifact = resolve(work, self.model)
+        if work.labels.check:
+            return artifact.model_copy(update={"warnings": [*artifact.warnings, "a check promotes nothing"]})
+        if artifact.check:
+            raise InputError(
+                f"{artifact.id} was made by a check, which pins nothing",
+                "merge the change, and promote the artifact that the next night makes",
+            )
+        if not self.force and (objection := _objection(artifact)):
+            raise InputError(f"{artifact.id} {objection}", _FORCE)
+        seen = list(_cells_of(work.store, artifact))
+        cells = [cell for cell in seen if self._covers(cell)]
+        if not cells and (seen or self.devices or self.variants):
+            where = ", ".join(cell.label for cell in seen[:5]) or "no cell yet"
+            raise InputError(
+                f"none of the chosen cells has measured {artifact.id}", f"it was measured in {where}"
+            )
+        objections = {cell.key: None if self.force else _cell_objection(work.store, cell) for cell in cells}
+        chosen = [cell for cell in cells if not objections[cell.key]]
+        reasons = [f"{cell.label} {objections[cell.key]}" for cell in cells if objections[cell.key]]
+        if cells and not chosen:
+            raise InputError("; ".join(reasons), _FORCE)
+        measured = {str(cell.artifact_id) for cell in chosen if cell.sha256}
+        _check_files(work, [artifact, *(work.get(record_id, Artifact) for record_id in sorted(measured))])
+        work.commit()
+        baselines = Baselines(work.store)
+        by = f"{work.labels.dag_id} {work.labels.run_id}" if work.labels.dag_id else "a command"
+        reason = f"{'forced' if self.force else 'promoted'} by {by}"
+        made = [baselines.append(cell, cell.artifact_id, reason, loss.carried_on(cell)) for cell in chosen]
+        for promotion in made or [baselines.append(any_cell(artifact), artifact.id, reason)]:
+            log.info("the baseline of %s is now %s", promotion.cell.label, promotion.artifact_id)
+        left = [*(f"not promoted: {text}" for text in reasons), *self._left_behind(work, artifact)]
+        return artifact.model_copy(update={"warnings": [*artifact.warnings, *left]})
+
+    def _left_behind(self, work: Workspace, artifact: Artifact) -> list[str]:
+        """Promoting a build leaves the other cells of its source on their old baselines."""
+        source = source_of(work, artifact)
+        if source.id == artifact.id:
+            return []
+        baselines = Baselines(work.store)
+        labels = [
+            cell.label
+            for cell in _cells_of(work.store, source)
+            if self._covers(cell)
+            and cell.baseline_sha256 not in (None, cell.sha256)
+            and (current := baselines.of(cell))
+            and work.get(str(current.artifact_id), Artifact).sha256 != cell.sha256
+        ]
+        if not labels:
+            return []
+        remedy = f"`edgebench promote {source.id}{store_flag(work.store)}` accepts the whole change"
+        return [f"still on the old baseline: {', '.join(labels)}; {remedy}"]
+
+    def undo(self, work: Workspace) -> Artifact:
+        """Where this artifact is the baseline, go back to the one before."""
+        artifact = resolve(work, self.model)
+        baselines = Baselines(work.store)
+        family = {artifact.sha256, *(cell.sha256 for cell in _cells_of(work.store, artifact))}
+        tops = [stack[-1] for stack in map(in_force, baselines.histories()) if stack]
+        mine = [
+            top
+            for top in tops
+            if self._covers(top.cell) and work.get(str(top.artifact_id), Artifact).sha256 in family
+        ]
+        if not mine:
+            raise InputError(
+                f"{artifact.id} is the baseline of no such cell", "see `edgebench promote --history`"
+            )
+        for top in mine:
+            baselines.append(top.cell, None, f"took back {top.artifact_id}")
+            log.info("%s is back at its earlier baseline", top.cell.label)
+        return artifact
+
+
+def _check_files(work: Workspace, artifacts: Sequence[Artifact]) -> None:
+    """Every night runs a baseline and checks it against its source, so both must be whole."""
+    for artifact in artifacts:
+        try:
+            for needed in (artifact, source_of(work, artifact)):
+                work.path(needed.files["model"])
+        except StoreError as error:
+            raise StoreError(f"{artifact.id} cannot be a baseline: {error.cause}", error.remedy) from error
+
+
+def _cells_of(store: Store, artifact: Artifact) -> Iterator[Cell]:
+    """Each cell that ran this file, or a build of it, as of the last night that it did."""
+    seen: set[tuple[str, str, str]] = set()
+    for row in store.index("night").rows():
+        keys = {
+            key for key, point in points_of(row) if artifact.sha256 in (point.sha256, point.source_sha256)
+        }
+        night = store.find(row["id"]) if keys - seen else None
+        if isinstance(night, Night):
+            yield from (cell for cell in night.cells if cell.key in keys - seen)
+            seen |= keys

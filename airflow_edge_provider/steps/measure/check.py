@@ -1,0 +1,48 @@
+"""The accuracy check of a night and of a bisection: a model against its source, on the best data given."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from airflow_edge_provider.data.options import Use
+from airflow_edge_provider.engine.step import Step
+from airflow_edge_provider.engine.workspace import Workspace
+from airflow_edge_provider.records import Artifact
+from airflow_edge_provider.steps.builds import source_of
+from airflow_edge_provider.steps.measure.invoke import InvokeStep
+
+if TYPE_CHECKING:
+    from airflow_edge_provider.data.dataset import Dataset
+
+
+class CheckStep(InvokeStep):
+    """An accuracy check that can leave out the samples that calibrated the model."""
+
+    held_out: list[int] = []
+    on_validation: bool = True
+
+    @property
+    def data_use(self) -> Use:
+        """Calibration images are sampled, and ``held_out`` counts within that sample."""
+        return "validation" if self.on_validation else "calibration"
+
+    def dataset(self, work: Workspace, artifact: Artifact) -> Dataset:
+        data = super().dataset(work, artifact)
+        return data.subset(index for index in self.held_out if index < len(data)) if self.held_out else data
+
+
+def options_for(kind: type[Step], options: Mapping[str, object]) -> dict[str, object]:
+    return {key: value for key, value in options.items() if key in kind.model_fields}
+
+
+def check_step(
+    work: Workspace, model: Artifact, options: Mapping[str, Any], held_out: Sequence[int] = ()
+) -> InvokeStep:
+    """Checks a model against its source. ``held_out`` are the calibration samples that did not calibrate."""
+    data = options.get("validation") or options.get("calibration") or options.get("inputs")
+    held_out = [] if options.get("validation") else held_out
+    # The sizes to profile at say nothing about the sizes of the validation data.
+    chosen = options_for(InvokeStep, {**options, "inputs": data, **({"shapes": {}} if data else {})})
+    chosen["on_validation"] = bool(options.get("validation"))
+    return CheckStep.of(model=model.id, reference=source_of(work, model).id, held_out=held_out, **chosen)
