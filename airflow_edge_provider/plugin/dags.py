@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from datetime import UTC, datetime
 from functools import lru_cache, partial
 
 from airflow.models.dag import DagModel
@@ -54,11 +55,22 @@ def _is_literal(argument: object) -> bool:
     return isinstance(argument, str) and "{{" not in argument and "{%" not in argument
 
 
-def run_state(dag_id: str, run_id: str) -> RunState | None:
+def run_state(dag_id: str, run_id: str | None) -> RunState | None:
+    """Without an id, the newest run that is due."""
+    query = select(DagRun.run_id, DagRun.state, DagRun.created_at).filter_by(dag_id=dag_id)
+    if run_id:
+        query = query.filter_by(run_id=run_id)
+    else:
+        due = query.where(DagRun.run_after <= datetime.now(UTC))
+        query = due.order_by(DagRun.run_after.desc(), DagRun.id.desc()).limit(1)
     with create_session(scoped=False) as session:
-        state = session.scalar(select(DagRun.state).filter_by(dag_id=dag_id, run_id=run_id))
+        run = session.execute(query).first()
+        if run is None:
+            return None
         tasks = session.execute(
-            select(TaskInstance.task_id, TaskInstance.state).filter_by(dag_id=dag_id, run_id=run_id)
+            select(TaskInstance.task_id, TaskInstance.state).filter_by(dag_id=dag_id, run_id=run.run_id)
         )
         unfinished = {task_id for task_id, task_state in tasks if task_state != "success"}
-    return RunState(state=state, unfinished_tasks=unfinished) if state else None
+    return RunState(
+        run_id=run.run_id, state=run.state, created_at=run.created_at, unfinished_tasks=unfinished
+    )

@@ -1,6 +1,7 @@
 """Each page as HTML or, with ``format=json``, as data; and the downloads. Nothing here changes a record."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Depends, FastAPI, Query, Request
@@ -15,8 +16,8 @@ from airflow_edge_provider.plugin.downloads import FILE_HEADERS, HEADERS, downlo
 from airflow_edge_provider.records import Night, Record, Value
 from airflow_edge_provider.report import night_view, pages, record_views
 from airflow_edge_provider.report.links import ServerLinks
-from airflow_edge_provider.report.night_view import RunState
-from airflow_edge_provider.report.reader import NotFoundError, Reader
+from airflow_edge_provider.report.night_view import FindRun, RunState
+from airflow_edge_provider.report.reader import NightHead, NotFoundError, Reader
 from airflow_edge_provider.report.runs_view import Filters, runs_view
 
 _CUT_SHORT = "if you copied the link, check that you have all of it"
@@ -29,6 +30,19 @@ def _open_reader() -> Reader:
 
 
 Reading = Annotated[Reader, Depends(_open_reader)]
+
+
+def _run_finder(request: Request, reader: Reading) -> FindRun:
+    """Lasts for one page, and knows only the runs of DAGs that its user may read."""
+
+    @cache
+    def find(dag_id: str, run_id: str | None) -> RunState | None:
+        return request.app.state.run_state(dag_id, run_id) if dag_id and reader.may_read(dag_id) else None
+
+    return find
+
+
+RunFinder = Annotated[FindRun, Depends(_run_finder)]
 
 
 def _links(request: Request) -> ServerLinks:
@@ -45,8 +59,10 @@ def _page(request: Request, name: str, view: Value, **more: Any) -> Response:
     return HTMLResponse(pages.render_page(name, _links(request), view=view, **more), headers=HEADERS)
 
 
-def _night_page(request: Request, reader: Reader, night: Night, run: RunState | None = None) -> Response:
-    view = night_view.night_view(reader, night, _links(request).dag_id, run)
+def _night_page(
+    request: Request, reader: Reader, find_run: FindRun, night: Night, run: RunState | None = None
+) -> Response:
+    view = night_view.night_view(reader, night, find_run, _links(request).dag_id, run)
     return _page(request, "night", view, fleet=night.id)
 
 
@@ -54,27 +70,47 @@ def _night_page(request: Request, reader: Reader, night: Night, run: RunState | 
 def latest(
     request: Request,
     reader: Reading,
+    find_run: RunFinder,
     project: str = "",
     dag_id: str = "",
     run_id: str = "",
     task_id: str = "",
     fleet: str = "",
 ) -> Response:
-    """The latest night, or a run's. Where the run's state says otherwise: that state, and its own records."""
+    """A run's night, by default the newest run's. Failing that, the run's state and its own records."""
+    last = None
     if run_id:
-        run = request.app.state.run_state(dag_id, run_id) if dag_id and reader.may_read(dag_id) else None
-        head = night_view.night_of_run(reader, dag_id or None, run_id)
-        filters = Filters(dag_id=dag_id, run_id=run_id, task_id=task_id)
+        run = find_run(dag_id, run_id)
     else:
-        run, head = None, night_view.latest_night(reader, project or None, dag_id or None, fleet or None)
-        filters = Filters(project=project, dag_id=dag_id)
-    if head and (_wants_json(request) or run is None or run.ended_with(head)):
-        return _night_page(request, reader, reader.get(head.id, Night), run)
-    if not _wants_json(request):
-        return _page(request, "no_night", runs_view(reader, filters), run=run, night=head)
+        last = night_view.latest_night(reader, find_run, project or None, dag_id or None, fleet or None)
+        dag_id = dag_id or (last and last.dag_id) or ""
+        run = find_run(dag_id, None)
+        run_id = run.run_id if run else ""
+    own = night_view.night_of_run(reader, dag_id or None, run_id, run) if run_id else last
+    is_current = run is None or bool(own and run.ended_with(own))
+    if last and run and run.made(last):
+        own = last  # of the run's fleets, the one that was asked for
+    if _wants_json(request):
+        return _night_page(request, reader, find_run, _night_as_data(reader, own, last, run, run_id), run)
+    if own and is_current:
+        return _night_page(request, reader, find_run, reader.get(own.id, Night), run)
+    filters = Filters(project=project, dag_id=dag_id, run_id=run_id, task_id=task_id)
+    view = runs_view(reader, filters, run.created_at if run else None)
+    fleets = night_view.fleets(reader, None, _links(request).dag_id, find_run) if last else []
+    return _page(request, "no_night", view, run=run, night=own, last=last, fleets=fleets)
+
+
+def _night_as_data(
+    reader: Reader, own: NightHead | None, last: NightHead | None, run: RunState | None, run_id: str
+) -> Night:
+    """The last night stands in for the newest run's only while that run is under way."""
+    if head := own or (last if run and run.state in ("queued", "running") else None):
+        return reader.get(head.id, Night)
     if reader.problems:
         raise EdgebenchError(reader.problems[0], "let the API server read that store")
-    cause = "this run has no night" if run_id else "there is no night yet"
+    if run and run.state == "failed":
+        raise NotFoundError(f"the run {run_id} failed, and has no night", "see its tasks in Airflow")
+    cause = f"the run {run_id} has no night" if run_id else "there is no night yet"
     raise NotFoundError(cause, "a fleet DAG makes one, and so does a FleetReportOperator")
 
 
@@ -86,10 +122,10 @@ def runs(request: Request, reader: Reading, fleet: str = "") -> Response:
 
 
 @router.get("/records/{record_id}")
-def record(request: Request, reader: Reading, record_id: str) -> Response:
+def record(request: Request, reader: Reading, find_run: RunFinder, record_id: str) -> Response:
     found = reader.get(record_id, Record)
     if isinstance(found, Night):
-        return _night_page(request, reader, found)
+        return _night_page(request, reader, find_run, found)
     view = record_views.record_view(reader, found)
     return _page(request, "record", view, fleet=view.night_id or found.id)
 
@@ -155,7 +191,7 @@ async def _refusal(request: Request, error: HTTPException) -> Response:
 
 def create_app(
     open_reader: Callable[..., Reader],
-    run_state: Callable[[str, str], RunState | None] = lambda dag_id, run_id: None,
+    run_state: FindRun = lambda dag_id, run_id: None,
 ) -> FastAPI:
     """``open_reader`` is a dependency, which refuses a stranger. Every route runs it, used or not."""
     app = FastAPI(openapi_url=None, dependencies=[Depends(_open_reader)])

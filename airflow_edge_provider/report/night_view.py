@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
@@ -17,11 +17,33 @@ from airflow_edge_provider.records import Cell, Night, Record, Value
 from airflow_edge_provider.report.reader import NightHead, NotFoundError, Reader, fleet_of
 from airflow_edge_provider.settings import store_flag
 from airflow_edge_provider.store.history import superseded_by
-from airflow_edge_provider.store.store import folder_name
+from airflow_edge_provider.store.store import folder_name, time_of
 
 STRIP_NIGHTS = 21
 _FLEET_LASTS = timedelta(days=31)  # without a night, while others in its project go on
 _OVERDUE_AFTER = timedelta(hours=36)
+
+
+class RunState(Value):
+    """A DAG run, as Airflow has it now."""
+
+    run_id: str
+    state: str
+    created_at: datetime | None = Field(None, exclude=True)  # None for a run from before Airflow 3.2
+    unfinished_tasks: set[str] = Field(set(), exclude=True)  # in any state but success
+
+    def made(self, night: NightHead) -> bool:
+        """A run's id can be used again once the run is deleted, and the deleted run's records remain."""
+        return night.run_id == self.run_id and not (self.created_at and time_of(night.id) < self.created_at)
+
+    def ended_with(self, night: NightHead) -> bool:
+        """False for a run that was cleared since the night, or that failed although the night passed."""
+        agrees = self.state == "success" or self.state == night.status == "failed"
+        return agrees and night.task_id not in self.unfinished_tasks
+
+
+# Takes a DAG's id and a run's, or None for the DAG's newest run.
+FindRun = Callable[[str, str | None], RunState | None]
 
 
 class Fleet(Value):
@@ -29,18 +51,11 @@ class Fleet(Value):
 
     latest: NightHead
     overdue: bool  # it has missed a night, so that even a pass says nothing of today
+    unreported_run: str | None = None  # the id of its DAG's newest run, if that failed without this report
 
-
-class RunState(Value):
-    """A DAG run, as Airflow has it now."""
-
-    state: str
-    unfinished_tasks: set[str] = Field(set(), exclude=True)  # in any state but success
-
-    def ended_with(self, night: NightHead) -> bool:
-        """False for a run that was cleared since the night, or that failed although the night passed."""
-        agrees = self.state == "success" or self.state == night.status == "failed"
-        return agrees and night.task_id not in self.unfinished_tasks
+    @property
+    def status(self) -> str:
+        return "failed" if self.unreported_run else self.latest.status
 
 
 class NightView(Value):
@@ -49,7 +64,7 @@ class NightView(Value):
     fleets: list[Fleet] = []
     accepted: dict[str, datetime] = {}  # by label: when the file of a red cell was promoted
     superseded_by: str | None = None  # a later report of the same run
-    run: RunState | None = None  # only where the page was asked for by its run
+    run: RunState | None = None  # the run that was asked for, or else the DAG's newest
     problems: list[str] = []
     store_flag: str = Field("", exclude=True)
 
@@ -94,7 +109,18 @@ def _overdue(nights: Sequence[NightHead]) -> bool:
     return datetime.now(UTC) - times[0] > max(_OVERDUE_AFTER, 1.5 * usual)
 
 
-def fleets(reader: Reader, project: str | None = None, dag_id: str | None = None) -> list[Fleet]:
+def _fleet(nights: Sequence[NightHead], find_run: FindRun) -> Fleet:
+    latest = nights[0]
+    run = find_run(latest.dag_id, None) if latest.dag_id else None
+    unreported = run and run.state == "failed" and latest.task_id in run.unfinished_tasks
+    return Fleet(
+        latest=latest, overdue=_overdue(nights), unreported_run=run.run_id if run and unreported else None
+    )
+
+
+def fleets(
+    reader: Reader, project: str | None = None, dag_id: str | None = None, find_run: FindRun = lambda *_: None
+) -> list[Fleet]:
     """The one to look at comes first: a current failure, or else the newest night."""
     by_fleet: dict[tuple[str | None, ...], list[NightHead]] = {}
     for nights in reader.nights_by_project(project):
@@ -107,19 +133,19 @@ def fleets(reader: Reader, project: str | None = None, dag_id: str | None = None
                 by_fleet.setdefault(fleet_of(head), []).append(head)
     for heads in by_fleet.values():  # a fleet that moved has nights in two stores
         heads.sort(key=lambda head: head.run_at, reverse=True)
-    found = [Fleet(latest=heads[0], overdue=_overdue(heads)) for heads in by_fleet.values()]
+    found = [_fleet(heads, find_run) for heads in by_fleet.values()]
     return sorted(
         found,
-        key=lambda fleet: (fleet.latest.status == "failed" and not fleet.overdue, fleet.latest.run_at),
+        key=lambda fleet: (fleet.status == "failed" and not fleet.overdue, fleet.latest.run_at),
         reverse=True,
     )
 
 
 def latest_night(
-    reader: Reader, project: str | None, dag_id: str | None, near_id: str | None
+    reader: Reader, find_run: FindRun, project: str | None, dag_id: str | None, near_id: str | None
 ) -> NightHead | None:
     """Of the fleet that made the record ``near_id``, or else of the one to look at."""
-    heads = [fleet.latest for fleet in fleets(reader, project, dag_id)]
+    heads = [fleet.latest for fleet in fleets(reader, project, dag_id, find_run)]
     if dag_id and not heads:  # a DAG that runs checks
         checks = chain.from_iterable(reader.nights_by_project(project, checks=True))
         return next((head for head in checks if head.dag_id == dag_id), None)
@@ -130,14 +156,14 @@ def latest_night(
     return next(iter(heads), None)
 
 
-def night_of_run(reader: Reader, dag_id: str | None, run_id: str) -> NightHead | None:
+def night_of_run(reader: Reader, dag_id: str | None, run_id: str, run: RunState | None) -> NightHead | None:
     """Where the run has several fleets, one that failed."""
     found: list[NightHead] = []
     for nights in [*reader.nights_by_project(), *reader.nights_by_project(checks=True)]:
         for head in nights:
             if found and head.run_at < found[0].run_at - timedelta(days=1):
                 break
-            if (head.dag_id, head.run_id) == (dag_id, run_id):
+            if (head.dag_id, head.run_id) == (dag_id, run_id) and (run is None or run.made(head)):
                 found.append(head)
     return min(found, key=lambda head: head.status != "failed", default=None)
 
@@ -171,7 +197,7 @@ def night_alone(reader: Reader, night: Night, *, later: bool) -> NightView:
 
 
 def night_view(
-    reader: Reader, night: Night, dag_id: str | None = None, run: RunState | None = None
+    reader: Reader, night: Night, find_run: FindRun, dag_id: str | None = None, run: RunState | None = None
 ) -> NightView:
-    more = {"fleets": fleets(reader, dag_id=dag_id), "run": run, "problems": reader.problems}
+    more = {"fleets": fleets(reader, None, dag_id, find_run), "run": run, "problems": reader.problems}
     return night_alone(reader, night, later=True).model_copy(update=more)

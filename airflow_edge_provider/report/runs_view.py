@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
 from itertools import groupby
 
 from pydantic import SerializeAsAny, field_validator
@@ -13,7 +14,7 @@ from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.records import ID_PATTERN, Record, Value
 from airflow_edge_provider.report.reader import ListedRow, Reader
 from airflow_edge_provider.store.rows import POINT_KEYS
-from airflow_edge_provider.store.store import age_key
+from airflow_edge_provider.store.store import age_key, time_of
 
 PAGE_RECORDS = 50
 
@@ -99,7 +100,7 @@ def _matching(reader: Reader, filters: Filters) -> Iterator[ListedRow]:
             yield row
 
 
-def runs_view(reader: Reader, filters: Filters) -> RunsView:
+def runs_view(reader: Reader, filters: Filters, since: datetime | None = None) -> RunsView:
     before = filters.before
     if before and not ID_PATTERN.fullmatch(before):
         raise InputError(f"{before!r} is not a record's id", "if you copied the link, copy all of it")
@@ -107,6 +108,8 @@ def runs_view(reader: Reader, filters: Filters) -> RunsView:
     page: list[ListedRow] = []
     has_older = False
     for row in _matching(reader, filters):
+        if since and time_of(row["id"]) < since:
+            break
         if before and age_key(row["id"]) >= age_key(before):
             newer.append(row["id"])
         elif has_older := len(page) == PAGE_RECORDS:

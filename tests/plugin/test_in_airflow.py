@@ -42,7 +42,7 @@ DAGS = """
     from airflow.providers.standard.operators.empty import EmptyOperator
     from airflow.sdk import DAG
 
-    for name in ("vision", "speech"):
+    for name in ("vision", "speech", "reused"):
         with DAG(name, schedule=None):
             EmptyOperator(task_id="report")
 
@@ -335,6 +335,20 @@ def test_a_task_that_failed_before_its_job_links_to_its_cause_and_a_run_shows_it
         page.goto(site.url + tab)
         expect(frame.locator("h1")).to_have_text("This run is queued")
         assert "queued" not in site.get("alice", "/", dag_id="by_hand", run_id=run.run_id).text
+
+
+def test_a_dags_tab_has_its_newest_run_even_under_a_deleted_runs_id(site):
+    def heading():
+        return re.search("<h1>(.*)</h1>", site.get("admin", "/", dag_id="reused").text)[1]
+
+    Nights(site.store.for_project("reused"), "reused").add(CELLS[:1], days_ago=1, run_id="used")
+    assert heading().startswith("Passed")
+    for run_id, run_after in (("used", None), ("not_due", "2100-01-01T00:00:00Z")):
+        site.api("POST", "dags/reused/dagRuns", dag_run_id=run_id, logical_date=None, run_after=run_after)
+    site.api("PATCH", "dags/reused/dagRuns/used", state="success")
+    assert heading() == "This run has no night"
+    site.api("PATCH", "dags/reused/dagRuns/used", state="failed")
+    assert heading() == "This run failed"
 
 
 def test_tensorrt_and_phone_cells_show_from_a_fleets_own_s3_store(

@@ -4,6 +4,7 @@ import io
 import re
 import shutil
 import zipfile
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import onnx
@@ -30,6 +31,11 @@ EVENTS = dict(
     zip(CELLS, ("slower", "rejected", "offline", "unverified", "failed", "device_changed"), strict=False)
 )
 LINKS = ServerLinks("")
+
+
+def client_with(store, **runs):
+    """The pages in an Airflow that has one run of each of these DAGs."""
+    return TestClient(create_app(lambda: Reader(store, lambda _: True), lambda dag_id, _: runs.get(dag_id)))
 
 
 def test_every_link_leads_somewhere_and_users_text_stays_text(tmp_path):
@@ -102,15 +108,62 @@ def test_a_runs_tab_shows_its_own_night_or_says_there_is_none(store, client):
 def test_a_runs_tab_has_the_runs_state_and_only_its_records(store, state, unfinished, event, heading):
     other = Nights(store).add(CELLS[:1], days_ago=1)
     night = Nights(store).add(CELLS[:1], {CELLS[0]: event})
-    run = RunState(state=state, unfinished_tasks=unfinished)
-    client = TestClient(create_app(lambda: Reader(store, lambda dag_id: True), lambda dag_id, run_id: run))
+    client = client_with(store, fleet=RunState(run_id=night.run_id, state=state, unfinished_tasks=unfinished))
     query = {"dag_id": "fleet", "run_id": night.run_id}
+    for address in ("/", "/?dag_id=fleet"):
+        assert f"<h1>{heading}" in client.get(address).text
     page = Page(client.get("/", params=query)).html
     assert f"<h1>{heading}" in page
     assert (night.cells[0].profile_id in page) == heading.startswith("This run")
     assert other.cells[0].profile_id not in page
     view = client.get("/", params=query | {"format": "json"}).json()
-    assert (view["night"]["id"], view["run"]) == (night.id, {"state": state})
+    assert (view["night"]["id"], view["run"]) == (night.id, {"run_id": night.run_id, "state": state})
+
+
+@pytest.mark.parametrize(("event", "run_id"), [(None, "later"), (None, "used"), ("slower", "used")])
+@pytest.mark.parametrize(
+    ("state", "heading"),
+    [("failed", "This run failed"), ("running", "This run is running"), ("success", "This run has no night")],
+)
+def test_no_other_runs_night_stands_in_for_the_newest_runs(store, event, run_id, state, heading):
+    old = Nights(store).add(CELLS[:1], {CELLS[0]: event}, days_ago=1, run_id="used")
+    created_at = datetime.now(UTC) - timedelta(hours=1)
+    client = client_with(store, fleet=RunState(run_id=run_id, state=state, created_at=created_at))
+    for address in (f"/?dag_id=fleet&run_id={run_id}", "/?dag_id=fleet", "/"):
+        page = Page(client.get(address))
+        assert f"<h1>{heading}" in page.html and old.cells[0].profile_id not in page.html
+    assert page.link("The last night") == f"/records/{old.id}"
+    assert client.get("/?format=json").status_code == (200 if state == "running" else 404)
+
+
+def test_a_run_with_a_deleted_runs_id_shows_its_own_night(store):
+    red = Nights(store).add(CELLS[:1], {CELLS[0]: "slower"}, days_ago=0.5, run_id="used")
+    store.put(red.model_copy(update={"run_after": red.created_at}))
+    shutil.rmtree(Path(store.location, store.key, "index"), ignore_errors=True)
+    Nights(store).add(CELLS[:1], run_id="used")
+    created_at = datetime.now(UTC) - timedelta(hours=1)
+    client = client_with(store, fleet=RunState(run_id="used", state="success", created_at=created_at))
+    for address in ("/?dag_id=fleet&run_id=used", "/?dag_id=fleet", "/"):
+        assert "<h1>Passed" in client.get(address).text
+
+
+def test_a_fleet_whose_newest_run_failed_without_a_report_counts_as_failing(store):
+    stale = Nights(store, "broken").add(CELLS[:1], days_ago=1)
+    sound = Nights(store, "sound").add(CELLS[:1])
+    client = client_with(store, broken=RunState(run_id="later", state="failed", unfinished_tasks={"report"}))
+    first = Page(client.get("/"))
+    assert "<h1>This run failed" in first.html and f"/records/{sound.id}" in first.links()
+    assert f"/?fleet={stale.id}" in Page(client.get(f"/records/{sound.id}")).links()
+    newest = Page(client.get(f"/records/{stale.id}")).link("The newest run")
+    assert "<h1>This run failed" in client.get(newest).text
+
+
+def test_a_green_fleet_keeps_its_night_when_another_in_its_dag_fails_the_run(store):
+    green = Nights(store, report="a.report").add(CELLS[:1], run_id="both")
+    Nights(store, report="b.report").add(CELLS[:1], {CELLS[0]: "slower"}, run_id="both")
+    client = client_with(store, fleet=RunState(run_id="both", state="failed", unfinished_tasks={"b.gate"}))
+    assert "<h1>1 of 1 cell failed" in client.get("/").text
+    assert "<h1>Passed" in client.get(f"/?fleet={green.id}").text
 
 
 def test_a_task_without_a_record_never_shows_another_tasks_failure(store, client):
