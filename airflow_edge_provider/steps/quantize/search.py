@@ -22,8 +22,8 @@ from airflow_edge_provider.steps.quantize.trials import Backend, Bench, Trial
 log = logging.getLogger(__name__)
 
 _SAME_SPEED = 1.03  # closer than this, timing cannot tell two candidates apart, and accuracy decides
-# The share of the noise that another setting must get under. 8-bit weights overflow on some devices.
-_WORTH_IT = {"tune_dense": 0.8, "calibration_method": 0.95, "reduce_range": 0.7}
+# The share of the noise that another setting must get under.
+_WORTH_IT = {"tune_dense": 0.8, "calibration_method": 0.95}
 _TRIALS_FOR_LAYERS = 6  # other settings are tried only while this many trials would still fit
 _PROBE_SHARE, _MAX_PROBE_BATCHES = 0.15, 16  # of the time left, for ranking layers
 _MAX_HALVINGS = 3
@@ -128,8 +128,6 @@ class Search:
         """Settings cost little speed, so they come before layers. One is kept where it clearly helps."""
         for name, value in settings.items():
             if name == "calibration_method" and best.recipe.kind == "dynamic":
-                continue
-            if name == "reduce_range" and best.accuracy.passed:
                 continue
             if not self._has_time(_TRIALS_FOR_LAYERS):
                 break

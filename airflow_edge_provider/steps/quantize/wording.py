@@ -67,4 +67,6 @@ def rejection(
     if details["worst_layers"]:
         cause += f". {name_worst(details)}"
     more = "the search ran out of time: raise time_budget_s" if details["out_of_time"] else "keep FP32"
+    if any(tried["reduce_range"] for tried in details["tried"]):
+        more += ", turn off reduce_range if no device is x86 without VNNI"
     return RejectedError(cause, f"{more}, give more typical calibration data, {lower}")

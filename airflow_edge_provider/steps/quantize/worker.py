@@ -39,7 +39,8 @@ def build(
     search = Search(quantizer, bench, backend, probe, started + step.time_budget_s)
     best = search.fastest(recipe, _other_settings(step, quantizer)) if any_kind else search.smallest(recipe)
     if any_kind and not best and not step.activations and layers(quantizer.model, "static"):
-        best = search.smallest(step.model_copy(update={"activations": "int16"}).first_recipe())
+        wide = step.model_copy(update={"activations": "int16", "reduce_range": recipe.reduce_range})
+        best = search.smallest(wide.first_recipe())
     if not (best := best or search.closest()):
         raise search.errors[0][1]
     timing: Details = {"worker_speedup": best.speedup, "search_s": round(time.monotonic() - started, 2)}
@@ -47,8 +48,11 @@ def build(
 
 
 def _other_settings(step: QuantizeOptions, quantizer: Quantizer) -> dict[str, object]:
-    """Second choices for the options that the user left open, in the order to try them."""
-    settings = {"tune_dense": True, "calibration_method": "mse", "reduce_range": False}
+    """Second choices for the options that the user left open, in the order to try them.
+
+    8-bit weights are not among them: the file may go to any device, and they overflow on some.
+    """
+    settings = {"tune_dense": True, "calibration_method": "mse"}
     if not (step.calibration and "dynamic" in suitable_kinds(quantizer)):
         del settings["tune_dense"]
     return {name: value for name, value in settings.items() if getattr(step, name) is None}

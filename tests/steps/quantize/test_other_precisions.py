@@ -44,7 +44,7 @@ def test_int16_is_an_option_and_the_last_step_of_the_search(quantize, tmp_path):
         quantize(model, activations="int8", **options)
     searched, asked = (
         quantize(model, **options),
-        quantize(model, activations="int16", recipe="static", **options),
+        quantize(model, activations="int16", recipe="static", reduce_range=True, **options),
     )
     assert searched.sha256 == asked.sha256
     assert onnx.TensorProto.UINT16 in {tensor.data_type for tensor in onnx.load(asked.uri).graph.initializer}

@@ -139,3 +139,14 @@ def test_a_narrow_pass_tries_other_ranges_but_keeps_the_weights_that_run_anywher
 
     assert tried(0.5) == [("minmax", True)]
     assert tried(0.9) == [("minmax", True), ("mse", True)]
+
+
+def test_8_bit_weights_are_tried_only_when_asked(search, tmp_path):
+    model = chain(tmp_path / "m.onnx", fragile=[2])
+    tried = search(model).details["tried"]
+    assert not tried[0]["passed"] and {each["reduce_range"] for each in tried} == {True}
+    with pytest.raises(RejectedError, match="turn off reduce_range if no device is x86 without VNNI"):
+        search(model, max_relative_error=1e-6)
+    # The limits are wide, since this worker may be one that overflows.
+    asked = search(model, reduce_range=False, max_relative_error=9, min_cosine=0, min_agreement=0)
+    assert {each["reduce_range"] for each in asked.details["tried"]} == {False}
