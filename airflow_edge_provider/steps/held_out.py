@@ -1,19 +1,77 @@
-"""Holding out calibration samples for the accuracy check, where there is no validation data.
+"""Which samples calibrate a build, and which check it. One that does both leaves the build unverified.
 
-The chosen samples are part of a build's cache key, so neither rule can change without a rebuild.
+The chosen samples are part of a build's cache key, so the rule cannot change without a rebuild.
 """
 
 from __future__ import annotations
 
+import hashlib
 import math
-import random
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
+
+from airflow_edge_provider.errors import InputError
 
 if TYPE_CHECKING:
     from airflow_edge_provider.data.dataset import Dataset
+    from airflow_edge_provider.records import Accuracy
 
-_FEWEST, _MOST = 8, 256  # the indices go into a record, which travels through XCom
+_MOST_RECORDED = 256  # the indices go into a record, which travels through XCom
+_FEW_SAMPLES = 30
+
+
+@dataclass(frozen=True)
+class Split:
+    calibration: Dataset
+    validation: Dataset
+    verified: bool
+    warnings: list[str]
+    held_out: list[int] | None = None  # calibration samples that check, where no validation is given
+    unseen: list[int] | None = None  # validation samples that check, where the others calibrate
+
+    @property
+    def sha256(self) -> str:
+        return f"{self.calibration.sha256}:{self.validation.sha256}"
+
+
+def keep_apart(calibration: Dataset, validation: Dataset | None) -> Split:
+    """A sample that is in both stays in one. Without validation, half of the calibration data checks."""
+    ours = _fingerprints(calibration, finite=True)
+    warnings = []
+    if validation:
+        theirs = _fingerprints(validation, finite=False)
+        shared = set(ours) & set(theirs)
+        if not shared:
+            return Split(calibration, validation, True, [])
+        own_calibration, own_validation = (
+            [index for index, sample in enumerate(side) if sample not in shared] for side in (ours, theirs)
+        )
+        notice = f"{len(shared)} samples are in both the calibration and the validation data"
+        if len(own_calibration) >= max(len(own_validation), 1) or 2 * len(own_calibration) >= len(ours):
+            warning = f"{notice}; they were used only to validate"
+            return Split(calibration.subset(own_calibration), validation, True, [warning])
+        if own_validation:
+            warning = f"{notice}; they were used only to calibrate"
+            checking = validation.subset(own_validation)
+            return Split(calibration, checking, True, [warning], unseen=own_validation)
+        calibration, ours = validation, theirs
+        warnings.append(f"{notice}; half were used for each")
+    if len(set(ours)) < 2:
+        warning = f"unverified: {calibration.name} has one distinct sample, which both calibrated and checked"
+        return Split(calibration, calibration, False, [warning])
+    chosen = half(ours)
+    halves = calibration.subset(sorted(set(range(len(ours))) - set(chosen))), calibration.subset(chosen)
+    if validation:
+        return Split(*halves, True, warnings, unseen=chosen)
+    return Split(*halves, True, warnings, held_out=chosen[:: math.ceil(len(chosen) / _MOST_RECORDED)])
+
+
+def few_samples(accuracy: Accuracy) -> list[str]:
+    """The warning for a calibrated build whose check was small."""
+    if accuracy.verified and accuracy.samples < _FEW_SAMPLES:
+        return [f"the gate saw only {accuracy.samples} samples; give more validation data"]
+    return []
 
 
 def half(fingerprints: Sequence[bytes]) -> list[int]:
@@ -25,13 +83,21 @@ def half(fingerprints: Sequence[bytes]) -> list[int]:
     return [index for index, sample in enumerate(fingerprints) if sample in held]
 
 
-def quarter(samples: int) -> list[int]:
-    """Empty where a quarter would be too few to judge by."""
-    count = min(samples // 4, _MOST)
-    return sorted(random.Random(0).sample(range(samples), count)) if count >= _FEWEST else []
+def _fingerprints(data: Dataset, *, finite: bool) -> list[bytes]:
+    import numpy as np
 
-
-def hold_out(data: Dataset, chosen: list[int]) -> tuple[Dataset, Dataset, list[int]]:
-    """The samples that calibrate, the chosen ones that check, and the value of ``details["held_out"]``."""
-    kept = sorted(set(range(len(data))) - set(chosen))
-    return data.subset(kept), data.subset(chosen), chosen[:: math.ceil(len(chosen) / _MOST)]
+    found = []
+    for index in range(len(data)):
+        digest = hashlib.sha256()
+        for name, array in data.subset([index]).batches()[0].items():
+            if finite and array.dtype.kind == "f" and not np.isfinite(array).all():
+                raise InputError(
+                    f"sample {index} of {data.name} holds NaN or infinity in {name!r}, "
+                    "which would make the scales infinite",
+                    "remove or repair that sample (the first is sample 0)",
+                )
+            digest.update(repr(array.tolist()).encode() if array.dtype == object else array.tobytes())
+        # Two files may pad the same sentence to different lengths.
+        text = data.samples[index].text if data.samples else None
+        found.append(text.encode() if text else digest.digest())
+    return found

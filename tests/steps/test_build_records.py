@@ -53,8 +53,6 @@ def test_recorded_options_leave_out_secrets_and_options_that_are_unset():
 
 
 def test_the_held_out_samples_stay_those_that_cache_keys_were_made_from():
-    assert held_out.quarter(40) == [2, 11, 16, 19, 24, 25, 26, 30, 31, 32]
-    assert held_out.quarter(31) == [] and len(held_out.quarter(5000)) == 256
     assert held_out.half([b"a", b"b", b"c", b"a", b"d", b"c"]) == [1, 2, 5]
 
 

@@ -39,7 +39,7 @@ from airflow_edge_provider.steps.quantize.wording import rejection, warnings_for
 
 if TYPE_CHECKING:
     from airflow_edge_provider.analysis.accuracy import Check
-    from airflow_edge_provider.steps.quantize.data import QuantizeData
+    from airflow_edge_provider.steps.held_out import Split
 
 log = logging.getLogger(__name__)
 
@@ -187,7 +187,7 @@ class _Build:
         return self._record(key, outcome.folder / MODEL, accuracy, details, notes.device)
 
     @cached_property
-    def _data(self) -> QuantizeData:
+    def _data(self) -> Split:
         from airflow_edge_provider.steps.quantize.data import load_data
 
         return load_data(self.work, self.step, self.source)

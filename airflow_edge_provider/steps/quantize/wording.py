@@ -7,10 +7,10 @@ from airflow_edge_provider.analysis.gate import describe_accuracy
 from airflow_edge_provider.errors import RejectedError
 from airflow_edge_provider.records import Accuracy, Artifact, Details
 from airflow_edge_provider.steps.check_options import remedy_in_source
+from airflow_edge_provider.steps.held_out import few_samples
 from airflow_edge_provider.steps.quantize.options import QuantizeOptions
 
 OUT_OF_TIME = "the search ran out of time; a larger time_budget_s may find a better model"
-_FEW_SAMPLES = 30
 _NAMED_LAYERS = 5
 
 
@@ -25,8 +25,7 @@ def warnings_for(
     found, recipe = list(accuracy.warnings), Recipe.from_dict(details["recipe"])
     if accuracy.verified and random_calibration:
         found.append("calibrated on random data; give calibration for a more accurate model")
-    if accuracy.verified and accuracy.samples < _FEW_SAMPLES:
-        found.append(f"the gate saw only {accuracy.samples} samples; give more validation data")
+    found += few_samples(accuracy)
     if (speedup := details.get("worker_speedup")) and speedup < 1:
         found.append(
             f"on the worker this {recipe.precision} model runs at {speedup:.2f} times the speed of FP32"

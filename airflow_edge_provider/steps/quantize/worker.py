@@ -12,14 +12,14 @@ from airflow_edge_provider.agent.drivers.onnxruntime.quantize.build import Quant
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.graph import layers
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.run import run_model
 from airflow_edge_provider.records import Details
-from airflow_edge_provider.steps.quantize.data import QuantizeData
+from airflow_edge_provider.steps.held_out import Split
 from airflow_edge_provider.steps.quantize.options import QuantizeOptions
 from airflow_edge_provider.steps.quantize.search import Search, suitable_kinds
 from airflow_edge_provider.steps.quantize.trials import Backend, Bench, Trial
 
 
 def build(
-    step: QuantizeOptions, source: Path, data: QuantizeData, scratch: Path, custom_ops: Sequence[Path]
+    step: QuantizeOptions, source: Path, data: Split, scratch: Path, custom_ops: Sequence[Path]
 ) -> tuple[Trial, Details]:
     """The best candidate, which may have failed the gate, and what the record says of the search."""
     started = time.monotonic()

@@ -42,11 +42,12 @@ _CHOOSING = {
 class EngineCheck(InvokeStep):
     """A check on some of the data's samples; by default on all."""
 
-    samples: list[int] = []  # of the calibration data
+    samples: list[int] = []
+    on_calibration: bool = False
 
     @property
     def data_use(self) -> Use:
-        return "calibration" if self.samples else "validation"
+        return "calibration" if self.on_calibration else "validation"
 
     def dataset(self, work: Workspace, artifact: Artifact) -> Dataset:
         data = super().dataset(work, artifact)

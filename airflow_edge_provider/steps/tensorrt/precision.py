@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from airflow_edge_provider.engine.locks import worker_lock
 from airflow_edge_provider.engine.workspace import Workspace, cache_key
@@ -14,6 +15,9 @@ from airflow_edge_provider.runtimes.tensorrt.commands import strongly_typed
 from airflow_edge_provider.runtimes.tensorrt.installs import CURRENT_PARSER, Target, Version
 from airflow_edge_provider.steps.quantize.step import QuantizeStep, quantize_on_worker
 from airflow_edge_provider.steps.tensorrt.options import TensorrtOptions
+
+if TYPE_CHECKING:
+    from airflow_edge_provider.data.dataset import Dataset
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +33,8 @@ class Prepared:
     converter: str | None = None  # what turns the graph into FP16, where a flag cannot
     warnings: list[str] = field(default_factory=list)
     held_out: list[int] | None = None  # samples of the calibration data that did not shape the scales
+    unseen: list[int] | None = None  # those of the validation data, where some did
+    checkable: bool = True  # False where the only sample shaped them
     rewrites: list[str] = field(default_factory=list)  # of the graph, for an old parser
 
 
@@ -110,6 +116,8 @@ def _in_precision(work: Workspace, step: TensorrtOptions, source: Artifact, vers
         if step.calibration:
             log.info("calibration only checks the engine: calibration_cache holds the scales")
         return _from_cache(work, step.calibration_cache, source, version)
+    from airflow_edge_provider.steps.quantize.data import load_data
+
     quantize = QuantizeStep.of(
         model=source,
         recipe="tensorrt",
@@ -118,13 +126,16 @@ def _in_precision(work: Workspace, step: TensorrtOptions, source: Artifact, vers
         **step.gate,
         **step.data_options(),
     )
+    data = load_data(work, quantize, source)
+    prepared = Prepared(source, held_out=data.held_out, unseen=data.unseen, checkable=data.verified)
     if needs_cache:
-        return _calibrated(work, quantize, source, version)
+        cache = _calibrated(work, data.calibration, source, version)
+        return replace(prepared, cache=cache, warnings=data.warnings)
     quantized = quantize_on_worker(work, source, quantize)
     warnings = list(quantized.warnings)
     if unreadable:
         warnings.append(f"TensorRT {version[0]} reads no calibration cache: the scales come from calibration")
-    return Prepared(quantized, warnings=warnings, held_out=quantized.details.get("held_out"))
+    return replace(prepared, model=quantized, warnings=warnings)
 
 
 def graph_file(work: Workspace, prepared: Prepared, version: Version) -> Blob:
@@ -163,12 +174,9 @@ def _from_cache(work: Workspace, location: str, source: Artifact, version: Versi
     return Prepared(source, _cache_file(work, cache.scales, version), warnings=warnings)
 
 
-def _calibrated(work: Workspace, quantize: QuantizeStep, source: Artifact, version: Version) -> Prepared:
+def _calibrated(work: Workspace, samples: Dataset, source: Artifact, version: Version) -> Blob:
     from airflow_edge_provider.runtimes.tensorrt.graphs import activation_scales
-    from airflow_edge_provider.steps.quantize.data import load_data
 
-    data = load_data(work, quantize, source)
-    samples = data.calibration
     key = cache_key("tensorrt scales", 1, source.sha256, samples.sha256)
     scales = work.recall(key)
     if scales is None:
@@ -176,9 +184,7 @@ def _calibrated(work: Workspace, quantize: QuantizeStep, source: Artifact, versi
         with worker_lock():
             scales = activation_scales(work.path(source.files["model"]), samples.batches(1))
         work.remember(key, scales)
-    return Prepared(
-        source, _cache_file(work, scales, version), warnings=data.warnings, held_out=data.held_out
-    )
+    return _cache_file(work, scales, version)
 
 
 def _cache_file(work: Workspace, scales: dict[str, float], version: Version) -> Blob:

@@ -62,6 +62,15 @@ class _EngineFields(Value):
     details: Annotated[Details, AS_WRITTEN]
 
 
+class _CheckData(Value):
+    """What the engine is checked on. Random values have no hash."""
+
+    sha256: str | None = None
+    shapes: Shapes = {}  # of the first batch
+    samples: list[int] = []  # where not all of them check
+    warnings: list[str] = []
+
+
 class _Build(Value):
     """What ``read`` needs to know of a planned build."""
 
@@ -69,27 +78,16 @@ class _Build(Value):
     checked_key: str | None  # of the engine with its accuracy
     source: Artifact
     reference: Artifact
-    check_shapes: Shapes  # of the first batch that the check runs
+    data: _CheckData
     facts: ModelFacts
     plugins: list[Blob]
     fields: _EngineFields
-    check_samples: list[int] = []  # of the calibration data, where the check runs on that
-    check_warnings: list[str] = []
 
 
 class _Notes(Value):
     build: _Build
     engine: str | None = None  # its record's id, in the second job, which checks it
     check: SavedNotes = {}
-
-
-class _CheckData(Value):
-    """What the engine is checked on. Random values have no hash."""
-
-    sha256: str | None = None
-    shapes: Shapes = {}
-    samples: list[int] = []
-    warnings: list[str] = []
 
 
 class TensorrtStep(TensorrtOptions, Step):
@@ -122,13 +120,18 @@ class TensorrtStep(TensorrtOptions, Step):
         hints = hints_for(source, self.batch_axes)
         # Unusable validation data is refused now, not after an hour's build.
         data = None
+        usual = {name: span.opt for name, span in ranges.items()}  # for images, text and random values
         if self.validation:
-            usual = {name: span.opt for name, span in ranges.items()}  # for images and text
             samples = load_dataset(
                 work, self.validation, inputs, options=self, use="validation", shapes=usual, hints=hints
             )
             data = _CheckData(sha256=samples.sha256, shapes=first_shapes(samples, ranges, hints.axes))
         prepared = prepare(work, self, source, install.target)
+        if not prepared.checkable:
+            data = _CheckData(shapes=usual)
+        elif data and prepared.unseen:
+            shapes = first_shapes(samples.subset(prepared.unseen), ranges, hints.axes)
+            data = _CheckData(sha256=data.sha256, shapes=shapes, samples=prepared.unseen)
         data = data or self._other_data(work, inputs, ranges, hints, source, prepared)
         given = [*([prepared.cache] if prepared.cache else []), *plugins]
         conversion = prepared.rewrites or prepared.converter
@@ -147,9 +150,7 @@ class TensorrtStep(TensorrtOptions, Step):
             key=key,
             checked_key=None if self.runs_user_code else cache_key(key, check),
             source=source,
-            check_shapes=data.shapes,
-            check_samples=data.samples,
-            check_warnings=data.warnings,
+            data=data,
             reference=reference,
             facts=ModelFacts(
                 precision=self.precision,
@@ -197,7 +198,7 @@ class TensorrtStep(TensorrtOptions, Step):
             raise rejection
         accuracy = invocation.accuracy
         assert accuracy
-        warnings = [*engine.warnings, *build.check_warnings, *invocation.warnings]
+        warnings = [*engine.warnings, *build.data.warnings, *invocation.warnings]
         if not accuracy.passed:
             warnings.append(judge_random(work, engine, build.reference, accuracy))
         update = {"warnings": warnings, "details": {**engine.details, "checked_by": invocation.id}}
@@ -321,13 +322,14 @@ class TensorrtStep(TensorrtOptions, Step):
         return work.keep(_with_accuracy(unchecked, None))
 
     def _invoke(self, build: _Build, engine: Artifact) -> EngineCheck:
-        inputs = self.validation or (self.calibration if build.check_samples else None)
+        inputs = (self.validation or self.calibration) if build.data.sha256 else None
         return EngineCheck.of(
             model=engine,
             reference=build.reference,
             inputs=inputs,
-            samples=build.check_samples,
-            shapes=build.check_shapes,
+            samples=build.data.samples,
+            on_calibration=bool(inputs and not self.validation),
+            shapes=build.data.shapes,
             **self.data_options(),
             # On noise the top class is a coin toss, but a wrong engine still shows in the values.
             **self.gate | ({} if inputs else {"min_agreement": 0, "metric": None}),

@@ -19,7 +19,7 @@ from airflow_edge_provider.runtimes import catalog
 from airflow_edge_provider.runtimes.base import load_runtime
 from airflow_edge_provider.steps.artifacts import add_artifact, cached_artifact, remember_artifact, resolve
 from airflow_edge_provider.steps.datasets import describe_data, load_dataset
-from airflow_edge_provider.steps.held_out import hold_out, quarter
+from airflow_edge_provider.steps.held_out import few_samples, keep_apart
 from airflow_edge_provider.steps.tflite.options import ConversionOptions
 
 if TYPE_CHECKING:
@@ -62,18 +62,10 @@ class Conversion:
                 work, options.calibration, specs, options=options, use="calibration", hints=hints
             )
             warnings += calibration.warnings
-            if options.validation:
-                from airflow_edge_provider.steps.quantize.data import keep_apart
-
-                apart = keep_apart(calibration, checked_on)
-                calibration, checked_on, verified = apart.calibration, apart.validation, apart.verified
-                warnings += apart.warnings
-            elif chosen := quarter(len(calibration)):
-                calibration, checked_on, held_out = hold_out(calibration, chosen)
-            else:
-                warnings += [
-                    "accuracy was checked on the calibration data; give validation for a fair figure"
-                ]
+            split = keep_apart(calibration, checked_on if options.validation else None)
+            calibration, checked_on, verified = split.calibration, split.validation, split.verified
+            held_out = split.held_out or []
+            warnings += split.warnings
         return cls(work, options, source, hints, specs, checked_on, calibration, held_out, verified, warnings)
 
     def key(self, tools: object) -> str:
@@ -152,6 +144,7 @@ class Conversion:
         details["data"] = describe_data(calibration=self.calibration, validation=self.checked_on)
         if self.held_out:
             details["held_out"] = self.held_out
+        few = few_samples(accuracy) if self.calibration else []
         artifact = add_artifact(
             self.work,
             self.work.add_file(path, catalog.formats()["tflite"].file_name),
@@ -168,7 +161,7 @@ class Conversion:
             build=self.options.build(),
             details=details | {"batch_axes": self.hints.axes},
             files=files,
-            warnings=list(dict.fromkeys([*warnings, *self.warnings, *accuracy.warnings])),
+            warnings=list(dict.fromkeys([*warnings, *self.warnings, *accuracy.warnings, *few])),
         )
         if self.options.runs_user_code or details.get("out_of_time"):
             return artifact

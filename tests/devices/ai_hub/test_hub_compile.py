@@ -47,12 +47,31 @@ def test_int8_is_calibrated_without_the_samples_that_check_it_and_keeps_float_ed
         [feed["edgebench_in0"] for feed in hub.feeds(quantize.message.calibration_dataset)]
     )
     np.testing.assert_array_equal(uploaded, np.delete(np.load(images)["image"], made.details["held_out"], 0))
-    assert (made.precision, made.verified, made.accuracy.samples) == ("int8", True, 8)
+    assert (made.precision, made.verified, made.accuracy.samples) == ("int8", True, 16)
     assert made.details["mapping"]["dtypes"] == {"image": "int8", "logits": "int8"}
     # AI Hub returns such outputs as floats, and LiteRT as integers.
     for device in (hosted(), "local"):
         checked = run_step(InvokeStep.of(model=made.id, inputs=images, reference=cnn), device)
         assert checked.accuracy.passed and checked.accuracy.cosine > 0.999
+
+
+@pytest.mark.parametrize(
+    ("rows", "checked", "verified"), [([0, 1, 2, 3] * 2, 4, True), ([0] * 40, 40, False)]
+)
+def test_a_sample_that_calibrated_verifies_nothing(
+    rows, checked, verified, hub, hosted, run_step, cnn, images, tmp_path
+):
+    samples = np.load(images)["image"][rows]
+    np.savez(tmp_path / "few.npz", image=samples)
+    step = AiHubCompileStep.of(model=cnn, precision="int8", calibration=tmp_path / "few.npz")
+    made = run_step(step, hosted())
+    assert (made.verified, made.accuracy.samples) == (verified, checked)
+    calibrated = {
+        feed["edgebench_in0"].tobytes() for feed in hub.feeds(hub.jobs[0].message.calibration_dataset)
+    }
+    held_out = {samples[index].tobytes() for index in made.details.get("held_out", [])}
+    assert bool(held_out) == verified and not held_out & calibrated
+    assert ("only 4 samples" if verified else "one distinct sample") in " ".join(made.warnings)
 
 
 def test_the_file_has_the_names_and_order_of_the_onnx_model(hub, hosted, run_step, tmp_path):

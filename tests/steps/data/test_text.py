@@ -13,7 +13,7 @@ from airflow_edge_provider.data.tables import read_rows, read_texts
 from airflow_edge_provider.data.text_files import read_text
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.steps.data import request
-from airflow_edge_provider.steps.quantize.data import keep_apart
+from airflow_edge_provider.steps.held_out import keep_apart
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 INPUTS = {name: ("int64", ["batch", "tokens"]) for name in ("input_ids", "attention_mask", "token_type_ids")}

@@ -1,5 +1,6 @@
 """Every engine is compared with ONNX Runtime, and only real data makes it verified."""
 
+import numpy as np
 import pytest
 from onnx import TensorProto
 from onnx.helper import make_node
@@ -51,3 +52,12 @@ def test_layers_and_throughput_that_cannot_be_read_cost_neither_the_engine_nor_i
     profile = jetson.profile(jetson.compile(), streams=2, runs=20)
     assert profile.latency_ms.median == pytest.approx(1.35, rel=0.01) and profile.slowest_layers
     assert profile.details["throughput_qps"] is None and "no throughput" in str(profile.warnings)
+
+
+@pytest.mark.parametrize("place", [{}, {"dla_core": 0}])
+def test_samples_that_set_the_scales_do_not_verify_the_engine(jetson, place):
+    images = np.load(jetson.data)["image"]
+    np.savez(one := jetson.folder / "one.npz", image=images[:1])
+    assert not jetson.compile(precision="int8", calibration=one, **place).verified
+    engine = jetson.compile(precision="int8", calibration=jetson.data, validation=jetson.data, **place)
+    assert (engine.verified, engine.accuracy.samples) == (True, len(images) // 2)

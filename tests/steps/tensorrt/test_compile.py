@@ -23,10 +23,10 @@ def test_the_same_arguments_build_fp16_and_int8_on_every_version(jetson, version
     half, int8 = jetson.compile(**options), jetson.compile(precision="int8", **options)
     assert (built_precision(half), built_precision(int8)) == ("fp16", "int8")
     assert 0 < half.accuracy.max_diff < int8.accuracy.max_diff
-    assert int8.verified and int8.accuracy.passed and int8.accuracy.samples == 16
+    assert int8.verified and int8.accuracy.passed and int8.accuracy.samples == 8  # the others calibrated
     assert half.details["built_for"]["version"] == version
     assert [spec.dtype for spec in (*half.input_specs, *half.output_specs)] == ["float32", "float32"]
-    assert len(jetson.trtexec.calls("--loadInputs")) == 4  # two engines, two batches of eight
+    assert len(jetson.trtexec.calls("--loadInputs")) == 3  # batches of eight: two for FP16, one for INT8
 
 
 def test_fp16_on_11_converts_a_model_with_external_weights(jetson):

@@ -16,6 +16,8 @@ from airflow_edge_provider.steps.tflite.step import TfliteStep
 from tests.support import models, shapes
 from tests.support.quantize_models import normal, with_one_head
 
+FEW_SAMPLES = "the gate saw only 16 samples; give more validation data"
+
 
 def in_litert(artifact, feed):
     """Through the file's own signature, as an app would run it."""
@@ -86,7 +88,8 @@ def test_mobilenet_v2_runs_in_litert_and_matches_onnx_runtime(precision, share, 
     path, data = mobilenet
     step = TfliteStep.of(model=path, precision=precision, calibration=data, min_agreement=0.7)
     artifact = run_step(step)
-    assert artifact.accuracy.passed and artifact.accuracy.verified and artifact.warnings == []
+    assert artifact.accuracy.passed and artifact.accuracy.verified
+    assert artifact.warnings == ([FEW_SAMPLES] if precision == "int8" else [])
     assert artifact.size_bytes < share * path.stat().st_size
     assert artifact.accuracy.samples == len(artifact.details.get("held_out", range(32)))
     feed = {"image": np.load(data)["image"][:1]}
@@ -152,7 +155,7 @@ def test_a_padded_max_pool_as_in_resnet_is_fully_int8(images, tmp_path, run_step
     ends = [models.tensor("image", [1, 3, 16, 16])], [models.tensor("y", [1, 8, 8, 8])]
     path = models.save(tmp_path / "stem.onnx", nodes, *ends, weights)
     artifact = run_step(TfliteStep.of(model=path, precision="int8", calibration=images))
-    assert (artifact.details["recipe"], artifact.warnings) == ("full", [])
+    assert (artifact.details["recipe"], artifact.warnings) == ("full", [FEW_SAMPLES])
     assert "PADV2" in [each["op_name"] for each in Interpreter(artifact.uri)._get_ops_details()]
 
 
@@ -201,7 +204,8 @@ def test_a_loud_channel_is_balanced_and_full_int8_passes_at_a_batch_of_two(tmp_p
         stored[name].CopyFrom(numpy_helper.from_array(numpy_helper.to_array(stored[name]) * factors, name))
     onnx.save(model, tmp_path / "m.onnx")
     data = models.images(tmp_path / "images.npz", samples=64)
-    artifact = run_step(TfliteStep.of(model=tmp_path / "m.onnx", precision="int8", calibration=data))
+    options = {"calibration": data, "validation": models.images(tmp_path / "more.npz", seed=2)}
+    artifact = run_step(TfliteStep.of(model=tmp_path / "m.onnx", precision="int8", **options))
     assert (artifact.details["recipe"], artifact.details["int8_layers"]) == ("full", 3)
 
 
