@@ -272,3 +272,16 @@ def test_the_pages_commands_keep_every_model_and_one_never_replaces_another(stor
     with pytest.raises(InputError, match="is of another model: 'resnet50'"):
         get(store, tmp_path / folder, model=last, force=True)
     assert contents(tmp_path / folder) == before
+
+
+def test_outside_nights_a_file_of_another_name_is_a_new_version_only_with_the_same_inputs(
+    store, tmp_path, cnn
+):
+    first, second = (
+        artifact_of(store, classifier(tmp_path / f"v{number}.onnx", number)) for number in (1, 2)
+    )
+    report(store, first, {"profile_id": run_step(ProfileStep.of(model=first, **QUICK), store).id})
+    assert get(store, tmp_path / "out", model=first.id)["devices"][0]["cells"] == ["net/board/fp32"]
+    assert get(store, tmp_path / "out", model=second.id)["model"] == "v2"
+    with pytest.raises(InputError, match="is of another model"):
+        get(store, tmp_path / "out", model=artifact_of(store, cnn).id)

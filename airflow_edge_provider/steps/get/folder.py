@@ -28,15 +28,16 @@ class _Listing(NamedTuple):
     hashes: dict[str, str]  # by file name
     model: tuple[str, str]  # the project, and the model's name
     inputs: object
-    in_a_night: bool
+    in_a_night: bool  # under this name
 
     @classmethod
     def of(cls, manifest: dict[str, Any]) -> _Listing:
+        cells = [cell for entry in manifest["devices"] for cell in entry["cells"]]
         return cls(
             hashes={part["name"]: part["sha256"] for part in manifest["files"]},
             model=(manifest["project"], manifest["model"]),
             inputs=manifest["input_specs"],
-            in_a_night=any(entry["cells"] for entry in manifest["devices"]),
+            in_a_night=any(cell.startswith(f"{manifest['model']}/") for cell in cells),
         )
 
     def is_version_of(self, other: _Listing) -> bool:
