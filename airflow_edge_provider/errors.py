@@ -76,6 +76,19 @@ class DamagedError(StoreError):
     """A file of the store was read, and does not hold what it should."""
 
 
+class TemporaryFolderError(StoreError):
+    """This machine's temporary folder is full. As with the store, a retry can still collect the job."""
+
+    @classmethod
+    def full(cls) -> TemporaryFolderError:
+        import tempfile
+
+        return cls(
+            f"the temporary folder {tempfile.gettempdir()} has run out of space",
+            "free space there, or set TMPDIR to a folder on a larger disk",
+        )
+
+
 def from_agent(kind: str, cause: str, remedy: str, where: str) -> EdgebenchError:
     """Our error for a problem that the agent's code reported."""
     error = {"input": InputError, "offline": DeviceOfflineError}.get(kind, JobError)
@@ -94,6 +107,8 @@ def agent_errors(where: str = "the worker", remedy: str = "", kind: str = "") ->
         yield
     except WorkError as error:
         problem = error.problem
+        if problem["kind"] == "disk":  # here that code writes only temporary files
+            raise TemporaryFolderError.full() from error
         kind, remedy = kind or problem["kind"], remedy or problem["remedy"]
         raise from_agent(kind, problem["cause"], remedy, where) from error
 

@@ -28,7 +28,7 @@ from airflow_edge_provider.errors import (
 )
 from airflow_edge_provider.jobs import Job, JobResult, JobStatus
 from airflow_edge_provider.records import Failure, Value
-from airflow_edge_provider.scratch import scratch_folder
+from airflow_edge_provider.scratch import full_disk_errors, scratch_folder
 from airflow_edge_provider.store import Store
 
 log = logging.getLogger(__name__)
@@ -108,11 +108,12 @@ class Runner:
         """
         self._offset = log_offset
         try:
-            current: Value = self._reattach(resumed) or self._plan()
-            while isinstance(current, Plan | Saved):
-                saved = self._submit(current) if isinstance(current, Plan) else current
-                current = self._advance(saved, defer and self._device.remote)
-            self._work.commit()
+            with full_disk_errors():
+                current: Value = self._reattach(resumed) or self._plan()
+                while isinstance(current, Plan | Saved):
+                    saved = self._submit(current) if isinstance(current, Plan) else current
+                    current = self._advance(saved, defer and self._device.remote)
+                self._work.commit()
         except BaseException as error:  # also Ctrl-C, a task's timeout, or a bug
             if not (isinstance(error, EdgebenchError) and self.leaves_job(error)):
                 self.cancel()
@@ -246,7 +247,8 @@ class Runner:
         result = replace(result, outcomes={item.name: result.outcomes[item.name] for item in saved.job.items})
         self._result = result
         try:
-            outcome = self.step.read(self._work, self._device, saved.notes, result)
+            with full_disk_errors():
+                outcome = self.step.read(self._work, self._device, saved.notes, result)
             self._work.commit()
         except EdgebenchError as error:
             if not isinstance(error, StoreError):  # then a retry can still collect the result

@@ -14,7 +14,14 @@ from pathlib import Path
 
 from airflow_edge_provider.agent.task import tail
 from airflow_edge_provider.engine.locks import worker_lock
-from airflow_edge_provider.errors import EdgebenchError, InputError, JobError, install_command
+from airflow_edge_provider.errors import (
+    EdgebenchError,
+    InputError,
+    JobError,
+    TemporaryFolderError,
+    install_command,
+)
+from airflow_edge_provider.scratch import says_no_space
 
 log = logging.getLogger(__name__)
 
@@ -72,6 +79,8 @@ def build(
 
 
 def _failure(code: int, text: str, end: str) -> EdgebenchError:
+    if says_no_space(text):
+        return TemporaryFolderError.full()
     if code < 0:
         return JobError(
             f"the model builder was killed by signal {-code}, most often for lack of memory",

@@ -116,6 +116,8 @@ class Search:
         try:
             trial = self.bench.attempt(self.backend, recipe, screen=True)
         except WorkError as error:
+            if error.problem["kind"] == "disk":  # that says nothing about the recipe
+                raise
             log.info("%s cannot be used: %s", recipe, error)
             self.errors.append((recipe, error))
             return None
