@@ -3,7 +3,7 @@
 # Provider discovery imports this module before Airflow is configured, so it must not import Airflow.
 import os
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Official ONNX Runtime builds send telemetry unless this is set before they are imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

@@ -98,7 +98,7 @@ class Accuracy(Value):
     inferred: str | None = None  # from what the task and the layout were inferred; None where they were given
     agreement: float | None = None  # the task's own, which min_agreement gates
     task_error: float | None = None  # a smooth, squared measure of the same, to rank layers by
-    metric: str | None = None  # what the scores are: top1, map, miou, perplexity or the user's function
+    metric: str | None = None  # what the scores are: top1, map, miou, r2, perplexity or the user's function
     reference_score: float | None = None  # real accuracy, from labels or the user's metric
     score: float | None = None
     passed: bool
@@ -297,9 +297,15 @@ class Finding(Value):
     kind: str
     severity: Severity
     detail: str
+    about: str | None = None  # the class or the limit, where a cell can have several findings of one kind
     # For a regression: the commits of the last night without it, and of the first with it.
     last_good: str | None = None
     first_bad: str | None = None
+
+    @property
+    def key(self) -> str:
+        """Equal for the same finding on two nights, whatever its figures."""
+        return f"{self.kind} {self.about}" if self.about else self.kind
 
 
 class PhaseContrast(Value):
@@ -462,11 +468,32 @@ class Profile(Measured):
     sustained: Sustained | None = None
 
 
+class Interface(Value):
+    """What it takes to use a model, beside its file: how inputs are prepared, and what outputs mean."""
+
+    preprocess: str | dict[str, Any] | None = None
+    batch_axes: dict[str, int | None] = {}
+    model_task: str | None = None
+    decode: str | None = None
+    classes: list[str] | None = None
+
+
+class Conditions(Value):
+    """How a night ran and scored a model. Later nights run a baseline in the same way."""
+
+    interface: Interface
+    data: str | None  # a hash of the samples and labels, however they were prepared; None for random data
+    output_axes: dict[str, int | None] = {}  # the axis that counts samples, in the file of outputs
+
+
 class Invocation(Measured):
     kind: Literal["invocation"] = "invocation"
     uri: str
     output_specs: list[TensorSpec]
     accuracy: Accuracy | None = None
+    # Only a night's checks have these.
+    conditions: Conditions | None = None
+    nan_outputs: dict[str, float] = {}  # the share of NaN, in the outputs that have any
 
 
 class Comparison(Measured, Contrast):
@@ -532,6 +559,29 @@ class Loss(Value):
     accuracy: dict[str, float] = {}  # the fall in score, agreement and cosine
 
 
+class Evidence(Value):
+    """What a cell knows of its speed, or of its accuracy, against its baseline."""
+
+    kind: Literal[
+        "compared",  # with the baseline, tonight
+        "recorded",  # with what the baseline recorded, since it cannot run
+        "same_file",  # as the baseline, under the same settings
+        "no_baseline",  # it has none yet
+        "no_data",  # none was given to check its accuracy on
+        "missing",
+    ]
+    reason: str | None = None  # why it is missing
+
+
+class Pin(Value):
+    """An artifact as a cell's baseline, with the records of the night that measured it."""
+
+    artifact_id: str | None
+    invocation_id: str | None = None
+    profile_id: str | None = None
+    loss: Loss = Loss()  # what it and the baselines before it lost without a finding
+
+
 class Cell(CellKey):
     status: CellStatus
     median_ms: float | None = None
@@ -573,6 +623,12 @@ class Cell(CellKey):
     loss: Loss | None = None  # with tonight's change
     pinned: bool = False  # tonight's artifact became the cell's first baseline
     promote_id: str | None = None  # what accepts the whole change: the source, where that changed too
+    precision: str | None = None  # of the file, whatever its variant is called
+    speed_evidence: Evidence | None = None
+    accuracy_evidence: Evidence | None = None
+    control_id: str | None = None  # the invocation whose score the baseline must repeat on this data
+    # A file that was promoted unmeasured, and that tonight compared with the baseline that it replaced.
+    confirmed_promotion: Pin | None = None
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -603,6 +659,7 @@ class Night(Record):
     cells: list[Cell]
     run_after: datetime | None = None  # when its Airflow run was due, which orders the nights
     summary: str = ""  # plain text, for a notifier
+    findings: list[Finding] = []  # those that belong to no cell
 
 
 class Version(Value):

@@ -33,7 +33,7 @@ def night(store, devices):
     for name, url in devices.items():
         for variant, model in (("fp32", fp32), ("int8", int8)):
             spec = {"model": "net", "device": name, "variant": variant, "options": QUICK | data}
-            step = CellsStep.of(cells=[spec], models=[model], confirm_drift=False)
+            step = CellsStep.of(cells=[spec], models=[model], billed=True)
             cells += run_step(step, store, url).cells
     return run_step(NightStep.of(cells=cells), store)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, tee, zip_longest
 from typing import TYPE_CHECKING, Any
@@ -25,7 +25,7 @@ from airflow_edge_provider.analysis.model_tasks.pictures import show_damage
 from airflow_edge_provider.analysis.model_tasks.segmentation import is_masks
 from airflow_edge_provider.analysis.model_tasks.vectors import MIN_SAMPLES
 from airflow_edge_provider.analysis.output_tally import FEW_MISSES, OutputTally
-from airflow_edge_provider.analysis.scoring import LabelScorer, MetricScorer
+from airflow_edge_provider.analysis.scoring import LabelScorer, MetricScorer, TargetScorer
 from airflow_edge_provider.analysis.varying_rows import Pair, Tables
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.records import Accuracy
@@ -46,32 +46,50 @@ class Check:
     accuracy: Accuracy
     _evaluator: Evaluator | None
     _evaluation: Evaluation
+    comparable: bool  # whether both models gave the same outputs, in the same shapes and types
+    other_failures: list[str]  # the reasons of outputs that the task's own figure does not cover
 
     def damage(self) -> Damage | None:
         """The classes that lost most and the samples that changed most. It reads their pictures."""
         return show_damage(self._evaluator, self._evaluation) if self._evaluator else None
 
-    def lost_classes(self) -> list[str]:
-        """A mean over many classes hides the loss of one: those whose score on the labels collapsed."""
+    def lost_classes(self) -> dict[str, str]:
+        """A mean over many classes hides the loss of one. By name: how its score on the labels collapsed."""
         scores, evaluator = self._evaluation.scores, self._evaluator
-        if not (scores and evaluator and scores.by_class):
-            return []
+        if not (scores and scores.by_class):
+            return {}
         figure, least_score, least_labels = _CLASS_FIGURES[scores.metric]
-        return [
-            f"the {figure} of {evaluator.class_name(number)!r} fell from {before:.3f} to {after:.3f}"
+        name_of = (evaluator or Evaluator(Truth())).class_name
+        return {
+            name_of(number): f"the {figure} of {name_of(number)!r} fell from {before:.3f} to {after:.3f}"
             for number, (before, after, count) in scores.by_class.items()
             if count >= least_labels and before >= least_score and after < before * _COLLAPSED
-        ]
+        }
 
-    def unmatched_classes(self) -> list[str]:
-        """Classes whose boxes or pixels the reference finds often, and the model seldom."""
-        if not self._evaluator or self.accuracy.model_task not in ("detection", "segmentation"):
-            return []
-        return [
-            f"{self._evaluator.class_name(number)!r} ({agreement:.0%})"
+    def unmatched_classes(self) -> dict[str, float]:
+        """The agreement on classes that the reference finds often, and the model seldom."""
+        if not self._evaluator:
+            return {}
+        return {
+            self._evaluator.class_name(number): agreement
             for number, (agreement, found) in sorted(self._evaluation.by_class.items())
             if found >= _MIN_FOUND and agreement < _COLLAPSED
-        ]
+        }
+
+    def scores_on(self, classes: Collection[int] | None) -> tuple[float, float] | None:
+        """Both scores on these classes alone; by default, up to the last that the reference gets right.
+
+        ``None`` where that leaves out no labelled class.
+        """
+        scores = self._evaluation.scores
+        by_class = scores.by_class if scores else {}
+        if classes is None:
+            classes = range(1 + max((number for number, row in by_class.items() if row[0]), default=-1))
+        rows = np.array([row for number, row in by_class.items() if number in classes])
+        if not scores or len(rows) in (0, len(by_class)):
+            return None
+        before, after = np.average(rows[:, :2], 0, rows[:, 2] if scores.metric == "top1" else None)
+        return float(before), float(after)
 
 
 def compare_outputs(
@@ -209,7 +227,9 @@ def check_outputs(
     # A failure stands, since it does not rest on the labels.
     if accuracy.passed and near_chance(accuracy):
         accuracy = accuracy.model_copy(update={"verified": False})
-    return Check(accuracy, evaluator, evaluation)
+    covered = {*reading.outputs, *reading.class_outputs}
+    others = [reason for name, result in results.items() if name not in covered for reason in result.reasons]
+    return Check(accuracy, evaluator, evaluation, comparable, others)
 
 
 def score_outputs(outputs: Iterable[Feed], gate: AccuracyOptions, data: Dataset) -> Accuracy:
@@ -231,11 +251,17 @@ def check_labels(data: Dataset | np.ndarray | None, outputs: Feed, gate: Accurac
     scorer, _ = _scorer(gate, truth, reading)
     if reading.layout and truth.data is not None and truth.label_kind == "boxes" and not scorer:
         truth.data.category_ids(reading.layout.class_count)
-    if isinstance(scorer, LabelScorer) and truth.labels is not None:
+    if isinstance(scorer, LabelScorer | TargetScorer) and truth.labels is not None:
         sample = {name: np.atleast_1d(array)[:1] for name, array in outputs.items()}
         for _ in truth.labels:
             scorer.add(sample, sample)
         scorer.scores(len(truth.labels))
+
+
+def read_as(outputs: Iterable[Feed], gate: AccuracyOptions, data: Dataset) -> Reading:
+    """What one model's outputs mean, as a check would read them."""
+    first = _look_ahead((run, {}) for run in outputs)
+    return read_outputs([run for run, _ in first], gate, _truth(data, None))
 
 
 def _truth(data: Dataset | None, labels: np.ndarray | None) -> Truth:
@@ -255,16 +281,19 @@ def _read(runs: list[Feed], gate: AccuracyOptions, truth: Truth, verified: bool)
 
 def _scorer(
     gate: AccuracyOptions, truth: Truth, reading: Reading
-) -> tuple[MetricScorer | LabelScorer | None, list[str]]:
+) -> tuple[MetricScorer | LabelScorer | TargetScorer | None, list[str]]:
     """For the scores that the task's evaluator does not give; and a warning where labels go unused."""
     if gate.metric is not None:
         return MetricScorer(gate.metric, truth.for_metric()), []
     if truth.labels is None or (reading.task == "segmentation" and is_masks(truth.labels)):
         return None, []
-    if gate.model_task == "regression":
-        return None, ["the labels were not used, since a regression's score needs a metric"]
     # The names of subfolders are labels too, whatever the model does.
-    if reading.task == "embedding" or (truth.samples and reading.task in ("detection", "segmentation")):
+    from_folders = bool(truth.samples) and truth.geometry(0) is not None
+    regression = reading.task == "regression" and bool(gate.model_task or not reading.class_outputs)
+    if regression and not from_folders and truth.labels.dtype.kind in "fiub":
+        return TargetScorer(truth.labels, reading.outputs), []
+    without_classes = reading.task in ("detection", "segmentation") or regression
+    if reading.task == "embedding" or (truth.samples and without_classes):
         return None, [f"the samples' classes were not used, since they give no score for {reading.task}"]
     return LabelScorer(truth.labels, reading.class_outputs), []
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat
@@ -12,6 +12,8 @@ from airflow_edge_provider.analysis import latency, words
 from airflow_edge_provider.analysis.gate import (
     NEAR_CHANCE,
     NOTHING_COMPARED,
+    ROUNDING,
+    AccuracyOptions,
     agreement_name,
     agreement_of,
     comparable_scores,
@@ -27,6 +29,9 @@ Kind = Literal[
     "missing",
     "history_lost",
     "no_baseline",
+    "not_compared",
+    "removed",
+    "nan_outputs",
     "rejected",
     "slower",
     "slower_tail",
@@ -57,6 +62,7 @@ _NOT_ERRORS: dict[Kind, Severity] = {
     "inconclusive": "warning",
     "unverified": "warning",
     "no_baseline": "warning",
+    "removed": "warning",
     "faster": "info",
     "note": "info",
 }
@@ -74,8 +80,10 @@ _BUDGET_NEEDS = {
 }
 
 
-def finding(kind: Kind, detail: str) -> Finding:
-    return Finding(kind=kind, severity=_NOT_ERRORS.get(kind, "error"), detail=detail)
+def finding(kind: Kind, detail: str, about: str | None = None, *, error: bool = False) -> Finding:
+    """``error`` makes one of a kind that usually only warns."""
+    severity = "error" if error else _NOT_ERRORS.get(kind, "error")
+    return Finding(kind=kind, severity=severity, detail=detail, about=about)
 
 
 def adding(cell: Cell, found: Iterable[Finding]) -> Cell:
@@ -143,11 +151,13 @@ def over_budget(cell: Cell, budget: Budget, profile: Profile | None = None) -> I
         is_ceiling |= name == "accuracy" and lower_is_better(cell.metric)
         if value is None:
             why = f": {_BUDGET_NEEDS[name]}" if name in _BUDGET_NEEDS else ""
-            yield finding("budget", f"{name} has a budget of {words.limit(limit)}, but was not measured{why}")
+            yield finding(
+                "budget", f"{name} has a budget of {words.limit(limit)}, but was not measured{why}", name
+            )
         elif value > limit if is_ceiling else value < limit:
             side = "over" if is_ceiling else "under"
             shown = words.beside(value, limit)
-            yield finding("budget", f"{name} is {shown}, {side} its budget of {words.limit(limit)}")
+            yield finding("budget", f"{name} is {shown}, {side} its budget of {words.limit(limit)}", name)
 
 
 def of_sustained(profile: Profile, budget: Budget) -> list[Finding]:
@@ -174,10 +184,12 @@ def of_latency(contrast: Contrast) -> Iterator[Finding]:
         yield finding(
             "inconclusive", f"{words.tail(contrast.tail)}, which could be chance; {_MEASURE_LONGER}"
         )
-    if contrast.accuracy and differs(contrast.accuracy):
-        yield finding(
-            "answers_changed", f"its outputs differ from the baseline's: {contrast.accuracy.reasons[0]}"
+    if (outputs := contrast.accuracy) and differs(outputs):
+        detail = f"its outputs differ from the baseline's: {outputs.reasons[0]}"
+        disagrees = (
+            outputs.agreement is None or outputs.agreement < AccuracyOptions().min_agreement - ROUNDING
         )
+        yield finding("answers_changed", detail, error=outputs.verified and disagrees)
 
 
 def of_footprint(before: Artifact, after: Artifact, baseline: Profile, profile: Profile) -> Iterator[Finding]:
@@ -194,7 +206,7 @@ def of_accuracy(before: Accuracy, after: Accuracy, max_drop: float) -> Iterator[
     if not (on_real_data(before) and on_real_data(after)):
         return
     if scores := comparable_scores(before, after):
-        if fall(after.metric, *scores) > max_drop:
+        if not fall(after.metric, *scores) <= max_drop + ROUNDING:  # NaN too
             moved, unit = ("rose", "token") if lower_is_better(after.metric) else ("fell", "sample")
             figures = f"{scores[0]:.4g} to {scores[1]:.4g} on {words.count(after.samples, unit)}"
             yield finding("less_accurate", f"{words.metric(after.metric, 'accuracy')} {moved} from {figures}")
@@ -225,26 +237,29 @@ def of_warnings(warnings: Iterable[str]) -> list[Finding]:
     return [finding("unverified" if NEAR_CHANCE in text else "note", text) for text in texts]
 
 
-def of_answers(against_baseline: Accuracy, max_drop: float, lost: Sequence[str] = ()) -> Iterator[Finding]:
+def of_answers(
+    against_baseline: Accuracy, min_agreement: float, max_drop: float, *, sure: bool
+) -> Iterator[Finding]:
     """A model's outputs against its baseline's, where no labels say which is right.
 
-    Accuracy cannot have fallen by more than the share of answers that changed, so ``max_drop`` bounds that.
-    Retraining changes answers, so it is only a warning, unless whole classes are ``lost``.
+    Retraining changes some answers, so a share of them between ``max_drop`` and what ``min_agreement`` allows
+    only warns. Where the task is not ``sure``, or has no agreement, the values themselves must stay close.
     """
-    if lost:
-        detail = f"it hardly agrees with the baseline on {', '.join(lost[:5])}{', ...' * (len(lost) > 5)}"
-        yield Finding(kind="answers_changed", severity="error", detail=detail)
-        return
     agreement, samples = agreement_of(against_baseline), words.count(against_baseline.samples, "sample")
-    if agreement is not None and round(1 - agreement, 9) > max_drop:
+    too_low = agreement is not None and agreement < min_agreement - ROUNDING
+    if agreement is not None and (too_low or 1 - agreement > max_drop + ROUNDING):
         detail = f"{1 - agreement:.1%} of its answers differ from the baseline's on {samples}"
         if (task := against_baseline.model_task) not in (None, "classification"):
             detail = f"against the baseline on {samples}: {agreement_name(task)} {agreement:.1%}"
+        detail += f", more than min_agreement {words.limit(min_agreement)} allows" if too_low else ""
     elif differs(against_baseline):
         detail = f"its outputs differ from the baseline's on {samples} ({against_baseline.reasons[0]})"
     else:
         return
-    yield finding("answers_changed", f"{detail}; labels or a metric would tell which model is better")
+    error = too_low or ((agreement is None or not sure) and differs(against_baseline))
+    yield finding(
+        "answers_changed", f"{detail}; labels or a metric would tell which model is better", error=error
+    )
 
 
 def of_placement(before: Profile, after: Profile) -> Iterator[Finding]:

@@ -17,7 +17,7 @@ from airflow_edge_provider.validation import is_empty
 _ERROR_HEADROOM = 1.5
 _LEAST_PART_LIMIT = 0.21  # parts are checked for ruin, so a strict limit on the whole does not tighten theirs
 # Raise it when the same outputs could get another verdict. Cached builds are then checked again.
-GATE_VERSION = 3
+GATE_VERSION = 4
 ROUNDING = 1e-9  # so that 9 of 10 meets 0.9, and equal outputs meet a cosine of 1
 WITHOUT_RANDOMNESS = "export the model without sampling, or with its noise as an input"
 NO_FINITE_VALUE = "holds no finite value, even in the reference"

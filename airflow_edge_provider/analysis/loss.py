@@ -24,13 +24,18 @@ from airflow_edge_provider.records import Accuracy, Cell, Contrast, Finding, Los
 _STANDARD_ERRORS = 4
 
 
-def add(earlier: Loss, contrast: Contrast, before: Accuracy, after: Accuracy) -> Loss:
-    """The earlier loss with tonight's. What was not measured tonight stays as it was."""
-    log_ratio, error = earlier.log_ratio, earlier.log_ratio_error
-    if contrast.ci95:
-        low, high = contrast.ci95
-        log_ratio += math.log(contrast.ratio)
-        error = math.hypot(error, math.log(high / low) / (2 * 1.96))
+def add_latency(earlier: Loss, contrast: Contrast) -> Loss:
+    if not contrast.ci95:
+        return earlier
+    low, high = contrast.ci95
+    error = math.hypot(earlier.log_ratio_error, math.log(high / low) / (2 * 1.96))
+    return earlier.model_copy(
+        update={"log_ratio": earlier.log_ratio + math.log(contrast.ratio), "log_ratio_error": error}
+    )
+
+
+def add_accuracy(earlier: Loss, before: Accuracy, after: Accuracy) -> Loss:
+    """What was not measured tonight stays as it was."""
     falls = _falls(earlier)
     if on_real_data(before) and on_real_data(after):
         scores = comparable_scores(before, after)
@@ -40,7 +45,7 @@ def add(earlier: Loss, contrast: Contrast, before: Accuracy, after: Accuracy) ->
             if was is not None and now is not None:
                 tonight[name] = was - now
         falls |= {name: falls.get(name, 0) + lost for name, lost in tonight.items() if math.isfinite(lost)}
-    return Loss(log_ratio=log_ratio, log_ratio_error=error, accuracy=falls)
+    return earlier.model_copy(update={"accuracy": falls})
 
 
 def _falls(loss: Loss) -> dict[str, float]:

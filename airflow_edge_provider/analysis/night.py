@@ -9,13 +9,13 @@ from typing import Any, Literal
 
 from airflow_edge_provider.analysis import words
 from airflow_edge_provider.analysis.findings import finding
-from airflow_edge_provider.analysis.latency import ALPHA
-from airflow_edge_provider.records import Cell, Finding, Severity
+from airflow_edge_provider.records import Cell, Finding, Severity, is_quantized
 
 _NO_RESULT = ("failed", "offline", "missing")
 _SUMMARY_LINES = 14
 _LINE_CHARS = 300
 _SUMMARY_COMMANDS = 5
+PROMOTED_BASELINE = "promoted baseline"  # what a finding is about, where that is not the cell's own file
 # The findings that are judged against the baseline, and so end when the model becomes the baseline.
 AGAINST_BASELINE = {
     "slower",
@@ -32,40 +32,6 @@ def _with(cell: Cell, findings: Sequence[Finding], **fields: object) -> Cell:
     return cell.model_copy(update={"findings": list(findings), **fields})
 
 
-def _beyond_chance(p_values: Sequence[float | None]) -> set[int]:
-    """Holm's method: the indexes of the p-values that count among so many."""
-    tested = sorted((p_value, index) for index, p_value in enumerate(p_values) if p_value is not None)
-    clear = set()
-    for rank, (p_value, index) in enumerate(tested):
-        if p_value > ALPHA / (len(tested) - rank):
-            break
-        clear.add(index)
-    return clear
-
-
-def control_false_alarms(cells: Sequence[Cell]) -> list[Cell]:
-    """Among many comparisons, a slower median or tail must be clearer to count."""
-    medians = _beyond_chance([cell.p_slower for cell in cells])
-    tails = _beyond_chance([cell.p_slower_tail for cell in cells])
-    compared = sum(cell.p_slower is not None for cell in cells)
-
-    def doubted(cell: Cell, found: Finding | None, text: str, **fields: object) -> Cell:
-        doubt = finding("inconclusive", f"{text}, but among {compared} comparisons that could be chance")
-        return _with(cell, [doubt if other is found else other for other in cell.findings], **fields)
-
-    def checked(index: int, cell: Cell) -> Cell:
-        # A second finding "slower" is the sum over promotions, which has a stricter test of its own.
-        first = {found.kind: found for found in reversed(cell.findings)}
-        if cell.verdict == "slower" and index not in medians:
-            figure = words.change(cell.ratio, cell.ratio_ci95)
-            cell = doubted(cell, first.get("slower"), f"looks slower, {figure}", verdict="inconclusive")
-        if (tail := first.get("slower_tail")) and cell.p_slower_tail is not None and index not in tails:
-            cell = doubted(cell, tail, tail.detail)
-        return cell
-
-    return [checked(index, cell) for index, cell in enumerate(cells)]
-
-
 def mark_best(cells: Sequence[Cell]) -> list[Cell]:
     """For each model and device, the fastest variant that passed on real data.
 
@@ -73,7 +39,7 @@ def mark_best(cells: Sequence[Cell]) -> list[Cell]:
     """
     groups: dict[tuple[str, str], list[Cell]] = {}
     for cell in cells:
-        is_source = cell.variant == "fp32"
+        is_source = cell.variant == "fp32" and not is_quantized(cell.precision or "")
         if cell.status == "ok" and (cell.verified or is_source) and cell.median_ms is not None:
             groups.setdefault((cell.model, cell.device), []).append(cell)
     marked = {}
@@ -95,12 +61,16 @@ def _regraded(cells: Sequence[Cell], severity: Callable[[Cell, Finding], Severit
 
 
 def downgrade_expected(cells: Sequence[Cell], passed_before: Collection[tuple[str, str, str]]) -> list[Cell]:
-    """Only warn of an optional device without a result, and of a variant that has never passed."""
+    """Only warn of an optional device that is offline, and of a variant that has never passed.
+
+    The variant's model must have another result on that device, and the night must have some result.
+    """
+    measured = {(cell.model, cell.device) for cell in cells if cell.status == "ok"}
 
     def severity(cell: Cell, found: Finding) -> Severity:
-        absent = cell.optional and found.kind in _NO_RESULT
-        never_passed = found.kind == "rejected" and cell.key not in passed_before
-        return "warning" if absent or never_passed else found.severity
+        absent = cell.optional and found.kind == "offline" and bool(measured)
+        spare = cell.key not in passed_before and (cell.model, cell.device) in measured
+        return "warning" if absent or (found.kind == "rejected" and spare) else found.severity
 
     return _regraded(cells, severity)
 
@@ -113,8 +83,10 @@ def has_error(cell: Cell) -> bool:
     return any(found.severity == "error" for found in cell.findings)
 
 
-def status_of(cells: Sequence[Cell]) -> Literal["passed", "failed"]:
-    return "failed" if any(map(has_error, cells)) else "passed"
+def status_of(cells: Sequence[Cell], own: Sequence[Finding] = ()) -> Literal["passed", "failed"]:
+    """``own`` are the night's findings that belong to no cell."""
+    errors = any(map(has_error, cells)) or any(found.severity == "error" for found in own)
+    return "passed" if any(cell.status == "ok" for cell in cells) and not errors else "failed"
 
 
 def ship_objection(cell: Cell) -> str | None:
@@ -129,9 +101,14 @@ def _promotion_helps(cell: Cell) -> bool:
     """Whether it has a finding that promotion settles, and no error that would outlast it."""
     if not cell.artifact_id or (cell.baseline_id and not cell.baseline_sha256):  # its task names the baseline
         return False
-    raised = {found.kind for found in cell.findings if found.severity != "info"}
+    own = [found for found in cell.findings if not (found.about or "").startswith(PROMOTED_BASELINE)]
+    raised = {found.kind for found in own if found.severity != "info"}
     errors = {found.kind for found in cell.findings if found.severity == "error"}
-    return bool(raised & AGAINST_BASELINE) and not errors & {"budget", "unverified", "memory_growing"}
+    return bool(raised & {*AGAINST_BASELINE, "not_compared", "nan_outputs"}) and not errors & {
+        "budget",
+        "unverified",
+        "memory_growing",
+    }
 
 
 def _promote_command(cell: Cell, cells: Sequence[Cell]) -> str:
@@ -154,7 +131,10 @@ def promote_commands(cells: Sequence[Cell], only: Cell | None = None, *, flags: 
 
 def coverage(cells: Sequence[Cell]) -> str:
     """How much of the night was a comparison. A first night is green without any."""
-    compared = sum(cell.verdict is not None for cell in cells)
+    compared = sum(
+        cell.verdict is not None and all(found.kind != "not_compared" for found in cell.findings)
+        for cell in cells
+    )
     pinned = sum(cell.pinned for cell in cells)
     counts = [f"{compared} compared with a baseline"]
     if pinned:
@@ -169,14 +149,18 @@ def short_commit(commit: str) -> str:
     return re.sub(r"^([0-9a-f]{10})[0-9a-f]{30,}", r"\1", commit)
 
 
-def summarize(project: str, cells: Sequence[Cell], flags: str = "", *, check: bool = False) -> str:
+def summarize(
+    project: str, cells: Sequence[Cell], flags: str = "", *, check: bool = False, own: Sequence[Finding] = ()
+) -> str:
     """One screen: the outcome, then what needs attention. Cells with one cause share a line."""
     worst_first = sorted(cells, key=lambda cell: (not has_error(cell), cell.outcome == "ok"))
     counts = Counter(cell.outcome for cell in worst_first)
     tally = ", ".join(f"{count} {words.label_of(outcome)}" for outcome, count in counts.items())
     total = words.count(len(cells), "cell")
-    lines = [
-        f"{project}: {'check' if check else 'night'} {status_of(cells)}. {total}: {tally}. {coverage(cells)}."
+    outcome = f"{'check' if check else 'night'} {status_of(cells, own)}"
+    lines = [f"{project}: {outcome}. {total}: {tally}. {coverage(cells)}."]
+    lines += [
+        f"{found.severity.upper()} {found.kind}: {found.detail}" for found in own if found.severity != "info"
     ]
     causes: dict[tuple[str, str, str], list[Cell]] = {}
     for cell in cells:

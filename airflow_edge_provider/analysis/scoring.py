@@ -31,10 +31,10 @@ class Scores:
     by_class: dict[int, tuple[float, float, int]] = field(default_factory=dict)
 
 
-def near_chance_warning(score: str) -> str:
+def near_chance_warning(score: str, suspect: str = "the class order") -> str:
     return (
         f"the reference itself has {score} on the labels, {NEAR_CHANCE}, so the check is unverified; "
-        "the preprocessing or the class order is probably wrong"
+        f"the preprocessing or {suspect} is probably wrong"
     )
 
 
@@ -140,6 +140,45 @@ class LabelScorer:
             shares = (np.bincount(codes, side == labels) / counts for side in (reference, candidate))
             by_class = {int(c): (a, b, int(n)) for c, a, b, n in zip(classes, *shares, counts, strict=True)}
         return Scores(before, after, "top1", warnings, by_class)
+
+
+class TargetScorer:
+    """A regression's R², averaged over the columns of its targets. A target that is NaN is left out."""
+
+    def __init__(self, targets: np.ndarray, outputs: Sequence[str]) -> None:
+        self._targets = targets.astype(np.float64).reshape(len(targets), -1)
+        self._kept: dict[str, list[np.ndarray]] = {name: [] for name in outputs}
+
+    def add(self, reference: Feed, candidate: Feed) -> None:
+        for name, kept in self._kept.items():
+            if name in reference and name in candidate and reference[name].shape == candidate[name].shape:
+                kept.append(np.stack([reference[name].ravel(), candidate[name].ravel()]))
+
+    def _predictions(self) -> np.ndarray:
+        """Of both models: from the first output that fits the targets, or else from all side by side."""
+        count = len(self._targets)
+        joined = [np.hstack(kept).astype(np.float64) for kept in self._kept.values() if kept]
+        outputs = [both.reshape(2, count, -1) for both in joined if both.shape[1] % count == 0]
+        for both in [*outputs, *([np.concatenate(outputs, 2)] if outputs else [])]:
+            if both.shape[1:] == self._targets.shape:
+                return both
+        raise InputError(
+            f"the labels (shape {list(self._targets.shape)}) are not the targets of any output",
+            "give one target for each value of the output; pass a metric that reads them; or leave them out",
+        )
+
+    def scores(self, samples: int) -> Scores | None:
+        """``None`` where no target varies, since R² is a share of their variance."""
+        targets = np.ma.masked_invalid(self._targets)
+        variance = ((targets - targets.mean(0)) ** 2).sum(0).filled(0)
+        errors = np.where(np.ma.getmaskarray(targets), 0, self._predictions() - targets.filled(0)) ** 2
+        if not (varying := variance > 0).any():
+            return None
+        before, after = (1 - errors.sum(1)[:, varying] / variance[varying]).mean(1).tolist()
+        warnings = []
+        if before <= 0 and len(targets) >= _MIN_LABELS_FOR_CHANCE:
+            warnings.append(near_chance_warning(f"an R² of {before:.3g}", "the targets' unit"))
+        return Scores(before, after, "r2", warnings)
 
 
 def yes_or_no(name: str, reference: np.ndarray, candidate: np.ndarray) -> Predictions:

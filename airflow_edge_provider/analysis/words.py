@@ -18,7 +18,7 @@ from airflow_edge_provider.records import (
 )
 
 _KIND_LABELS = {"budget": "over budget", "off_accelerator": "off the accelerator"}
-_METRICS = {"map": "mAP", "miou": "mIoU", "perplexity": "perplexity"}
+_METRICS = {"map": "mAP", "miou": "mIoU", "r2": "R²", "perplexity": "perplexity"}
 
 
 def label_of(kind: str) -> str:
@@ -167,10 +167,17 @@ def specs(tensors: Sequence[TensorSpec]) -> str:
     return "; ".join(f"{spec.name}: {spec.dtype}[{shape(spec)}]" for spec in tensors)
 
 
+def cell_variant(cell: Cell) -> str:
+    """With the file's precision, where the variant's name claims another."""
+    named = cell.variant.lower()
+    misleads = named in ("fp32", "fp16", "int8", "int4") and cell.precision not in (None, named)
+    return f"{cell.variant} (the file is {cell.precision})" if misleads else cell.variant
+
+
 def cell_change(cell: Cell) -> str | None:
     if cell.verdict is None:
         return None
-    if cell.sha256 == cell.baseline_sha256:
+    if cell.sha256 == cell.baseline_sha256 and cell.ratio in (None, 1):
         return "unchanged model"
     return f"{cell.verdict} {change(cell.ratio, cell.ratio_ci95)}"
 
@@ -190,11 +197,12 @@ def _agreement_with_source(cell: Cell) -> str | None:
 
 def cell_accuracy(cell: Cell) -> str | None:
     """The real score beside the baseline's; without one, how far the answers agree."""
-    if cell.status == "ok" and not cell.passed_on_real_data:
-        return "unverified"
+    unverified = cell.status == "ok" and not cell.passed_on_real_data
     if cell.score is not None:
         baseline = "" if cell.baseline_score is None else f", baseline {cell.baseline_score:.4g}"
-        return f"{metric(cell.metric)} {cell.score:.4g}{baseline}"
+        return f"{'unverified, ' * unverified}{metric(cell.metric)} {cell.score:.4g}{baseline}"
+    if unverified:
+        return "unverified"
     figures = [_agreement_with_source(cell)]
     if cell.baseline_agreement is not None:
         figures.insert(0, f"{cell.baseline_agreement:.1%} agree with baseline")
@@ -224,7 +232,14 @@ def cell_row(cell: Cell) -> list[str]:
         cell_accuracy(cell),
     ]
     best = "best" if cell.best and cell.passed_on_real_data else ""
-    return [label_of(cell.outcome), *cell.key, *(figure or "-" for figure in figures), best]
+    return [
+        label_of(cell.outcome),
+        cell.model,
+        cell.device,
+        cell_variant(cell),
+        *(figure or "-" for figure in figures),
+        best,
+    ]
 
 
 def cell_table(cells: Sequence[Cell]) -> list[str]:

@@ -26,6 +26,7 @@ class Hints:
     class_names: Sequence[str] = ()  # from the file's metadata
     tokenizer: str | None = None  # the Hugging Face model that it was exported from
     stated_task: str | None = None  # also from the metadata
+    aliases: Mapping[str, str] = field(default_factory=dict)  # by input: another name that the data may use
 
 
 def hints_for(

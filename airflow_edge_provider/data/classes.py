@@ -55,14 +55,14 @@ def find_classes(names: Iterable[str], classes: Sequence[str]) -> dict[str, int]
         exact[name].append(index)
         # ImageNet's list has lines such as "n01440764 tench, Tinca tinca"; folders have its first word.
         synset = re.match(r"n\d{8}(?=\W)", name)
-        alike[synset[0] if synset else _plain(name)].append(index)
-    found = {name: indexes for name in names if (indexes := exact.get(name) or alike.get(_plain(name)))}
+        alike[synset[0] if synset else plain_name(name)].append(index)
+    found = {name: indexes for name in names if (indexes := exact.get(name) or alike.get(plain_name(name)))}
     if twice := [name for name, indexes in found.items() if len(indexes) > 1]:
         raise InputError(f"classes has {twice[0]!r} more than once", "give each class a name of its own")
     return {name: indexes[0] for name, indexes in found.items()}
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     """Spreadsheets change case, macOS writes accents apart from their letters, and folders avoid spaces."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 

@@ -20,7 +20,7 @@ from airflow_edge_provider.data.casting import numpy_type
 from airflow_edge_provider.data.classes import category_ids
 from airflow_edge_provider.data.labels import holds_labels, label_key, read_labels, read_text_labels
 from airflow_edge_provider.data.layout import Block, Column, arrange, fit_group
-from airflow_edge_provider.data.samples import LabelKind, Sample
+from airflow_edge_provider.data.samples import Description, LabelKind, Sample
 from airflow_edge_provider.data.shapes import check_shapes, resolve_shapes, show
 from airflow_edge_provider.data.sources import Contents, read_source
 from airflow_edge_provider.data.synthetic import RandomArray
@@ -51,6 +51,7 @@ class Dataset:
     classes: list[str] | None = None  # the model's, in order
     categories: dict[int, str] = field(default_factory=dict)  # a COCO file's, by id
     preprocess: str | dict[str, Any] | None = None
+    description: Description | None = None
 
     def __post_init__(self) -> None:
         self.label_kind = self.label_kind if self.labels is None else "values"
@@ -127,6 +128,28 @@ class Dataset:
         subset.labels = None if self.labels is None else self.labels[chosen]
         subset.samples = self.samples and [self.samples[index] for index in chosen]
         return subset
+
+    def changed(self, **fields: Any) -> Dataset:
+        """The same inputs, described otherwise."""
+        changed = copy.copy(self)
+        vars(changed).update(fields)
+        return changed
+
+    def fingerprint(self) -> str:
+        """Equal for the same samples and labels, whatever the model that they were prepared for."""
+        digest = hashlib.sha256(self._indices.tobytes())
+        if found := self.description:
+            digest.update(json.dumps([found.content, found.label_content]).encode())
+        else:
+            for block in self._blocks:
+                digest.update(b"".join(sorted(map(_checksums, block.columns))))
+        labels = self.labels
+        if labels is not None and self.classes and labels.ndim == 1 and labels.dtype.kind in "iu":
+            names = dict(enumerate(self.classes))
+            labels = np.array([names.get(label, str(label)) for label in labels.tolist()])
+        if labels is not None:
+            digest.update(labels.tobytes())
+        return digest.hexdigest()
 
     @property
     def stated_task(self) -> str | None:
@@ -237,7 +260,7 @@ def fit_dataset(
             hashlib.sha256(key.encode()).hexdigest(),
             found.classes or list(hints.class_names) or None,
         )
-        return Dataset(blocks, shapes or {}, hints, name, sha256, classes=classes, **known)
+        return Dataset(blocks, shapes or {}, hints, name, sha256, classes=classes, description=found, **known)
     labels, unused = _find_labels(contents, blocks, name)
     left_out = [
         *dict.fromkeys([*(key for block in blocks for key in block.left_out), *unused, *contents.left_out])
@@ -357,16 +380,33 @@ def _byte_warnings(blocks: Sequence[Block], label: str) -> list[str]:
     ]
 
 
+def _chunks(column: Column) -> Iterator[np.ndarray]:
+    step = max(1, _CHUNK_VALUES // max(1, math.prod(column.item_shape)))
+    for start in range(0, column.count, step):
+        yield column.read(start, min(step, column.count - start))
+
+
+def _checksums(column: Column) -> bytes:
+    """The sum of each sample's bits, which does not depend on the order of its axes."""
+    sums = []
+    for chunk in _chunks(column):
+        if chunk.dtype.kind in "biuf":
+            bits = np.ascontiguousarray(chunk).view(f"u{chunk.itemsize}")
+            sums.append(bits.reshape(len(chunk), -1).sum(1, dtype=np.uint64).tobytes())
+        else:
+            sums.append(repr(chunk.tolist()).encode())
+    return b"".join(sums)
+
+
 def _checked_hash(blocks: Sequence[Block], labels: np.ndarray | None) -> str:
     """Hash the values as the model gets them. Reading them all also finds any that cannot be cast."""
     digest = hashlib.sha256()
     for block in blocks:
         for column in block.columns:
-            digest.update(repr((column.spec.name, column.kind, column.count, column.item_shape)).encode())
-            digest.update(bytes(column.axis))  # nothing for axis 0, so hashes in stored jobs still match
-            step = max(1, _CHUNK_VALUES // max(1, math.prod(column.item_shape)))
-            for start in range(0, column.count, step):
-                digest.update(column.read(start, min(step, column.count - start)).tobytes())
+            facts = column.spec.name, column.kind, column.count, column.item_shape, column.axis
+            digest.update(repr(facts).encode())
+            for chunk in _chunks(column):
+                digest.update(chunk.tobytes())
     if labels is not None:
         digest.update(repr((labels.shape, labels.dtype.str)).encode() + labels.tobytes())
     return digest.hexdigest()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
@@ -74,7 +74,7 @@ class Block:
 def fit_group(group: Group, specs: Sequence[TensorSpec], hints: Hints) -> Block:
     optional = {spec.name: spec for spec in hints.optional}
     required = [spec for spec in specs if spec.name not in optional] or list(specs)
-    arrays = _by_input(group, required)
+    arrays = _by_input(group, required, hints.aliases)
     fed = {spec.name: spec for spec in specs if spec.name in arrays}
     fed |= {name: spec for name, spec in optional.items() if name in arrays and name not in fed}
     for name in hints.stated & fed.keys():
@@ -151,10 +151,11 @@ def _fixed(column: Column) -> int | None:
     return size if isinstance(size, int) else None
 
 
-def _by_input(group: Group, specs: Sequence[TensorSpec]) -> dict[str, Array]:
+def _by_input(group: Group, specs: Sequence[TensorSpec], aliases: Mapping[str, str]) -> dict[str, Array]:
     """The group's arrays, with names for those that have none."""
     names = [spec.name for spec in specs]
-    arrays = dict(group.arrays)
+    own_names = {alias: name for name, alias in aliases.items() if name not in group.arrays}
+    arrays = {own_names.get(key, key): array for key, array in group.arrays.items()}
     if len(names) == 1 and [key for key in arrays if not label_key([key]) or key in names] == ["arr_0"]:
         return {names[0]: arrays.pop("arr_0"), **arrays}
     # Several unnamed arrays in a file could be in any order, but a function's tuple has one.

@@ -1,13 +1,16 @@
-"""A model's outputs, batch by batch, as the arrays of one file."""
+"""A model's outputs, batch by batch, as the arrays of one file; and back."""
 
 from __future__ import annotations
 
+import math
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
 from airflow_edge_provider.agent.batches import Feed, Outputs
+from airflow_edge_provider.data.arrays import Array, SamplesFirst
+from airflow_edge_provider.errors import InputError
 
 _SMALL_BYTES = 1024
 
@@ -65,3 +68,44 @@ def _regular(batches: list[Outputs], name: str) -> bool:
     shapes = [batch[name].shape or (1,) for batch in batches]
     per_sample = {shape[0] / batch.samples for shape, batch in zip(shapes, batches, strict=True)}
     return len({shape[1:] for shape in shapes}) == 1 and 1 in (len(per_sample), len(set(shapes)))
+
+
+def split_outputs(
+    arrays: Mapping[str, Array], axes: Mapping[str, int | None], samples: int
+) -> Iterator[Outputs]:
+    """The file of ``join_outputs``, a sample at a time. ``axes`` are those of ``Outputs``."""
+    for index in range(samples):
+        yield Outputs(
+            {name: _sample(arrays, name, axis, index, samples) for name, axis in axes.items()}, dict(axes), 1
+        )
+
+
+def _sample(arrays: Mapping[str, Array], name: str, axis: int | None, index: int, samples: int) -> np.ndarray:
+    if f"{name}/{samples - 1}" in arrays:  # each batch held one sample
+        array, index, samples = arrays[f"{name}/{index}"], 0, 1
+    elif name in arrays:
+        array = arrays[name]
+    else:
+        raise InputError(f"the stored output {name!r} cannot be split into samples")
+    array = SamplesFirst(array, axis) if axis else array
+    rows, *rest = array.shape or (1,)
+    if rows % samples:
+        raise InputError(f"the stored output {name!r} cannot be split into samples")
+    size = rows // samples * math.prod(rest)
+    return array.read(index * size, size).reshape(rows // samples, *rest)
+
+
+def lined_up(
+    before: Iterator[Outputs], after: Iterator[Outputs], sizes: Iterable[int]
+) -> tuple[Iterator[Outputs], Iterator[Outputs]]:
+    """Two runs' outputs in equal batches: a sample at a time, where the sizes of their batches differ."""
+    if len(set(sizes)) == 1:
+        return before, after
+    return _one_by_one(before), _one_by_one(after)
+
+
+def _one_by_one(batches: Iterator[Outputs]) -> Iterator[Outputs]:
+    for batch in batches:
+        split = [np.array_split(np.atleast_1d(array), batch.samples) for array in batch.values()]
+        for sample in zip(*split, strict=True):
+            yield Outputs(dict(zip(batch, sample, strict=True)), batch.axes, 1)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -68,6 +68,8 @@ class Description:
     labels: np.ndarray | None
     classes: list[str] | None
     warnings: list[str]
+    content: Sequence[object]  # what tells the files or sentences apart, to hash
     label_kind: LabelKind | None = None  # for boxes and masks
     categories: dict[int, str] = field(default_factory=dict)
     label_content: Sequence[object] = ()  # to hash
+    recipe: dict[str, Any] | None = None  # for images: what a preprocessor's configuration said

@@ -1,1 +1,1 @@
-"""A fleet's cells, their baselines and their devices' history."""
+"""A fleet's cells: their evidence, their baselines and their devices' history."""

@@ -10,193 +10,219 @@ import logging
 from collections.abc import Callable
 from typing import Literal
 
-from airflow_edge_provider.analysis.findings import adding
+from airflow_edge_provider.analysis.findings import Budget, adding
 from airflow_edge_provider.analysis.latency import ALPHA
+from airflow_edge_provider.analysis.night import AGAINST_BASELINE, PROMOTED_BASELINE
 from airflow_edge_provider.engine.step import DeviceView, JoinedNotes, ModelRef, Plan, SavedNotes, Step
 from airflow_edge_provider.engine.workspace import Workspace
-from airflow_edge_provider.errors import InputError, JobError, RejectedError
+from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.jobs import JobResult
-from airflow_edge_provider.night.cell import CellSpec, CellWork
+from airflow_edge_provider.night import evidence
+from airflow_edge_provider.night.baseline import Baseline, find_baseline, unconfirmed_promotion
+from airflow_edge_provider.night.cell import CELL_ERRORS, CellSpec, CellWork
 from airflow_edge_provider.night.device_history import DeviceHistory
-from airflow_edge_provider.records import Artifact, Cell, Loss, Value
+from airflow_edge_provider.records import Artifact, Cell, Value
 from airflow_edge_provider.runtimes.base import runtime_of
+from airflow_edge_provider.settings import store_flag
 from airflow_edge_provider.steps.artifacts import resolve
 from airflow_edge_provider.steps.builds import rebuild_step
-from airflow_edge_provider.steps.measure.profile import ProfileStep, as_baseline
+from airflow_edge_provider.steps.measure.profile import as_baseline
 
 log = logging.getLogger(__name__)
-
-_CELL_ERRORS = (InputError, JobError, RejectedError)  # the others concern the whole device or store
 
 
 class Cells(Value):
     cells: list[Cell]
+    may_retry: bool = False  # a cell failed in a way that another try could mend
 
 
-class _Baseline(Value):
-    pinned: str | None = None
-    usable: str | None = None  # the pinned artifact, or its rebuild
-    problem: str | None = None
-    loss: Loss = Loss()
+class _Entry(Value):
+    """A model to measure: a cell's own, or a file that was promoted in that cell before any night ran it."""
+
+    index: int  # of the cell
+    artifact_id: str
+    baseline: Baseline | None
+    result: Cell | None = None
 
 
-class _RebuildNotes(JoinedNotes):
-    stage: Literal["rebuild"] = "rebuild"
-    baselines: list[_Baseline]  # of the cells before the one whose baseline is being built
-    pinned: str
+class _Notes(JoinedNotes):
+    """The cells' own entries come first. A part's key is its entry's position."""
 
-
-class _MeasureNotes(JoinedNotes):
-    """In this stage and the next, a part's key is its cell's index."""
-
-    stage: Literal["measure"] = "measure"
-    baselines: list[_Baseline]
-    refused: dict[int, Cell]  # the cells that could not be planned
-
-
-class _ConfirmNotes(JoinedNotes):
-    stage: Literal["confirm"] = "confirm"
-    cells: list[Cell]
+    stage: Literal["rebuild", "measure", "confirm"]
+    entries: list[_Entry]
 
 
 class CellsStep(Step):
     cells: list[CellSpec]
     models: list[ModelRef]  # one for each cell
     night_cells: int = 1  # how many share the night's allowance of false alarms
-    confirm_drift: bool = True
+    billed: bool = False  # then nothing is measured in a second job
 
     def plan(self, work: Workspace, device: DeviceView) -> Plan | Cells:
-        return _Run(self, work, device).find_baselines([]) if self.cells else Cells(cells=[])
+        if not self.cells:
+            return Cells(cells=[])
+        models = list(enumerate(resolve(work, model) for model in self.models))
+        promoted = [(index, unconfirmed_promotion(work, self.cells[index], model)) for index, model in models]
+        entries = [
+            _Entry(index=index, artifact_id=model.id, baseline=find_baseline(work, self.cells[index], model))
+            for index, model in [*models, *promoted]
+            if model
+        ]
+        return _Run(self, entries, work, device).fit_baselines(0)
 
     def read(self, work: Workspace, device: DeviceView, notes: SavedNotes, result: JobResult) -> Plan | Cells:
-        run = _Run(self, work, device)
-        if notes["stage"] == "rebuild":
-            return run.read_rebuild(_RebuildNotes.model_validate(notes), result)
-        if notes["stage"] == "measure":
-            return run.read_measure(_MeasureNotes.model_validate(notes), result)
-        return run.read_confirm(_ConfirmNotes.model_validate(notes), result)
+        noted = _Notes.model_validate(notes)
+        run = _Run(self, list(noted.entries), work, device)
+        stages = {"rebuild": run.read_rebuild, "measure": run.read_measure, "confirm": run.read_confirm}
+        return stages[noted.stage]({int(key): noted.part(result, key) for key in noted.parts})
+
+
+_Parts = dict[int, tuple[SavedNotes, JobResult]]
 
 
 class _Run:
-    def __init__(self, step: CellsStep, work: Workspace, device: DeviceView) -> None:
-        self._step, self._work, self._device = step, work, device
-        self._cells = [
-            CellWork(spec, resolve(work, model), work, device)
-            for spec, model in zip(step.cells, step.models, strict=True)
-        ]
+    def __init__(self, step: CellsStep, entries: list[_Entry], work: Workspace, device: DeviceView) -> None:
+        self._step, self._entries, self._work, self._device = step, entries, work, device
+        self._may_retry = False
 
-    def _artifact(self, record_id: str | None) -> Artifact | None:
-        return self._work.get(record_id, Artifact) if record_id else None
+    def _update(self, position: int, **fields: object) -> None:
+        self._entries[position] = self._entries[position].model_copy(update=fields)
 
-    def find_baselines(self, found: list[_Baseline]) -> Plan:
-        if len(found) == len(self._cells):
-            return self._plan_measure(found)
-        cell = self._cells[len(found)]
-        promotion = cell.promotion()
-        if promotion is None:
-            return self.find_baselines([*found, _Baseline()])
-        pinned = self._work.get(str(promotion.artifact_id), Artifact)
-        if pinned.format != cell.artifact.format:
-            return self.find_baselines([*found, _Baseline(problem=f"it is a {pinned.format} model")])
-        runtime = runtime_of(pinned, cell.spec.options.get("runtime"))
-        # An old install may still be there, and a comparison across two would blame the model for the tool.
-        same_tool = pinned.details.get("built_for") == cell.artifact.details.get("built_for")
-        if same_tool and runtime.fits(pinned, self._device.describe(runtime.name)):
-            return self.find_baselines(
-                [*found, _Baseline(pinned=pinned.id, usable=pinned.id, loss=promotion.loss)]
-            )
-        log.info("the baseline of %s no longer fits the device: building it again", cell.spec.label)
-        return self._rebuild(found, pinned, lambda step: step.plan(self._work, self._device))
+    def _plan(self, stage: Literal["rebuild", "measure", "confirm"], parts: dict[int, Plan]) -> Plan:
+        notes = _Notes(stage=stage, entries=self._entries)
+        return Plan.join({str(position): plan for position, plan in parts.items()}, notes)
 
-    def _rebuild(self, found: list[_Baseline], pinned: Artifact, advance: Callable[[Step], Value]) -> Plan:
-        cell = self._cells[len(found)]
+    def _cell(self, position: int) -> CellWork:
+        entry = self._entries[position]
+        spec = self._step.cells[entry.index]
+        if position != entry.index:  # limits and a sustained run are for the cell's own model
+            options = {**spec.options, "duration_s": None, "rate_hz": None}
+            spec = spec.model_copy(update={"budget": Budget(), "options": options})
+        artifact = self._work.get(entry.artifact_id, Artifact)
+        return CellWork(spec, artifact, entry.baseline, self._work, self._device)
+
+    def fit_baselines(self, first: int) -> Plan | Cells:
+        """From this entry on. Each rebuild is a job of its own."""
+        for position, entry in list(enumerate(self._entries))[first:]:
+            if not (baseline := entry.baseline):
+                continue
+            pinned, model = (self._work.get(id_, Artifact) for id_ in (baseline.pinned, entry.artifact_id))
+            if pinned.format != model.format:
+                self._update(position, baseline=baseline.unable_to_run(f"it is a {pinned.format} model"))
+                continue
+            runtime = runtime_of(pinned, self._step.cells[entry.index].options.get("runtime"))
+            # An old install may still be there. A comparison across two would blame the model for the tool.
+            same_tool = pinned.details.get("built_for") == model.details.get("built_for")
+            if not (same_tool and runtime.fits(pinned, self._device.describe(runtime.name))):
+                log.info("the baseline of %s no longer fits the device: building it again", model.model)
+                if plan := self._rebuild(position, lambda step: step.plan(self._work, self._device)):
+                    return plan
+        return self._plan_measure()
+
+    def _rebuild(self, position: int, advance: Callable[[Step], Value]) -> Plan | None:
+        entry = self._entries[position]
+        assert entry.baseline
+        pinned = self._work.get(entry.baseline.pinned, Artifact)
         problem = "it does not fit the device, and was not built by a step that can run again"
         try:
-            step = rebuild_step(pinned, cell.spec.options)
+            step = rebuild_step(pinned, self._step.cells[entry.index].options)
             built = advance(step) if step else None
-        except _CELL_ERRORS as error:
+        except CELL_ERRORS as error:
             built, problem = None, f"it could not be built again: {error.cause}"
         if isinstance(built, Plan):
-            return Plan.join({"build": built}, _RebuildNotes(baselines=found, pinned=pinned.id))
-        if not isinstance(built, Artifact):
-            return self.find_baselines([*found, _Baseline(problem=problem)])
-        loss = promotion.loss if (promotion := cell.promotion()) else Loss()
-        return self.find_baselines([*found, _Baseline(pinned=pinned.id, usable=built.id, loss=loss)])
+            return self._plan("rebuild", {position: built})
+        if isinstance(built, Artifact):
+            self._update(position, baseline=entry.baseline.model_copy(update={"usable": built.id}))
+        else:
+            self._update(position, baseline=entry.baseline.unable_to_run(problem))
+        return None
 
-    def read_rebuild(self, notes: _RebuildNotes, result: JobResult) -> Plan:
-        pinned, build = self._work.get(notes.pinned, Artifact), notes.part(result, "build")
-        return self._rebuild(
-            notes.baselines, pinned, lambda step: step.read(self._work, self._device, *build)
-        )
+    def read_rebuild(self, parts: _Parts) -> Plan | Cells:
+        ((position, part),) = parts.items()
+        plan = self._rebuild(position, lambda step: step.read(self._work, self._device, *part))
+        return plan or self.fit_baselines(position + 1)
 
-    def _plan_measure(self, baselines: list[_Baseline]) -> Plan:
+    def _plan_measure(self) -> Plan | Cells:
+        """The entries that have no result yet."""
         parts, errors = {}, {}
-        for index, (cell, baseline) in enumerate(zip(self._cells, baselines, strict=True)):
+        for position, entry in enumerate(self._entries):
             try:
-                parts[str(index)] = cell.plan(self._artifact(baseline.usable), ALPHA / self._step.night_cells)
+                if not entry.result:
+                    parts[position] = self._cell(position).plan(ALPHA / self._step.night_cells)
             except InputError as error:
-                errors[index] = error
-        if not parts:
+                errors[position] = error
+        if len(errors) == len(self._entries):
             raise errors[0]
-        refused = {index: self._cells[index].fail(error, None) for index, error in errors.items()}
-        return Plan.join(parts, _MeasureNotes(baselines=baselines, refused=refused))
+        for position, refusal in errors.items():
+            self._update(position, result=self._cell(position).fail(refusal, None))
+        return self._plan("measure", parts) if parts else self._plan_confirm()
 
-    def _read_cell(self, index: int, notes: _MeasureNotes, result: JobResult) -> Cell:
-        if index in notes.refused:
-            return notes.refused[index]
-        work, baseline = self._cells[index], notes.baselines[index]
-        own_notes, own_result = notes.part(result, str(index))
-        try:
-            cell = work.read(own_notes, own_result, baseline.loss)
-        except _CELL_ERRORS as error:
-            if len(self._cells) == 1:
-                raise
-            return work.fail(error, own_result)
-        if baseline.problem and cell.status == "ok":
-            return adding(cell, [work.no_verdict(baseline.problem)])
-        pinned = self._artifact(baseline.pinned) if cell.baseline_id else None
-        # A rebuild stands for the pinned file, so that its history goes on across an upgrade.
-        return cell.model_copy(update={"baseline_sha256": pinned and pinned.sha256})
+    def read_measure(self, parts: _Parts) -> Plan | Cells:
+        for position, part in parts.items():
+            cell, baseline = self._cell(position), self._entries[position].baseline
+            if baseline and not self._step.billed and (problem := cell.baseline_failure(*part)):
+                log.info("the baseline cannot run, so the model is measured alone: %s", problem)
+                self._update(position, baseline=baseline.unable_to_run(problem))
+            else:
+                self._update(position, result=cell.read(*part))
+                self._may_retry |= cell.may_retry
+        return self._plan_measure()
 
-    def read_measure(self, notes: _MeasureNotes, result: JobResult) -> Plan | Cells:
-        cells = [self._read_cell(index, notes, result) for index in range(len(self._cells))]
+    def _results(self) -> list[Cell]:
+        return [entry.result for entry in self._entries if entry.result]
+
+    def _plan_confirm(self) -> Plan | Cells:
         again = {
-            str(index): self._baseline_step(index, cell).plan(self._work, self._device)
-            for index, cell in enumerate(cells)
-            if self._step.confirm_drift and cell.status == "ok" and DeviceHistory(self._work, cell).moved
+            position: self._cell(position).plan_second_timing(cell)
+            for position, cell in enumerate(self._results()[: len(self._step.cells)])
+            if not self._step.billed and cell.status == "ok" and DeviceHistory(self._work, cell).moved
         }
         if not again:
-            return self._finish(cells, {})
+            return self._finish({})
         log.info("the baseline's own latency left its history: measuring it again")
-        return Plan.join(again, _ConfirmNotes(cells=cells))
+        return self._plan("confirm", again)
 
-    def _baseline_step(self, index: int, cell: Cell) -> ProfileStep:
-        work = self._cells[index]
-        return work.profile_step(
-            self._artifact(cell.baseline_id) or work.artifact,
-            layers=False,
-            energy=False,
-            min_runs=None,
-            duration_s=None,
-            rate_hz=None,
-        )
-
-    def read_confirm(self, notes: _ConfirmNotes, result: JobResult) -> Cells:
-        second_ms = {}
-        for key in notes.parts:
+    def read_confirm(self, parts: _Parts) -> Cells:
+        second_ms, cells = {}, self._results()
+        for position, part in parts.items():
             try:
-                cell = notes.cells[int(key)]
-                step = self._baseline_step(int(key), cell)
-                profile = step.read(self._work, self._device, *notes.part(result, key))
-                if cell.baseline_profile_id not in (None, cell.profile_id):
-                    self._work.keep(as_baseline(profile))
-                second_ms[int(key)] = profile.latency_ms.median
-            except _CELL_ERRORS as error:
+                profile = self._cell(position).read_second_timing(*part)
+            except CELL_ERRORS as error:
                 log.warning("the second measurement failed: %s", error.cause)
-        return self._finish(notes.cells, second_ms)
+                continue
+            if cells[position].baseline_profile_id not in (None, cells[position].profile_id):
+                self._work.keep(as_baseline(profile))
+            second_ms[position] = profile.latency_ms.median
+        return self._finish(second_ms)
 
-    def _finish(self, cells: list[Cell], second_ms: dict[int, float]) -> Cells:
+    def _finish(self, second_ms: dict[int, float]) -> Cells:
+        cells = self._results()[: len(self._step.cells)]
         for index, cell in enumerate(cells):
             if cell.status == "ok":
                 cells[index] = adding(cell, DeviceHistory(self._work, cell).findings(second_ms.get(index)))
-        return Cells(cells=cells)
+        for entry in self._entries[len(cells) :]:
+            assert entry.result
+            cells[entry.index] = self._with_promoted(cells[entry.index], entry.result)
+        return Cells(cells=cells, may_retry=self._may_retry)
+
+    def _with_promoted(self, cell: Cell, promoted: Cell) -> Cell:
+        """With what its baseline, promoted unmeasured, lost against the one before."""
+        found = [
+            each for each in promoted.findings if each.kind in AGAINST_BASELINE or promoted.status != "ok"
+        ]
+        if promoted.status == "ok":
+            found += evidence.judge(promoted.speed_evidence, promoted.accuracy_evidence)
+        command = f"edgebench promote {promoted.artifact_id}{store_flag(self._work.store)}"
+        remedy = f"{command} with --undo goes back, and with --force accepts it"
+        told = [
+            each.model_copy(
+                update={
+                    "kind": each.kind if promoted.status == "ok" else "not_compared",
+                    "detail": f"its promoted baseline, against the one before: {each.detail}; {remedy}",
+                    "about": " ".join(filter(None, [PROMOTED_BASELINE, each.about])),
+                }
+            )
+            for each in found
+            if each.severity != "info"
+        ]
+        return adding(cell, told).model_copy(update={"confirmed_promotion": promoted.confirmed_promotion})

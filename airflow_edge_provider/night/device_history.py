@@ -3,33 +3,52 @@
 from __future__ import annotations
 
 import statistics
+from typing import NamedTuple
 
 from airflow_edge_provider.analysis import drift, findings, words
 from airflow_edge_provider.analysis.findings import finding
 from airflow_edge_provider.engine.workspace import Workspace
-from airflow_edge_provider.records import Cell, Finding, Profile
-from airflow_edge_provider.store.history import recent
+from airflow_edge_provider.records import Cell, CellKey, Finding, Profile
+from airflow_edge_provider.store.history import Point, recent
 
 _FRESH_STARTS = {"device_changed", "settings_changed"}  # the nights before one of these say nothing now
 
 
+class Timing(NamedTuple):
+    median_ms: float
+    profile_id: str | None
+
+
+def recent_points(work: Workspace, cell: CellKey) -> list[Point]:
+    """The cell on its last nights, newest first."""
+    run = work.labels.dag_id, work.labels.run_id
+    return work.once(repr(("recent", cell.key)), lambda: recent(work.store, cell, without_run=run))
+
+
+def earlier_timings(work: Workspace, cell: CellKey, sha256: str | None) -> list[Timing]:
+    """Of one file, newest first, back to the last change of the device or the settings."""
+    timings = []
+    for point in recent_points(work, cell):
+        if point.baseline_sha256 == sha256 and point.baseline_ms:
+            timings.append(Timing(point.baseline_ms, point.baseline_profile_id))
+        elif point.sha256 == sha256 and point.median_ms:
+            timings.append(Timing(point.median_ms, point.profile_id))
+        if _FRESH_STARTS.intersection(point.findings):
+            break
+    return timings
+
+
 class DeviceHistory:
-    """The file is the cell's baseline, or its own artifact where it has none."""
+    """The file is the cell's baseline, or its own artifact where no baseline was timed."""
 
     def __init__(self, work: Workspace, cell: Cell) -> None:
-        sha256 = cell.baseline_sha256 or cell.sha256
-        points = recent(work.store, cell, without_run=(work.labels.dag_id, work.labels.run_id))
-        runs: list[tuple[float, str | None]] = []
-        for point in points:
-            if point.baseline_sha256 == sha256 and point.baseline_ms:
-                runs.append((point.baseline_ms, point.baseline_profile_id))
-            elif point.sha256 == sha256 and point.median_ms:
-                runs.append((point.median_ms, point.profile_id))
-            if _FRESH_STARTS.intersection(point.findings):
-                break
-        self._history_ms = [median_ms for median_ms, _ in runs]
+        timings = earlier_timings(
+            work, cell, cell.baseline_sha256 if cell.baseline_profile_id else cell.sha256
+        )
+        self._history_ms = [timing.median_ms for timing in timings]
         # Where the file has no history, the last night's other file still shows settings and versions.
-        before_id = runs[0][1] if runs else next(filter(None, (point.profile_id for point in points)), None)
+        earlier = timings or recent_points(work, cell)
+        before_id = next(filter(None, (night.profile_id for night in earlier)), None)
         before = work.find(str(before_id))
         self._before = before if isinstance(before, Profile) else None
         self._now = work.get(cell.baseline_profile_id or str(cell.profile_id), Profile)

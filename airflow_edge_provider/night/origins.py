@@ -11,7 +11,7 @@ from airflow_edge_provider.store import Store
 from airflow_edge_provider.store.history import Key, Point, points_of
 from airflow_edge_provider.store.rows import Row
 
-_REGRESSIONS = {*AGAINST_BASELINE, "budget", "rejected"}
+_REGRESSIONS = {*AGAINST_BASELINE, "budget", "rejected", "nan_outputs"}
 
 
 def with_origins(store: Store, cells: Sequence[Cell], earlier_nights: Iterator[Row]) -> list[Cell]:
@@ -39,12 +39,23 @@ def _traced(store: Store, cell: Cell, found: Finding, points: Iterable[Point]) -
             if point.sha256 != cell.sha256:
                 break
         # Tonight's file was as bad on a night whose measurement did not show it.
-        if found.kind in point.findings or (relative and point.sha256 == cell.sha256):
+        same_file = relative and point.sha256 == cell.sha256 != cell.baseline_sha256
+        if same_file or (
+            found.kind in point.findings if point.subjects is None else found.key in point.subjects
+        ):
             first_bad = point.commit
-        elif point.status == "ok" and not (found.kind == "slower" and point.verdict == "inconclusive"):
+        elif point.status == "ok" and not _left_open(point, found):
             return _naming(found, point.commit, first_bad)
     baseline = store.find(cell.baseline_id) if relative and cell.baseline_id else None
     return _naming(found, baseline.commit, first_bad) if isinstance(baseline, Artifact) else found
+
+
+def _left_open(point: Point, found: Finding) -> bool:
+    """Whether that night could not have shown the finding."""
+    if found.kind in ("less_accurate", "answers_changed"):
+        return "not_compared accuracy" in (point.subjects or ())
+    unclear = point.verdict == "inconclusive" or "not_compared speed" in (point.subjects or ())
+    return found.kind == "slower" and unclear
 
 
 def _naming(found: Finding, last_good: str | None, first_bad: str | None) -> Finding:

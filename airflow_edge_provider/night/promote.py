@@ -7,17 +7,17 @@ from collections.abc import Iterator, Sequence
 
 from pydantic import Field
 
-from airflow_edge_provider.analysis import loss
 from airflow_edge_provider.analysis.night import has_error
 from airflow_edge_provider.engine.step import DeviceView, ModelRef, Step
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import InputError, StoreError
-from airflow_edge_provider.records import Artifact, Cell, CellKey, Night
+from airflow_edge_provider.night.cell import pin_of
+from airflow_edge_provider.records import Artifact, Cell, CellKey, Night, Pin
 from airflow_edge_provider.settings import store_flag
 from airflow_edge_provider.steps.artifacts import resolve
 from airflow_edge_provider.steps.builds import is_unchecked_quantized, source_of
 from airflow_edge_provider.store import Store
-from airflow_edge_provider.store.baselines import Baselines, any_cell, in_force
+from airflow_edge_provider.store.baselines import FIRST_REASON, Baselines, any_cell, in_force
 from airflow_edge_provider.store.history import points_of
 
 log = logging.getLogger(__name__)
@@ -52,6 +52,25 @@ def mark_first_baselines(store: Store, cells: Sequence[Cell]) -> list[Cell]:
     return [cell.model_copy(update={"pinned": is_first(cell)}) for cell in cells]
 
 
+def pin_baselines(store: Store, night: Night) -> None:
+    """The first baselines of a stored night, and the promoted files that it was the first to measure."""
+    baselines = Baselines(store)
+    for cell in night.cells:
+        if cell.pinned:
+            baselines.append(cell, pin_of(cell), f"{FIRST_REASON}, in {night.id}")
+        elif pin := cell.confirmed_promotion:
+            # Unless it was taken back, or another file was promoted, while the night ran.
+            current = baselines.current(cell, promoted := store.get(str(pin.artifact_id), Artifact))
+            if (
+                current
+                and store.get(str(current.artifact_id), Artifact).sha256 == promoted.sha256
+                and current.unconfirmed
+            ):
+                baselines.append(
+                    cell, pin, f"{current.reason}, and first measured in {night.id}", confirmation=True
+                )
+
+
 class PromoteStep(Step):
     uses_device = False
 
@@ -60,7 +79,9 @@ class PromoteStep(Step):
     )
     devices: list[str] = Field([], description="Only on these devices of the fleet file.")
     variants: list[str] = Field([], description="Only in these variants.")
-    force: bool = Field(False, description="Promote it even where it is unverified or was rejected.")
+    force: bool = Field(
+        False, description="Promote it even where it is unverified, was rejected, or has not been measured."
+    )
 
     def _covers(self, cell: CellKey) -> bool:
         devices, variants = self.devices or [cell.device], self.variants or [cell.variant]
@@ -98,8 +119,11 @@ class PromoteStep(Step):
         baselines = Baselines(work.store)
         by = f"{work.labels.dag_id} {work.labels.run_id}" if work.labels.dag_id else "a command"
         reason = f"{'forced' if self.force else 'promoted'} by {by}"
-        made = [baselines.append(cell, cell.artifact_id, reason, loss.carried_on(cell)) for cell in chosen]
-        for promotion in made or [baselines.append(any_cell(artifact), artifact.id, reason)]:
+        made = [baselines.append(cell, pin_of(cell), reason) for cell in chosen]
+        if not made:
+            pin = Pin(artifact_id=artifact.id)
+            made = [baselines.append(any_cell(artifact), pin, reason, unconfirmed=not self.force)]
+        for promotion in made:
             log.info("the baseline of %s is now %s", promotion.cell.label, promotion.artifact_id)
         left = [*(f"not promoted: {text}" for text in reasons), *self._left_behind(work, artifact)]
         return artifact.model_copy(update={"warnings": [*artifact.warnings, *left]})
@@ -139,7 +163,7 @@ class PromoteStep(Step):
                 f"{artifact.id} is the baseline of no such cell", "see `edgebench promote --history`"
             )
         for top in mine:
-            baselines.append(top.cell, None, f"took back {top.artifact_id}")
+            baselines.append(top.cell, Pin(artifact_id=None), f"took back {top.artifact_id}")
             log.info("%s is back at its earlier baseline", top.cell.label)
         return artifact
 

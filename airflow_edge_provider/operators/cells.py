@@ -82,7 +82,7 @@ class CellsOperator(RemoteOperator):
             cells=[{**self.cells[index], "options": self.options[index]} for index in built],
             models=[models[index] for index in built],
             night_cells=self.night_cells,
-            confirm_drift=not Address.parse(self.device).kind.billed,
+            billed=Address.parse(self.device).kind.billed,
         )
 
     def finish(self, context: Context, record: Value) -> None:
@@ -92,4 +92,6 @@ class CellsOperator(RemoteOperator):
         assert isinstance(record, Cells)
         if len(self.cells) == 1 and record.cells and record.cells[0].failure_id:
             context["ti"].xcom_push(key=CELLS_KEY, value=record.to_dict())
-            raise self.fail(context, self.open_store().get(record.cells[0].failure_id, Failure), retry=False)
+            raise self.fail(
+                context, self.open_store().get(record.cells[0].failure_id, Failure), retry=record.may_retry
+            )

@@ -70,6 +70,7 @@ def flat_cell(cell: Cell) -> dict[str, str | float | None]:
         "commit": cell.commit,
         "agreement": cell.agreement,
         "metric": cell.metric,
+        "precision": cell.precision,
     }
 
 

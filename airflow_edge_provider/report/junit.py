@@ -7,6 +7,7 @@ from collections import Counter
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from airflow_edge_provider.analysis import words
+from airflow_edge_provider.analysis.night import has_error
 from airflow_edge_provider.records import Cell, Night
 
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
@@ -22,6 +23,9 @@ def render(night: Night) -> str:
         if value:
             SubElement(properties, "property", name=name, value=value)
     suite.extend(map(_case, night.cells))
+    if night.status == "failed" and not any(map(has_error, night.cells)):  # CI must not show it as green
+        case = SubElement(suite, "testcase", classname=night.project, name="the night as a whole")
+        SubElement(case, "failure", type="night", message=night.summary)
     tags = Counter(element.tag for element in suite.iter())
     counts = {"tests": tags["testcase"], "failures": tags["failure"], "errors": tags["error"]}
     root.attrib |= {name: str(count) for name, count in counts.items()}

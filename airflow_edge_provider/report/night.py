@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from itertools import chain
+from typing import Any
 
 from pydantic import Field
 
@@ -13,16 +14,20 @@ from airflow_edge_provider.analysis.findings import Kind, adding, finding
 from airflow_edge_provider.engine.step import DeviceView, ModelRef, Step
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import GateError, InputError
+from airflow_edge_provider.night import evidence
+from airflow_edge_provider.night.false_alarms import control_false_alarms
 from airflow_edge_provider.night.origins import with_origins
-from airflow_edge_provider.night.promote import mark_first_baselines
-from airflow_edge_provider.records import Cell, Finding, Night, Severity, parse_record
+from airflow_edge_provider.night.promote import mark_first_baselines, pin_baselines
+from airflow_edge_provider.records import Cell, CellKey, Finding, Night, Severity, parse_record
 from airflow_edge_provider.settings import store_flag
 from airflow_edge_provider.store import Store
-from airflow_edge_provider.store.baselines import FIRST_REASON, Baselines
+from airflow_edge_provider.store.baselines import Baselines
 from airflow_edge_provider.store.history import Run, index_night, nights, points_of, recent
 from airflow_edge_provider.store.rows import Row
 from airflow_edge_provider.store.store import CHECKS
 from airflow_edge_provider.urls import without_secrets
+
+_NAMED_CELLS = 20
 
 
 class NightStep(Step):
@@ -44,10 +49,8 @@ class NightStep(Step):
             )
         store = work.store
         run = work.labels.dag_id, work.labels.run_id
-        cells = judging.mark_best(judging.control_false_alarms(self.cells))
-        # A check that is narrowed to an optional device must not pass because that device is offline.
-        if not work.labels.check or any(cell.status == "ok" for cell in cells):
-            cells = judging.downgrade_expected(cells, _passed_before(store, cells, run))
+        cells = judging.mark_best(list(map(_with_evidence_judged, control_false_alarms(self.cells))))
+        cells = judging.downgrade_expected(cells, _passed_before(store, cells, run))
         due = self.run_after or datetime.now(UTC)
         cells = with_origins(store, cells, (row for row in _other_nights(store, run) if row["run_at"] <= due))
         if work.labels.check:
@@ -56,7 +59,14 @@ class NightStep(Step):
             if lost := self._lost_history(store, run):
                 cells = [adding(cell, [lost]) for cell in cells]
             cells = mark_first_baselines(store, judging.with_severities(cells, self.severity))
-        fields = {"status": "passed", "report_uri": "", "cells": cells, "run_after": self.run_after}
+        fields: dict[str, object] = {
+            "status": "passed",
+            "report_uri": "",
+            "cells": cells,
+            "run_after": self.run_after,
+        }
+        if not work.labels.check and (removed := self._removed(work, due)):
+            fields |= {"findings": [removed], "warnings": [f"{removed.kind}: {removed.detail}"]}
         commits = {cell.commit for cell in cells if cell.commit}
         if len(commits) == 1 and not work.labels.commit:
             fields["commit"] = commits.pop()
@@ -73,10 +83,33 @@ class NightStep(Step):
             store.index(CHECKS).refresh_index()
             return night
         index_night(store, night)
-        for cell in night.cells:
-            if cell.pinned:
-                Baselines(store).append(cell, cell.artifact_id, f"{FIRST_REASON}, in {night.id}")
+        pin_baselines(store, night)
         return night
+
+    def _removed(self, work: Workspace, due: datetime) -> Finding | None:
+        """A renamed cell starts without a baseline, so its history must not end in silence."""
+        labels = work.labels
+        own_nights = (
+            row
+            for row in _other_nights(work.store, (labels.dag_id, labels.run_id))
+            if (row.get("dag_id"), row.get("task_id")) == (labels.dag_id, labels.task_id)
+            and row["run_at"] <= due
+        )
+        last = next(own_nights, None)
+        tonight = {cell.key for cell in self.cells}
+        # A task outside a fleet that failed has no variant, and comes back under its model's name.
+        keys = [key for key, _ in points_of(last) if key not in tonight and key[2] != "?"] if last else []
+        if not keys or any(cell.variant == "?" for cell in self.cells):
+            return None
+        names = [
+            CellKey(model=model, device=device, variant=variant).label for model, device, variant in keys
+        ]
+        more = f" and {len(names) - _NAMED_CELLS} more" if len(names) > _NAMED_CELLS else ""
+        return finding(
+            "removed",
+            f"the last night also had {', '.join(names[:_NAMED_CELLS])}{more}. "
+            "A cell that was renamed starts anew, without its baseline",
+        )
 
     def _lost_history(self, store: Store, run: Run) -> Finding | None:
         """Without its earlier nights and their baselines, every night would be a first one, and pass."""
@@ -119,24 +152,37 @@ class GateStep(Step):
         return night.model_copy(update={"warnings": night.summary.splitlines()[1:]})
 
 
-def judged(night: Night, severity: dict[Kind, Severity], store: Store) -> Night:
+def judged(night: Night, severity: Mapping[Any, Severity], store: Store) -> Night:
     """The night under these severities, with its status and summary."""
     cells = judging.with_severities(night.cells, severity)
-    summary = judging.summarize(night.project, cells, store_flag(store), check=night.check)
-    return night.model_copy(update={"cells": cells, "status": judging.status_of(cells), "summary": summary})
+    own = [
+        found.model_copy(update={"severity": severity.get(found.kind, found.severity)})
+        for found in night.findings
+    ]
+    summary = judging.summarize(night.project, cells, store_flag(store), check=night.check, own=own)
+    update = {"cells": cells, "findings": own, "status": judging.status_of(cells, own), "summary": summary}
+    return night.model_copy(update=update)
+
+
+def _with_evidence_judged(cell: Cell) -> Cell:
+    return (
+        adding(cell, evidence.judge(cell.speed_evidence, cell.accuracy_evidence))
+        if cell.status == "ok"
+        else cell
+    )
 
 
 def _marking_unjudged(store: Store, cells: Sequence[Cell]) -> list[Cell]:
     """A check pins nothing. So in the wrong store or project it would compare nothing, and always pass."""
     found = finding("no_baseline", "the check had no usable baseline to compare it with")
-    if not any(cell.verdict for cell in cells):
+    if not any(cell.baseline_id for cell in cells):
         detail = (
             f"the check compared nothing: the project {store.project!r} in {without_secrets(store.location)} "
             "has no usable baseline for its cells. Remedy: give it the nights' store and project, or run a "
             "night first"
         )
         found = found.model_copy(update={"severity": "error", "detail": detail})
-    return [adding(cell, [found]) if cell.status == "ok" and not cell.verdict else cell for cell in cells]
+    return [adding(cell, [found]) if cell.status == "ok" and not cell.baseline_id else cell for cell in cells]
 
 
 def _other_nights(store: Store, run: Run) -> Iterator[Row]:

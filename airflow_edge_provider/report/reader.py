@@ -195,7 +195,7 @@ class Reader:
         """Oldest first, without the automatic first baseline."""
         with suppress(EdgebenchError):
             promotions = Baselines(self.store_of(night)).promotions(cell)
-            return [promotion.created_at for promotion in promotions if not promotion.first]
+            return [promotion.created_at for promotion in promotions if not promotion.by_night]
         return []
 
     def histories(

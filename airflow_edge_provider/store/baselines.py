@@ -8,28 +8,30 @@ from datetime import datetime
 from pydantic import Field, ValidationError
 
 from airflow_edge_provider.errors import StoreError
-from airflow_edge_provider.records import ID_PATTERN, Artifact, Cell, CellKey, Loss, Value, new_id
+from airflow_edge_provider.records import ID_PATTERN, Artifact, Cell, CellKey, Pin, new_id
 from airflow_edge_provider.store.history import cell_folder
 from airflow_edge_provider.store.store import Store, age_key, time_of
 
 FIRST_REASON = "first good artifact"
 
 
-class Promotion(Value):
+class Promotion(Pin):
+    """One without an ``artifact_id`` takes back the promotion before it."""
+
     id: str = Field(pattern=r"^promotion-\d{8}-\d{12}-[0-9a-f]{6}$")
     cell: CellKey
-    artifact_id: str | None  # None takes back the promotion before it
     reason: str
-    loss: Loss = Loss()  # what it and the baselines before it lost without a finding
+    unconfirmed: bool = False  # each cell's next night compares it with the baseline that it replaced
+    confirmation: bool = False  # that night wrote this one
 
     @property
     def created_at(self) -> datetime:
         return time_of(self.id)
 
     @property
-    def first(self) -> bool:
-        """Whether a night pinned it by itself."""
-        return self.reason.startswith(FIRST_REASON)
+    def by_night(self) -> bool:
+        """Whether a night pinned it by itself, so that it accepts no finding."""
+        return self.confirmation or self.reason.startswith(FIRST_REASON)
 
 
 def any_cell(artifact: Artifact) -> CellKey:
@@ -43,14 +45,15 @@ class Baselines:
         self._root = f"{store.key}/baselines"
 
     def append(
-        self, cell: CellKey, artifact_id: str | None, reason: str, loss: Loss | None = None
+        self, cell: CellKey, pin: Pin, reason: str, *, unconfirmed: bool = False, confirmation: bool = False
     ) -> Promotion:
         promotion = Promotion(
+            **dict(pin),
             id=new_id("promotion"),
             cell=CellKey(model=cell.model, device=cell.device, variant=cell.variant),
-            artifact_id=artifact_id,
             reason=reason,
-            loss=loss or Loss(),
+            unconfirmed=unconfirmed,
+            confirmation=confirmation,
         )
         self._store.prepare()
         # From the backup, gc knows a baseline whose promotion file is lost.
@@ -86,15 +89,18 @@ class Baselines:
     def of(self, cell: CellKey) -> Promotion | None:
         return next(reversed(self.promotions(cell)), None)
 
-    def current(self, cell: CellKey, candidate: Artifact) -> Promotion | None:
-        """The cell's own baseline, or a later one for all cells like it."""
+    def for_candidate(self, cell: CellKey, candidate: Artifact) -> list[Promotion]:
+        """The cell's own promotions and those for all cells like it. The last is its baseline."""
         wildcard = any_cell(candidate).model_copy(update={"model": cell.model})
-        return max(filter(None, map(self.of, (cell, wildcard))), key=lambda found: found.id, default=None)
+        return sorted([*self.promotions(cell), *self.promotions(wildcard)], key=lambda found: found.id)
+
+    def current(self, cell: CellKey, candidate: Artifact) -> Promotion | None:
+        return next(reversed(self.for_candidate(cell, candidate)), None)
 
     def accepted(self, cell: Cell, night_id: str) -> Promotion | None:
         """The promotion since that night which made the file that the cell ran its baseline."""
         for promotion in self.promotions(cell):
-            since = age_key(promotion.id) > age_key(night_id) and not promotion.first
+            since = age_key(promotion.id) > age_key(night_id) and not promotion.by_night
             if since and self._store.get(str(promotion.artifact_id), Artifact).sha256 == cell.sha256:
                 return promotion
         return None

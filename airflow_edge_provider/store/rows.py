@@ -5,7 +5,7 @@ from __future__ import annotations
 from datetime import datetime
 from typing import Any, Required, TypedDict, cast
 
-from airflow_edge_provider.records import Value
+from airflow_edge_provider.records import Finding, Value
 from airflow_edge_provider.store.index import Document
 
 _ROW_KEYS = ("id", "name", "tags", "dag_id", "run_id", "task_id", "run_after", "model", "format", "sha256")
@@ -30,6 +30,8 @@ class CellSummary(Value):
     failure_id: str | None = None
     notes: list[str] = []  # the text of its findings of the kind "note"
     commit: str | None = None
+    control_id: str | None = None
+    subjects: list[str] | None = None  # the keys of its findings; None before release 0.2
 
 
 POINT_KEYS = tuple(CellSummary.model_fields)
@@ -68,5 +70,7 @@ def summarize(record: Document) -> Row:
 def _summarize_cell(cell: Document) -> list[object]:
     findings = cell["findings"]
     notes = [finding["detail"][:_NOTE_CHARS] for finding in findings if finding["kind"] == "note"]
-    values = map({**cell, "notes": notes}.get, ("model", "device", "variant", *POINT_KEYS))
+    subjects = [Finding.model_validate(found).key for found in findings] if "control_id" in cell else None
+    keys = "model", "device", "variant", *POINT_KEYS
+    values = map({**cell, "notes": notes, "subjects": subjects}.get, keys)
     return [*values, [finding["kind"] for finding in findings]]

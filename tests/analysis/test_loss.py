@@ -6,8 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from airflow_edge_provider.analysis import findings, loss, night
+from airflow_edge_provider.analysis import findings, loss
 from airflow_edge_provider.analysis.findings import finding
+from airflow_edge_provider.night.false_alarms import control_false_alarms
 from airflow_edge_provider.records import Accuracy, Loss
 from tests.support.cells import cell, kinds
 
@@ -20,7 +21,7 @@ def slower_nights(ratios, error=0.003):
         contrast = SimpleNamespace(
             ratio=ratio, ci95=(ratio / math.exp(1.96 * error), ratio * math.exp(1.96 * error))
         )
-        total = loss.add(carried, contrast, BLANK, BLANK)
+        total = loss.add_latency(carried, contrast)
         found = list(loss.of_latency(carried, total, 0.02))
         flagged += [index] * len(found)
         carried = loss.carried_on(cell(loss=total, findings=found))
@@ -40,9 +41,7 @@ def test_noise_alone_rarely_adds_up():
 
 def test_doubt_about_tonights_step_leaves_the_sum_standing():
     found = [finding("slower", "by 3%"), finding("slower", "added up")]
-    (checked,) = night.control_false_alarms(
-        [cell(verdict="slower", ratio=1.03, p_slower=0.2, findings=found)]
-    )
+    (checked,) = control_false_alarms([cell(verdict="slower", ratio=1.03, p_slower=0.2, findings=found)])
     assert kinds(checked) == ["inconclusive", "slower"]
 
 
@@ -63,6 +62,6 @@ def test_small_falls_in_accuracy_add_up(figure, values, expected):
         assert not list(findings.of_accuracy(before, after, 0.02))
         found = list(loss.of_accuracy(carried, before, after, 0.02))
         flagged += [index] * len(found)
-        total = loss.add(carried, SimpleNamespace(ci95=None), before, after)
+        total = loss.add_accuracy(carried, before, after)
         carried = loss.carried_on(cell(loss=total, findings=found))
     assert flagged == expected

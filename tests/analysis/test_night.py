@@ -4,6 +4,7 @@ from scipy import stats
 
 from airflow_edge_provider.analysis import night
 from airflow_edge_provider.analysis.findings import finding
+from airflow_edge_provider.night.false_alarms import control_false_alarms
 from tests.support.cells import cell, kinds
 
 
@@ -22,16 +23,16 @@ def test_false_alarms_are_bounded_for_the_whole_night():
             for index, p in enumerate(p_values)
         ]
         red_per_cell += night.status_of(cells) == "failed"
-        red += night.status_of(night.control_false_alarms(cells)) == "failed"
+        red += night.status_of(control_false_alarms(cells)) == "failed"
     assert red_per_cell > 120 and red <= stats.binom.ppf(0.99, 150, 0.05)
 
 
 def test_a_clear_slowdown_survives_among_many_and_a_doubtful_one_is_shown_as_doubtful():
     quiet = [cell(device=str(index), verdict="same", p_slower=0.5) for index in range(100)]
-    clear, doubtful, *_ = night.control_false_alarms([slower("a", 1e-6), slower("b", 0.01), *quiet])
+    clear, doubtful, *_ = control_false_alarms([slower("a", 1e-6), slower("b", 0.01), *quiet])
     assert (clear.verdict, kinds(clear, "error")) == ("slower", ["slower"])
     assert (doubtful.verdict, kinds(doubtful, "warning")) == ("inconclusive", ["inconclusive"])
-    assert night.control_false_alarms([slower("b", 0.01)])[0].verdict == "slower"
+    assert control_false_alarms([slower("b", 0.01)])[0].verdict == "slower"
 
 
 def test_the_best_variant_is_the_fastest_that_passed():
@@ -98,7 +99,7 @@ def test_a_slower_tail_must_be_clearer_among_many_cells():
         return cell(model=name, verdict="same", p_slower=0.5, p_slower_tail=p_value, findings=found)
 
     cells = [tailed("clear", 1e-5), tailed("lucky", 0.009), *(tailed(str(n), 1) for n in range(48))]
-    clear, lucky, *_ = night.control_false_alarms(cells)
+    clear, lucky, *_ = control_false_alarms(cells)
     assert [found.kind for found in (*clear.findings, *lucky.findings)] == ["slower_tail", "inconclusive"]
     assert lucky.verdict == "same" and "among 50 comparisons" in lucky.findings[0].detail
-    assert night.control_false_alarms(cells[1:2]) == cells[1:2]
+    assert control_false_alarms(cells[1:2]) == cells[1:2]

@@ -13,7 +13,7 @@ from airflow_edge_provider.engine.workspace import Labels
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.history import History
 from airflow_edge_provider.night.promote import PromoteStep
-from airflow_edge_provider.records import Night
+from airflow_edge_provider.records import Night, Pin
 from airflow_edge_provider.report import formats
 from airflow_edge_provider.report.night import NightStep
 from airflow_edge_provider.steps.export.step import ExportStep
@@ -102,7 +102,7 @@ def test_a_check_that_fails_leaves_the_next_night_as_in_a_store_that_had_none(st
 def test_a_check_takes_the_nights_build_and_gc_prunes_checks_alone(store, tmp_path, monkeypatch):
     step = ExportStep.of(model=classifier(tmp_path / "net.onnx", 0))
     nightly = run_step(step, store)
-    Baselines(store).append(cell(), nightly.id, "test")
+    Baselines(store).append(cell(), Pin(artifact_id=nightly.id), "test")
     same = run_step(step, store, labels=CHECK)
     changed = run_step(ExportStep.of(model=classifier(tmp_path / "new.onnx", 5)), store, labels=CHECK)
     assert same.cached and same.check
@@ -122,7 +122,9 @@ def test_a_check_does_not_take_the_nights_latest_for_its_own(store, tmp_path):
 
 
 def test_a_check_that_compared_nothing_fails_and_a_new_cell_among_others_only_warns(store):
-    Baselines(store).append(cell(model="other"), "artifact-20260101-000000000000-000000", "test")
+    Baselines(store).append(
+        cell(model="other"), Pin(artifact_id="artifact-20260101-000000000000-000000"), "test"
+    )
     before = list(Baselines(store).histories())
     new = cell(source_sha256="a", median_ms=1)
     unusable = cell(findings=[finding("inconclusive", "the baseline cannot be measured beside it")])

@@ -7,6 +7,7 @@ import pytest
 from airflow_edge_provider.analysis.findings import finding
 from airflow_edge_provider.analysis.night import promote_commands
 from airflow_edge_provider.night.cells import CellsStep
+from airflow_edge_provider.records import Pin
 from airflow_edge_provider.report import formats
 from airflow_edge_provider.report.night import NightStep
 from airflow_edge_provider.steps.quantize.step import QuantizeStep
@@ -39,7 +40,7 @@ def test_an_artifact_whose_file_is_gone_or_changed_is_refused(store, tmp_path, c
 
 @pytest.mark.parametrize("kept_bytes", [0, 40])
 def test_a_truncated_promotion_is_named_and_never_skipped(store, cnn, cli, kept_bytes):
-    Baselines(store).append(cell(), artifact_of(store, cnn).id, "test")
+    Baselines(store).append(cell(), Pin(artifact_id=artifact_of(store, cnn).id), "test")
     (path,) = Path(store.location).rglob("baselines/*/promotion-*.json")
     path.chmod(0o644)
     path.write_bytes(path.read_bytes()[:kept_bytes])

@@ -16,7 +16,7 @@ from airflow_edge_provider.agent.blobs import file_hash
 from airflow_edge_provider.engine.workspace import Labels, Workspace
 from airflow_edge_provider.errors import InputError, StoreError
 from airflow_edge_provider.history import History
-from airflow_edge_provider.records import Record, new_id
+from airflow_edge_provider.records import Pin, Record, new_id
 from airflow_edge_provider.steps.measure.invoke import InvokeStep
 from airflow_edge_provider.steps.quantize.step import QuantizeStep
 from airflow_edge_provider.store import Store
@@ -42,9 +42,9 @@ def old_store(tmp_path_factory):
                 name = f"{store.project} {variant} {number}"
                 source = add_old(store, folder, f"{name} source", 300)
                 needed += [source, add_old(store, folder, name, 300, parents=[source.id])]
-                Baselines(store).append(cell(variant=variant), needed[-1].id, "test")
-        Baselines(store).append(cell(), add_old(store, folder, "taken back", 300).id, "test")
-        Baselines(store).append(cell(), None, "undo")
+                Baselines(store).append(cell(variant=variant), Pin(artifact_id=needed[-1].id), "test")
+        Baselines(store).append(cell(), Pin(artifact_id=add_old(store, folder, "taken back", 300).id), "test")
+        Baselines(store).append(cell(), Pin(artifact_id=None), "undo")
         store.tag(needed[-1].id, {"stage": "prod"})
         store.remember("key", {"artifact": needed[-1].id})
         list(store.rows())
@@ -97,7 +97,7 @@ def test_gc_keeps_every_baseline_whichever_file_is_cut_short_or_garbage(old_stor
 def test_gc_follows_a_linked_project_and_stops_at_a_broken_link(store, tmp_path, project):
     owner = store.for_project(project)
     baseline = add_old(owner, tmp_path, "baseline", 300)
-    Baselines(owner).append(cell(), baseline.id, "test")
+    Baselines(owner).append(cell(), Pin(artifact_id=baseline.id), "test")
     add_old(store, tmp_path, "unused", 300)
     link = Path(store.location, owner.key)
     link.symlink_to(shutil.move(link, tmp_path / "disk"))

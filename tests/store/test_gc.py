@@ -7,7 +7,7 @@ import pytest
 from airflow_edge_provider.engine.runner import Journal
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import StoreError
-from airflow_edge_provider.records import new_id
+from airflow_edge_provider.records import Pin, new_id
 from airflow_edge_provider.steps.artifacts import resolve
 from airflow_edge_provider.steps.measure.profile import ProfileStep
 from airflow_edge_provider.store.baselines import Baselines
@@ -33,8 +33,8 @@ def test_gc_spares_baselines_and_whatever_a_kept_record_needs(store, add, cli):
     source = add("source", 300)
     add("recent", 5, parents=[add("build", 200, parents=[source.id]).id])
     for name in ("earlier baseline", "baseline", "taken back"):
-        Baselines(store).append(cell(), add(name, 300).id, "test")
-    Baselines(store).append(cell(), None, "undo")
+        Baselines(store).append(cell(), Pin(artifact_id=add(name, 300).id), "test")
+    Baselines(store).append(cell(), Pin(artifact_id=None), "undo")
     add("elsewhere", 300, store.for_project("other"), content="shared")
     store.tag(add("old", 100, content="shared").id, {"a": "b"})
     store.tag(source.id, {"stays": "yes"})

@@ -8,6 +8,7 @@ from airflow_edge_provider.devices.address import open_device
 from airflow_edge_provider.engine.runner import open_runner
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.night.cells import CellsStep
+from airflow_edge_provider.night.evidence import NO_BASELINE
 from airflow_edge_provider.records import Cell, Night, new_id
 from airflow_edge_provider.report.night import NightStep
 from airflow_edge_provider.steps.artifacts import resolve
@@ -16,7 +17,8 @@ QUICK = {"runs": 10, "processes": 1, "settle_s": 0, "layers": False, "threads": 
 
 
 def run_step(step, store, device="local", labels=None):
-    with open_runner(step, store, open_device(device, allow_secrets=True), labels) as runner:
+    device = open_device(device, allow_secrets=True) if isinstance(device, str) else device
+    with open_runner(step, store, device, labels) as runner:
         return runner.run()
 
 
@@ -53,6 +55,7 @@ def night(
 
 
 def cell(model="net", device="board", variant="fp32", status="ok", **fields):
+    fields = {"speed_evidence": NO_BASELINE, "accuracy_evidence": NO_BASELINE} | fields
     return Cell(model=model, device=device, variant=variant, status=status, **fields)
 
 

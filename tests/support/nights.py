@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 from airflow_edge_provider.analysis import findings, latency
 from airflow_edge_provider.analysis import layers as layer_analysis
 from airflow_edge_provider.analysis import night as judging
-from airflow_edge_provider.night.cell import with_timing
+from airflow_edge_provider.night.speed import with_timing
 from airflow_edge_provider.records import (
     Accuracy,
     Artifact,

@@ -31,7 +31,7 @@ _LONE_HAIR = 0.05  # how far over the threshold a box without a partner may be
 _HIGHEST_CUT = 0.7  # a model's own threshold shows as its lowest score, and is not believed beyond this
 _FEW_BOXES = 2
 _OVERLAPS = np.array([0.5, 0.6, 0.7, 0.8, 0.9])
-_MAP_FLOOR = 0.001  # mAP also counts the boxes that the model doubts
+MAP_FLOOR = 0.001  # mAP also counts the boxes that the model doubts
 _CHANCE_MAP = 0.03
 
 
@@ -63,7 +63,7 @@ class DetectionEvaluator(Evaluator):
         return np.array([*self._category_ids, -1])[classes.clip(-1, len(self._category_ids))]
 
     def add(self, reference: Feed, candidate: Feed, samples: range) -> None:
-        floor = _MAP_FLOOR if self._scored else THRESHOLD - _HAIR
+        floor = MAP_FLOOR if self._scored else THRESHOLD - _HAIR
         sides = (self._layout.decode(run, len(samples), floor) for run in (reference, candidate))
         for sample, (ours, our_grid), (theirs, their_grid) in zip(samples, *sides, strict=True):
             if geometry := self.truth.geometry(sample):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -64,11 +65,11 @@ class SegmentationEvaluator(Evaluator):
         self._axis = class_axis(example) if example.ndim == 4 else None
         scores = self._classes_first(example)
         single = scores.shape[1] == 1
-        self._class_count = None if holds_classes else max(scores.shape[1], 2)
+        self.class_count = None if holds_classes else max(scores.shape[1], 2)
         self._are_logits = not (
             0 <= scores.min() <= scores.max() <= 1 if single else are_probabilities(scores, 1)
         )
-        self._size = max(self._class_count or 0, MOST_CLASSES)
+        self._size = max(self.class_count or 0, MOST_CLASSES)
         # Confusion matrices: the reference by the candidate, and the labels by each of them.
         self._between, *self._scored = np.zeros((3, self._size, self._size), np.int64)
         self._found, self._labelled = np.zeros((2, self._size), int)  # the samples that hold each class
@@ -82,6 +83,11 @@ class SegmentationEvaluator(Evaluator):
             return softmax(scores, 0) if self._are_logits else scores
         foreground = sigmoid(scores) if self._are_logits else scores
         return np.vstack([1 - foreground, foreground])
+
+    def class_maps(self, run: Feed) -> Iterator[np.ndarray]:
+        """For each sample, the class of each pixel."""
+        for scores in self._classes_first(run[self._output]):
+            yield scores[0].astype(int) if self._holds_classes else self._probabilities(scores).argmax(0)
 
     def add(self, reference: Feed, candidate: Feed, samples: range) -> None:
         sides = (self._classes_first(run[self._output]) for run in (reference, candidate))
@@ -109,7 +115,7 @@ class SegmentationEvaluator(Evaluator):
 
     def _add_mask(self, sample: int, mask: np.ndarray, *answers: np.ndarray) -> None:
         mask = np.nan_to_num(mask, nan=-1).astype(int)
-        count = self._class_count or self._size
+        count = self.class_count or self._size
         if (highest := mask.max(initial=0, where=mask != IGNORED)) >= count:
             name = self.truth.sample_name(sample)
             raise InputError(
@@ -146,12 +152,12 @@ class SegmentationEvaluator(Evaluator):
     def _scores(self) -> Scores | None:
         reference, candidate = (total.copy() for total in self._scored)
         labelled, warnings = self._labelled.copy(), []
-        two_classes = self._class_count == 2 or (self._holds_classes and not self._between[2:].any())
+        two_classes = self.class_count == 2 or (self._holds_classes and not self._between[2:].any())
         if two_classes and labelled[IGNORED] and not labelled[1]:
             warnings.append("the masks are black and white, so 255 was read as class 1")
             for counts in (reference, candidate, labelled):
                 counts[1] = counts[IGNORED]
-        if (self._class_count or 0) <= IGNORED:
+        if (self.class_count or 0) <= IGNORED:
             reference[IGNORED] = candidate[IGNORED] = 0
         if not len(present := np.flatnonzero(reference.sum(1))):
             return None

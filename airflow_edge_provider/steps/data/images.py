@@ -77,7 +77,7 @@ def read_images(request: Request, folder: Folder) -> Contents:
     elif not files:
         raise InputError(f"{folder.name} holds no images but its masks", "give the folder of the images")
     tops = [file.partition("/")[0] if "/" in file else "" for file in files]
-    labels, classes = None, request.classes if request.is_checked else None
+    labels, classes = None, request.classes if request.is_judged else None
     if request.is_checked and not place and any(tops) and request.class_counts:
         try:
             labels, classes = _folder_classes(request, folder, tops, warnings)
@@ -86,12 +86,17 @@ def read_images(request: Request, folder: Folder) -> Contents:
 
     chosen = request.sample(files, tops, _FEW)
     files = [files[index] for index in chosen]
-    groups, geometries, sha256 = _prepared(request, folder, files)
+    recipe = None if request.function else _recipe(request)
+    versions = [[file, folder.version(file)] for file in files]
+    groups, geometries, sha256 = _prepared(request, recipe, folder, files, versions)
     samples = [
         Sample(as_utf8(file), geometry=geometry, image=partial(folder.image, file))
         for file, geometry in zip(files, geometries, strict=True)
     ]
-    found = Description(sha256, samples, None if labels is None else labels[chosen], classes, warnings)
+    labels = None if labels is None else labels[chosen]
+    found = Description(sha256, samples, labels, classes, warnings, versions)
+    if recipe and isinstance(given := request.options.preprocess, str) and given not in PRESETS:
+        found = replace(found, recipe=recipe.model_dump(mode="json", exclude_unset=True))
     if annotations:
         samples, content = annotations.attach(files, samples)
         kind, categories = annotations.kind, annotations.categories
@@ -190,11 +195,9 @@ def _recipe(request: Request) -> Recipe:
 
 
 def _prepared(
-    request: Request, folder: Folder, files: list[str]
+    request: Request, recipe: Recipe | None, folder: Folder, files: list[str], versions: list[list[str]]
 ) -> tuple[list[Group], list[Geometry | None], str]:
-    target = None
-    if not request.function:
-        target = image_input(_recipe(request), request.specs, request.shapes, request.hints.quantization)
+    target = recipe and image_input(recipe, request.specs, request.shapes, request.hints.quantization)
 
     def samples() -> Iterator[Prepared]:
         for file, image in zip(files, folder.images(files), strict=True):
@@ -206,7 +209,6 @@ def _prepared(
                 yield feed, _stretched(size, next(iter(feed.values())).shape)
 
     how = [repr(target)] if target else request.function_key()
-    versions = [[file, folder.version(file)] for file in files]
     return request.prepared(samples(), len(files), [versions, PIL.__version__, *how])
 
 

@@ -25,7 +25,8 @@ if TYPE_CHECKING:
 
 def load(request: Request) -> Dataset:
     check_shapes(request.inputs, request.shapes)
-    contents = read_contents(request, [spec.name for spec in request.specs])
+    aliases = request.hints.aliases
+    contents = read_contents(request, [aliases.get(spec.name, spec.name) for spec in request.specs])
     data = fit_dataset(contents, request.inputs, request.name, request.shapes, hints=request.hints)
     if contents.description:
         data.preprocess = request.options.preprocess
@@ -70,9 +71,7 @@ def _folder(request: Request) -> Folder | None:
 def _apply_to_arrays(request: Request, data: Dataset) -> None:
     if request.options.preprocess and request.use != "inputs":
         data.warnings.append(f"{data.name} holds arrays, which reach the model without preprocess")
-    data.classes = (
-        (request.classes if request.is_checked else None) or list(request.hints.class_names) or None
-    )
+    data.classes = (request.classes if request.is_judged else None) or list(request.hints.class_names) or None
     if data.labels is None:
         return
     if request.options.labels == NO_LABELS:

@@ -55,15 +55,20 @@ class Request:
         return [spec for spec in self.inputs if spec.name not in optional] or list(self.inputs)
 
     @property
-    def is_checked(self) -> bool:
-        """Whether accuracy is judged on this data, so that its labels are wanted."""
+    def is_judged(self) -> bool:
+        """Whether accuracy is judged on this data, so that the names of the classes are wanted."""
         instead = self.use == "calibration" and not getattr(self.options, "validation", None)
-        return self.options.labels != NO_LABELS and (self.use == "validation" or instead)
+        return self.use == "validation" or instead
+
+    @property
+    def is_checked(self) -> bool:
+        """Whether its labels are wanted too."""
+        return self.is_judged and self.options.labels != NO_LABELS
 
     @property
     def key(self) -> str:
         """Equal for two requests of one step that would get the same samples."""
-        wishes = self.use, self.is_checked, self.class_counts, bool(getattr(self.options, "metric", None))
+        wishes = self.use, self.is_judged, self.class_counts, bool(getattr(self.options, "metric", None))
         return repr((self.source, self.specs, self.shapes, self.hints, self.options.data_options(), wishes))
 
     @cached_property
@@ -168,7 +173,8 @@ class Request:
             raise InputError(cause, "correct the function") from error
         feed = {}
         for spec in self.specs:
-            if (array := arrays.get(spec.name)) is None:
+            alias = self.hints.aliases.get(spec.name, spec.name)
+            if (array := arrays.get(spec.name, arrays.get(alias))) is None:
                 raise InputError(
                     f"input {spec.name!r} is missing from {where} (found: {', '.join(arrays)})",
                     "return a dict of arrays, keyed by input name",

@@ -61,8 +61,8 @@ def read_sentences(request: Request, path: Path) -> Contents:
     groups, _, sha256 = request.prepared(samples, len(rows), key)
     described = [Sample(f"line {row.line}", row.text) for row in rows]
     labels = None if labels is None else labels[chosen]
-    classes = request.classes if request.is_checked else None
-    return Contents(groups, description=Description(sha256, described, labels, classes, warnings))
+    classes = request.classes if request.is_judged else None
+    return Contents(groups, description=Description(sha256, described, labels, classes, warnings, texts))
 
 
 def _tokenizer(request: Request) -> Tokenizer:

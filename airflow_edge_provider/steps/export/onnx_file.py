@@ -62,6 +62,7 @@ def export_onnx(work: Workspace, step: ExportOptions, source: ModelSource) -> Ar
     libraries = take_libraries(work, step.custom_ops)
     tools = [onnx.__version__, onnxruntime.__version__, *(library.sha256 for library in libraries)]
     verified = data is not None and not data.synthetic and (parent is None or parent.verified)
+    verified &= not is_quantized(facts.precision) or bool(parent and parent.build)  # not against itself
     key = cache_key("export", 1, blob.sha256, step.build(), data and data.sha256, verified, tools)
     if cached := artifacts.cached_artifact(work, key, model=name, parents=parents):
         return cached

@@ -10,7 +10,8 @@ from airflow_edge_provider.engine.step import Step
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.records import Artifact
 from airflow_edge_provider.steps.builds import source_of
-from airflow_edge_provider.steps.measure.invoke import InvokeStep
+from airflow_edge_provider.steps.measure.invoke import RANDOM_CHECK_SAMPLES, InvokeStep
+from airflow_edge_provider.steps.measure.subjects import input_data
 
 if TYPE_CHECKING:
     from airflow_edge_provider.data.dataset import Dataset
@@ -21,6 +22,9 @@ class CheckStep(InvokeStep):
 
     held_out: list[int] = []
     on_validation: bool = True
+    # A baseline is fed the data of the model that follows it, and the night scores the two together.
+    for_baseline: bool = False
+    aliases: dict[str, str] = {}
 
     @property
     def data_use(self) -> Use:
@@ -28,7 +32,11 @@ class CheckStep(InvokeStep):
         return "validation" if self.on_validation else "calibration"
 
     def dataset(self, work: Workspace, artifact: Artifact) -> Dataset:
-        data = super().dataset(work, artifact)
+        data = input_data(
+            work, artifact, self.inputs, self, RANDOM_CHECK_SAMPLES, self.data_use, self.aliases
+        )
+        if self.for_baseline:
+            data = data.changed(labels=None, label_kind=None)
         return data.subset(index for index in self.held_out if index < len(data)) if self.held_out else data
 
 
@@ -38,11 +46,11 @@ def options_for(kind: type[Step], options: Mapping[str, object]) -> dict[str, ob
 
 def check_step(
     work: Workspace, model: Artifact, options: Mapping[str, Any], held_out: Sequence[int] = ()
-) -> InvokeStep:
+) -> CheckStep:
     """Checks a model against its source. ``held_out`` are the calibration samples that did not calibrate."""
     data = options.get("validation") or options.get("calibration") or options.get("inputs")
     held_out = [] if options.get("validation") else held_out
     # The sizes to profile at say nothing about the sizes of the validation data.
-    chosen = options_for(InvokeStep, {**options, "inputs": data, **({"shapes": {}} if data else {})})
+    chosen = options_for(CheckStep, {**options, "inputs": data, **({"shapes": {}} if data else {})})
     chosen["on_validation"] = bool(options.get("validation"))
     return CheckStep.of(model=model.id, reference=source_of(work, model).id, held_out=held_out, **chosen)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from pydantic import Field, NonNegativeFloat
@@ -22,7 +23,15 @@ from airflow_edge_provider.engine.step import DeviceView, ModelRef, Plan, SavedN
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import InputError, RejectedError
 from airflow_edge_provider.jobs import Item, JobResult, Outcome
-from airflow_edge_provider.records import Accuracy, Artifact, Blob, Invocation, TensorSpec, Value
+from airflow_edge_provider.records import (
+    Accuracy,
+    Artifact,
+    Blob,
+    Invocation,
+    TensorSpec,
+    Value,
+    is_quantized,
+)
 from airflow_edge_provider.runtimes.base import RunOptions, runtime_of
 from airflow_edge_provider.steps.artifacts import resolve
 from airflow_edge_provider.steps.measure.reference import Reference
@@ -31,12 +40,14 @@ from airflow_edge_provider.validation import is_empty
 
 if TYPE_CHECKING:
     from airflow_edge_provider.agent.batches import Outputs
+    from airflow_edge_provider.analysis.common_terms import ModelOutputs
     from airflow_edge_provider.data.dataset import Dataset
 
 _ITEM = "invoke"
-_RANDOM_CHECK_SAMPLES = 4
+RANDOM_CHECK_SAMPLES = 4
 # A few MB of inputs can need gigabytes of activations, which a small board does not have.
 _BATCH_BYTES = 2 << 20
+_AGAINST_ITSELF = "unverified: a quantized file was compared with itself, which does not show what it lost"
 
 
 class InvokeNotes(Value):
@@ -124,6 +135,9 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
             fields["parents"].append(noted.reference)
             reference = work.get(noted.reference, Artifact)
             expected = Reference(work, reference, data, noted.size, subject.libraries)
+            if is_quantized(reference.precision) and reference.sha256 == subject.artifact.sha256:
+                fields["verified"] = False
+                fields["warnings"].append(_AGAINST_ITSELF)
             files["reference"] = expected.file()
             with worker_lock():
                 check = check_outputs(expected.outputs(), actual, self, data=data)
@@ -155,21 +169,20 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
             return None, [f"there is no score: {error.cause}; {error.remedy}"]
         return accuracy, accuracy.warnings
 
-    def checked_data(self, work: Workspace, notes: SavedNotes, result: JobResult) -> Dataset:
-        """The samples that the device ran."""
-        return self._finished(work, InvokeNotes.model_validate(notes), result)[2]
+    def model_outputs(self, work: Workspace, notes: SavedNotes, result: JobResult) -> ModelOutputs:
+        """The device's outputs, with the samples that it ran, to compare with another model's."""
+        from airflow_edge_provider.analysis.common_terms import ModelOutputs
 
-    def outputs(self, work: Workspace, notes: SavedNotes, result: JobResult) -> Iterator[Outputs]:
-        """The device's outputs, a batch at a time."""
         noted = InvokeNotes.model_validate(notes)
-        return _outputs(*self._finished(work, noted, result), noted.size)
+        subject, outcome, data = self._finished(work, noted, result)
+        return ModelOutputs(partial(_outputs, subject, outcome, data, noted.size), noted.size, data, self)
 
     @property
     def data_use(self) -> Use:
         return "validation"
 
     def dataset(self, work: Workspace, artifact: Artifact) -> Dataset:
-        samples = _RANDOM_CHECK_SAMPLES if self.reference else 1
+        samples = RANDOM_CHECK_SAMPLES if self.reference else 1
         return input_data(work, artifact, self.inputs, self, samples, self.data_use)
 
     def _finished(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -18,7 +18,7 @@ from airflow_edge_provider.steps.measure.options import TimingOptions
 from airflow_edge_provider.steps.measure.subjects import Subject
 
 if TYPE_CHECKING:
-    from airflow_edge_provider.agent.batches import Feed, Outputs
+    from airflow_edge_provider.agent.batches import Feed
 
 _KEYS = ("baseline_outputs", "candidate_outputs")
 
@@ -70,6 +70,7 @@ def compare(
 ) -> tuple[Accuracy | None, str | None]:
     """The candidate's outputs against the baseline's, by the gate's usual limits; or else why not."""
     from airflow_edge_provider.analysis.accuracy import compare_outputs
+    from airflow_edge_provider.data.outputs import lined_up
 
     noted = [InvokeNotes.model_validate(notes.parts[key]) for key in _KEYS]
     verified = sides[0].inputs is not None
@@ -77,13 +78,13 @@ def compare(
         if own := Subject.from_note(work, noted[0].subject).runtime.own_check:
             return own.compare(*(notes.part(result, key)[1] for key in _KEYS), verified), None
         before, after = (
-            _step(run.subject.artifact, side).outputs(work, *notes.part(result, key))
+            _step(run.subject.artifact, side).model_outputs(work, *notes.part(result, key)).outputs()
             for key, run, side in zip(_KEYS, noted, sides, strict=True)
         )
-        expected, actual = lined_up(before, after, noted)
+        expected, actual = lined_up(before, after, [run.size for run in noted])
         first = next(expected)
-        actual = (_named_like(feed, first) for feed in actual)
-        accuracy = compare_outputs(chain([first], expected), actual, AccuracyOptions(), verified=verified)
+        renamed = (_named_like(feed, first) for feed in actual)
+        accuracy = compare_outputs(chain([first], expected), renamed, AccuracyOptions(), verified=verified)
     except (InputError, JobError) as error:
         return None, error.cause
     return (None, NOTHING_COMPARED) if NOTHING_COMPARED in accuracy.reasons else (accuracy, None)
@@ -94,20 +95,3 @@ def _named_like(feed: Feed, other: Feed) -> Feed:
     if len(feed) == len(other) == 1:
         feed[next(iter(other))] = feed.popitem()[1]
     return feed
-
-
-def lined_up(
-    before: Iterator[Outputs], after: Iterator[Outputs], runs: Iterable[InvokeNotes]
-) -> tuple[Iterator[Feed], Iterator[Feed]]:
-    """Two runs' outputs in equal batches: a sample at a time, where their own sizes differ."""
-    if len({run.size for run in runs}) == 1:
-        return before, after
-    return _one_by_one(before), _one_by_one(after)
-
-
-def _one_by_one(batches: Iterator[Outputs]) -> Iterator[Feed]:
-    import numpy as np
-
-    for batch in batches:
-        split = [np.array_split(np.atleast_1d(array), batch.samples) for array in batch.values()]
-        yield from (dict(zip(batch, sample, strict=True)) for sample in zip(*split, strict=True))

@@ -130,6 +130,10 @@ class ProfileStep(_MeasureStep):
                 "use compare, which also checks their outputs against each other",
             )
         subjects = [timed_subject(work, artifact, self, device) for artifact in artifacts]
+        return self.plan_subjects(subjects, baseline.id if baseline else None, device)
+
+    def plan_subjects(self, subjects: Sequence[Subject], baseline_id: str | None, device: DeviceView) -> Plan:
+        """The model's subject is the last. A baseline has none of its own where it is the same file."""
         args, runtime = self._args(subjects), subjects[-1].runtime
         if self.rate_hz and not interpreters.runs_in_python(subjects[-1].device, runtime.name):
             raise InputError(
@@ -138,7 +142,7 @@ class ProfileStep(_MeasureStep):
             )
         if self.duration_s:
             args["duration_s"], args["rate_hz"] = self.duration_s, self.rate_hz
-        notes = _Notes(subjects=[subject.note() for subject in subjects], baseline=baseline and baseline.id)
+        notes = _Notes(subjects=[subject.note() for subject in subjects], baseline=baseline_id)
         return _plan(subjects, args, notes)
 
     def read(self, work: Workspace, device: DeviceView, notes: SavedNotes, result: JobResult) -> Profile:

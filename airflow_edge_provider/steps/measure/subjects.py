@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
@@ -34,8 +35,9 @@ def input_data(
     options: RunOptions,
     samples: int = 1,
     use: Use = "inputs",
+    aliases: Mapping[str, str] | None = None,
 ) -> Dataset:
-    """The user's data, or else seeded random data."""
+    """The user's data, or else seeded random data. ``aliases`` are the data's own names for inputs."""
     from airflow_edge_provider.data.dataset import random_dataset
 
     if not artifact.input_specs:
@@ -45,7 +47,7 @@ def input_data(
         )
     shapes = options.shapes
     tuned = runtime_of(artifact, options.runtime).default_shapes(artifact)
-    hints = hints_for(artifact, options.batch_axes, override_defaults=True)
+    hints = replace(hints_for(artifact, options.batch_axes, override_defaults=True), aliases=aliases or {})
     if source is None:
         return random_dataset(artifact.input_specs, shapes=tuned | shapes, hints=hints, samples=samples)
     load = partial(load_dataset, work, source, artifact.input_specs, options=options, use=use, hints=hints)

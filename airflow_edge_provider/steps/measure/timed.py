@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from airflow_edge_provider.agent.protocol import MeasureArgs
 from airflow_edge_provider.analysis import latency
@@ -18,13 +18,19 @@ ITEM = "measure"
 RUNNER = "measure:run"
 
 
-def timed_subject(work: Workspace, artifact: Artifact, options: TimingOptions, device: DeviceView) -> Subject:
+def timed_subject(
+    work: Workspace,
+    artifact: Artifact,
+    options: TimingOptions,
+    device: DeviceView,
+    aliases: Mapping[str, str] | None = None,
+) -> Subject:
     if runtime_of(artifact, options.runtime).reads_text:
         texts = take_texts(work, options.inputs, options.text_column).file
         return Subject.prepare(work, artifact, options, device, None).model_copy(update={"inputs": texts})
     # A file that does not list its inputs runs on its runtime's own random values.
     data = (
-        input_data(work, artifact, options.inputs, options)
+        input_data(work, artifact, options.inputs, options, aliases=aliases)
         if artifact.input_specs or options.inputs
         else None
     )

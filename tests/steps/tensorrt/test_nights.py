@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from airflow_edge_provider.night.cells import CellsStep
-from airflow_edge_provider.records import Artifact, CellKey, Profile, new_id
+from airflow_edge_provider.records import Artifact, CellKey, Pin, Profile, new_id
 from airflow_edge_provider.report.night import NightStep
 from airflow_edge_provider.store import Store
 from airflow_edge_provider.store.baselines import Baselines
@@ -98,7 +98,9 @@ def pin_as_the_release_stored_it(jetson, engine):
     details = {key: value for key, value in engine.details.items() if key not in ("rewrites", "checked_by")}
     old = engine.model_copy(update={"id": new_id("artifact"), "details": details, "accuracy": None})
     jetson.store.put(old)
-    Baselines(jetson.store).append(CellKey(model="net", device="orin", variant=old.precision), old.id, "test")
+    Baselines(jetson.store).append(
+        CellKey(model="net", device="orin", variant=old.precision), Pin(artifact_id=old.id), "test"
+    )
     return old
 
 

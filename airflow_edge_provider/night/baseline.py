@@ -1,0 +1,146 @@
+"""A cell's baseline: which file it is, what it recorded, and how it is run beside tonight's model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from airflow_edge_provider.analysis.gate import name_of
+from airflow_edge_provider.data.options import NO_LABELS
+from airflow_edge_provider.engine.workspace import Workspace
+from airflow_edge_provider.night.device_history import recent_points
+from airflow_edge_provider.records import Artifact, CellKey, Interface, Invocation, Loss, Value
+from airflow_edge_provider.steps.measure.invoke import InvokeStep
+from airflow_edge_provider.store.baselines import Baselines, Promotion
+from airflow_edge_provider.store.history import Point, points_of
+from airflow_edge_provider.store.store import age_key
+from airflow_edge_provider.urls import redact
+
+if TYPE_CHECKING:
+    from airflow_edge_provider.data.dataset import Dataset
+
+
+class Baseline(Value):
+    pinned: str  # an artifact's id
+    usable: str | None = None  # the pinned artifact, or its rebuild
+    problem: str | None = None  # why neither can run
+    loss: Loss = Loss()
+    invocations: list[str] = []  # its earlier accuracy checks in this cell: the first, then the newest
+    profile_id: str | None = None  # of the night before it was pinned
+    replaced: bool = False  # by tonight's file, which was promoted before any night had measured it
+
+    def unable_to_run(self, problem: str) -> Baseline:
+        return self.model_copy(update={"usable": None, "problem": problem})
+
+
+def _replaced(promotions: list[Promotion]) -> Promotion | None:
+    """The baseline before the current one, if no night has compared the two yet."""
+    if len(promotions) < 2 or not promotions[-1].unconfirmed:
+        return None
+    return next((found for found in reversed(promotions) if not found.unconfirmed), promotions[-2])
+
+
+def unconfirmed_promotion(work: Workspace, cell: CellKey, model: Artifact) -> Artifact | None:
+    """A promoted file, other than tonight's, that must still be compared with the baseline before it."""
+    promotions = _promotions(work, cell, model)
+    if not _replaced(promotions):
+        return None
+    promoted = work.get(str(promotions[-1].artifact_id), Artifact)
+    return None if promoted.sha256 == model.sha256 else promoted
+
+
+def _promotions(work: Workspace, cell: CellKey, model: Artifact) -> list[Promotion]:
+    key = repr(("promotions", cell.key, model.format, model.precision))
+    return work.once(key, lambda: Baselines(work.store).for_candidate(cell, model))
+
+
+def find_baseline(work: Workspace, cell: CellKey, model: Artifact) -> Baseline | None:
+    if not (promotions := _promotions(work, cell, model)):
+        return None
+    promotion = promotions[-1]
+    pinned = work.get(str(promotion.artifact_id), Artifact)
+    replaced = _replaced(promotions) if pinned.sha256 == model.sha256 else None
+    if replaced:
+        promotion, pinned = replaced, work.get(str(replaced.artifact_id), Artifact)
+    controls = [
+        point.control_id
+        for point in recent_points(work, cell)
+        if point.baseline_sha256 == pinned.sha256 and age_key(point.night_id) > age_key(promotion.id)
+    ]
+    invocation_id, profile_id = promotion.invocation_id, promotion.profile_id
+    if not invocation_id and (point := _last_run_by_older_release(work, cell, pinned)):
+        invocation_id, profile_id = point.invocation_id, point.profile_id
+    return Baseline(
+        pinned=pinned.id,
+        usable=pinned.id,
+        loss=promotion.loss,
+        invocations=list(dict.fromkeys(filter(None, [invocation_id, *controls]))),
+        profile_id=profile_id,
+        replaced=replaced is not None,
+    )
+
+
+def _last_run_by_older_release(work: Workspace, cell: CellKey, pinned: Artifact) -> Point | None:
+    """Promotions of release 0.1 name no records, so they are sought in its nights."""
+    for night in work.store.index("night").rows():
+        for _, point in points_of(night, {cell.key}):
+            if point.sha256 == pinned.sha256 and point.status == "ok" and point.subjects is None:
+                return point
+    return None
+
+
+def interface_of(step: InvokeStep, data: Dataset | None) -> Interface:
+    """With what the options only point to: a preprocessor's configuration, and the names of the classes."""
+    recipe = data.description.recipe if data is not None and data.description else None
+    classes = None
+    if data is not None:
+        classes = data.classes or [name for _, name in sorted(data.categories.items())] or None
+    return Interface(
+        preprocess=recipe or redact(step.preprocess),
+        batch_axes=step.batch_axes,
+        model_task=step.model_task,
+        decode=name_of(step.decode) if step.decode else None,
+        classes=classes,
+    )
+
+
+def own_interface(
+    baseline: Artifact, earlier: list[Invocation], model: Artifact, step: InvokeStep, tonight: Interface
+) -> Interface:
+    """The one that the baseline was pinned with. What no record tells is tonight's, where that can fit."""
+    if conditions := next(filter(None, (invocation.conditions for invocation in earlier)), None):
+        return conditions.interface
+    known: dict[str, object] = {}
+    first = earlier[0] if earlier else None
+    if first and (preprocess := first.settings.get("preprocess")) not in (None, redact(step.preprocess)):
+        known["preprocess"] = preprocess
+    if [spec.shape for spec in baseline.output_specs] != [spec.shape for spec in model.output_specs]:
+        accuracy = first.accuracy if first else None
+        known |= {"classes": None, "decode": accuracy and accuracy.decode}
+        known["model_task"] = accuracy and accuracy.model_task
+    names = {spec.name for spec in (*baseline.input_specs, *baseline.output_specs)}
+    known["batch_axes"] = {name: axis for name, axis in tonight.batch_axes.items() if name in names}
+    return tonight.model_copy(update=known)
+
+
+def input_aliases(baseline: Artifact, model: Artifact) -> dict[str, str]:
+    """The model's name for each input of the baseline that it renamed. They pair up in order."""
+    ours, theirs = ([spec.name for spec in side.input_specs] for side in (baseline, model))
+    old, new = [name for name in ours if name not in theirs], [name for name in theirs if name not in ours]
+    return dict(zip(old, new, strict=True)) if len(old) == len(new) else {}
+
+
+def own_options(
+    options: Mapping[str, Any], own: Interface, tonight: Interface, aliases: Mapping[str, str]
+) -> dict[str, Any]:
+    """Tonight's data and settings, with the baseline's interface. The night scores its outputs later."""
+    own_names = {alias: name for name, alias in aliases.items()}
+    shapes = {own_names.get(name, name): shape for name, shape in (options.get("shapes") or {}).items()}
+    changes = own.model_dump()
+    if own.preprocess == tonight.preprocess:  # as it was given: records hold no URL's secret
+        del changes["preprocess"]
+    # Label files also choose the images.
+    changes |= {"shapes": shapes, "labels": options.get("labels") or NO_LABELS}
+    return {
+        key: value for key, value in options.items() if key not in ("metric", "max_accuracy_drop")
+    } | changes

@@ -1,0 +1,245 @@
+"""The accuracy checks in a cell's job: tonight's model and its baseline, each with its own interface."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from functools import cache, cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+from airflow_edge_provider.analysis import findings
+from airflow_edge_provider.analysis.damage import AGAINST_BASELINE
+from airflow_edge_provider.analysis.findings import adding, finding
+from airflow_edge_provider.analysis.gate import near_chance, on_real_data
+from airflow_edge_provider.engine.step import SavedNotes
+from airflow_edge_provider.engine.workspace import Workspace
+from airflow_edge_provider.errors import InputError, JobError
+from airflow_edge_provider.jobs import JobResult
+from airflow_edge_provider.night import evidence
+from airflow_edge_provider.night.accuracy import Comparison, Result, Run, of_nan
+from airflow_edge_provider.night.baseline import (
+    Baseline,
+    input_aliases,
+    interface_of,
+    own_interface,
+    own_options,
+)
+from airflow_edge_provider.records import (
+    Accuracy,
+    Artifact,
+    Cell,
+    Conditions,
+    Finding,
+    Interface,
+    Invocation,
+    is_quantized,
+)
+from airflow_edge_provider.runtimes.base import runtime_of
+from airflow_edge_provider.steps.builds import is_unchecked_quantized, source_of
+from airflow_edge_provider.steps.measure.check import CheckStep, check_step
+from airflow_edge_provider.steps.measure.invoke import add_damage
+from airflow_edge_provider.steps.measure.profile import as_baseline
+
+if TYPE_CHECKING:
+    from airflow_edge_provider.analysis.common_terms import ModelOutputs
+    from airflow_edge_provider.data.dataset import Dataset
+
+Part = tuple[SavedNotes, JobResult]
+
+
+def figures_of(accuracy: Accuracy) -> dict[str, float | str]:
+    """For a cell."""
+    if not on_real_data(accuracy):
+        return {}
+    figures = accuracy.model_dump(
+        include={"top1_agreement", "agreement", "cosine", "score"}, exclude_none=True
+    )
+    finite = {name: value for name, value in figures.items() if math.isfinite(value)}
+    return finite | accuracy.model_dump(include={"model_task", "metric"})
+
+
+class Checks:
+    def __init__(
+        self, work: Workspace, model: Artifact, options: Mapping[str, Any], baseline: Baseline | None
+    ) -> None:
+        self._work, self._model, self._options, self._baseline = work, model, options, baseline
+        self._held_out = model.details.get("held_out", [])
+        self.step = check_step(work, model, options, self._held_out)
+        self._reads_text = bool(runtime_of(model, self.step.runtime).own_check)
+        self._data: Dataset | None = None
+
+    @cached_property
+    def _pinned(self) -> Artifact:
+        assert self._baseline
+        return self._work.get(self._baseline.usable or self._baseline.pinned, Artifact)
+
+    @cached_property
+    def _earlier(self) -> list[Invocation]:
+        found = map(self._work.find, self._baseline.invocations if self._baseline else [])
+        return [record for record in found if isinstance(record, Invocation) and record.accuracy]
+
+    @cached_property
+    def _interface(self) -> Interface:
+        if self._data is None and not self._reads_text:
+            self._data = self.step.dataset(self._work, self._model)
+        return interface_of(self.step, self._data)
+
+    @cached_property
+    def _own_interface(self) -> Interface:
+        return own_interface(self._pinned, self._earlier, self._model, self.step, self._interface)
+
+    @property
+    def same_as_baseline(self) -> bool:
+        return self._pinned.sha256 == self._model.sha256 and self._own_interface == self._interface
+
+    @property
+    def aliases(self) -> dict[str, str]:
+        return input_aliases(self._pinned, self._model)
+
+    @property
+    def baseline_options(self) -> Mapping[str, Any]:
+        if self._reads_text:
+            return self._options
+        return own_options(self._options, self._own_interface, self._interface, self.aliases)
+
+    def baseline_step(self, **changes: object) -> CheckStep:
+        options = {**self.baseline_options, "for_baseline": True, "aliases": self.aliases, **changes}
+        return check_step(self._work, self._pinned, options, self._held_out)
+
+    def read_model(self, part: Part) -> Run:
+        invocation, outputs = self._read(self.step, part)
+        self._data = outputs.data if outputs else None
+        data = None
+        if invocation.accuracy and on_real_data(invocation.accuracy):
+            data = outputs.data.fingerprint() if outputs else invocation.files["inputs"].sha256
+        return self._run(invocation, outputs, self._interface, data)
+
+    def _read(self, step: CheckStep, part: Part) -> tuple[Invocation, ModelOutputs | None]:
+        invocation = step.record(self._work, *part)
+        return invocation, None if self._reads_text else step.model_outputs(self._work, *part)
+
+    def _run(
+        self, invocation: Invocation, outputs: ModelOutputs | None, interface: Interface, data: str | None
+    ) -> Run:
+        conditions = Conditions(
+            interface=interface, data=data, output_axes=outputs.example.axes if outputs else {}
+        )
+        update = {"conditions": conditions, "nan_outputs": outputs.nan_shares() if outputs else {}}
+        return Run(
+            self._work.keep(invocation.model_copy(update=update)), (lambda: outputs) if outputs else None
+        )
+
+    def with_figures(self, cell: Cell, invocation: Invocation) -> Cell:
+        accuracy = invocation.accuracy
+        assert accuracy
+        figures = figures_of(accuracy)
+        if self._is_ready_quantized:
+            figures = {key: figures[key] for key in figures.keys() & {"score", "metric", "model_task"}}
+        return cell.model_copy(update={"invocation_id": invocation.id, **figures})
+
+    @property
+    def _is_ready_quantized(self) -> bool:
+        """Its check compares it with itself."""
+        return is_quantized(self._model.precision) and source_of(self._work, self._model).id == self._model.id
+
+    def judge(
+        self, cell: Cell, model: Run, baseline_part: Part | None, problem: str | None, remedy: str
+    ) -> Cell:
+        """``problem`` says why a baseline that is another model has no part in the job."""
+        baseline, failure = None, None
+        if baseline_part:
+            try:
+                invocation, outputs = self._read(self.baseline_step(), baseline_part)
+                assert model.invocation.conditions
+                baseline = self._run(
+                    as_baseline(invocation), outputs, self._own_interface, model.invocation.conditions.data
+                )
+            except (InputError, JobError) as error:
+                failure = f"the baseline's check failed ({error.cause})"
+        result = self._compare(model, baseline, failure, problem, remedy)
+        if baseline and result.baseline and result.evidence == evidence.COMPARED:
+            self._work.keep(baseline.invocation.model_copy(update={"accuracy": result.baseline}))
+        if result.damage:
+            files = model.invocation.files | add_damage(self._work, result.damage, AGAINST_BASELINE)
+            self._work.keep(model.invocation.model_copy(update={"files": files}))
+        before = baseline.invocation if baseline else self._earlier[0] if self._earlier else None
+        unverified = is_unchecked_quantized(self._model) or self._is_ready_quantized
+        update = {
+            "verified": model.accuracy.verified and not unverified,
+            "accuracy_evidence": result.evidence,
+            "baseline_score": figures_of(result.baseline).get("score") if result.baseline else None,
+            "baseline_agreement": result.agreement,
+            "loss": result.loss or cell.loss,
+            "control_id": result.control_id,
+        }
+        found = [*of_nan(model.invocation, before), *result.findings, *self._remarks(model)]
+        return adding(cell.model_copy(update=update), found)
+
+    def _compare(
+        self, model: Run, baseline: Run | None, failure: str | None, problem: str | None, remedy: str
+    ) -> Result:
+        if not self._baseline:
+            return Result(evidence.NO_BASELINE)
+        if not on_real_data(model.accuracy):
+            return Result(evidence.missing(f"{failure}; {remedy}") if failure else evidence.NO_DATA)
+        same_data = (earlier for earlier in self._earlier if self._on_same_data(earlier, model, baseline))
+        record = None
+        if stored := next(same_data, None):
+            record = Run(stored, None if self._reads_text else cache(partial(self._stored_outputs, stored)))
+        comparison = Comparison(
+            model,
+            limits=self.step,
+            record=record,
+            # The first is the one that was pinned, and the newest follows it.
+            earlier=self._earlier[:2][-1] if self._earlier else None,
+            earlier_loss=self._baseline.loss,
+            arrays=self._data is not None and self._data.description is None,
+            remedy=remedy,
+        )
+        if failure:
+            return comparison.not_compared(failure)
+        if baseline:
+            return comparison.side_by_side(baseline)
+        if problem:
+            return comparison.against_record(f"the baseline cannot run ({problem})")
+        return comparison.of_same_file()
+
+    def _on_same_data(self, earlier: Invocation, model: Run, baseline: Run | None) -> bool:
+        tonight = model.invocation
+        if earlier.format == tonight.format and earlier.settings.get("scoring") != tonight.settings.get(
+            "scoring"
+        ):
+            return False  # its score was made by another method
+        if earlier.conditions and tonight.conditions:
+            return earlier.conditions.data == tonight.conditions.data
+        return earlier.files["inputs"] == (baseline or model).invocation.files["inputs"]
+
+    def _stored_outputs(self, record: Invocation) -> ModelOutputs:
+        from airflow_edge_provider.analysis.common_terms import ModelOutputs
+        from airflow_edge_provider.data.arrays import open_arrays
+        from airflow_edge_provider.data.outputs import split_outputs
+
+        work, tonight = self._work, self._data
+        assert tonight is not None
+        if not work.has(record.files["outputs"]):
+            raise InputError("the store no longer has the outputs that it recorded")
+        step = self.baseline_step(runtime=None)
+        data = tonight.changed(classes=self._own_interface.classes)
+        if any(sample.geometry for sample in tonight.samples or ()):  # it saw the images in its own way
+            data = step.dataset(work, self._pinned).subset(range(len(tonight)))
+        arrays = open_arrays(work.path(record.files["outputs"]), work.folder(), "its stored outputs")
+        axes: Mapping[str, int | None] = {spec.name: 0 for spec in self._pinned.output_specs}
+        axes = record.conditions.output_axes if record.conditions else axes
+        return ModelOutputs(partial(split_outputs, arrays, axes, len(tonight)), 1, data, step)
+
+    def _remarks(self, model: Run) -> Iterator[Finding]:
+        accuracy = model.accuracy
+        if self._is_ready_quantized:
+            detail = f"it came as {self._model.precision}, so no FP32 model shows what quantizing cost it"
+            yield finding("unverified", detail)
+        elif is_unchecked_quantized(self._model) and not near_chance(accuracy):
+            yield finding(
+                "unverified", "its accuracy was never checked on real data; give it calibration or validation"
+            )
+        elif findings.differs(accuracy) and not model.invocation.nan_outputs:
+            yield finding("unverified", f"it differs from its source on random data: {accuracy.reasons[0]}")
