@@ -23,14 +23,6 @@ class Complaint(NamedTuple):
     remedy: str = ""  # empty where there is no better advice than to correct the value
 
 
-def is_empty(value: object) -> bool:
-    """The ``exclude_if`` of an option added since the first release.
-
-    Where the option is unused, cache keys and jobs' fingerprints then stay as they were.
-    """
-    return not value
-
-
 def _keys_at(kind: Any, path: Iterable[str]) -> Iterable[str]:
     """The keys of the model that lies at this path inside another."""
     for key in path:

@@ -1,4 +1,4 @@
-"""The JSON that passes between the controller and the agent. Saved jobs hold it, so keys keep their names.
+"""The JSON that passes between the controller and the agent.
 
 Python 3.8 has no ``NotRequired``, so a type with optional keys inherits its required ones.
 """
@@ -111,7 +111,7 @@ class Invoked(TypedDict, total=False):
     raw_outputs: list[str]  # from a phone: one file for each batch
 
 
-class _MeasureArgs(TypedDict):
+class MeasureArgs(TypedDict):
     subjects: list[Subject]  # one; or the baseline and then the candidate; or the points of a sweep
     runs: int | None
     processes: int | None
@@ -120,14 +120,11 @@ class _MeasureArgs(TypedDict):
     alpha: float
     budget_s: float | None
     settle_s: float
-
-
-class MeasureArgs(_MeasureArgs, total=False):
     sweep: bool  # a subject that fails is left out, and the others go on
     unlike: bool  # the subjects differ in their runtime or its settings
     min_runs: int  # over all the processes of a subject
     energy: bool
-    duration_s: float  # of a sustained run of the last subject
+    duration_s: float  # of a sustained run of the last subject; 0 is none
     rate_hz: float | None
 
 
@@ -234,6 +231,7 @@ class SustainedRun(TypedDict, total=False):
 class _Measurement(TypedDict):
     subjects: list[MeasuredSubject]
     interleaved: bool
+    alpha: float  # as it was asked for
     state: States
     telemetry: Telemetry
     warnings: list[str]
@@ -242,7 +240,6 @@ class _Measurement(TypedDict):
 class Measurement(_Measurement, total=False):
     """Process ``i`` of each subject was measured beside that of the others, and so was block ``j``."""
 
-    alpha: float  # as it was asked for
     sustained: SustainedRun
     error_share: float  # see pairing.error_share
     # Where each subject had a device of its own: how far two may differ, as a fraction.

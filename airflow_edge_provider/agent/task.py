@@ -46,14 +46,6 @@ _LOG_TAIL_BYTES = 2000
 _MEMORY_REMEDY = "use a smaller model or batch, or free memory on the device"
 
 
-# Saved jobs hold these names, so they stay when a module moves.
-_RUNNER_MODULES = {
-    "measure": "measure.run",
-    "ort_optimize": "drivers.onnxruntime.optimize",
-    "ort_quantize": "drivers.onnxruntime.quantize.run",
-}
-
-
 class WorkError(Exception):
     """A failure with a remedy."""
 
@@ -95,11 +87,9 @@ def run_error(error: Exception) -> WorkError:
 
 
 def lookup(name: str) -> Callable[..., Any]:
-    """The function that ``module:function`` names in this package. ``<runtime>_driver`` is that driver."""
+    """The function that ``module:function`` names in this package."""
     module, function = name.split(":")
-    if module.endswith("_driver"):
-        return getattr(driver(module[: -len("_driver")]), function)
-    return getattr(importlib.import_module(f".{_RUNNER_MODULES.get(module, module)}", __package__), function)
+    return getattr(importlib.import_module(f".{module}", __package__), function)
 
 
 def driver(runtime: str) -> ModuleType:

@@ -90,10 +90,6 @@ def adding(cell: Cell, found: Iterable[Finding]) -> Cell:
     return cell.model_copy(update={"findings": [*cell.findings, *found]})
 
 
-def _is_unset(limit: float | None) -> bool:
-    return limit is None
-
-
 class Budget(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
@@ -103,20 +99,18 @@ class Budget(BaseModel):
     accuracy: float | None = Field(
         None, description="The lowest score, from labels or the metric; for perplexity, the highest."
     )
-    agreement: float | None = Field(
-        None, ge=0, le=1, exclude_if=_is_unset, description="The task's own, with its FP32 source."
-    )
+    agreement: float | None = Field(None, ge=0, le=1, description="The task's own, with its FP32 source.")
     top1_agreement: float | None = Field(None, ge=0, le=1)
     cosine: float | None = Field(None, ge=-1, le=1)
-    p90_ms: PositiveFloat | None = Field(None, exclude_if=_is_unset)
-    p99_ms: PositiveFloat | None = Field(None, exclude_if=_is_unset)
-    load_ms: PositiveFloat | None = Field(None, exclude_if=_is_unset)
-    model_memory_mb: PositiveFloat | None = Field(None, exclude_if=_is_unset)
-    energy_mj: PositiveFloat | None = Field(None, exclude_if=_is_unset)
-    deadline_misses: NonNegativeInt | None = Field(None, exclude_if=_is_unset)
-    time_to_first_token_ms: PositiveFloat | None = Field(None, exclude_if=_is_unset)
-    prefill_tokens_per_s: PositiveFloat | None = Field(None, exclude_if=_is_unset)
-    decode_tokens_per_s: PositiveFloat | None = Field(None, exclude_if=_is_unset)
+    p90_ms: PositiveFloat | None = None
+    p99_ms: PositiveFloat | None = None
+    load_ms: PositiveFloat | None = None
+    model_memory_mb: PositiveFloat | None = None
+    energy_mj: PositiveFloat | None = None
+    deadline_misses: NonNegativeInt | None = None
+    time_to_first_token_ms: PositiveFloat | None = None
+    prefill_tokens_per_s: PositiveFloat | None = None
+    decode_tokens_per_s: PositiveFloat | None = None
 
     def profile_options(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """The options of a profile, raised to what it takes to judge these limits."""

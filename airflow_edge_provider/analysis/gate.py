@@ -11,7 +11,6 @@ from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, field_valida
 from airflow_edge_provider.analysis import words
 from airflow_edge_provider.data.functions import is_function
 from airflow_edge_provider.records import Accuracy, Cell
-from airflow_edge_provider.validation import is_empty
 
 # Relative error weighs large samples more than the mean cosine does, so it gets some room.
 _ERROR_HEADROOM = 1.5
@@ -71,12 +70,9 @@ class AccuracyOptions(BaseModel):
         description="package.module:function, called as function(outputs, labels); higher is better.",
     )
 
-    model_task: ModelTask | None = Field(
-        None, exclude_if=is_empty, description="What the outputs mean. Default: inferred."
-    )
+    model_task: ModelTask | None = Field(None, description="What the outputs mean. Default: inferred.")
     decode: Annotated[str | Callable[..., Any], PlainSerializer(name_of, when_used="json")] | None = Field(
         None,
-        exclude_if=is_empty,
         description="A detector's layout: yolo, detr, boxes, or package.module:function. Default: inferred.",
     )
 

@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from airflow_edge_provider.data.images.recipe import PRESETS, Recipe
 from airflow_edge_provider.errors import InputError
-from airflow_edge_provider.validation import is_empty, validated
+from airflow_edge_provider.validation import validated
 
 # What a step does with data: run a few samples, set ranges, or judge accuracy.
 Use = Literal["inputs", "calibration", "validation"]
@@ -62,7 +62,6 @@ class DataOptions(BaseModel):
     batch_axes: dict[str, Annotated[NonNegativeInt | None, BeforeValidator(_axis)]] = Field(
         {},
         description="The axis that counts samples, or none, by input or output name. Default: inferred.",
-        exclude_if=is_empty,
     )
     preprocess: Annotated[
         str | dict[str, Any] | None, BeforeValidator(_as_text), AfterValidator(_checked)
@@ -70,24 +69,17 @@ class DataOptions(BaseModel):
         None,
         description="For images and text: imagenet, yolo, a Hugging Face model id or folder, "
         "a mapping as JSON, or package.module:function.",
-        exclude_if=is_empty,
     )
     labels: Annotated[str | None, BeforeValidator(_as_text)] = Field(
         None,
         description="For images: a COCO .json, a folder of YOLO .txt files or of masks; or none.",
-        exclude_if=is_empty,
     )
     classes: Annotated[str | list[str] | None, BeforeValidator(_as_text)] = Field(
         None,
         description="The model's classes in order: a list, or a text file with one on each line.",
-        exclude_if=is_empty,
     )
-    text_column: str | None = Field(
-        None, description="The column of sentences. Default: text or sentence.", exclude_if=is_empty
-    )
-    label_column: str | None = Field(
-        None, description="The column of labels. Default: label.", exclude_if=is_empty
-    )
+    text_column: str | None = Field(None, description="The column of sentences. Default: text or sentence.")
+    label_column: str | None = Field(None, description="The column of labels. Default: label.")
 
     @property
     def label_files(self) -> str | None:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from airflow_edge_provider import __version__
 from airflow_edge_provider.devices.base import Device
 from airflow_edge_provider.devices.blocking import BlockingDevice
 from airflow_edge_provider.engine.deadline import deadline
@@ -41,11 +42,28 @@ _STOPPED = ("the task was told to stop, so its job was cancelled", "run the step
 class Saved(Value):
     """All that another process needs to take a job over."""
 
+    version: str
     fingerprint: str
     attempt: int
     job: Job
     notes: SavedNotes
     tags: dict[str, str] = {}  # planning can add some, such as a registered model's version
+
+    @property
+    def job_id(self) -> str:
+        return self.job.id
+
+
+class Outdated(Value):
+    """A job that another version of this package saved. Its notes and results may mean something else."""
+
+    job_id: str
+
+
+def parse_saved(values: Mapping[str, Any]) -> Saved | Outdated:
+    if values.get("version") == __version__:
+        return Saved.model_validate(values)
+    return Outdated(job_id=values["job"]["id"])
 
 
 class Waiting(Value):
@@ -63,7 +81,7 @@ class Journal:
     durable = False  # whether someone may come back for the job
     _saved: Saved | None = None
 
-    def load(self) -> Saved | None:
+    def load(self) -> Saved | Outdated | None:
         return self._saved
 
     def save(self, saved: Saved | None) -> None:
@@ -145,7 +163,7 @@ class Runner:
     def abandon(self) -> None:
         """Stop whatever job the journal knows, and forget it unless it is out of reach."""
         saved = self._journal.load()
-        if saved and self._discard(saved.job.id):
+        if saved and self._discard(saved.job_id):
             self._journal.save(None)
 
     def _discard(self, job_id: str) -> bool:
@@ -165,6 +183,9 @@ class Runner:
 
     def _reattach(self, resumed: bool) -> Saved | None:
         saved = self._journal.load()
+        if isinstance(saved, Outdated):
+            self._cancel_outdated(saved.job_id)
+            return None
         if saved and not resumed and saved.fingerprint != self._fingerprint:
             self.abandon()
             return None
@@ -174,6 +195,14 @@ class Runner:
             if saved.attempt != self._journal.attempt:
                 log.info("reattaching to job %s on %s", saved.job.id, self._device.name)
         return saved
+
+    def _cancel_outdated(self, job_id: str) -> None:
+        self._discard(job_id)
+        self._journal.save(None)
+        cause = f"job {job_id} on {self._device.name} was started by another version of airflow-edge-provider"
+        if self._device.device.kind.billed:
+            raise InputError(f"{cause}, and a new one would be billed too", "clear the task to run it again")
+        log.warning("%s; starting afresh", cause)
 
     def _submit(self, plan: Plan) -> Saved:
         limits = self._limits
@@ -190,6 +219,7 @@ class Runner:
         expires_at = self._limits.expires_at
         job = job.model_copy(update={"expires_s": expires_at and max(expires_at - time.time(), 0.001)})
         saved = Saved(
+            version=__version__,
             fingerprint=self._fingerprint,
             attempt=self._journal.attempt,
             job=job,

@@ -75,7 +75,7 @@ class JoinedNotes(Value):
 class Plan(Value):
     """The items of one job, the files that they read, and small notes for ``Step.read``.
 
-    Give the notes as a ``Value``. A job may outlive an upgrade, so a new field there needs a default.
+    Give the notes as a ``Value``. Only the version that wrote them reads them.
     """
 
     items: list[Item]

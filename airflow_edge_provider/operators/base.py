@@ -170,14 +170,14 @@ class StepOperator(BaseOperator):
         from airflow_edge_provider.engine.runner import Waiting
 
         with self._open_runner(context) as runner:
-            if event and (problem := event.get("problem")):
+            if event and (problem := event["problem"]):
                 error = getattr(errors, problem["kind"], EdgebenchError)(problem["cause"], problem["remedy"])
                 if not runner.leaves_job(error):
                     runner.abandon()
                 raise error
             result = runner.run(
                 defer=getattr(self, "deferrable", False),
-                log_offset=event.get("log_offset", 0) if event else 0,
+                log_offset=event["log_offset"] if event else 0,
                 resumed=event is not None,
             )
             if not isinstance(result, Waiting):

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from airflow_edge_provider.engine.runner import Journal, Saved
+from airflow_edge_provider.engine.runner import Journal, Outdated, Saved, parse_saved
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -21,9 +21,9 @@ class TaskJournal(Journal):
         self.epoch = task_instance.max_tries or 0
         self.durable = self.attempt <= self.epoch
 
-    def load(self) -> Saved | None:
-        saved = self._state.get(_KEY)
-        return Saved.model_validate(saved) if saved else None
+    def load(self) -> Saved | Outdated | None:
+        saved: Any = self._state.get(_KEY)
+        return parse_saved(saved) if saved else None
 
     def save(self, saved: Saved | None) -> None:
         if saved:

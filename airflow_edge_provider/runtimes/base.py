@@ -30,7 +30,6 @@ from airflow_edge_provider.records import (
 )
 from airflow_edge_provider.runtimes import catalog
 from airflow_edge_provider.runtimes.cores import Cores
-from airflow_edge_provider.validation import is_empty
 
 if TYPE_CHECKING:
     from airflow_edge_provider.agent.batches import Feed
@@ -39,28 +38,26 @@ if TYPE_CHECKING:
 class RunOptions(DataOptions):
     """How to run a model. A runtime refuses the options that it cannot honour."""
 
-    runtime: str | None = Field(
-        None, description="Which runtime runs the model. Default: its format's own.", exclude_if=is_empty
-    )
+    runtime: str | None = Field(None, description="Which runtime runs the model. Default: its format's own.")
     target: str | None = Field(
         None, description="cpu, gpu, igpu or npu; or an execution provider or delegate by name."
     )
     target_options: dict[str, Any] = Field({}, description="Options of that provider or delegate.")
     threads: PositiveInt | None = Field(None, description="CPU threads. Default: one per physical core.")
     cores: Cores | None = Field(
-        None, description="Pin it to these CPUs: big, little, or numbers such as 4-7.", exclude_if=is_empty
+        None, description="Pin it to these CPUs: big, little, or numbers such as 4-7."
     )
     shapes: Shapes = Field({}, description="Sizes for inputs with dynamic dimensions.")
     custom_ops: list[Annotated[str, BeforeValidator(str)]] = Field(
-        [], description="ONNX Runtime: libraries of custom operators.", exclude_if=is_empty
+        [], description="ONNX Runtime: libraries of custom operators."
     )
     streams: PositiveInt | None = Field(None, description="TensorRT: also measure throughput on N streams.")
     tensorrt_version: str | None = Field(None, description="TensorRT: which install to use, such as 10.3.")
     prompt_tokens: PositiveInt | None = Field(
-        None, description="GenAI: the length of the timed prompt. Default: 128.", exclude_if=is_empty
+        None, description="GenAI: the length of the timed prompt. Default: 128."
     )
     new_tokens: int | None = Field(
-        None, ge=2, description="GenAI: how many tokens one run generates. Default: 64.", exclude_if=is_empty
+        None, ge=2, description="GenAI: how many tokens one run generates. Default: 64."
     )
 
 

@@ -16,16 +16,13 @@ from airflow_edge_provider.analysis.gate import (
 from airflow_edge_provider.data.options import DataOptions
 from airflow_edge_provider.engine.step import Source
 from airflow_edge_provider.records import Accuracy
-from airflow_edge_provider.validation import is_empty
 
 _TOLERANCE_HELP = "Allowed difference, absolute plus relative. Default: 0.001, or 0.02 for float16."
 Tolerance = Annotated[float | None, Field(ge=0, allow_inf_nan=False, description=_TOLERANCE_HELP)]
 
 
 class CheckOptions(DataOptions):
-    custom_ops: list[Source] = Field(
-        [], description="Libraries of custom operators that the model needs.", exclude_if=is_empty
-    )
+    custom_ops: list[Source] = Field([], description="Libraries of custom operators that the model needs.")
 
 
 def remedy_in_source(accuracy: Accuracy, random_operators: Sequence[str]) -> str | None:

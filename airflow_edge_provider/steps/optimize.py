@@ -145,7 +145,7 @@ class OptimizeStep(CheckOptions, Step):
             "level": self.level,
             "external_weights": len(model.parts) > 1,
         }
-        item = Item(name="optimize", runner="ort_optimize:optimize", args=dict(args))
+        item = Item(name="optimize", runner="drivers.onnxruntime.optimize:optimize", args=dict(args))
         files = [model, inputs, *libraries, *([] if pruned is model else [pruned])]
         return Plan(items=[item], files=files, notes=notes)
 

@@ -37,7 +37,7 @@ class _Problem(TypedDict):
     remedy: str
 
 
-class JobEvent(TypedDict, total=False):
+class JobEvent(TypedDict):
     log_offset: int
     problem: _Problem | None
 
@@ -68,6 +68,8 @@ def _least_deferral_s() -> float:
 
 class JobTrigger(BaseTrigger):
     """Fires when the job ends or needs files, or its device is out of reach.
+
+    Airflow stores these arguments, and may hand them to a later version. The task then starts its job afresh.
 
     :param address: The device: a connection id, never a login.
     :param job_id: The job.

@@ -1,5 +1,7 @@
-"""What becomes of a job when its trigger ends badly. Airflow calls no ``on_kill`` then."""
+"""What becomes of a job when its trigger ends badly, which calls no ``on_kill``, or outlives an upgrade."""
 
+import asyncio
+import pkgutil
 from types import SimpleNamespace
 
 import pytest
@@ -14,7 +16,16 @@ class TaskState(dict):
 
 
 def problem(kind):
-    return "execute_complete", {"event": {"problem": {"kind": kind, "cause": "no luck", "remedy": ""}}}
+    event = {"log_offset": 0, "problem": {"kind": kind, "cause": "no luck", "remedy": ""}}
+    return "execute_complete", {"event": event}
+
+
+def task_context(control, retries=0):
+    return {
+        "ti": SimpleNamespace(try_number=1, max_tries=retries, xcom_push=lambda **_: None),
+        "dag_run": SimpleNamespace(conf={"options": {"control": str(control)}}),
+        "task_state_store": TaskState(),
+    }
 
 
 @pytest.mark.parametrize(
@@ -32,11 +43,7 @@ def test_the_job_stays_only_for_a_retry_that_can_use_it(
     resumption, retries, raised, job_stays, sshd, tmp_path
 ):
     drill = Drill(sshd, tmp_path).hold()
-    context = {
-        "ti": SimpleNamespace(try_number=1, max_tries=retries, xcom_push=lambda **_: None),
-        "dag_run": SimpleNamespace(conf={"options": {"control": str(tmp_path)}}),
-        "task_state_store": TaskState(),
-    }
+    context = task_context(tmp_path, retries)
     operator = DrillOperator(task_id="task", device=drill.url, deferrable=True)
     try:
         with pytest.raises(exceptions.TaskDeferred) as deferred:
@@ -47,3 +54,27 @@ def test_the_job_stays_only_for_a_retry_that_can_use_it(
         assert drill.board.jobs() == [deferred.value.trigger.job_id] * job_stays
     finally:
         drill.release()
+
+
+def test_a_job_of_another_version_is_cancelled_and_started_afresh(sshd, tmp_path, monkeypatch):
+    monkeypatch.setenv("AIRFLOW__WORKERS__MIN_HEARTBEAT_INTERVAL", "0")
+    drill, context = Drill(sshd, tmp_path).hold(), task_context(tmp_path)
+    operator = DrillOperator(task_id="task", device=drill.url, deferrable=True)
+    with pytest.raises(exceptions.TaskDeferred) as deferred:
+        operator.execute(context)
+    old_job = deferred.value.trigger.job_id
+    drill.await_start()
+    drill.release()
+    # Of the saved job, only the id can be counted on. The trigger is stored as 0.1.0 stored it.
+    context["task_state_store"]["edgebench_job"] = {"job": {"id": old_job}, "notes": "of another shape"}
+    stored = {"address": drill.url, "job_id": old_job, "log_offset": 0}
+    trigger = pkgutil.resolve_name("airflow_edge_provider.triggers.job.JobTrigger")(**stored)
+
+    async def fire():
+        return [event.payload async for event in trigger.run()]
+
+    (event,) = asyncio.run(fire())
+    operator.deferrable = False
+    assert operator.execute_complete(context, event)
+    first, second = drill.starts()
+    assert first == old_job != second and drill.board.jobs() == []

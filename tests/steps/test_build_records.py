@@ -41,13 +41,12 @@ def test_a_record_keeps_unknown_keys_their_order_and_their_numbers(run_step, cnn
     assert repr(again) == repr(stored)
 
 
-def test_recorded_options_leave_out_secrets_and_options_that_are_unset():
+def test_recorded_options_leave_out_secrets_and_rebuild_the_step():
     url = "https://user:secret@127.0.0.1/data.npz"
     assert ExportStep.of(model="m.onnx", inputs=url, opset=13).build()["options"] == {"opset": 13}
-    assert OptimizeStep.of(model="m.onnx", inputs=url).build() == {
-        "step": "optimize",
-        "options": {"level": "basic", "shapes": {}, "tolerance": None},
-    }
+    recorded = OptimizeStep.of(model="m.onnx", inputs=url).build()["options"]
+    assert recorded.keys() == OptimizeStep.model_fields.keys() - {"model", "inputs"}
+    assert OptimizeStep.of(model="m.onnx", **recorded) == OptimizeStep.of(model="m.onnx")
     options = tflite.TfliteStep.of(model="m.onnx", calibration=url).build()["options"]
     assert options.keys() == {"calibration", "precision"} and "secret" not in options["calibration"]
 

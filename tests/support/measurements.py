@@ -50,7 +50,14 @@ def measure(step, store, device=None, *, edit=lambda value: None, labels=None):
             processes = [{"blocks": [[total * (1 + number / 1e4)] * 3] * 4} for number in range(6)]
             subjects.append({"processes": processes, "layers": rows})
         state = {"before": {}, "after": {}}
-        value = {"subjects": subjects, "interleaved": True, "state": state, "telemetry": {}, "warnings": []}
+        value = {
+            "subjects": subjects,
+            "interleaved": True,
+            "alpha": 0.05,
+            "state": state,
+            "telemetry": {},
+            "warnings": [],
+        }
         edit(value)
         (scratch / "job.log").write_text("done\n")
         result = JobResult(device.name, {item.name: Outcome(scratch, value)}, scratch / "job.log")

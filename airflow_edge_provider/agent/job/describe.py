@@ -64,7 +64,7 @@ def _probe(runtime: str, settings: Settings) -> Probe:
         if info is None:
             try:
                 with Worker(work_dir) as worker:
-                    info = worker.call(f"{runtime}_driver:probe", settings)
+                    info = worker.call(f"drivers.{runtime}.driver:probe", settings)
             except WorkError as error:
                 return {"problem": str(error)}
             if info.get("version") and not info.get("problem"):

@@ -39,7 +39,7 @@ class Rounds:
         self.processes: list[list[Process]] = [[] for _ in subjects]
         self.problems: dict[int, ProblemSpec] = {}  # of a sweep's points, by index
         self._fixed = args["processes"] or (None if len(subjects) == 2 else PROCESSES)
-        self._least = math.ceil(args.get("min_runs", 0) / (self._fixed or pairing.MIN_PROCESSES))
+        self._least = math.ceil(args["min_runs"] / (self._fixed or pairing.MIN_PROCESSES))
         self._runs = args["runs"] and max(args["runs"], self._least)
         self.error_share = 1.0  # of the look that ended it
         self._scatter = 0.0
@@ -90,7 +90,7 @@ class Rounds:
             try:
                 measured[index] = self._alone(self._subjects[index])
             except WorkError as error:
-                if not self._args.get("sweep"):
+                if not self._args["sweep"]:
                     raise
                 self._leave_out(index, error)
         return measured
@@ -117,14 +117,14 @@ class Rounds:
                 if measured := self._interleave(order, workers, stack):
                     return measured
             except WorkError as error:
-                if self._args.get("sweep") and error.problem["kind"] == "timeout":
+                if self._args["sweep"] and error.problem["kind"] == "timeout":
                     self._leave_out(self._running, error)
                     return {}
                 killed = any(worker.process.poll() == -signal.SIGKILL for worker in workers.values())
-                if not (self._args.get("sweep") or (killed and len(workers) > 1)):
+                if not (self._args["sweep"] or (killed and len(workers) > 1)):
                     raise
         # A point that fails beside the others, and runs alone, lacked only memory.
-        if not self._args.get("sweep") or self._in_turns([self._running]):
+        if not self._args["sweep"] or self._in_turns([self._running]):
             self._task.say("the models do not fit in memory at once: their processes take turns")
             self.interleaved, self.processes = False, [[] for _ in self._subjects]
         return {}
@@ -139,7 +139,7 @@ class Rounds:
         def start(index: int) -> Worker:
             return stack.enter_context(self._task.for_subject(self._subjects[index]).worker())
 
-        if not self._args.get("sweep"):  # whose many points could fill the memory before one is loaded
+        if not self._args["sweep"]:  # whose many points could fill the memory before one is loaded
             for index in order:
                 workers[index] = start(index)
                 workers[index].begin("measure.timing:prepare", self._subjects[index])
@@ -152,7 +152,7 @@ class Rounds:
             self._running = index
             workers[index] = workers.get(index) or start(index)
             run_s[index] = self._awake(workers, index, "load", self._subjects[index])
-        unlike = self._args.get("unlike")
+        unlike = self._args["unlike"]
         block_s = UNLIKE_BLOCK_S if unlike else BLOCK_S
         sizes = {index: max(1, min(round(block_s / run_s[index]), 500)) for index in order}
         smallest = min(sizes.values())

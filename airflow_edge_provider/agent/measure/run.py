@@ -15,8 +15,8 @@ _POINT_SHARE = 1 / 3  # of the time left, so that a sweep's point that hangs lea
 
 def run(task: Task, args: MeasureArgs, sensors: state.Sensors = state) -> Measurement:
     subjects = [task.resolve(subject) for subject in args["subjects"]]
-    sustained.check_time(args.get("duration_s", 0))
-    if args.get("sweep"):
+    sustained.check_time(args["duration_s"])
+    if args["sweep"]:
         task.call_share = _POINT_SHARE
     rounds = Rounds(task, subjects, args)
     before: DeviceState = {}
@@ -49,7 +49,7 @@ def run(task: Task, args: MeasureArgs, sensors: state.Sensors = state) -> Measur
             measured[-1]["problem"] = rounds.problems[index]
             continue
         _add_layers(task.for_subject(subject), subject, measured[-1], args["layers"])
-        if args.get("energy") and sensors is state:  # this machine's sensors say nothing of a phone
+        if args["energy"] and sensors is state:  # this machine's sensors say nothing of a phone
             with optional("no energy figure", measured[-1]["warnings"]):
                 if drawn := energy.measure(task.for_subject(subject), subject):
                     measured[-1]["energy"] = drawn
@@ -62,7 +62,7 @@ def run(task: Task, args: MeasureArgs, sensors: state.Sensors = state) -> Measur
         "alpha": args["alpha"],
         "error_share": rounds.error_share,
     }
-    if "duration_s" in args:  # last, since it heats the device
+    if args["duration_s"]:  # last, since it heats the device
         found["sustained"] = sustained.run(task.for_subject(subjects[-1]), subjects[-1], args, sensors)
     return found
 

@@ -79,10 +79,10 @@ def _requests(item: Item) -> Iterator[Request]:
         if build["calibration"]:
             yield Request("quantize", build["model"], build["calibration"], build["quantize_options"])
         yield Request("compile", None if build["calibration"] else build["model"], None, build["options"])
-    elif item.runner == "litert_driver:invoke":
+    elif item.runner == "drivers.litert.driver:invoke":
         subject = cast(HubSubject, item.args)
         yield Request("inference", subject["model"], subject["inputs"], subject["ai_hub_options"])
-    elif item.runner == "measure:run":
+    elif item.runner == "measure.run:run":
         yield from _profiles(cast(MeasureArgs, item.args))
     else:
         raise InputError(
@@ -91,13 +91,13 @@ def _requests(item: Item) -> Iterator[Request]:
 
 
 def _profiles(args: MeasureArgs) -> Iterator[Request]:
-    if args.get("duration_s"):
+    if args["duration_s"]:
         raise InputError("AI Hub cannot run a model for a set time", "leave duration_s out")
     processes = args["processes"] or PROCESSES
     if (count := processes * len(args["subjects"])) > _MAX_PROFILES:
         cause = f"on AI Hub each process is a job, so this would take {count}; the limit is {_MAX_PROFILES}"
         raise InputError(cause, "ask for fewer processes")
-    iterations = max(args["runs"] or _RUNS, math.ceil(args.get("min_runs", 0) / processes))
+    iterations = max(args["runs"] or _RUNS, math.ceil(args["min_runs"] / processes))
     runs = f" --max_profiler_iterations {iterations}"
     for _ in range(processes):  # in turns, so that neither model meets only the warm handsets
         for index, subject in enumerate(cast(list[HubSubject], args["subjects"])):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from airflow_edge_provider.agent.protocol import MeasuredSubject, Measurement, Process
+from airflow_edge_provider.analysis.latency import ALPHA
 from airflow_edge_provider.devices.ai_hub.client import HubClient
 from airflow_edge_provider.devices.ai_hub.jobs import HubJob
 from airflow_edge_provider.jobs import Outcome, Problem
@@ -67,6 +68,7 @@ def _measurement(client: HubClient, jobs: Sequence[HubJob], folder: Path) -> dic
     measurement = Measurement(
         subjects=[_subject(own) for own in profiles.values()],
         interleaved=False,
+        alpha=ALPHA,
         between_devices=HANDSET_SPREAD,
         state={"before": {}, "after": {}},
         telemetry={},

@@ -62,7 +62,7 @@ def scores_on_worker(work: Workspace, artifact: Artifact, texts: Blob) -> Scores
     )
     path = work.folder() / SCORES
     with worker_lock(), agent_errors(), Worker(path.parent) as worker:
-        worker.call("genai_driver:write_scores", args, str(path))
+        worker.call("drivers.genai.driver:write_scores", args, str(path))
     scores = json.loads(path.read_bytes())
     work.remember(key, scores)
     return scores
@@ -81,7 +81,7 @@ def plan(step: InvokeStep, work: Workspace, device: DeviceView, artifact: Artifa
     data = {"inputs": texts.file, "data_warnings": [] if texts.whole else [PARTLY_READ]}
     subject = Subject.prepare(work, artifact, step, device, None).model_copy(update=data)
     return Plan(
-        items=[Item(name=_ITEM, runner="genai_driver:invoke", args=dict(subject.arguments()))],
+        items=[Item(name=_ITEM, runner="drivers.genai.driver:invoke", args=dict(subject.arguments()))],
         files=subject.files,
         notes=InvokeNotes(
             subject=subject.note(),

@@ -29,7 +29,7 @@ def plan_probe(
             cause = f"python does not apply to {catalog.RUNTIMES[name].title} on {device.name}"
             raise InputError(cause, "leave python out")
     items = [
-        Item(name=python, runner="measure:describe", args={"python": python, "runtimes": names})
+        Item(name=python, runner="measure.run:describe", args={"python": python, "runtimes": names})
         for python in dict.fromkeys(pythons)
     ]
     return Plan(items=items, notes=_Notes(models=models))

@@ -36,7 +36,6 @@ from airflow_edge_provider.runtimes.base import RunOptions, runtime_of
 from airflow_edge_provider.steps.artifacts import resolve
 from airflow_edge_provider.steps.measure.reference import Reference
 from airflow_edge_provider.steps.measure.subjects import Subject, SubjectNote, input_data
-from airflow_edge_provider.validation import is_empty
 
 if TYPE_CHECKING:
     from airflow_edge_provider.agent.batches import Outputs
@@ -69,7 +68,6 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
     max_perplexity_rise: NonNegativeFloat | None = Field(
         None,
         description="Language models: largest rise in perplexity over the reference's, as a fraction.",
-        exclude_if=is_empty,
     )
 
     def plan(self, work: Workspace, device: DeviceView) -> Plan:
@@ -88,7 +86,7 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
 
             check_labels(data, Reference(work, reference, data, size, subject.libraries).first_batch(), self)
         subject = subject.with_inputs(work, data.batches(size))
-        runner = f"{subject.runtime.name}_driver:invoke"
+        runner = f"drivers.{subject.runtime.name}.driver:invoke"
         return Plan(
             items=[Item(name=_ITEM, runner=runner, args=dict(subject.arguments()))],
             files=subject.files,

@@ -9,7 +9,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from airflow_edge_provider.engine.step import Source
 from airflow_edge_provider.runtimes.base import RunOptions
-from airflow_edge_provider.validation import is_empty, validated
+from airflow_edge_provider.validation import validated
 
 
 class Variation(RunOptions):
@@ -22,7 +22,7 @@ class TimingOptions(RunOptions):
     inputs: Source | None = Field(None, description="Data whose first sample is timed. Default: random.")
     runs: PositiveInt | None = Field(None, description="Timed runs per process. Default: sized to the model.")
     min_runs: PositiveInt | None = Field(
-        None, exclude_if=is_empty, description="The fewest timed runs in all: p90 needs 100, and p99 1,000."
+        None, description="The fewest timed runs in all: p90 needs 100, and p99 1,000."
     )
     processes: PositiveInt | None = Field(
         None, description="Fresh processes. Default: 3; with a baseline, until the verdict is clear."
@@ -30,7 +30,7 @@ class TimingOptions(RunOptions):
     threshold: float = Field(0.02, gt=0, lt=1, description="The smallest change that counts, as a fraction.")
     settle_s: NonNegativeFloat = Field(30, description="How long to wait for a hot or busy device.")
     energy: bool = Field(
-        True, exclude_if=bool, description="Also measure energy, in a separate pass, where there is a sensor."
+        True, description="Also measure energy, in a separate pass, where there is a sensor."
     )
 
     def varied(self, changes: Mapping[str, Any]) -> Self:

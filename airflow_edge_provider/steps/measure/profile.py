@@ -22,7 +22,6 @@ from airflow_edge_provider.steps.measure.options import MeasureOptions
 from airflow_edge_provider.steps.measure.readings import add_profile, read_extras, renumbered, sustained_of
 from airflow_edge_provider.steps.measure.subjects import Subject, SubjectNote
 from airflow_edge_provider.steps.measure.timed import ITEM, RUNNER, measure_args, timed_subject
-from airflow_edge_provider.validation import is_empty
 
 _DAY_S = 24 * 3600
 
@@ -70,9 +69,7 @@ class _MeasureStep(MeasureOptions, Step):
             spread, share = measurement.get("between_devices", 0), measurement.get("error_share", 1)
             judged = latency.judge(before, after, self.threshold, spread, share)
             phases = latency.judge_phases(before, after, self.threshold, share)
-            tail = (
-                None if spread else latency.judge_tail(before, after, measurement.get("alpha", latency.ALPHA))
-            )
+            tail = None if spread else latency.judge_tail(before, after, measurement["alpha"])
         else:
             base = profile
         # Two runtimes share no names, of layers or of operators.
@@ -104,13 +101,12 @@ class ProfileStep(_MeasureStep):
     model: ModelRef = Field(description="A model file or URL, a record id, or latest.")
     baseline: ModelRef | None = Field(None, description="A model to measure beside it, for a verdict.")
     duration_s: float | None = Field(
-        None, gt=0, le=_DAY_S, exclude_if=is_empty, description="Then keep it running for this many seconds."
+        None, gt=0, le=_DAY_S, description="Then keep it running for this many seconds."
     )
     rate_hz: float | None = Field(
         None,
         gt=0,
         le=10_000,
-        exclude_if=is_empty,
         description="Frames a second during duration_s; late ones are counted. Default: flat out.",
     )
 
@@ -161,15 +157,11 @@ class CompareStep(_MeasureStep):
     candidate: ModelRef = Field(description="The model in question: a file or URL, a record id, or latest.")
     baseline_options: dict[str, Any] = Field(
         {},
-        exclude_if=is_empty,
         description="Settings of the baseline alone: python, threads, target and so on.",
     )
-    candidate_options: dict[str, Any] = Field(
-        {}, exclude_if=is_empty, description="Settings of the candidate alone."
-    )
+    candidate_options: dict[str, Any] = Field({}, description="Settings of the candidate alone.")
     fail_on: _FailOn = Field(
         [],
-        exclude_if=is_empty,
         description="Store the result, then fail on slower, slower_tail, inconclusive or answers_changed.",
     )
 

@@ -15,7 +15,7 @@ from airflow_edge_provider.steps.measure.subjects import Subject, input_data
 from airflow_edge_provider.steps.texts import take_texts
 
 ITEM = "measure"
-RUNNER = "measure:run"
+RUNNER = "measure.run:run"
 
 
 def timed_subject(
@@ -50,4 +50,8 @@ def measure_args(subjects: Sequence[Subject], options: TimingOptions) -> Measure
         alpha=latency.ALPHA,
         budget_s=None,
         settle_s=options.settle_s,
+        sweep=False,
+        unlike=False,
+        duration_s=0,
+        rate_hz=None,
     )

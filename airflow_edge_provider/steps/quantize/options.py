@@ -13,7 +13,6 @@ from airflow_edge_provider.engine.step import ModelRef, Source
 from airflow_edge_provider.records import Build, Shapes
 from airflow_edge_provider.steps.build_options import record_build
 from airflow_edge_provider.steps.check_options import CheckOptions
-from airflow_edge_provider.validation import is_empty
 
 USES: tuple[Use, ...] = ("calibration", "validation")
 
@@ -34,11 +33,10 @@ class QuantizeOptions(AccuracyOptions, CheckOptions):
         None, description="How activation ranges are chosen. Default: minmax."
     )
     activations: Literal["int8", "int16"] | None = Field(
-        None, exclude_if=is_empty, description="Default: int8; auto tries int16 where nothing else passes."
+        None, description="Default: int8; auto tries int16 where nothing else passes."
     )
     tune_dense: bool | None = Field(
         None,
-        exclude_if=lambda value: value is None,
         description="Fit dense layers to calibration data. Default: for int4 and int16, and as auto needs.",
     )
     exclude_nodes: list[str] = Field([], description="Names of nodes to keep in float.")

@@ -151,7 +151,9 @@ class _Build:
         args = {name: blob and blob.ref for name, blob in files.items()}
         settings = {"recipe": details["recipe"], "custom_ops": [blob.ref for blob in self._libraries]}
         return Plan(
-            items=[Item(name=_ITEM, runner="ort_quantize:quantize", args=args | settings)],
+            items=[
+                Item(name=_ITEM, runner="drivers.onnxruntime.quantize.run:quantize", args=args | settings)
+            ],
             files=[blob for blob in files.values() if blob] + self._libraries,
             notes=_Notes(
                 source=self.source.id,

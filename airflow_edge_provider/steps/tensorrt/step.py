@@ -178,7 +178,7 @@ class TensorrtStep(TensorrtOptions, Step):
             "timing_cache": f"tensorrt-timing-{cache_key(install.target.to_dict())[:16]}",
         }
         return Plan(
-            items=[Item(name="build", runner="tensorrt_driver:build", args=dict(args))],
+            items=[Item(name="build", runner="drivers.tensorrt.driver:build", args=dict(args))],
             files=[blob for _, blob in files],
             notes=_Notes(build=build),
         )

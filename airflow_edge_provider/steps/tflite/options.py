@@ -13,8 +13,6 @@ from airflow_edge_provider.records import Build, Shapes
 from airflow_edge_provider.steps.build_options import record_build
 from airflow_edge_provider.steps.datasets import data_name
 
-_TIME_BUDGET_S = 600
-
 
 class ConversionOptions(DataOptions, AccuracyOptions):
     """Those that do not depend on what converts the model."""
@@ -42,7 +40,6 @@ class TfliteOptions(ConversionOptions):
         None, description="The interpreter of an environment with onnx2tf. Default: one made on first use."
     )
     time_budget_s: PositiveFloat = Field(
-        _TIME_BUDGET_S,
-        exclude_if=lambda value: value == _TIME_BUDGET_S,
+        600,
         description="When the search for int8 layers to keep in float starts no further candidate.",
     )

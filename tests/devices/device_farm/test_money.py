@@ -5,8 +5,8 @@ import time
 
 import pytest
 
-from airflow_edge_provider.engine.runner import Journal, open_runner
-from airflow_edge_provider.errors import DeviceOfflineError, JobError
+from airflow_edge_provider.engine.runner import Journal, open_runner, parse_saved
+from airflow_edge_provider.errors import DeviceOfflineError, InputError, JobError
 from airflow_edge_provider.jobs import Job
 from airflow_edge_provider.steps.measure.profile import ProfileStep
 from tests.standins.device_farm import Refusal
@@ -135,3 +135,12 @@ def test_prepaid_slots_are_used_when_asked_for_and_aws_chooses_the_host(address,
     asyncio.run(phone(**address).start(Job(items=[]), None))
     assert farm.runs[0]["billingMethod"] == billed
     assert any(b"android_test_host: default" in content for content in farm._contents.values())
+
+
+def test_a_run_of_another_version_is_repeated_only_on_request(farm, phone, step, run_step, store, journal):
+    submit(step, store, phone(), journal)
+    journal.save(parse_saved(journal.load().to_dict() | {"version": "0.0.1"}))
+    with pytest.raises(InputError, match=r"(?s)another version.*clear the task") as caught:
+        run_step(step, phone(), journal=journal)
+    assert (caught.value.retry, farm.calls["schedule_run"]) == (False, 1)
+    assert run_step(step, phone(), journal=journal).runs

@@ -78,12 +78,12 @@ def _generate(model: Any, prompt: Any, new_tokens: int) -> PhaseTimes:
 
 
 def invoke(task: Task, subject: GenaiSubject) -> Invoked:
-    task.call("genai_driver:write_scores", task.resolve(subject), str(task.out / SCORES))
+    task.call("drivers.genai.driver:write_scores", task.resolve(subject), str(task.out / SCORES))
     return {}
 
 
 def layers(task: Task, subject: GenaiSubject) -> list[Row]:
-    return task.call("genai_driver:trace_layers", subject)
+    return task.call("drivers.genai.driver:trace_layers", subject)
 
 
 def trace_layers(subject: GenaiSubject) -> list[Row]:

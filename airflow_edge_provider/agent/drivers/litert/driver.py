@@ -147,7 +147,7 @@ def run_batches(subject: LiteRTSubject, target: str) -> None:
 
 
 def invoke(task: Task, subject: LiteRTSubject) -> Invoked:
-    task.call("litert_driver:run_batches", task.resolve(subject), str(task.out / "outputs.npz"))
+    task.call("drivers.litert.driver:run_batches", task.resolve(subject), str(task.out / "outputs.npz"))
     return {}
 
 

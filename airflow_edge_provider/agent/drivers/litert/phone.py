@@ -20,7 +20,7 @@ from .adb import FOLDER, Adb
 from .benchmark import Delegation, Layers, LiteRTProcess, LiteRTSubject
 from .log import Report
 
-RUNNERS = ("measure:run", "litert_driver:invoke")
+RUNNERS = ("measure.run:run", "drivers.litert.driver:invoke")
 PAIRED_BUDGET_S = 30
 # Of the time that an item may take, the share after which a comparison starts no further process.
 _TIMING_SHARE = 0.6
@@ -160,11 +160,11 @@ class PhoneTask(Task):
                 f"a phone cannot run {runner}", "phones profile and invoke .tflite models only", "input"
             )
         self.phone.install()
-        value = self._measure(args) if runner == "measure:run" else self.phone.invoke(self, args)
+        value = self._measure(args) if runner == "measure.run:run" else self.phone.invoke(self, args)
         return {**value, "phone": self.phone.identity}
 
     def _measure(self, args: MeasureArgs) -> Measurement:
-        if (duration_s := args.get("duration_s", 0)) > self.share_s:
+        if (duration_s := args["duration_s"]) > self.share_s:
             cause = f"duration_s is {duration_s:g}, but this model has {self.share_s:.0f} s of the phone"
             raise WorkError(cause, "raise the job's time limit, or lower duration_s", "input")
         for subject in args["subjects"]:  # before the phone cools, and outside the comparison's budget

@@ -238,7 +238,7 @@ def invoke(task: Task, subject: OrtSubject) -> Invoked:
         with optional("it is unknown which layers the accelerator took", warnings):
             rows = layers(task, subject)
     warnings += cpu_fallback(rows, subject["provider"])[1]
-    task.call("onnxruntime_driver:write_outputs", subject, str(task.out / "outputs.npz"))
+    task.call("drivers.onnxruntime.driver:write_outputs", subject, str(task.out / "outputs.npz"))
     return {"warnings": warnings}
 
 
@@ -266,7 +266,7 @@ def write_outputs(subject: OrtSubject, path: str) -> None:
 
 
 def layers(task: Task, subject: OrtSubject) -> list[Row]:
-    return task.call("onnxruntime_driver:trace_layers", subject)
+    return task.call("drivers.onnxruntime.driver:trace_layers", subject)
 
 
 def trace_layers(subject: OrtSubject) -> list[Row]:

@@ -24,10 +24,10 @@ def optimize(task: Task, args: OptimizeArgs) -> dict[str, object]:
     result = str(task.out / MODEL_FILE)
     pruned = str(task.file(args["pruned"]))
     settings = args["level"], args["external_weights"], subject["custom_ops"]
-    task.call("ort_optimize:save_optimized", pruned, result, *settings)
-    task.call("onnxruntime_driver:write_outputs", subject, str(task.out / "expected.npz"))
+    task.call("drivers.onnxruntime.optimize:save_optimized", pruned, result, *settings)
+    task.call("drivers.onnxruntime.driver:write_outputs", subject, str(task.out / "expected.npz"))
     optimized = {"model": result, "inputs": subject["inputs"], "custom_ops": subject["custom_ops"]}
-    task.call("onnxruntime_driver:write_outputs", optimized, str(task.out / "actual.npz"))
+    task.call("drivers.onnxruntime.driver:write_outputs", optimized, str(task.out / "actual.npz"))
     if not (task.out / WEIGHTS_FILE).exists():
         task.keep(MODEL_FILE)
     return {}

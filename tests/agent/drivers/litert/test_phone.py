@@ -51,12 +51,13 @@ def subject(model, inputs):
 
 def arguments(*subjects, **changes):
     usual = {"runs": None, "processes": None, "layers": True, "threshold": 0.02, "alpha": 0.05}
-    return {"subjects": subjects, **usual, "budget_s": None, "settle_s": 0, **changes}
+    usual |= {"sweep": False, "unlike": False, "min_runs": 0, "energy": False, "duration_s": 0}
+    return {"subjects": subjects, **usual, "rate_hz": None, "budget_s": None, "settle_s": 0, **changes}
 
 
 def measure(phone, folder, args, share_s=60):
     task = PhoneTask(folder.parent, folder / "scratch", folder / "out", None, {}, phone, share_s)
-    return run_item(task, {"name": "measure", "runner": "measure:run", "args": args})["value"]
+    return run_item(task, {"name": "measure", "runner": "measure.run:run", "args": args})["value"]
 
 
 def test_a_phone_reads_every_argument_of_its_measurement(phone, tmp_path):
@@ -69,7 +70,8 @@ def test_a_phone_reads_every_argument_of_its_measurement(phone, tmp_path):
 
     args = arguments(subject("old", "all1"), subject("new", "all1"))
     measure(phone, tmp_path / "item", Watched(args))
-    assert read == args.keys() == MeasureArgs.__required_keys__
+    unused = {"rate_hz", "unlike"}  # for a sustained run, and for models that stay loaded side by side
+    assert read | unused == args.keys() == MeasureArgs.__required_keys__
 
 
 def test_each_process_gets_its_own_inputs_and_nothing_is_pushed_twice(phone, tmp_path):
@@ -83,7 +85,7 @@ def test_each_process_gets_its_own_inputs_and_nothing_is_pushed_twice(phone, tmp
 
 def test_a_sustained_run_beyond_the_share_is_refused_before_it_costs_minutes(phone, tmp_path):
     task = PhoneTask(tmp_path, tmp_path / "scratch", tmp_path / "out", None, {}, phone, 60)
-    item = {"runner": "measure:run", "args": arguments(subject("old", "all1"), duration_s=600)}
+    item = {"runner": "measure.run:run", "args": arguments(subject("old", "all1"), duration_s=600)}
     assert run_item(task, item)["problem"]["cause"].startswith("duration_s is 600") and not phone.adb.fed
 
 

@@ -32,7 +32,7 @@ def open_session(subject, feed):
 
 
 def layers(task, subject):
-    return task.call("toy_driver:list_nodes", subject)
+    return task.call("drivers.toy.driver:list_nodes", subject)
 
 
 def list_nodes(subject):
@@ -42,7 +42,7 @@ def list_nodes(subject):
 
 
 def invoke(task, subject):
-    task.call("toy_driver:write_outputs", task.resolve(subject), str(task.out / "outputs.npz"))
+    task.call("drivers.toy.driver:write_outputs", task.resolve(subject), str(task.out / "outputs.npz"))
     return {}
 
 

@@ -23,16 +23,16 @@ class QuantizeArgs(TypedDict):
     calibration: str | None
     validation: str
     recipe: dict[str, Any]  # Recipe.to_dict
-    custom_ops: list[str]  # absent from jobs of the first release
+    custom_ops: list[str]
 
 
 def quantize(task: Task, args: QuantizeArgs) -> dict[str, int]:
     """With ``built``, an earlier result is only run again. A build has its own process, to free memory."""
     source, validation = task.file(args["model"]), task.file(args["validation"])
-    custom_ops = [task.file(ref) for ref in args.get("custom_ops", [])]
+    custom_ops = [task.file(ref) for ref in args["custom_ops"]]
     model = task.file(args["built"]) if args["built"] else task.out / MODEL
     value: dict[str, int] = {}
-    write = "ort_quantize:write_outputs"
+    write = "drivers.onnxruntime.quantize.run:write_outputs"
     reference = (write, source, None, validation, task.out / REFERENCE, custom_ops)
     with task.worker() as worker:
         beside = not args["built"] and _has_room(source)
@@ -41,7 +41,14 @@ def quantize(task: Task, args: QuantizeArgs) -> dict[str, int]:
         if not args["built"]:
             calibration = args["calibration"] and task.file(args["calibration"])
             task.say(f"quantizing: {Recipe.from_dict(args['recipe'])}")
-            value = task.call("ort_quantize:build", source, calibration, args["recipe"], model, custom_ops)
+            value = task.call(
+                "drivers.onnxruntime.quantize.run:build",
+                source,
+                calibration,
+                args["recipe"],
+                model,
+                custom_ops,
+            )
             task.keep(MODEL)
         task.say("running the float and the quantized model on the validation data")
         if not beside:
