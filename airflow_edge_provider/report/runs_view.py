@@ -63,7 +63,7 @@ def _with_device_names(rows: Iterator[ListedRow], nights: Iterator[ListedRow]) -
 
     for day, same_day in groupby(rows, key=lambda row: age_key(row["id"])[:8]):
         while night and age_key(night["id"]) >= day:
-            for _, device, _, *values in night["cells"]:
+            for _, device, _, *values, _findings in night["cells"]:
                 for key, value in zip(POINT_KEYS, values, strict=False):
                     if value and key.endswith("_id"):
                         by_record.setdefault(value, set()).add(device)
