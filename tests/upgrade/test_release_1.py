@@ -1,4 +1,4 @@
-"""Baselines that a release pinned carry on after an upgrade."""
+"""Baselines that the first release pinned carry on after an upgrade."""
 
 from pathlib import Path
 
@@ -10,7 +10,8 @@ HERE = Path(__file__).parent
 INT8 = {"calibration": "images.npz", "recipe": "static", "min_agreement": 0.5, "min_cosine": 0.9}
 
 
-def test_the_next_night_keeps_the_baselines(released, store, run_step):
+def test_the_next_night_keeps_the_baselines(upgraded, store, run_step):
+    upgraded("release-1")
     exported = run_step(ExportStep.of(model="net.onnx"))
     built = {"fp32": exported, "int8": run_step(QuantizeStep.of(model=exported.id, **INT8))}
     for variant, artifact in built.items():
