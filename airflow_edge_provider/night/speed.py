@@ -137,7 +137,8 @@ def against_record(work: Workspace, cell: Cell, baseline: Baseline, profile: Pro
     verdict: findings.Kind = "slower" if slower else "inconclusive"
     margin = "" if slower else f", which shows only large changes; {remedy}"
     found = [finding(verdict, f"{cannot_run}; {figures}{margin}")]
-    if pinned.format == model.format:
+    # Size, memory and placement also depend on the tool that built it.
+    if (pinned.format, pinned.details.get("built_for")) == (model.format, model.details.get("built_for")):
         found += [
             *findings.of_footprint(pinned, model, recorded, profile),
             *findings.of_placement(recorded, profile),

@@ -41,7 +41,9 @@ def test_noise_alone_rarely_adds_up():
 
 def test_doubt_about_tonights_step_leaves_the_sum_standing():
     found = [finding("slower", "by 3%"), finding("slower", "added up")]
-    (checked,) = control_false_alarms([cell(verdict="slower", ratio=1.03, p_slower=0.2, findings=found)])
+    (checked,) = control_false_alarms(
+        [cell(verdict="slower", ratio=1.03, ratio_ci95=(1.01, 1.05), p_slower=0.2, findings=found)]
+    )
     assert kinds(checked) == ["inconclusive", "slower"]
 
 

@@ -10,7 +10,14 @@ from tests.support.cells import cell, kinds
 
 def slower(device, p_slower):
     found = [finding("slower", "by 3%")]
-    return cell(device=device, verdict="slower", ratio=1.03, p_slower=p_slower, findings=found)
+    return cell(
+        device=device,
+        verdict="slower",
+        ratio=1.03,
+        ratio_ci95=(1.01, 1.05),
+        p_slower=p_slower,
+        findings=found,
+    )
 
 
 def test_false_alarms_are_bounded_for_the_whole_night():
@@ -57,13 +64,28 @@ def test_only_an_optional_devices_absence_and_a_variant_that_never_passed_only_w
     cells = [
         without("optional", "offline", optional=True),
         without("new", "rejected"),
+        cell(device="new", variant="other"),
+        without("alone", "rejected"),
+        without("optional", "failed", optional=True, variant="no source"),
         without("needed", "offline"),
         without("worked", "rejected"),
-        without("absent", "missing"),
+        cell(device="worked", variant="other"),
+        without("absent", "missing", optional=True),
         slower("optional but slower", 0).model_copy(update={"optional": True}),
     ]
     downgraded = night.downgrade_expected(cells, {("net", "worked", "fp32")})
-    assert list(map(night.has_error, downgraded)) == [False, False, True, True, True, True]
+    assert list(map(night.has_error, downgraded)) == [
+        False,
+        False,
+        False,
+        True,
+        True,
+        True,
+        True,
+        False,
+        True,
+        True,
+    ]
 
 
 def test_drift_and_doubt_warn_until_they_are_made_errors():
@@ -103,3 +125,9 @@ def test_a_slower_tail_must_be_clearer_among_many_cells():
     assert [found.kind for found in (*clear.findings, *lucky.findings)] == ["slower_tail", "inconclusive"]
     assert lucky.verdict == "same" and "among 50 comparisons" in lucky.findings[0].detail
     assert control_false_alarms(cells[1:2]) == cells[1:2]
+
+
+def test_a_doubtful_slowdown_that_may_be_large_is_not_compared():
+    wide = slower("a", 0.04).model_copy(update={"ratio": 1.3, "ratio_ci95": (1.01, 1.7)})
+    doubtful, _ = control_false_alarms([wide, cell(device="b", verdict="same", p_slower=0.5)])
+    assert doubtful.speed_evidence.kind == "missing"

@@ -24,6 +24,7 @@ from airflow_edge_provider.store.baselines import Baselines
 from airflow_edge_provider.store.history import recent
 from tests.support.cells import QUICK, cell, kinds, night, night_record, run_step
 from tests.support.pages import Page, client_of
+from tests.support.steady import SteadyDevice
 from tests.support.versions import classifier, validation
 
 CHECK = Labels(check=True, dag_id="fleet_check", run_id="one", commit="c0ffee")
@@ -39,7 +40,9 @@ def build(store, model, data, labels=None):
 def int8_night(store, model, data, labels=None):
     """Export, build and measure, as a fleet does. Returns the night and the build."""
     built = build(store, model, data, labels)
-    return night(store, built, variant="int8", validation=data, labels=labels, **QUICK), built
+    return night(
+        store, built, variant="int8", validation=data, labels=labels, device=SteadyDevice(), **QUICK
+    ), built
 
 
 def contents(store):
@@ -127,20 +130,24 @@ def test_a_check_that_compared_nothing_fails_and_a_new_cell_among_others_only_wa
     )
     before = list(Baselines(store).histories())
     new = cell(source_sha256="a", median_ms=1)
-    unusable = cell(findings=[finding("inconclusive", "the baseline cannot be measured beside it")])
-    for alone in (new, unusable):
-        check = run_step(NightStep.of(cells=[alone]), store, labels=CHECK)
-        assert check.status == "failed" and "the check compared nothing" in check.summary
+    check = run_step(NightStep.of(cells=[new]), store, labels=CHECK)
+    assert check.status == "failed" and "the check compared nothing" in check.summary
 
-    check = run_step(NightStep.of(cells=[new, cell(model="other", verdict="same")]), store, labels=CHECK)
+    check = run_step(
+        NightStep.of(cells=[new, cell(model="other", verdict="same", baseline_id="pinned")]),
+        store,
+        labels=CHECK,
+    )
     assert (check.status, kinds(check.cells[0], "warning")) == ("passed", ["no_baseline"])
     assert not check.cells[0].pinned and list(Baselines(store).histories()) == before
 
 
-def test_a_check_with_no_result_at_all_fails_even_on_an_optional_device(store):
+def test_a_night_or_check_with_no_result_at_all_fails_even_on_an_optional_device(store):
     absent = cell(status="offline", optional=True, findings=[finding("offline", "timed out")])
-    step = NightStep.of(cells=[absent])
-    assert [run_step(step, store, labels=labels).status for labels in (None, CHECK)] == ["passed", "failed"]
+    step = NightStep.of(cells=[absent], severity={"offline": "info"})
+    for labels in (None, CHECK):
+        record = run_step(step, store, labels=labels)
+        assert record.status == "failed" and 'failures="1"' in formats.render(record, "junit")
 
 
 def test_junit_has_a_case_for_each_cell_and_keeps_text_as_text(store):

@@ -138,3 +138,19 @@ def test_which_nights_count_as_good_and_bad(store, cells, expected):
         last = run_step(NightStep.of(cells=[each]), store)
     found = last.cells[0].findings[0]
     assert (found.last_good, found.first_bad) == expected
+
+
+def test_a_class_that_breaks_tonight_is_not_put_down_to_the_commit_that_broke_another(store):
+    def tonight(commit, *classes):
+        found = [finding("less_accurate", f"{name} is lost", name) for name in classes]
+        ran = cell(commit=commit, sha256=commit, baseline_sha256="good", findings=found)
+        return run_step(NightStep.of(cells=[ran]), store).cells[0].findings
+
+    tonight("good")
+    tonight("first", "cat")
+    blamed = {
+        found.about: (found.last_good, found.first_bad)
+        for found in tonight("second", "cat", "dog")
+        if found.about
+    }
+    assert blamed == {"cat": ("good", "first"), "dog": ("first", "second")}

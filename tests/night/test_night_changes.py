@@ -1,19 +1,28 @@
 """What a night says of changed answers, settings and runtimes, and what it claims to have checked."""
 
+import shutil
+
 import numpy as np
 import pytest
 from onnx import helper
 
 from airflow_edge_provider.analysis import words
+from airflow_edge_provider.engine.workspace import Labels
 from airflow_edge_provider.night.cell import cell_of_profile
 from airflow_edge_provider.night.promote import PromoteStep
 from airflow_edge_provider.records import Invocation, Profile, RuntimeInfo, new_id
+from airflow_edge_provider.report.night import NightStep
+from airflow_edge_provider.steps.export.step import ExportStep
+from airflow_edge_provider.steps.measure.invoke import InvokeStep
 from airflow_edge_provider.steps.measure.profile import ProfileStep
+from airflow_edge_provider.steps.quantize.step import QuantizeStep
 from airflow_edge_provider.store.history import index_night
 from tests.support import models
 from tests.support.cells import QUICK, artifact_of, kinds, night, night_record, run_step
+from tests.support.cells import cell as cell_of
+from tests.support.steady import SteadyDevice
 
-NO_CLOCK = QUICK | {"severity": {"device_changed": "info", "inconclusive": "info"}}
+NO_CLOCK = QUICK | {"device": SteadyDevice()}
 SAMPLES = 200
 
 
@@ -54,11 +63,16 @@ def test_without_labels_a_retrained_models_answers_are_compared_with_its_baselin
 
     tonight = night(store, classifier(tmp_path / "b.onnx", 36, batch), **options)
     (cell,) = tonight.cells
-    assert (tonight.status, cell.outcome, cell.baseline_agreement) == ("passed", "answers_changed", 0.85)
+    assert (tonight.status, cell.outcome, cell.baseline_agreement) == ("failed", "answers_changed", 0.85)
     assert (
         "answers changed: 15.0% of its answers differ from the baseline's on 200 samples" in tonight.summary
     )
     assert words.cell_accuracy(cell) == "85.0% agree with baseline"
+
+    slightly = night(store, classifier(tmp_path / "c.onnx", 14, batch), **options)
+    assert (slightly.status, kinds(slightly.cells[0], "warning")) == ("passed", ["answers_changed"])
+    run_step(PromoteStep.of(model=cell.promote_id), store)
+    assert night(store, cell.artifact_id, **options).cells[0].outcome == "ok"
 
 
 def test_labels_that_no_model_meets_are_named_and_do_not_hide_changed_answers(store, tmp_path):
@@ -165,3 +179,64 @@ def test_how_the_labels_were_read_is_said_of_a_rejected_cell_and_of_a_task_outsi
     alone = cell_of_profile(store, run_step(ProfileStep.of(model=checked, **QUICK), store))
     for cell in (passed, rejected, alone):
         assert sum("the labels count from 1" in found.detail for found in cell.findings) == 1
+
+
+def scaled(path, factor):
+    """A regression: ``y`` is ``x`` times the factor."""
+    tensors = [models.tensor("x", ["N", 1])], [models.tensor("y", ["N", 1])]
+    return models.save(
+        path, [helper.make_node("Mul", ["x", "w"], ["y"])], *tensors, {"w": np.float32([factor])}
+    )
+
+
+def test_a_regression_with_targets_is_scored_without_a_metric(store, tmp_path):
+    x = np.linspace(-1, 1, 50, dtype="f")[:, None]
+    np.savez(tmp_path / "targets.npz", x=x, labels=2 * x)
+    options = NO_CLOCK | {"validation": tmp_path / "targets.npz"}
+    night(store, scaled(tmp_path / "a.onnx", 2), **options)
+    worse = night(store, scaled(tmp_path / "b.onnx", 1), **options)
+    assert worse.cells[0].outcome == "less_accurate" and "R² fell from 1 to 0.75" in worse.summary
+
+
+def test_nan_is_an_error_without_data_until_it_is_accepted(store, tmp_path):
+    broken = artifact_of(store, scaled(tmp_path / "nan.onnx", np.nan))
+    (first,) = night(store, broken, **NO_CLOCK).cells
+    assert (first.outcome, first.pinned) == ("nan_outputs", False)
+    night(store, scaled(tmp_path / "a.onnx", 2), **NO_CLOCK)
+    assert "it gives NaN in 100% of 'y'" in night(store, broken, **NO_CLOCK).summary
+    run_step(PromoteStep.of(model=broken), store)
+    assert night(store, broken, **NO_CLOCK).status == "passed"
+
+
+def test_a_ready_quantized_file_is_never_verified_against_itself(store, tmp_path):
+    options = validation(tmp_path, labelled=True)
+    built = run_step(QuantizeStep.of(model=classifier(tmp_path / "a.onnx", 6), recipe="dynamic"), store)
+    ready = shutil.copy(store.files.localize(built.files["model"], tmp_path), tmp_path / "theirs.onnx")
+    exported = run_step(ExportStep.of(model=ready, inputs=options["validation"]), store)
+    invoked = run_step(InvokeStep.of(model=exported, reference=exported, inputs=options["validation"]), store)
+    assert not exported.accuracy.verified and not invoked.verified
+    (cell,) = night(store, exported, **options).cells
+    assert (cell.verified, cell.best, cell.agreement, cell.score, cell.pinned) == (
+        False,
+        False,
+        None,
+        0.97,
+        True,
+    )
+    assert "fp32 (the file is int8)" in words.cell_row(cell)
+
+
+def test_cells_that_are_gone_are_named_once(store):
+    def tonight(*names, task_id="report", **options):
+        labels = Labels(dag_id="nights", task_id=task_id, run_id=new_id("run"))
+        return run_step(
+            NightStep.of(cells=[cell_of(model=name) for name in names], **options), store, labels=labels
+        )
+
+    tonight("net", "other")
+    assert tonight("a second fleet's", task_id="second.report").findings == []
+    renamed = tonight("net_v2", "other")
+    assert (renamed.status, [found.kind for found in renamed.findings]) == ("passed", ["removed"])
+    assert "the last night also had net fp32 on board." in renamed.summary
+    assert tonight("net_v2", "other").findings == []
+    assert tonight("other", severity={"removed": "error"}).status == "failed"

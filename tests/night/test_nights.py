@@ -13,6 +13,7 @@ from airflow_edge_provider.store.baselines import Baselines
 from airflow_edge_provider.store.history import index_night
 from tests.support import models
 from tests.support.cells import QUICK, artifact_of, cell, kinds, night, night_record, run_step
+from tests.support.steady import SteadyDevice
 
 NO_CLOCK = QUICK | {"severity": {"device_changed": "info"}}
 
@@ -66,8 +67,8 @@ def test_a_retrained_model_that_scores_worse_is_less_accurate(store, tmp_path, c
     options = NO_CLOCK | {"validation": tmp_path / "labelled.npz"}
     assert night(store, cnn, **options).cells[0].score == 1
     (worse,) = night(store, models.cnn(tmp_path / "other.onnx", seed=5), **options).cells
-    assert kinds(worse, "error") == ["less_accurate"] and worse.score < 0.9
-    assert "inconclusive" in kinds(worse, "warning")  # one process cannot give a verdict
+    # One process gives no interval, so nothing rules out a slowdown.
+    assert kinds(worse, "error") == ["less_accurate", "not_compared"] and worse.score < 0.9
 
 
 def test_a_device_that_left_its_history_is_measured_again_and_blamed_instead_of_the_model(store, cnn):
@@ -83,12 +84,14 @@ def test_a_device_that_left_its_history_is_measured_again_and_blamed_instead_of_
     assert "5000 ms" not in night(store, cnn, **QUICK).summary  # its history starts afresh
 
 
-def test_a_baseline_that_cannot_run_on_tonights_data_gives_no_verdict_and_says_so(store, tmp_path, cnn):
+def test_a_baseline_that_cannot_run_on_tonights_data_is_still_timed_but_its_accuracy_is_not_compared(
+    store, tmp_path, cnn
+):
     night(store, cnn, **NO_CLOCK)
     wider, data = models.cnn(tmp_path / "wide.onnx", size=24), models.images(tmp_path / "w.npz", size=24)
-    tonight = night(store, wider, validation=data, **NO_CLOCK)
-    assert (tonight.cells[0].status, tonight.cells[0].verdict) == ("ok", None)
-    assert "the baseline cannot be measured beside it" in tonight.summary
+    tonight = night(store, wider, validation=data, device=SteadyDevice(), **NO_CLOCK)
+    assert (tonight.cells[0].outcome, tonight.cells[0].verdict) == ("not_compared", "same")
+    assert "its accuracy was not compared: the baseline cannot run (input 'image'" in tonight.summary
 
 
 def test_an_unverified_artifact_is_never_pinned_and_is_promoted_only_by_force(store, cnn):
@@ -101,15 +104,19 @@ def test_an_unverified_artifact_is_never_pinned_and_is_promoted_only_by_force(st
     assert baseline(store, "int8") == guess.id
 
 
-def test_a_variant_that_fails_on_the_device_is_rejected_and_red_only_if_it_passed_before(store, cnn, images):
+def test_a_variant_that_fails_on_the_device_is_rejected_and_a_night_with_nothing_else_is_red(
+    store, cnn, images
+):
     int8 = run_step(QuantizeStep.of(model=cnn, calibration=images, recipe="static", min_agreement=0), store)
     options = NO_CLOCK | {"variant": "int8", "calibration": images, "min_agreement": 0}
     new = night(store, int8, **options, max_relative_error=1e-9)
-    assert (new.status, new.cells[0].status) == ("passed", "rejected")
+    assert (new.status, new.cells[0].status) == ("failed", "rejected")
     with pytest.raises(InputError, match="is rejected"):
         run_step(PromoteStep.of(model=int8), store)
+    beside_fp32 = NightStep.of(cells=[new.cells[0], cell()])
+    assert run_step(beside_fp32, store).status == "passed"
     assert night(store, int8, **options).cells[0].status == "ok"
-    assert night(store, int8, **options, max_relative_error=1e-9).status == "failed"
+    assert run_step(beside_fp32, store).status == "failed"
 
 
 def test_promoting_a_source_promotes_its_builds_on_the_chosen_devices(store, cnn):

@@ -102,5 +102,5 @@ def test_a_figure_is_printed_on_its_own_side_of_the_limit(value, limit):
 )
 def test_answers_have_changed_once_they_could_hide_too_large_a_fall(figures, expected):
     blank = {"max_diff": 0, "mean_diff": 0, "cosine": None, "passed": True, "verified": True, "samples": 100}
-    found = findings.of_answers(Accuracy(**blank | figures), 0.02)
+    found = findings.of_answers(Accuracy(**blank | figures), 0.9, 0.02, sure=True)
     assert [expected in item.detail for item in found] == [True] * bool(expected)

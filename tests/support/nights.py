@@ -8,6 +8,7 @@ from datetime import UTC, datetime, timedelta
 from airflow_edge_provider.analysis import findings, latency
 from airflow_edge_provider.analysis import layers as layer_analysis
 from airflow_edge_provider.analysis import night as judging
+from airflow_edge_provider.night.evidence import NO_BASELINE, NO_DATA
 from airflow_edge_provider.night.speed import with_timing
 from airflow_edge_provider.records import (
     Accuracy,
@@ -232,7 +233,14 @@ class Nights:
         profile = profile.model_copy(update={"comparison": contrast})
         self.store.put(profile)
         found += findings.of_latency(contrast)
-        cell = Cell(**fields, status="ok", findings=found, baseline_sha256=baseline.sha256)
+        cell = Cell(
+            **fields,
+            status="ok",
+            speed_evidence=NO_BASELINE,
+            accuracy_evidence=NO_DATA,
+            findings=found,
+            baseline_sha256=baseline.sha256,
+        )
         return with_timing(cell, profile)
 
     def add(self, cells, events=None, *, days_ago=0, detailed=True, run_id=None):

@@ -77,7 +77,7 @@ def test_a_baseline_with_a_calibration_cache_needs_data_to_reach_11(jetson, has_
     trtexec.install(jetson.folder / "bin", "11.0.0")
     engine = jetson.compile(precision="int8", calibration=jetson.data)
     status, cell, found = night(jetson, engine)
-    assert status == "passed" and (cell.baseline_id is not None) == has_data
+    assert (status, cell.speed_evidence.kind) == ("passed", "same_file" if has_data else "recorded"), found
     if not has_data:
         assert "cannot read a calibration cache" in found["inconclusive"]
         assert f"edgebench promote {engine.id}" in found["inconclusive"]
