@@ -9,7 +9,7 @@ EXTRAS = aws,demo,genai,huggingface,mlflow,netron,tflite
 PYTEST = .venv/bin/python -m pytest --numprocesses 2 --dist loadgroup --durations 15
 install = $(1)/bin/python -m uv pip install --quiet --python $(1) --constraints constraints.txt
 
-.PHONY: demo test test-system lint bench constraints
+.PHONY: demo test test-system lint reference bench constraints
 
 demo: .venv-demo/ready
 	rm -rf edgebench-demo
@@ -28,6 +28,10 @@ lint: .venv/ready
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+
+# Writes docs/options.md and the operators' stub from the steps' fields.
+reference: .venv/ready
+	.venv/bin/python -m tools.reference
 
 bench: .venv/bench-ready .venv-peers/ready
 	tests/install-programs sshd ssh-keygen

@@ -58,6 +58,7 @@ def test_the_wheel_runs_a_night_with_the_oldest_versions_that_it_allows(
     floors = [line for line in PROJECT["dependencies"] if ">=" in line]
     install(tmp_path, "--resolution", "lowest-direct", f"apache-airflow=={airflow}", *floors, wheel)
     assert list(tmp_path.glob("venv/lib/*/site-packages/apache_airflow_providers_ssh-6.0.1.dist-info"))
+    assert list(tmp_path.glob("venv/lib/*/site-packages/airflow_edge_provider/operators/__init__.pyi"))
 
     for name, value in board.connection("pi").items():
         monkeypatch.setenv(name, value)

@@ -3,6 +3,7 @@
 import base64
 import logging
 import os
+import pkgutil
 import re
 import shutil
 import threading
@@ -18,7 +19,7 @@ from airflow_edge_provider.engine.runner import Journal, open_runner
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import EdgebenchError
 from airflow_edge_provider.steps.artifacts import resolve
-from airflow_edge_provider.steps.builds import rebuild_step, step_class
+from airflow_edge_provider.steps.builds import rebuild_step
 from airflow_edge_provider.store import Store
 from tests.standins import trtexec, trtexec_models
 from tests.standins.device_farm import device_farm  # noqa: F401
@@ -65,6 +66,10 @@ def url(tmp_path, cnn, images):
             )
         )
         server.shutdown()
+
+
+def step_class(name):
+    return pkgutil.resolve_name(f"airflow_edge_provider.{name}")
 
 
 class KeepingJournal(Journal):

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, field_valida
 
 from airflow_edge_provider.analysis import words
 from airflow_edge_provider.data.functions import is_function
+from airflow_edge_provider.options import NOT_FOR_GENAI
 from airflow_edge_provider.records import Accuracy, Cell
 
 # Relative error weighs large samples more than the mean cosine does, so it gets some room.
@@ -53,25 +54,30 @@ class AccuracyOptions(BaseModel):
         0.9,
         ge=0,
         le=1,
-        description="Lowest agreement with the reference: in top classes, boxes, masks or neighbours.",
+        description="Lowest agreement with the reference: in top classes, boxes, masks or neighbours. A "
+        "language model has its own default.",
     )
-    min_cosine: float = Field(
+    min_cosine: Annotated[float, NOT_FOR_GENAI] = Field(
         _MIN_COSINE, ge=-1, le=1, description="Lowest mean cosine similarity of an output."
     )
-    max_relative_error: float | None = Field(
+    max_relative_error: Annotated[float | None, NOT_FOR_GENAI] = Field(
         None, ge=0, description="Highest relative error of an output. Default: follows min_cosine (0.21)."
     )
     max_accuracy_drop: float = Field(
         0.02, ge=0, description="Largest fall in real accuracy, where there are labels or a metric."
     )
-    metric: str | Callable[..., float] | None = Field(
+    metric: Annotated[str | Callable[..., float] | None, NOT_FOR_GENAI] = Field(
         None,
         exclude=True,
-        description="package.module:function, called as function(outputs, labels); higher is better.",
+        description="A function(outputs, labels), or its package.module:function; higher is better.",
     )
 
-    model_task: ModelTask | None = Field(None, description="What the outputs mean. Default: inferred.")
-    decode: Annotated[str | Callable[..., Any], PlainSerializer(name_of, when_used="json")] | None = Field(
+    model_task: Annotated[ModelTask | None, NOT_FOR_GENAI] = Field(
+        None, description="What the outputs mean. Default: inferred."
+    )
+    decode: Annotated[
+        Annotated[str | Callable[..., Any], PlainSerializer(name_of, when_used="json")] | None, NOT_FOR_GENAI
+    ] = Field(
         None,
         description="A detector's layout: yolo, detr, boxes, or package.module:function. Default: inferred.",
     )

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from airflow_edge_provider.cli import flags
 from airflow_edge_provider.cli.output import print_json, print_line, print_table, working
 from airflow_edge_provider.cli.settings import JsonOption, ProjectOption, StoreOption
 from airflow_edge_provider.engine.workspace import Workspace
@@ -31,28 +32,21 @@ def _print_history(store: Store, as_json: bool) -> None:
     print_table(("model", "device", "variant", "id", "state", "why"), rows)
 
 
+@flags.with_options_of(PromoteStep)
 def promote(
-    model: Annotated[str | None, typer.Argument(metavar="ID", help="An artifact's id, or latest.")] = None,
-    devices: Annotated[
-        list[str] | None, typer.Option("--devices", "--device", help="Only on this fleet device.")
-    ] = None,
-    variants: Annotated[
-        list[str] | None, typer.Option("--variants", "--variant", help="Only in this variant.")
-    ] = None,
-    force: Annotated[
-        bool, typer.Option("--force", help="Even where it is unverified or was rejected.")
-    ] = False,
+    *,
     undo: Annotated[bool, typer.Option("--undo", help="Go back to the baseline before this one.")] = False,
     history: Annotated[bool, typer.Option("--history", help="List every cell's promotions.")] = False,
     store: StoreOption = None,
     project: ProjectOption = None,
     as_json: JsonOption = False,
+    **options: Any,
 ) -> None:
     """Make an artifact the baseline of the cells that measured it.
 
     An exported model also promotes the variants that were built from it.
     """
-    opened = open_store(store, project)
+    opened, model = open_store(store, project), options["model"]
     if history == (model is not None):
         raise InputError(
             "give either an artifact or --history", "`edgebench log --kind artifact` lists the ids"
@@ -62,7 +56,7 @@ def promote(
         return
     if project is None and ID_PATTERN.fullmatch(str(model)):  # as a night's summary prints it
         opened = opened.for_project(opened.get(str(model), Artifact).project)
-    step = PromoteStep.of(model=model, devices=devices or [], variants=variants or [], force=force)
+    step = flags.step_from(PromoteStep, options)
     with scratch_folder() as scratch, working():
         work = Workspace(opened, scratch)
         artifact = step.undo(work) if undo else step.promote(work)

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from typing import Annotated, Any
-
-import typer
+from typing import Any
 
 from airflow_edge_provider.analysis import words
 from airflow_edge_provider.analysis.gate import describe_accuracy
@@ -37,34 +35,15 @@ def bisect(**values: Any) -> None:
     _run_bisect(**values)
 
 
-_MODELS = typer.Argument(metavar="[GOOD ... BAD]", help=BisectStep.model_fields["models"].description)
-_parameters = dict(inspect.signature(_run_bisect).parameters)
-_parameters["models"] = flags.parameter("models", Annotated[list[str] | None, _MODELS], None)
-bisect.__signature__ = inspect.Signature(list(_parameters.values()))  # type: ignore[attr-defined]
-bisect.__annotations__ = {name: parameter.annotation for name, parameter in _parameters.items()}
+flags.set_parameters(bisect, list(inspect.signature(_run_bisect).parameters.values()))
 
 
+@flags.with_options_of(GetStep)
 def get(
-    output_dir: Annotated[
-        str,
-        typer.Option(
-            "--output-dir", "--output", "-o", metavar="FOLDER", help="A folder, or an object-store URL."
-        ),
-    ],
-    model: Annotated[str | None, typer.Argument(metavar="[ID]", help="An artifact's id, or latest.")] = None,
-    best: Annotated[
-        str | None, typer.Option(metavar="MODEL/DEVICE", help="The last night's best variant, if it passed.")
-    ] = None,
-    baseline: Annotated[
-        str | None, typer.Option(metavar="MODEL/DEVICE/VARIANT", help="A cell's pinned model.")
-    ] = None,
-    force: Annotated[bool, typer.Option("--force", help=GetStep.model_fields["force"].description)] = False,
-    store: StoreOption = None,
-    project: ProjectOption = None,
-    as_json: JsonOption = False,
+    *, store: StoreOption = None, project: ProjectOption = None, as_json: JsonOption = False, **options: Any
 ) -> None:
     """Write a model with its weights, and a manifest of where it came from and how it ran."""
-    step = GetStep.of(model=model, best=best, baseline=baseline, output_dir=output_dir, force=force)
+    step = flags.step_from(GetStep, options)
     with scratch_folder() as scratch, working():
         artifact, manifest = step.write(Workspace(open_store(store, project), scratch))
     if as_json:
@@ -72,7 +51,7 @@ def get(
     else:
         _print_manifest(manifest)
     names = ", ".join(part.name for part in manifest.files)
-    print_line(f"Wrote {names} and {MANIFEST} to {without_secrets(output_dir)}", stderr=True)
+    print_line(f"Wrote {names} and {MANIFEST} to {without_secrets(step.output_dir)}", stderr=True)
 
 
 def _print_manifest(manifest: Manifest) -> None:

@@ -21,6 +21,7 @@ from airflow_edge_provider.engine.runner import Limits, open_runner
 from airflow_edge_provider.engine.step import Step
 from airflow_edge_provider.engine.workspace import Labels
 from airflow_edge_provider.errors import EdgebenchError, InputError
+from airflow_edge_provider.options import help_of
 from airflow_edge_provider.records import Record
 from airflow_edge_provider.runtimes import catalog
 from airflow_edge_provider.runtimes.base import RunOptions
@@ -51,18 +52,13 @@ def _step(kind: type[Step], given: Mapping[str, Any]) -> Step:
         for name in sorted(given.keys() & {*kind.model_fields, *step.model_fields} - fields.keys()):
             cause = f"{flags.flag_of(name)} {'needs' if chosen is kind else 'does not go with'}"
             raise InputError(f"{cause} {flags.flag_of(service)}", "leave it out")
-    return chosen.of(
-        **{name: flags.value_for(name, fields[name], given[name]) for name in given.keys() & fields}
-    )
+    return flags.step_from(chosen, given)
 
 
 def _parameters(kind: type[Step]) -> list[inspect.Parameter]:
     hosted = _hosted(kind)
     fields = {name: field for step in (kind, *hosted.values()) for name, field in step.model_fields.items()}
-    if "model" in fields:  # an operator may have model_factory instead; a command may not
-        fields["model"] = type(fields["model"])(annotation=str, description=fields["model"].description)
-    own = [flags.parameter_for(name, field) for name, field in fields.items()]
-    found = [parameter for parameter in own if parameter]
+    found = flags.parameters_for(fields)
     if kind.uses_device:
         found.insert(0, flags.option("device", str | None, DEVICE_HELP))
     if kind.uses_device or hosted:
@@ -71,7 +67,7 @@ def _parameters(kind: type[Step]) -> list[inspect.Parameter]:
         )
     for name, (owner, field) in _device_settings().items():
         if issubclass(kind, RunOptions) or owner.name in hosted:
-            text = f"{owner.title}: {field.description}"
+            text = f"{owner.title}: {help_of(field)}"
             found.append(flags.option(name, list[str] | None if field.default == [] else str | None, text))
     return [
         *found,
@@ -101,7 +97,7 @@ def _device(given: Mapping[str, Any]) -> Device:
 
 def command_for(kind: type[Step]) -> Callable[..., None]:
     def command(**values: Any) -> None:
-        given = {name: value for name, value in values.items() if value is not None and value != []}
+        given = flags.given_only(values)
         step = _step(kind, given)
         labels = Labels(
             name=given.get("name"),
@@ -126,8 +122,6 @@ def command_for(kind: type[Step]) -> Callable[..., None]:
         print_record(record, as_json)
         step.enforce(record)
 
-    parameters = _parameters(kind)
-    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    flags.set_parameters(command, _parameters(kind))
     command.__doc__ = kind.__doc__
     return command

@@ -12,6 +12,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from airflow_edge_provider.data.images.recipe import PRESETS, Recipe
 from airflow_edge_provider.errors import InputError
+from airflow_edge_provider.options import NOT_FOR_GENAI, Flag, Location
 from airflow_edge_provider.validation import validated
 
 # What a step does with data: run a few samples, set ranges, or judge accuracy.
@@ -28,6 +29,10 @@ def is_hub_id(text: str, folder: Path = Path()) -> bool:
     """Whether the text names a model on Hugging Face. A path that starts in ``folder`` comes first."""
     looks_so = _HUB_ID.fullmatch(text) and not _FILE.fullmatch(text)
     return bool(looks_so) and not os.path.exists(folder / text.partition("/")[0])
+
+
+def _names_a_recipe(text: str, folder: Path) -> bool:
+    return text in PRESETS or is_hub_id(text, folder)
 
 
 def _axis(value: Any) -> Any:
@@ -59,22 +64,37 @@ def _checked(preprocess: str | dict[str, Any] | None) -> str | dict[str, Any] | 
 class DataOptions(BaseModel):
     model_config = ConfigDict(extra="forbid", defer_build=True)
 
-    batch_axes: dict[str, Annotated[NonNegativeInt | None, BeforeValidator(_axis)]] = Field(
+    batch_axes: Annotated[
+        dict[str, Annotated[NonNegativeInt | None, BeforeValidator(_axis)]],
+        NOT_FOR_GENAI,
+        Flag("axes", "NAME=AXIS"),
+    ] = Field(
         {},
         description="The axis that counts samples, or none, by input or output name. Default: inferred.",
     )
     preprocess: Annotated[
-        str | dict[str, Any] | None, BeforeValidator(_as_text), AfterValidator(_checked)
+        str | dict[str, Any] | None,
+        BeforeValidator(_as_text),
+        AfterValidator(_checked),
+        Location(is_name=_names_a_recipe),
+        NOT_FOR_GENAI,
     ] = Field(
         None,
-        description="For images and text: imagenet, yolo, a Hugging Face model id or folder, "
-        "a mapping as JSON, or package.module:function.",
+        description="For images and text: imagenet, yolo, a Hugging Face model id or folder, a mapping, or "
+        "package.module:function.",
     )
-    labels: Annotated[str | None, BeforeValidator(_as_text)] = Field(
+    labels: Annotated[
+        str | None,
+        BeforeValidator(_as_text),
+        Location(is_name=lambda text, _: text == NO_LABELS),
+        NOT_FOR_GENAI,
+    ] = Field(
         None,
         description="For images: a COCO .json, a folder of YOLO .txt files or of masks; or none.",
     )
-    classes: Annotated[str | list[str] | None, BeforeValidator(_as_text)] = Field(
+    classes: Annotated[
+        str | list[str] | None, BeforeValidator(_as_text), Location(), Flag("names"), NOT_FOR_GENAI
+    ] = Field(
         None,
         description="The model's classes in order: a list, or a text file with one on each line.",
     )

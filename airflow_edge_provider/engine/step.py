@@ -14,6 +14,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, JsonValue
 from pydantic_core import from_json, to_json
 
 from airflow_edge_provider.jobs import Item, JobResult
+from airflow_edge_provider.options import Location
 from airflow_edge_provider.records import Blob, DeviceInfo, Record, Value
 from airflow_edge_provider.urls import redact
 from airflow_edge_provider.validation import validated
@@ -34,9 +35,13 @@ def _as_model(value: Any) -> Any:
 
 
 # A path, an object-store URL or package.module:function.
-Source = Annotated[str, BeforeValidator(_as_text)]
+Source = Annotated[str, BeforeValidator(_as_text), Location()]
+# A Source of samples.
+Data = Annotated[Source, Location("data")]
+# The path of a Python, or its name on PATH.
+Interpreter = Annotated[Source, Location(is_name=lambda text, _: "/" not in text)]
 # A Source, a record id, "latest", or an upstream task's record.
-ModelRef = Annotated[str | dict[str, Any], BeforeValidator(_as_model)]
+ModelRef = Annotated[str | dict[str, Any], BeforeValidator(_as_model), Location("model")]
 
 
 class DeviceView(Protocol):
@@ -96,7 +101,7 @@ class Plan(Value):
 
 
 class Step(BaseModel):
-    """The fields are the step's options. Its operator and its command take the same names.
+    """The fields are the step's options. Its operator and its command are made from them (``options.py``).
 
     Importing a step must stay cheap: import numpy, onnx and the like inside the methods.
     """

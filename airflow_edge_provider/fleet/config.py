@@ -10,13 +10,23 @@ from pathlib import Path
 
 from airflow_edge_provider.analysis.findings import Budget
 from airflow_edge_provider.analysis.gate import AccuracyOptions
+from airflow_edge_provider.data.options import is_hub_id
 from airflow_edge_provider.devices.address import KINDS, Address
 from airflow_edge_provider.devices.base import DeviceKind
 from airflow_edge_provider.errors import InputError, nearest
 from airflow_edge_provider.fleet import document
 from airflow_edge_provider.fleet.document import Where
-from airflow_edge_provider.fleet.options import Checker, Option, anchored, has_template, option_names
+from airflow_edge_provider.fleet.options import (
+    Checker,
+    Option,
+    anchored,
+    has_template,
+    holds,
+    keys_of,
+    option_names,
+)
 from airflow_edge_provider.fleet.schema import DeviceEntry, FleetFile, ModelEntry, Options
+from airflow_edge_provider.options import applies_to
 from airflow_edge_provider.runtimes import catalog
 from airflow_edge_provider.runtimes.catalog import BuildStep, RuntimeEntry
 from airflow_edge_provider.runtimes.tensorrt.shapes import by_input
@@ -24,7 +34,6 @@ from airflow_edge_provider.steps.export.step import ExportStep
 from airflow_edge_provider.steps.measure.invoke import InvokeStep
 from airflow_edge_provider.steps.measure.profile import ProfileStep
 
-_DATA = {"calibration", "validation"}
 _PRECISION_WORD = re.compile(r"(?:b?fp?|float|u?int)(?:4|8|16|32)(?!\d)")
 MAX_CELLS = 100_000
 
@@ -62,6 +71,11 @@ class Fleet:
 
 def load_fleet(path: Path) -> Fleet:
     return _Loader(document.load(path.absolute())).fleet()
+
+
+def _is_hub_model(source: str, folder: Path) -> bool:
+    """Without an owner's name, a source is a file or a folder."""
+    return "/" in source and is_hub_id(source, folder)
 
 
 def _build_keys(builds: Iterable[BuildStep | None]) -> set[str]:
@@ -115,9 +129,14 @@ def _at_opt(options: dict[str, Option]) -> dict[str, Option]:
 class _Loader:
     def __init__(self, source: document.Document) -> None:
         self._error, self._folder = source.error, source.path.parent
-        self._check = Checker(source)
+        builds = [pkgutil.resolve_name(build.step) for build in catalog.builds().values()]
+        settings = [kind.settings for kind in KINDS.values() if kind.settings]
+        self._check = Checker(source, keys_of(*builds, *settings, ExportStep, InvokeStep, ProfileStep))
         self._file: FleetFile = self._check.parse(FleetFile, source.values)
-        self._run_keys = option_names(ProfileStep, AccuracyOptions) | _DATA
+        # A cell is checked on the data that builds take, even where it has no build.
+        self._data_keys = {key for key, field in keys_of(*builds).items() if holds(field, "data")}
+        self._data_keys -= option_names(ProfileStep)
+        self._run_keys = option_names(ProfileStep, AccuracyOptions) | self._data_keys
         self._hosted_keys = {key for build in catalog.builds().values() for key in _hosted_keys(build)}
         self._places = {place for build in catalog.builds().values() for place in _places(build)}
         # For a model, python is its exporter's; for a device or variant, the converter's.
@@ -148,7 +167,7 @@ class _Loader:
         for name, entry in file.models.items():
             where, valid = ("models", name), self._shared_keys | option_names(ExportStep)
             own = self._check.take(entry.model_extra or {}, where, valid, ModelEntry.model_fields)
-            source = {"model": anchored("source", entry.source, folder), "timeout_s": entry.timeout_s}
+            source = {"model": anchored(entry.source, folder, _is_hub_model), "timeout_s": entry.timeout_s}
             # The export's own inputs are read as all other data is.
             reading = {
                 key: defaults[key]
@@ -163,7 +182,10 @@ class _Loader:
             cause = f"{phones} phones need at least a minute each"
             raise self._error(("max_device_minutes",), cause, f"raise it to {phones} or more")
         return Fleet(
-            file.model_copy(update={"store": anchored("store", file.store, folder)}), exports, devices, folder
+            file.model_copy(update={"store": file.store and anchored(file.store, folder)}),
+            exports,
+            devices,
+            folder,
         )
 
     def _device(
@@ -186,7 +208,11 @@ class _Loader:
         for model in entry.models or ():
             if model not in models:
                 raise self._error((*where, "models"), f"there is no model {model!r}", nearest(model, models))
-        refused = runtime.refused_options
+        refused = [
+            key
+            for key, field in keys_of(InvokeStep, ProfileStep).items()
+            if not applies_to(field, runtime.name)
+        ]
         cells: list[FleetCell] = []
         for variant, values in (entry.variants or {name: {} for name in runtime.default_variants}).items():
             at = (*where, "variants", variant)
@@ -301,7 +327,7 @@ class _Loader:
         )
         if catalog.reader_of(runtime.formats[0].name) is not runtime:
             found["runtime"] = runtime.name
-        for key in sorted(_DATA & options.keys()):
+        for key in sorted(self._data_keys & options.keys()):
             if not isinstance(options[key].value, str):
                 raise self._error(options[key].where, "it is not text", "give a path, a URL or a function")
             found[key] = str(options[key].value)

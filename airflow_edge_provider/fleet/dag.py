@@ -21,6 +21,7 @@ from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.fleet.config import Fleet, FleetCell, FleetDevice, load_fleet
 from airflow_edge_provider.fleet.options import has_template
 from airflow_edge_provider.fleet.selection import select
+from airflow_edge_provider.night.options import ReportOptions
 from airflow_edge_provider.operators.base import RemoteOperator
 from airflow_edge_provider.operators.cells import CellsOperator
 
@@ -189,7 +190,7 @@ class _Tasks:
         measuring = [
             task for name, device in fleet.devices.items() for task in self._device_tasks(name, device)
         ]
-        judging = file.model_dump(include={"severity", "mlflow_experiment", "report_samples"})
+        judging = file.model_dump(include=set(ReportOptions.model_fields))
         self.report = operators.FleetReportOperator(
             task_id="report", task_group=root, **judging, **_commit(file.commit), **self._common
         )

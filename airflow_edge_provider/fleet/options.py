@@ -4,40 +4,22 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from airflow_edge_provider.data.functions import is_function
-from airflow_edge_provider.data.images.recipe import PRESETS
-from airflow_edge_provider.data.options import NO_LABELS, is_hub_id
 from airflow_edge_provider.errors import InputError, nearest
 from airflow_edge_provider.fleet.document import Document, Where, infer_types
 from airflow_edge_provider.fleet.schema import Options
+from airflow_edge_provider.options import Location, mark_of, takes_only_code, types_of
 from airflow_edge_provider.records import ID_PATTERN
 from airflow_edge_provider.validation import explain
-
-_PATH_KEYS = {
-    "source",
-    "inputs",
-    "calibration",
-    "validation",
-    "preprocess",
-    "labels",
-    "classes",
-    "calibration_cache",
-    "plugins",
-    "benchmark_model",
-    "libraries",
-    "custom_ops",
-    "python",
-    "store",
-}
-_WIRING = {"model", "model_factory", "baseline", "reference", "runtime"}  # the fleet fills these in
 
 
 class Option(NamedTuple):
@@ -45,8 +27,26 @@ class Option(NamedTuple):
     where: Where
 
 
+def _is_key(name: str, field: FieldInfo) -> bool:
+    """The fleet itself gives each step its models, and its device's runtime."""
+    return name != "runtime" and not holds(field, "model") and not takes_only_code(field)
+
+
+def holds(field: FieldInfo, what: str) -> bool:
+    location = mark_of(field, Location)
+    return location is not None and location.of == what
+
+
+@cache
+def keys_of(*kinds: type[BaseModel]) -> Mapping[str, FieldInfo]:
+    """The options of these steps that a fleet file may set."""
+    return {
+        name: field for kind in kinds for name, field in kind.model_fields.items() if _is_key(name, field)
+    }
+
+
 def option_names(*kinds: type[BaseModel]) -> set[str]:
-    return {name for kind in kinds for name in kind.model_fields} - _WIRING
+    return set(keys_of(*kinds))
 
 
 def has_template(value: Any) -> bool:
@@ -70,42 +70,42 @@ def _typed(kind: type[BaseModel], key: str, value: Any) -> Any:
     return infer_types(value)
 
 
-def anchored(key: str, value: Any, folder: Path) -> Any:
-    """The value, with a relative path starting at the fleet file."""
-    if isinstance(value, list) and key != "classes":
-        return [anchored(key, item, folder) for item in value]
-    if key not in _PATH_KEYS or not isinstance(value, str) or not value:
-        return value
+def anchored(text: str, folder: Path, is_name: Callable[[str, Path], bool] | None = None) -> str:
+    """A relative path starts at the fleet file."""
     elsewhere = (
-        ":/" in value
-        or value.startswith(("{{", "{%", "~"))
-        or is_function(value)
-        or ID_PATTERN.fullmatch(value)
+        ":/" in text or text.startswith(("{{", "{%", "~")) or is_function(text) or ID_PATTERN.fullmatch(text)
     )
-    on_path = key == "python" and "/" not in value
-    named = (
-        (key == "preprocess" and (value in PRESETS or is_hub_id(value, folder)))
-        or (key == "source" and "/" in value and is_hub_id(value, folder))
-        or (key == "labels" and value == NO_LABELS)
-    )
-    return value if elsewhere or on_path or named else str(folder / value)
+    return text if not text or elsewhere or (is_name and is_name(text, folder)) else str(folder / text)
+
+
+def _with_paths_anchored(field: FieldInfo | None, value: Any, folder: Path) -> Any:
+    if not (field and (location := mark_of(field, Location))):
+        return value
+    # Where an option takes a file or a list, the list stands for that file's contents.
+    if isinstance(value, list) and str not in types_of(field):
+        return [_with_paths_anchored(field, item, folder) for item in value]
+    return anchored(value, folder, location.is_name) if isinstance(value, str) else value
 
 
 class Checker:
     """Turns pydantic's complaints into errors that name the key, its line and the nearest valid one."""
 
-    def __init__(self, document: Document) -> None:
+    def __init__(self, document: Document, fields: Mapping[str, FieldInfo]) -> None:
         self._document = document
+        self._fields = fields  # of every key that is some step's option or some device's setting
         self._passed: set[str] = set()
 
     def take(
-        self, values: Mapping[str, Any], where: Where, valid: set[str], fixed: Iterable[str] = ()
+        self, values: Mapping[str, Any], where: Where, valid: Collection[str], fixed: Iterable[str] = ()
     ) -> dict[str, Option]:
         for key in values:
             if key not in valid:
                 raise self._document.error((*where, key), "unknown key", nearest(key, {*valid, *fixed}))
         folder = self._document.path.parent
-        return {key: Option(anchored(key, value, folder), (*where, key)) for key, value in values.items()}
+        return {
+            key: Option(_with_paths_anchored(self._fields.get(key), value, folder), (*where, key))
+            for key, value in values.items()
+        }
 
     def parse(self, kind: type[BaseModel], values: Mapping[str, Any], where: Where = ()) -> Any:
         try:

@@ -16,8 +16,8 @@ from pydantic import (
     PositiveFloat,
 )
 
-from airflow_edge_provider.analysis.findings import Budget, Kind
-from airflow_edge_provider.records import Severity
+from airflow_edge_provider.analysis.findings import Budget
+from airflow_edge_provider.night.options import ReportOptions
 
 Options = dict[str, Any]
 _YEAR_S = 365 * 24 * 3600
@@ -85,7 +85,7 @@ class DeviceEntry(_Entry):
     lock_timeout_s: PositiveFloat | None = None
 
 
-class FleetFile(_Keys, extra="forbid"):
+class FleetFile(_Keys, ReportOptions, extra="forbid"):
     project: str | None = None
     dag_id: str | None = Field(None, pattern=r"^[\w.-]+$", max_length=250)
     schedule: Annotated[str, AfterValidator(_cron)] | None = None
@@ -99,9 +99,6 @@ class FleetFile(_Keys, extra="forbid"):
     retries: NonNegativeInt = 2
     retry_delay_s: float = Field(60, ge=0, le=_YEAR_S)
     max_device_minutes: PositiveFloat | None = None
-    severity: dict[Kind, Severity] = {}
-    mlflow_experiment: str | None = None
-    report_samples: bool = False
     defaults: Options = {}
     models: dict[str, ModelEntry] = Field(min_length=1)
     devices: dict[str, DeviceEntry] = Field(min_length=1)

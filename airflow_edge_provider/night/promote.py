@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterator, Sequence
+from typing import Annotated
 
 from pydantic import Field
 
@@ -12,6 +13,7 @@ from airflow_edge_provider.engine.step import DeviceView, ModelRef, Step
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import InputError, StoreError
 from airflow_edge_provider.night.cell import pin_of
+from airflow_edge_provider.options import TEMPLATE, Flag
 from airflow_edge_provider.records import Artifact, Cell, CellKey, Night, Pin
 from airflow_edge_provider.settings import store_flag
 from airflow_edge_provider.steps.artifacts import resolve
@@ -74,11 +76,16 @@ def pin_baselines(store: Store, night: Night) -> None:
 class PromoteStep(Step):
     uses_device = False
 
-    model: ModelRef = Field(
-        description="The artifact. An exported model also promotes the variants built from it."
+    model: Annotated[ModelRef, Flag(metavar="ID", form="optional argument")] = Field(
+        description="A task's output, an artifact's id, or latest. An exported model also promotes the "
+        "variants built from it."
     )
-    devices: list[str] = Field([], description="Only on these devices of the fleet file.")
-    variants: list[str] = Field([], description="Only in these variants.")
+    devices: Annotated[list[str], TEMPLATE, Flag(aliases=("--device",))] = Field(
+        [], description="Only on these devices of the fleet file."
+    )
+    variants: Annotated[list[str], TEMPLATE, Flag(aliases=("--variant",))] = Field(
+        [], description="Only in these variants."
+    )
     force: bool = Field(
         False, description="Promote it even where it is unverified, was rejected, or has not been measured."
     )

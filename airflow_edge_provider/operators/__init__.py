@@ -1,46 +1,32 @@
-"""Every operator imports from here. The modules load on first use, because DAG files are parsed all day."""
+"""Every operator imports from here. The modules load on first use, because DAG files are parsed all day.
+
+Editors read ``__init__.pyi``, which ``make reference`` writes.
+"""
 
 from __future__ import annotations
 
 import importlib
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from airflow_edge_provider.operators.ai_hub import AiHubCompileOperator, AiHubProfileOperator
-    from airflow_edge_provider.operators.compare import CompareOperator
-    from airflow_edge_provider.operators.device_farm import DeviceFarmProfileOperator
-    from airflow_edge_provider.operators.export import ExportOnnxOperator
-    from airflow_edge_provider.operators.genai import GenaiCompileOperator
-    from airflow_edge_provider.operators.invoke import InvokeOperator
-    from airflow_edge_provider.operators.night import FleetReportOperator, RegressionGateOperator
-    from airflow_edge_provider.operators.optimize import OptimizeOnnxOperator
-    from airflow_edge_provider.operators.profile import ProfileOperator
-    from airflow_edge_provider.operators.promote import PromoteOperator
-    from airflow_edge_provider.operators.quantize import OrtQuantizeOperator
-    from airflow_edge_provider.operators.questions import BisectOperator, GetOperator
-    from airflow_edge_provider.operators.sweep import SweepOperator
-    from airflow_edge_provider.operators.tensorrt import TrtexecCompileOperator
-    from airflow_edge_provider.operators.tflite import TfliteCompileOperator
+from typing import Any
 
 _MODULES = {
-    "AiHubCompileOperator": "ai_hub",
-    "AiHubProfileOperator": "ai_hub",
+    "AiHubCompileOperator": "services",
+    "AiHubProfileOperator": "services",
     "BisectOperator": "questions",
-    "CompareOperator": "compare",
-    "DeviceFarmProfileOperator": "device_farm",
-    "ExportOnnxOperator": "export",
+    "CompareOperator": "measure",
+    "DeviceFarmProfileOperator": "services",
+    "ExportOnnxOperator": "onnx",
     "FleetReportOperator": "night",
     "GetOperator": "questions",
-    "GenaiCompileOperator": "genai",
-    "InvokeOperator": "invoke",
-    "OptimizeOnnxOperator": "optimize",
-    "OrtQuantizeOperator": "quantize",
-    "ProfileOperator": "profile",
+    "GenaiCompileOperator": "compilers",
+    "InvokeOperator": "measure",
+    "OptimizeOnnxOperator": "onnx",
+    "OrtQuantizeOperator": "onnx",
+    "ProfileOperator": "measure",
     "PromoteOperator": "promote",
     "RegressionGateOperator": "night",
-    "SweepOperator": "sweep",
-    "TfliteCompileOperator": "tflite",
-    "TrtexecCompileOperator": "tensorrt",
+    "SweepOperator": "measure",
+    "TfliteCompileOperator": "compilers",
+    "TrtexecCompileOperator": "compilers",
 }
 __all__ = list(_MODULES)
 

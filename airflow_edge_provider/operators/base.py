@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from airflow.sdk import BaseOperator, conf
 from airflow.sdk.exceptions import AirflowException, AirflowFailException
 
 from airflow_edge_provider import errors
 from airflow_edge_provider.errors import DeviceOfflineError, EdgebenchError, GateError, InputError, StoreError
+from airflow_edge_provider.operators.arguments import add_arguments
 from airflow_edge_provider.operators.links import ResultLink
 from airflow_edge_provider.operators.urls import (
     HidingPartial,
@@ -23,11 +24,12 @@ from airflow_edge_provider.operators.urls import (
 )
 from airflow_edge_provider.operators.xcoms import UNMAPPED, CurrentXComs
 from airflow_edge_provider.urls import redact
+from airflow_edge_provider.validation import validated
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
     from jinja2 import Environment
-    from pydantic import JsonValue
+    from pydantic import BaseModel, JsonValue
 
     from airflow_edge_provider.devices.address import Written
     from airflow_edge_provider.devices.base import Device
@@ -38,16 +40,18 @@ if TYPE_CHECKING:
     from airflow_edge_provider.store import Store
     from airflow_edge_provider.triggers.job import JobEvent
 
+Options = TypeVar("Options", bound="BaseModel")
+
 DEFAULT_DEFERRABLE = conf.getboolean("operators", "default_deferrable", fallback=False)
 
 
 class StepOperator(BaseOperator):
-    """Runs one step on the worker. A subclass assigns the step's options as attributes of the same names.
+    """Runs one step on the worker. A subclass gets an argument for each field of its ``step_class``.
 
     :param project: The project in the store. Default: ``[edgebench] project``.
     :param store: A folder or object-store URL. Default: ``[edgebench] store``.
     :param store_conn_id: The connection with the store's credentials. Default: ``[edgebench] store_conn_id``.
-    :param name: A name for the record.
+    :param name: A name for the record. An export's also names the model.
     :param tags: Keys and values to find the record by.
     :param commit: The model's commit. Default: its repository's, or else the version of the DAG's bundle.
     :param check: Keep the records apart from the project's history, to judge a change before it is merged.
@@ -60,7 +64,13 @@ class StepOperator(BaseOperator):
     outcome: Value | None = None  # the result or the failure, for that link
     _has_started = False
 
-    step_class: ClassVar[str]  # "module:Class" in this package; a name keeps the step out of DAG parsing
+    step_class: ClassVar[type[Step]]
+    options_class: ClassVar[type[BaseModel]]  # arguments that are not the step's, such as a phone's name
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if vars(cls).keys() & {"step_class", "options_class"}:
+            add_arguments(cls, StepOperator)
 
     def __init__(
         self,
@@ -121,20 +131,17 @@ class StepOperator(BaseOperator):
         super()._do_render_template_fields(parent, template_fields, context, jinja_env, seen_oids)
         mask_secrets([getattr(parent, name) for name in template_fields])
 
-    @classmethod
-    def get_step_class(cls) -> type[Step]:
-        from airflow_edge_provider.steps.builds import step_class
-
-        return step_class(cls.step_class)
+    def parsed(self, kind: type[Options]) -> Options:
+        """The arguments that are fields of this class. One left at ``None`` takes the field's default."""
+        given = {
+            name: value
+            for name, field in kind.model_fields.items()
+            if (value := getattr(self, name)) is not None or field.is_required()
+        }
+        return validated(kind, given)
 
     def build_step(self, context: Context) -> Step:
-        """An argument left at ``None`` takes the step's default."""
-        kind = self.get_step_class()
-        given = {name: getattr(self, name) for name in kind.model_fields}
-        required = {name for name, field in kind.model_fields.items() if field.is_required()}
-        return kind.of(
-            **{name: value for name, value in given.items() if value is not None or name in required}
-        )
+        return self.parsed(self.step_class)
 
     def address(self) -> Written:
         return "local"
@@ -314,30 +321,39 @@ class StepOperator(BaseOperator):
         return AirflowException(message) if retry else AirflowFailException(message)
 
 
+class SourceOperator(StepOperator):
+    """A step that takes a model in from outside. Its ``name`` also names the model."""
+
+    def model_name(self, store: Store) -> str | None:
+        return str(self.name) if self.name else super().model_name(store)
+
+
 class RemoteOperator(StepOperator):
     """A step whose job may run elsewhere.
 
     :param deferrable: Wait in the triggerer, holding no worker slot. ``local`` never defers.
+    :param lock_timeout_s: How long the job may wait for the device. Default: two hours.
     """
 
-    def __init__(self, *, deferrable: bool = DEFAULT_DEFERRABLE, **kwargs: Any) -> None:
+    def __init__(
+        self, *, deferrable: bool = DEFAULT_DEFERRABLE, lock_timeout_s: float | None = None, **kwargs: Any
+    ) -> None:
         super().__init__(**kwargs)
         self.deferrable = deferrable
+        self.lock_timeout_s = lock_timeout_s
 
 
 class DeviceOperator(RemoteOperator):
     """A step that runs on the worker or on an SSH device.
 
     :param device: ``"local"``, or the id of an Airflow ``ssh`` connection.
-    :param lock_timeout_s: How long the job may wait for the device. Default: two hours.
     """
 
     template_fields: Sequence[str] = (*StepOperator.template_fields, "device")
 
-    def __init__(self, *, device: str = "local", lock_timeout_s: float | None = None, **kwargs: Any) -> None:
+    def __init__(self, *, device: str = "local", **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.device = device
-        self.lock_timeout_s = lock_timeout_s
 
     def address(self) -> Written:
         return str(self.device)

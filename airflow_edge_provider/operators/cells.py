@@ -41,7 +41,6 @@ class CellsOperator(RemoteOperator):
         options: list[dict[str, Any]],
         chains: list[list[str]],
         night_cells: int,
-        lock_timeout_s: float | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**{"multiple_outputs": False, **kwargs})
@@ -50,7 +49,6 @@ class CellsOperator(RemoteOperator):
         self.options = options
         self.chains = chains
         self.night_cells = night_cells
-        self.lock_timeout_s = lock_timeout_s
 
     def address(self) -> Written:
         return self.device

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from airflow_edge_provider.analysis import findings
 from airflow_edge_provider.night.cell import CellSpec, cell_of_profile
 from airflow_edge_provider.operators.cells import CELLS_KEY, CellsOperator
-from airflow_edge_provider.operators.profile import MeasureOperator
 from airflow_edge_provider.operators.xcoms import RESULT_KEY, UNMAPPED, CurrentXComs
 from airflow_edge_provider.records import Cell, Comparison, Failure, Profile, parse_record
+from airflow_edge_provider.steps.measure.profile import CompareStep, ProfileStep
 from airflow_edge_provider.store import Store
 
 if TYPE_CHECKING:
@@ -131,7 +131,7 @@ def _with_suffix(cell: Cell, suffix: str) -> Cell:
 
 def _is_measuring(task: Any) -> bool:
     kind = getattr(task, "operator_class", type(task))  # a mapped task is not of its operator's class
-    return isinstance(kind, type) and issubclass(kind, MeasureOperator)
+    return getattr(kind, "step_class", None) in (ProfileStep, CompareStep)
 
 
 def _label(task_id: str, index: int) -> str:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from airflow_edge_provider.errors import EdgebenchError, InputError
+from airflow_edge_provider.night.options import GateOptions, ReportOptions
 from airflow_edge_provider.operators.base import StepOperator
 from airflow_edge_provider.operators.links import page_url
 from airflow_edge_provider.operators.xcoms import CurrentXComs
@@ -24,37 +24,26 @@ class FleetReportOperator(StepOperator):
     It runs whatever became of them, and succeeds even for a bad night: follow it with a
     ``RegressionGateOperator``, or the run is green.
 
-    :param severity: Changes to what a kind of finding counts as: ``error``, ``warning`` or ``info``.
-    :param mlflow_experiment: Also log the night to this MLflow experiment.
-    :param report_samples: Put the pictures and text that changed most into the HTML report, which travels
-        beyond Airflow's login.
+    :param trigger_rule: Airflow's. With another, a night with a failed task may get no report.
     """
 
-    def __init__(
-        self,
-        *,
-        severity: Mapping[str, str] | None = None,
-        mlflow_experiment: str | None = None,
-        report_samples: bool = False,
-        trigger_rule: str = "all_done",
-        **kwargs: Any,
-    ) -> None:
+    options_class = ReportOptions
+
+    def __init__(self, *, trigger_rule: str = "all_done", **kwargs: Any) -> None:
         super().__init__(trigger_rule=trigger_rule, **kwargs)
-        self.severity = severity
-        self.mlflow_experiment = mlflow_experiment
-        self.report_samples = report_samples
 
     def build_step(self, context: Context) -> Step:
         from airflow_edge_provider.operators.gather import Gatherer
         from airflow_edge_provider.report.night import NightStep
 
+        options = self.parsed(ReportOptions)
         gatherer = Gatherer(self, context, self.open_store())
         fleet = gatherer.fleet_cells()
         return NightStep.of(
             cells=[*fleet, *gatherer.other_cells(fleet)],
-            severity=self.severity or {},
+            severity=options.severity,
             run_after=getattr(context.get("dag_run"), "run_after", None),
-            report_samples=self.report_samples,
+            report_samples=options.report_samples,
             reported_runs=self._reported_runs(context),
         )
 
@@ -79,38 +68,31 @@ class FleetReportOperator(StepOperator):
         if record.check:  # gauges and MLflow's runs are trends of the nights
             return
         send_gauges(record)
-        if self.mlflow_experiment:
+        options = self.parsed(ReportOptions)
+        if options.mlflow_experiment:
             try:
-                log_nights(self.open_store(), record, self.mlflow_experiment, samples=self.report_samples)
+                log_nights(
+                    self.open_store(), record, options.mlflow_experiment, samples=options.report_samples
+                )
             except EdgebenchError as error:
                 self.log.warning("%s", error)
                 self.log.warning("The night is in the store. The next one will log it to MLflow too.")
 
 
 class RegressionGateOperator(StepOperator):
-    """Fail the run on a night with an error among its findings. Otherwise returns the ``night`` record.
+    """Fail the run on a night with an error among its findings. Otherwise returns the ``night`` record."""
 
-    :param night: The report's output, or a night's id. Default: the output of the report upstream.
-    :param severity: Changes to what a kind of finding counts as, such as ``{"inconclusive": "error"}``.
-    """
-
-    template_fields: Sequence[str] = (*StepOperator.template_fields, "night")
-
-    def __init__(
-        self, *, night: Any = None, severity: Mapping[str, str] | None = None, **kwargs: Any
-    ) -> None:
-        super().__init__(**kwargs)
-        self.night = night
-        self.severity = severity
+    options_class = GateOptions
 
     def build_step(self, context: Context) -> Step:
         from airflow_edge_provider.report.night import GateStep
 
-        night = self.night
+        options = self.parsed(GateOptions)
+        night = options.night
         if night is None:
             reports = [task for task in self.upstream_list if isinstance(task, FleetReportOperator)]
             if len(reports) != 1:
                 cause = f"the gate has {len(reports)} reports directly upstream"
                 raise InputError(cause, "put one FleetReportOperator before it, or pass night=report.output")
             night = CurrentXComs(context).pull(reports[0].task_id)
-        return GateStep.of(night=night, severity=self.severity or {})
+        return GateStep.of(night=night, severity=options.severity)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from airflow.sdk import Asset, AssetAlias
 
+from airflow_edge_provider.night.promote import PromoteStep
 from airflow_edge_provider.operators.base import StepOperator
 
 if TYPE_CHECKING:
@@ -18,31 +18,12 @@ PROMOTIONS = AssetAlias("edgebench-promotions")
 
 
 class PromoteOperator(StepOperator):
-    """Make an artifact the baseline of the cells that measured it, and emit an asset event. Returns it.
+    """Make an artifact the baseline of the cells that measured it, and emit an asset event. Returns it."""
 
-    :param model: A task's output or a record id. An exported model also promotes the variants built from it.
-    :param devices: Only on these devices of the fleet file.
-    :param variants: Only in these variants.
-    :param force: Promote it even where it is unverified or was rejected.
-    """
+    step_class = PromoteStep
 
-    template_fields: Sequence[str] = (*StepOperator.template_fields, "model", "devices", "variants")
-    step_class = "night.promote:PromoteStep"
-
-    def __init__(
-        self,
-        *,
-        model: Any,
-        devices: Sequence[str] | None = None,
-        variants: Sequence[str] | None = None,
-        force: bool = False,
-        **kwargs: Any,
-    ) -> None:
+    def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.model = model
-        self.devices = devices
-        self.variants = variants
-        self.force = force
         self.add_outlets([PROMOTIONS])
 
     def finish(self, context: Context, record: Any) -> None:

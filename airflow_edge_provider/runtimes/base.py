@@ -15,6 +15,7 @@ from airflow_edge_provider.agent.protocol import MeasuredSubject
 from airflow_edge_provider.data.options import DataOptions
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.jobs import Outcome
+from airflow_edge_provider.options import NOT_FOR_GENAI, TEMPLATE, InputShapes, Location, OnlyFor, applies_to
 from airflow_edge_provider.records import (
     AS_WRITTEN,
     Artifact,
@@ -39,25 +40,35 @@ class RunOptions(DataOptions):
     """How to run a model. A runtime refuses the options that it cannot honour."""
 
     runtime: str | None = Field(None, description="Which runtime runs the model. Default: its format's own.")
-    target: str | None = Field(
+    target: Annotated[str | None, TEMPLATE] = Field(
         None, description="cpu, gpu, igpu or npu; or an execution provider or delegate by name."
     )
-    target_options: dict[str, Any] = Field({}, description="Options of that provider or delegate.")
-    threads: PositiveInt | None = Field(None, description="CPU threads. Default: one per physical core.")
+    target_options: Annotated[dict[str, Any], OnlyFor(("onnxruntime", "litert"))] = Field(
+        {}, description="Options of that provider or delegate."
+    )
+    threads: Annotated[PositiveInt | None, OnlyFor(("onnxruntime", "litert", "genai"))] = Field(
+        None, description="CPU threads. Default: one per physical core, or 4 on a phone."
+    )
     cores: Cores | None = Field(
         None, description="Pin it to these CPUs: big, little, or numbers such as 4-7."
     )
-    shapes: Shapes = Field({}, description="Sizes for inputs with dynamic dimensions.")
-    custom_ops: list[Annotated[str, BeforeValidator(str)]] = Field(
-        [], description="ONNX Runtime: libraries of custom operators."
+    shapes: Annotated[InputShapes, NOT_FOR_GENAI] = Field(
+        {}, description="Sizes for inputs with dynamic dimensions. Default: a batch of 1."
     )
-    streams: PositiveInt | None = Field(None, description="TensorRT: also measure throughput on N streams.")
-    tensorrt_version: str | None = Field(None, description="TensorRT: which install to use, such as 10.3.")
-    prompt_tokens: PositiveInt | None = Field(
-        None, description="GenAI: the length of the timed prompt. Default: 128."
+    custom_ops: Annotated[
+        list[Annotated[str, BeforeValidator(str)]], Location(), OnlyFor(("onnxruntime",))
+    ] = Field([], description="Libraries of custom operators, as paths or URLs.")
+    streams: Annotated[PositiveInt | None, OnlyFor(("tensorrt",))] = Field(
+        None, description="Also measure throughput on this many streams."
     )
-    new_tokens: int | None = Field(
-        None, ge=2, description="GenAI: how many tokens one run generates. Default: 64."
+    tensorrt_version: Annotated[str | None, OnlyFor(("tensorrt",))] = Field(
+        None, description="Which install to use, such as 10.3."
+    )
+    prompt_tokens: Annotated[PositiveInt | None, OnlyFor(("genai",))] = Field(
+        None, description="The length of the timed prompt. Default: 128."
+    )
+    new_tokens: Annotated[int | None, OnlyFor(("genai",))] = Field(
+        None, ge=2, description="How many tokens one run generates. Default: 64."
     )
 
 
@@ -170,9 +181,9 @@ class Runtime(ABC):
 
     def refuse(self, options: RunOptions) -> None:
         """Fail on an option that this runtime lacks, since ignoring it would measure something else."""
-        for name in catalog.RUNTIMES[self.name].refused_options:
-            value = getattr(options, name, None)
-            if value and value != type(options).model_fields[name].default:
+        for name, declared in type(options).model_fields.items():
+            value = getattr(options, name)
+            if value and value != declared.default and not applies_to(declared, self.name):
                 raise InputError(f"{name} does not apply to {self.title}", f"leave {name} out")
 
 

@@ -50,22 +50,15 @@ class RuntimeEntry:
     formats: tuple[ModelFormat, ...]
     precisions: Mapping[str, BuildStep | None]  # None runs the exported model itself
     default_variants: tuple[str, ...]  # a variant that names no precision has the first
-    options: tuple[str, ...]  # the options that it takes, of those that only some runtimes take
     runtime_class: str
     driver: str  # the package with its driver.py, which devices get as the agent's drivers/NAME
     # Where outputs are not arrays: a module that can plan and record an invocation, and compare two.
     check: str | None = None
-    lacks: tuple[str, ...] = ()  # options that it does not take, though runtimes usually do
 
     @property
     def builds(self) -> dict[str, BuildStep]:
         own = list(filter(None, self.precisions.values()))
         return {build.name: build for build in (*own, *(build.hosted for build in own)) if build}
-
-    @property
-    def refused_options(self) -> list[str]:
-        special = dict.fromkeys(option for entry in RUNTIMES.values() for option in entry.options)
-        return [*(option for option in special if option not in self.options), *self.lacks]
 
 
 ONNX = ModelFormat("onnx", (".onnx", ".ort"))
@@ -130,7 +123,6 @@ RUNTIMES = {
                 "int4": replace(QUANTIZE, fixed={"recipe": "int4"}),
             },
             default_variants=("fp32", "int8"),
-            options=("threads", "target_options", "custom_ops"),
             runtime_class="airflow_edge_provider.runtimes.onnxruntime.runtime:OnnxRuntime",
             driver="airflow_edge_provider.agent.drivers.onnxruntime",
         ),
@@ -140,7 +132,6 @@ RUNTIMES = {
             formats=(ModelFormat("tensorrt", (".engine", ".plan", ".trt")),),
             precisions=dict.fromkeys(("fp32", "fp16", "int8"), _ENGINE),
             default_variants=("fp16",),
-            options=("streams", "tensorrt_version"),
             runtime_class="airflow_edge_provider.runtimes.tensorrt.runtime:Tensorrt",
             driver="airflow_edge_provider.agent.drivers.tensorrt",
         ),
@@ -150,7 +141,6 @@ RUNTIMES = {
             formats=(ModelFormat("tflite", (".tflite",)),),
             precisions=dict.fromkeys(("fp32", "fp16", "int8"), _TFLITE),
             default_variants=("fp16",),
-            options=("threads", "target_options"),
             runtime_class="airflow_edge_provider.runtimes.litert.runtime:LiteRT",
             driver="airflow_edge_provider.agent.drivers.litert",
         ),
@@ -160,14 +150,9 @@ RUNTIMES = {
             formats=(GENAI,),
             precisions=dict.fromkeys(("fp32", "int4"), _GENAI),
             default_variants=("int4",),
-            options=("threads", "prompt_tokens", "new_tokens", "max_perplexity_rise"),
             runtime_class="airflow_edge_provider.runtimes.genai.runtime:Genai",
             driver="airflow_edge_provider.agent.drivers.genai",
             check="airflow_edge_provider.steps.genai.check",
-            lacks=(
-                *("shapes", "batch_axes", "preprocess", "labels", "classes"),
-                *("min_cosine", "max_relative_error", "metric", "model_task", "decode"),
-            ),
         ),
     )
 }

@@ -11,11 +11,6 @@ from airflow_edge_provider.runtimes import catalog
 from airflow_edge_provider.urls import without_secrets
 
 
-def step_class(name: str) -> type[Step]:
-    """The step that ``module:Class`` names, such as ``steps.optimize:OptimizeStep``."""
-    return pkgutil.resolve_name(f"airflow_edge_provider.{name}")
-
-
 def source_of(work: Workspace, artifact: Artifact) -> Artifact:
     """The exported or imported model at the start of the artifact's chain."""
     while artifact.build.get("step") in catalog.builds() and artifact.parents:

@@ -22,7 +22,9 @@ Tolerance = Annotated[float | None, Field(ge=0, allow_inf_nan=False, description
 
 
 class CheckOptions(DataOptions):
-    custom_ops: list[Source] = Field([], description="Libraries of custom operators that the model needs.")
+    custom_ops: list[Source] = Field(
+        [], description="Libraries of custom operators that the model needs, as paths or URLs."
+    )
 
 
 def remedy_in_source(accuracy: Accuracy, random_operators: Sequence[str]) -> str | None:

@@ -15,10 +15,11 @@ from airflow_edge_provider.agent.drivers.onnxruntime.driver import SessionArgs, 
 from airflow_edge_provider.agent.drivers.onnxruntime.optimize import MODEL_FILE, OptimizeArgs
 from airflow_edge_provider.data.axes import hints_for
 from airflow_edge_provider.engine.locks import worker_lock
-from airflow_edge_provider.engine.step import DeviceView, ModelRef, Plan, SavedNotes, Source, Step
+from airflow_edge_provider.engine.step import Data, DeviceView, ModelRef, Plan, SavedNotes, Step
 from airflow_edge_provider.engine.workspace import Workspace, cache_key
 from airflow_edge_provider.errors import InputError, RejectedError, agent_errors
 from airflow_edge_provider.jobs import Item, JobResult
+from airflow_edge_provider.options import InputShapes
 from airflow_edge_provider.records import (
     AS_WRITTEN,
     Artifact,
@@ -26,7 +27,6 @@ from airflow_edge_provider.records import (
     Build,
     DataUsed,
     DeviceInfo,
-    Shapes,
     Value,
     is_quantized,
 )
@@ -56,13 +56,16 @@ class _Notes(Value):
 class OptimizeStep(CheckOptions, Step):
     """Optimize an ONNX graph, and check every output against the source."""
 
-    model: ModelRef = Field(description="An ONNX model: a path or URL, a record id, or latest.")
+    model: ModelRef = Field(
+        description="An ONNX model: a task's output, a path or URL, a record id, or latest."
+    )
     level: Literal["basic", "extended", "all"] = Field(
         "basic",
-        description="basic: standard ONNX. extended: ONNX Runtime on any CPU. all: this device alone.",
+        description="basic gives standard ONNX, and extended a graph for ONNX Runtime on any CPU; both run "
+        "on the worker. all runs on the device, and its result only on such a device.",
     )
-    inputs: Source | None = Field(None, description="Samples for the check. Default: random data.")
-    shapes: Shapes = Field({}, description="Sizes for inputs with dynamic dimensions.")
+    inputs: Data | None = Field(None, description="Samples for the check. Default: random data.")
+    shapes: InputShapes = Field({}, description="Sizes for inputs with dynamic dimensions.")
     tolerance: Tolerance = None
 
     @property

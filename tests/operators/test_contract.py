@@ -2,51 +2,29 @@
 
 import inspect
 import json
-from collections.abc import Mapping, Sequence
+import re
 
 import pytest
 
 from airflow_edge_provider import operators
-from airflow_edge_provider.operators.base import StepOperator
+from tools import reference
 
 ALL = [getattr(operators, name) for name in operators.__all__]
 COMMANDS = {
-    "export": operators.ExportOnnxOperator,
-    "optimize": operators.OptimizeOnnxOperator,
-    "quantize": operators.OrtQuantizeOperator,
-    "compile tensorrt": operators.TrtexecCompileOperator,
-    "compile tflite": operators.TfliteCompileOperator,
-    "profile": operators.ProfileOperator,
-    "invoke": operators.InvokeOperator,
-    "compare": operators.CompareOperator,
-    "sweep": operators.SweepOperator,
+    command: getattr(operators, name) for name, command in reference.COMMANDS.items() if "--" not in command
 }
 
 
 def arguments(operator):
-    """Each argument's parameter, and the docstring of the class that takes it."""
-    found = {}
-    for kind in reversed([each for each in operator.__mro__ if issubclass(each, StepOperator)]):
-        for name, parameter in inspect.signature(kind.__init__).parameters.items():
-            if parameter.kind is parameter.KEYWORD_ONLY:
-                found[name] = parameter
-    return found
+    parameters = inspect.signature(operator.__init__).parameters
+    return {name: one for name, one in parameters.items() if one.kind is one.KEYWORD_ONLY}
 
 
 @pytest.mark.parametrize("operator", ALL)
 def test_every_argument_is_documented(operator):
-    text = "".join(kind.__doc__ or "" for kind in operator.__mro__)
+    text = operator.__doc__
     assert {"project", "store", "store_conn_id", "name", "tags", "timeout_s"} <= arguments(operator).keys()
     assert [name for name in arguments(operator) if f":param {name}:" not in text] == []
-
-
-@pytest.mark.parametrize("operator", [each for each in ALL if hasattr(each, "step_class")])
-def test_arguments_have_the_defaults_of_the_commands_flags(operator):
-    taken = arguments(operator)
-    for name, field in operator.get_step_class().model_fields.items():
-        default = taken[name].default
-        if default not in (None, inspect.Parameter.empty) and name != "opset":
-            assert default == field.default or (isinstance(default, Mapping | Sequence) and not default), name
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -56,10 +34,12 @@ def test_an_argument_and_its_flag_share_a_name(command):
     from airflow_edge_provider.cli.main import app
 
     text = CliRunner().invoke(app, [*command.split(), "--help"]).output
-    positional = {"model", "candidate"} | ({"baseline"} if command == "compare" else set())
+    positional = {"model", "models", "candidate"} | ({"baseline"} if command == "compare" else set())
     airflow_only = {"store_conn_id", "deferrable", "model_factory", "tags"}
+    if command in ("get", "promote"):  # they make no record
+        airflow_only |= {"name", "commit", "check", "timeout_s"}
     names = arguments(COMMANDS[command]).keys() - positional - airflow_only
-    assert sorted(name for name in names if f"--{name.replace('_', '-')} " not in text) == []
+    assert sorted(name for name in names if not re.search(f"--{name.replace('_', '-')}[ ,]", text)) == []
 
 
 def test_airflow_lists_the_provider_and_its_config_section(airflow):

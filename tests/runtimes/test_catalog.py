@@ -89,14 +89,13 @@ def test_an_entry_names_what_exists(name):
     entry = catalog.RUNTIMES[name]
     assert entry.name == name and f"drivers/{name}/driver.py" in agent_sources()
     assert entry.default_variants and set(entry.default_variants) <= entry.precisions.keys()
-    assert {*entry.options, *entry.lacks} <= InvokeStep.model_fields.keys()
     for model_format in entry.formats:
         assert catalog.reader_of(model_format.name, name) is entry
         names = [model_format.file_name, *(f"a{suffix.upper()}" for suffix in model_format.suffixes)]
         assert {catalog.format_of(file) for file in names} == {model_format.name}
     for build in entry.builds.values():
         step = pkgutil.resolve_name(build.step)
-        assert pkgutil.resolve_name(build.operator).get_step_class() is step
+        assert pkgutil.resolve_name(build.operator).step_class is step
         assert {*build.tied_by, build.only_with or "model"} <= step.model_fields.keys()
         assert step.uses_device == (build.place != "worker" or build.name in KINDS)  # a service is a device
 

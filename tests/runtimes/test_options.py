@@ -12,7 +12,7 @@ from airflow_edge_provider.devices.address import open_device
 from airflow_edge_provider.devices.blocking import BlockingDevice
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import InputError
-from airflow_edge_provider.runtimes.catalog import RUNTIMES
+from airflow_edge_provider.options import applies_to
 from airflow_edge_provider.steps.measure.profile import MeasureOptions, ProfileStep
 from airflow_edge_provider.steps.quantize import trials
 from airflow_edge_provider.steps.tensorrt.step import TensorrtStep
@@ -91,7 +91,7 @@ def test_a_run_option_changes_the_job_or_is_refused_by_name(place, board, store,
                 refused |= {option} if "does not apply" in error.cause else set()
             else:
                 assert after != before, option
-    assert refused == values.keys() & RUNTIMES[runtime].refused_options
+    assert refused == {name for name in values if not applies_to(MeasureOptions.model_fields[name], runtime)}
 
 
 @pytest.fixture

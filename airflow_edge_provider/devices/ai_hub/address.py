@@ -5,10 +5,12 @@ from __future__ import annotations
 import difflib
 import re
 from collections.abc import Sequence
+from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from airflow_edge_provider.errors import InputError
+from airflow_edge_provider.options import TEMPLATE
 from airflow_edge_provider.records import Value
 
 
@@ -17,10 +19,16 @@ class HubAddress(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True, coerce_numbers_to_str=True)
 
-    ai_hub: str = Field(min_length=1, description="The exact name, as in edgebench list-devices --ai-hub.")
-    ai_hub_os: str | None = Field(None, description="The version of its OS. Default: the device's oldest.")
-    ai_hub_conn_id: str | None = Field(
-        None, description="An Airflow connection with the token. Default: the client's configuration file."
+    ai_hub: Annotated[str, TEMPLATE] = Field(
+        min_length=1, description="The exact name, as in edgebench list-devices --ai-hub."
+    )
+    ai_hub_os: Annotated[str | None, TEMPLATE] = Field(
+        None, description="The version of its OS. Default: the device's oldest."
+    )
+    ai_hub_conn_id: Annotated[str | None, TEMPLATE] = Field(
+        None,
+        description="An Airflow generic connection whose password is the token. Default: the client's "
+        "client.ini, on workers and the triggerer.",
     )
 
     @property

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasPath, BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
 from airflow_edge_provider.errors import InputError
+from airflow_edge_provider.options import TEMPLATE, Location
 from airflow_edge_provider.records import Value
 
 REGION = "us-west-2"  # the only one that has Device Farm
@@ -29,20 +30,32 @@ class Phone(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
-    phone: Text = Field(min_length=1, description="The exact name, as in edgebench list-devices --phones.")
-    os_version: Text | None = Field(None, description="The Android version. Default: the phone's oldest.")
-    project_arn: str = Field(description="The ARN of a Device Farm mobile project.")
-    aws_conn_id: str | None = Field(
-        None, description="An Airflow aws connection. Default: boto3's own chain."
+    phone: Annotated[Text, TEMPLATE] = Field(
+        min_length=1, description="The exact name, as in edgebench list-devices --phones."
     )
-    benchmark_model: Text | None = Field(
-        None, description="Path or URL of benchmark_model for Android. Default: the official nightly build."
+    os_version: Annotated[Text | None, TEMPLATE] = Field(
+        None, description="The Android version. Default: the phone's oldest, which holds when AWS adds one."
     )
-    libraries: list[Text] = Field([], description="Paths or URLs of an external delegate and what it loads.")
-    test_host: Literal["amazon_linux_2", "amazon_linux_2023", "default"] = Field(
-        "default", description="The host that drives the phone. Default: AWS picks one for its Android."
+    project_arn: Annotated[str, TEMPLATE] = Field(description="The ARN of a Device Farm mobile project.")
+    aws_conn_id: Annotated[str | None, TEMPLATE] = Field(
+        None,
+        description="An Airflow aws connection, which must exist and needs the aws extra. Default: boto3's "
+        "own chain.",
     )
-    billing_method: Literal["metered", "unmetered"] = Field(
+    benchmark_model: Annotated[Text | None, Location()] = Field(
+        None,
+        description="Path or URL of the classic benchmark_model, built for Android. Name a copy for a "
+        "steady history. Default: the official nightly build.",
+    )
+    libraries: Annotated[list[Text], Location()] = Field(
+        [],
+        description="Paths or URLs of an external delegate and what it loads. Name the delegate by its file"
+        " name in target_options, as library.",
+    )
+    test_host: Annotated[Literal["amazon_linux_2", "amazon_linux_2023", "default"], TEMPLATE] = Field(
+        "default", description="The host that drives the phone. With default, AWS picks one for its Android."
+    )
+    billing_method: Annotated[Literal["metered", "unmetered"], TEMPLATE] = Field(
         "metered", description="metered pays by the minute; unmetered uses the account's prepaid slots."
     )
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -11,17 +11,18 @@ from airflow_edge_provider.analysis import findings, words
 from airflow_edge_provider.analysis.gate import AccuracyOptions, describe_accuracy, near_chance
 from airflow_edge_provider.analysis.night import short_commit
 from airflow_edge_provider.engine.step import (
+    Data,
     DeviceView,
     JoinedNotes,
     ModelRef,
     Plan,
     SavedNotes,
-    Source,
     Step,
 )
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import InputError, JobError
 from airflow_edge_provider.jobs import JobResult
+from airflow_edge_provider.options import TEMPLATE, Flag
 from airflow_edge_provider.records import Artifact, Bisection, Comparison, Version, VersionComparison
 from airflow_edge_provider.steps.artifacts import resolve
 from airflow_edge_provider.steps.bisect.search import Search, is_under_half, latency_verdict
@@ -47,12 +48,16 @@ class _Notes(JoinedNotes):
 class BisectStep(MeasureOptions, AccuracyOptions, Step):
     """Find the first model that is slower, or less accurate, than the first of a series."""
 
-    models: list[ModelRef] = Field([], description="Files, URLs or record ids in order, from good to bad.")
-    cell: str | None = Field(
-        None, description="Instead: the models that MODEL/DEVICE/VARIANT ran each night."
+    models: Annotated[list[ModelRef], Flag(metavar="GOOD ... BAD", form="optional argument")] = Field(
+        [], description="Tasks' outputs, paths, URLs or record ids in order, from good to bad."
+    )
+    cell: Annotated[str | None, TEMPLATE] = Field(
+        None,
+        description="Instead: the models that MODEL/DEVICE/VARIANT ran each night. An operator needs its "
+        "device too.",
     )
     find: Literal["slower", "less_accurate"] = Field("slower", description="What to look for.")
-    validation: Source | None = Field(None, description="For less_accurate: the data, with its labels.")
+    validation: Data | None = Field(None, description="For less_accurate: the data, with its labels.")
     reference: ModelRef | None = Field(
         None, description="For less_accurate: an ONNX model to check all against. Default: each one's source."
     )

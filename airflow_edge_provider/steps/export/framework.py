@@ -20,7 +20,6 @@ from airflow_edge_provider.engine.locks import worker_lock
 from airflow_edge_provider.engine.workspace import Workspace, cache_key
 from airflow_edge_provider.errors import EdgebenchError, InputError, RejectedError
 from airflow_edge_provider.onnx_graph import canonical, graph, writing
-from airflow_edge_provider.onnx_graph.default_opset import DEFAULT_OPSET
 from airflow_edge_provider.onnx_graph.opsets import check_opset, with_opset
 from airflow_edge_provider.records import Artifact, Details, ModelFacts, TensorSpec
 from airflow_edge_provider.steps import artifacts
@@ -38,7 +37,7 @@ from airflow_edge_provider.steps.export.check import (
 from airflow_edge_provider.steps.export.exporters.exporter import Exporter
 from airflow_edge_provider.steps.export.huggingface import image_size
 from airflow_edge_provider.steps.export.inputs import Examples, Signature, choose_examples
-from airflow_edge_provider.steps.export.options import ExportOptions
+from airflow_edge_provider.steps.export.options import DEFAULT_OPSET, ExportOptions
 from airflow_edge_provider.steps.export.process import (
     ExporterClient,
     FrameworkError,
@@ -113,7 +112,7 @@ class _Model:
                 loaded = exporter.call("load_huggingface", name=source.place, size=size)
             else:
                 loaded = exporter.call("load_file", kind=source.kind, path=str(source.path))
-        self.methods: list[str] = exporter.call("methods", opset=int(step.opset or DEFAULT_OPSET))
+        self.methods: list[str] = exporter.call("methods", opset=step.opset or DEFAULT_OPSET)
         self.about = {
             "framework": loaded["framework"],
             "version": loaded["version"],
@@ -194,7 +193,7 @@ def _cases(model: _Model, examples: Examples) -> list[Case]:
 def _first_that_passes(
     work: Workspace, step: ExportOptions, model: _Model, examples: Examples, custom_ops: list[Path]
 ) -> tuple[Path, ModelFacts, Checked]:
-    opset = int(step.opset or DEFAULT_OPSET)
+    opset = step.opset or DEFAULT_OPSET
     cases = _cases(model, examples)
     methods = list(model.methods)
     failures: dict[str, EdgebenchError] = {}

@@ -5,38 +5,63 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
-from airflow_edge_provider.engine.step import ModelRef, Source
-from airflow_edge_provider.onnx_graph.default_opset import DefaultOpset
-from airflow_edge_provider.records import Build, Shapes
+from airflow_edge_provider.engine.step import Data, Interpreter, ModelRef
+from airflow_edge_provider.options import Flag, InputShapes
+from airflow_edge_provider.records import Build
 from airflow_edge_provider.steps.build_options import record_build
 from airflow_edge_provider.steps.check_options import CheckOptions, Tolerance
 
+DEFAULT_OPSET = 17
+
 
 class ExportOptions(CheckOptions):
-    model: ModelRef | None = Field(
+    model: Annotated[ModelRef | None, Flag(form="argument")] = Field(
         None,
-        description="package.module:function; a .pt2, .keras, .h5 or .onnx file; a SavedModel; "
-        "or a Hugging Face model id or folder.",
+        description="package.module:function; a .pt2, .keras, .h5 or .onnx file; a SavedModel; or a Hugging"
+        " Face model id or folder.",
     )
     model_factory: Callable[..., Any] | None = Field(
-        None, exclude=True, description="A function that returns the model, or (model, example inputs)."
+        None,
+        exclude=True,
+        description="In place of model: a function that returns a PyTorch or Keras model, or (model, "
+        "example inputs). It is called in the task.",
     )
-    inputs: Source | None = Field(None, description="Samples to export and check with, keyed by input name.")
-    shapes: Shapes = Field({}, description="Input shapes: the example's, or sizes for dynamic dimensions.")
-    opset: Annotated[
-        Annotated[int, Field(ge=7)] | None,
-        BeforeValidator(lambda value: None if isinstance(value, DefaultOpset) else value),
-    ] = Field(None, description="The opset of the result. Default: 17, but an ONNX file keeps its own.")
+    inputs: Data | None = Field(
+        None, description="Samples to export and check with. Default: the function's example, or random."
+    )
+    shapes: InputShapes = Field(
+        {}, description="Input shapes: the example's, or sizes for dynamic dimensions."
+    )
+    opset: int | None = Field(
+        None,
+        ge=7,
+        description="The result has exactly this opset, or the export fails. Default: 17, but an ONNX file "
+        "keeps its own.",
+    )
     tolerance: Tolerance = None
-    python: Source | None = Field(None, description="The interpreter that has PyTorch or TensorFlow.")
-    dynamic_axes: dict[str, dict[int, str] | list[int]] | None = Field(
-        None, description='Such as {"ids": {"0": "batch", "1": "tokens"}}; {} for none. Default: the batch.'
+    python: Interpreter | None = Field(
+        None,
+        description="Python 3.10 or later with torch, onnx and onnxscript, or with tensorflow and tf2onnx. "
+        "It does not need this package. Default: this interpreter.",
     )
-    input_names: list[str] = Field([], description="Names for the inputs, in order.")
-    output_names: list[str] = Field([], description="Names for the outputs, in order.")
-    external_weights: bool = Field(False, description="Keep the weights in a file beside the graph.")
+    dynamic_axes: Annotated[dict[str, dict[int, str] | list[int]] | None, Flag("shapes")] = Field(
+        None,
+        description='Such as {"ids": {"0": "batch", "1": "tokens"}}; {} for none. Default: the batch, and '
+        "axes on which the samples differ.",
+    )
+    input_names: list[str] = Field(
+        [], description="Names for the inputs, in order. Default: the model's argument names."
+    )
+    output_names: list[str] = Field(
+        [], description="Names for the outputs, in order. Default: the keys of the model's result."
+    )
+    external_weights: bool = Field(
+        False,
+        description="Keep the weights in model.onnx.data, as is always done past 1,800 MiB. That file is "
+        "part of the artifact and of its hash.",
+    )
     compare_speed: bool = Field(False, description="Also time the source framework against ONNX Runtime.")
 
     @model_validator(mode="before")

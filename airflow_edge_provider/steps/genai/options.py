@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, field_validator
 
-from airflow_edge_provider.engine.step import Source
+from airflow_edge_provider.engine.step import Data, Source
+from airflow_edge_provider.options import TEMPLATE, Location
 
 # These name files or logins, which no cache key covers, or write something else than a whole model.
 _NOT_FOR_USERS = re.compile(r"hf_.*|.*_(path|file)|filename|config_only|exclude_(embeds|lm_head)")
@@ -16,16 +17,26 @@ _NOT_FOR_USERS = re.compile(r"hf_.*|.*_(path|file)|filename|config_only|exclude_
 class GenaiOptions(BaseModel):
     model_config = ConfigDict(extra="forbid", defer_build=True)
 
-    model: Source = Field(description="A Hugging Face id, a folder of such a model, or a ready GenAI folder.")
-    precision: Literal["fp32", "int4"] | None = Field(
-        None, description="fp32 or int4. Default: int4, or a ready folder's own."
+    model: Annotated[Source, Location("model")] = Field(
+        description="A Hugging Face id, or the path or URL of a checkpoint's folder. A folder with a "
+        "genai_config.json is taken as it is."
     )
-    revision: str | None = Field(None, description="A branch, tag or commit of the id. Default: main.")
+    precision: Annotated[Literal["fp32", "int4"] | None, TEMPLATE] = Field(
+        None,
+        description="FP32 is always built too, as the reference. Default: int4, or a ready folder's own.",
+    )
+    revision: Annotated[str | None, TEMPLATE] = Field(
+        None,
+        description="A branch, tag or commit of the id; details.revision records the commit. Give a commit "
+        "to work offline. Default: main.",
+    )
     trust_remote_code: bool = Field(False, description="Let the builder run the Python code of the model.")
     builder_options: dict[str, str | int | bool] = Field(
         {}, description="The model builder's extra options for int4, such as block_size=16."
     )
-    validation: Source | None = Field(None, description="Text on which int4 is checked against fp32.")
+    validation: Data | None = Field(
+        None, description="Text on which int4 is checked against fp32: a .txt, .csv, .tsv or .jsonl file."
+    )
     text_column: str | None = Field(None, description="The column with the text. Default: text or sentence.")
     min_agreement: float | None = Field(
         None, ge=0, le=1, description="Lowest share of next tokens that equal fp32's. Default: 0.55."

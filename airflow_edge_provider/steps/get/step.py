@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from typing import Self
+from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
@@ -12,6 +12,7 @@ from airflow_edge_provider.analysis.night import ship_objection
 from airflow_edge_provider.engine.step import DeviceView, ModelRef, Source, Step
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import GateError, InputError
+from airflow_edge_provider.options import TEMPLATE, Flag
 from airflow_edge_provider.records import ID_PATTERN, Artifact, CellKey, Night
 from airflow_edge_provider.settings import store_flag
 from airflow_edge_provider.steps.artifacts import resolve
@@ -30,10 +31,18 @@ class GetStep(Step):
 
     uses_device = False
 
-    model: ModelRef | None = Field(None, description="An artifact's id, or latest.")
-    best: str | None = Field(None, description="Instead: the last night's best variant of MODEL/DEVICE.")
-    baseline: str | None = Field(None, description="Instead: the pinned model of MODEL/DEVICE/VARIANT.")
-    output_dir: Source = Field(min_length=1, description="The folder to write, or an object-store URL.")
+    model: Annotated[ModelRef | None, Flag(metavar="ID", form="optional argument")] = Field(
+        None, description="A task's output, an artifact's id, or latest."
+    )
+    best: Annotated[str | None, TEMPLATE, Flag(metavar="MODEL/DEVICE")] = Field(
+        None, description="Instead: the last night's best variant of MODEL/DEVICE, if it passed."
+    )
+    baseline: Annotated[str | None, TEMPLATE, Flag(metavar="MODEL/DEVICE/VARIANT")] = Field(
+        None, description="Instead: the pinned model of MODEL/DEVICE/VARIANT."
+    )
+    output_dir: Annotated[Source, Flag(metavar="FOLDER", aliases=("--output", "-o"), form="flag")] = Field(
+        min_length=1, description="The folder to write, or an object-store URL."
+    )
     force: bool = Field(False, description="Write a file that failed its night or its check.")
 
     @model_validator(mode="after")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field, NonNegativeFloat
 
@@ -19,10 +19,11 @@ from airflow_edge_provider.analysis.gate import (
 )
 from airflow_edge_provider.data.options import Use
 from airflow_edge_provider.engine.locks import worker_lock
-from airflow_edge_provider.engine.step import DeviceView, ModelRef, Plan, SavedNotes, Source, Step
+from airflow_edge_provider.engine.step import Data, DeviceView, ModelRef, Plan, SavedNotes, Step
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import InputError, RejectedError
 from airflow_edge_provider.jobs import Item, JobResult, Outcome
+from airflow_edge_provider.options import OnlyFor
 from airflow_edge_provider.records import (
     Accuracy,
     Artifact,
@@ -60,14 +61,16 @@ class InvokeNotes(Value):
 class InvokeStep(RunOptions, AccuracyOptions, Step):
     """Run a model on a device and fetch its outputs; check them against a reference or labels."""
 
-    model: ModelRef = Field(description="A model file or URL, a record id, or latest.")
-    inputs: Source | None = Field(None, description="The data to run, such as an .npz file. Default: random.")
+    model: ModelRef = Field(description="A task's output, a path or URL, a record id, or latest.")
+    inputs: Data | None = Field(None, description="The data to run, such as an .npz file. Default: random.")
     reference: ModelRef | None = Field(
-        None, description="An ONNX or GenAI model whose outputs these must match."
-    )
-    max_perplexity_rise: NonNegativeFloat | None = Field(
         None,
-        description="Language models: largest rise in perplexity over the reference's, as a fraction.",
+        description="An ONNX or GenAI model, run on the worker, whose outputs these must match. Without "
+        "one, labelled data gives the model's own score.",
+    )
+    max_perplexity_rise: Annotated[NonNegativeFloat | None, OnlyFor(("genai",))] = Field(
+        None,
+        description="Largest rise in perplexity over the reference's, as a fraction.",
     )
 
     def plan(self, work: Workspace, device: DeviceView) -> Plan:

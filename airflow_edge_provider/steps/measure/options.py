@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from airflow_edge_provider.engine.step import Source
+from airflow_edge_provider.engine.step import Data, Source
 from airflow_edge_provider.runtimes.base import RunOptions
 from airflow_edge_provider.validation import validated
 
@@ -19,8 +19,13 @@ class Variation(RunOptions):
 
 
 class TimingOptions(RunOptions):
-    inputs: Source | None = Field(None, description="Data whose first sample is timed. Default: random.")
-    runs: PositiveInt | None = Field(None, description="Timed runs per process. Default: sized to the model.")
+    inputs: Data | None = Field(
+        None, description="Data whose first sample is timed. Default: seeded random values."
+    )
+    runs: PositiveInt | None = Field(
+        None,
+        description="Timed runs in each process. Default: about 340, within 0.3 to 2 s, and at least 10.",
+    )
     min_runs: PositiveInt | None = Field(
         None, description="The fewest timed runs in all: p90 needs 100, and p99 1,000."
     )
@@ -28,7 +33,7 @@ class TimingOptions(RunOptions):
         None, description="Fresh processes. Default: 3; with a baseline, until the verdict is clear."
     )
     threshold: float = Field(0.02, gt=0, lt=1, description="The smallest change that counts, as a fraction.")
-    settle_s: NonNegativeFloat = Field(30, description="How long to wait for a hot or busy device.")
+    settle_s: NonNegativeFloat = Field(30, description="The longest wait for a hot or busy device.")
     energy: bool = Field(
         True, description="Also measure energy, in a separate pass, where there is a sensor."
     )

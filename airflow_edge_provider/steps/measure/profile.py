@@ -14,6 +14,7 @@ from airflow_edge_provider.engine.step import DeviceView, JoinedNotes, ModelRef,
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import GateError, InputError
 from airflow_edge_provider.jobs import Item, JobResult
+from airflow_edge_provider.options import TEMPLATE, Flag
 from airflow_edge_provider.records import Artifact, Comparison, Contrast, Measured, Profile, Value
 from airflow_edge_provider.runtimes import catalog
 from airflow_edge_provider.steps.artifacts import resolve
@@ -98,10 +99,15 @@ class _MeasureStep(MeasureOptions, Step):
 class ProfileStep(_MeasureStep):
     """Measure latency, load time, memory, energy and the slowest layers on a device."""
 
-    model: ModelRef = Field(description="A model file or URL, a record id, or latest.")
-    baseline: ModelRef | None = Field(None, description="A model to measure beside it, for a verdict.")
+    model: ModelRef = Field(description="A task's output, a path or URL, a record id, or latest.")
+    baseline: ModelRef | None = Field(
+        None, description="A model to measure beside it. The record's comparison then holds the verdict."
+    )
     duration_s: float | None = Field(
-        None, gt=0, le=_DAY_S, description="Then keep it running for this many seconds."
+        None,
+        gt=0,
+        le=_DAY_S,
+        description="Then keep it running for this many seconds, as a sustained run.",
     )
     rate_hz: float | None = Field(
         None,
@@ -153,13 +159,19 @@ class ProfileStep(_MeasureStep):
 class CompareStep(_MeasureStep):
     """Measure two models, or one under two settings, interleaved in one job, and say which is slower."""
 
-    baseline: ModelRef = Field(description="The model to compare against: a file or URL, or a record id.")
-    candidate: ModelRef = Field(description="The model in question: a file or URL, a record id, or latest.")
-    baseline_options: dict[str, Any] = Field(
+    baseline: ModelRef = Field(
+        description="The model to compare against: a task's output, a path or URL, or a record id."
+    )
+    candidate: ModelRef = Field(
+        description="The model in question. It may have another format, or be the same file."
+    )
+    baseline_options: Annotated[dict[str, Any], TEMPLATE, Flag("settings")] = Field(
         {},
         description="Settings of the baseline alone: python, threads, target and so on.",
     )
-    candidate_options: dict[str, Any] = Field({}, description="Settings of the candidate alone.")
+    candidate_options: Annotated[dict[str, Any], TEMPLATE, Flag("settings")] = Field(
+        {}, description="Settings of the candidate alone."
+    )
     fail_on: _FailOn = Field(
         [],
         description="Store the result, then fail on slower, slower_tail, inconclusive or answers_changed.",

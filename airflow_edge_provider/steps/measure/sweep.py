@@ -6,7 +6,7 @@ import itertools
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Annotated, Any, NamedTuple, cast
 
 from pydantic import Field, PositiveInt
 
@@ -16,6 +16,7 @@ from airflow_edge_provider.engine.step import DeviceView, ModelRef, Plan, SavedN
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import EdgebenchError, InputError, JobError, from_agent
 from airflow_edge_provider.jobs import Item, JobResult
+from airflow_edge_provider.options import TEMPLATE, Flag
 from airflow_edge_provider.records import Artifact, Sweep, SweepPoint, Value
 from airflow_edge_provider.runtimes import catalog
 from airflow_edge_provider.steps.artifacts import resolve
@@ -44,9 +45,11 @@ class _Ran(NamedTuple):
 class SweepStep(TimingOptions, Step):
     """Measure a model under several settings, interleaved in one job, and say which are best."""
 
-    model: ModelRef = Field(description="A model file or URL, a record id, or latest.")
-    vary: dict[str, list[Any]] = Field(
-        {}, description="The values to try, by option: threads=1,2,4. Every combination is a point."
+    model: ModelRef = Field(description="A task's output, a path or URL, a record id, or latest.")
+    vary: Annotated[dict[str, list[Any]], TEMPLATE, Flag("grid")] = Field(
+        {},
+        description='The values to try, by option: {"threads": [1, 2, 4]}, or as a flag threads=1,2,4. '
+        "Every combination is a point.",
     )
     processes: PositiveInt | None = Field(5, description="Fresh processes for each point.")
 

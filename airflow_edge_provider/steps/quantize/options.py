@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveFloat, model_validator
 
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.recipe import Recipe
 from airflow_edge_provider.analysis.gate import AccuracyOptions
 from airflow_edge_provider.data.options import Use
-from airflow_edge_provider.engine.step import ModelRef, Source
-from airflow_edge_provider.records import Build, Shapes
+from airflow_edge_provider.engine.step import Data, ModelRef
+from airflow_edge_provider.options import TEMPLATE, InputShapes
+from airflow_edge_provider.records import Build
 from airflow_edge_provider.steps.build_options import record_build
 from airflow_edge_provider.steps.check_options import CheckOptions
 
@@ -18,30 +19,43 @@ USES: tuple[Use, ...] = ("calibration", "validation")
 
 
 class QuantizeOptions(AccuracyOptions, CheckOptions):
-    model: ModelRef = Field(description="An FP32 ONNX file or URL, a record id, or latest.")
-    calibration: Source | None = Field(None, description="Typical inputs. Default: random, and unverified.")
-    validation: Source | None = Field(None, description="Inputs for the gate. Default: half of calibration.")
-    recipe: Literal["auto", "static", "dynamic", "int4", "tensorrt"] = Field(
+    model: ModelRef = Field(
+        description="An FP32 ONNX model: a task's output, a path or URL, a record id, or latest."
+    )
+    calibration: Data | None = Field(None, description="Typical inputs. Default: random, and unverified.")
+    validation: Data | None = Field(
+        None, description="Inputs for the gate, optionally with labels. Default: half of calibration."
+    )
+    recipe: Annotated[Literal["auto", "static", "dynamic", "int4", "tensorrt"], TEMPLATE] = Field(
         "auto", description="auto searches for the fastest INT8 model that passes. int4 is for weights only."
     )
     per_channel: bool = Field(True, description="One weight scale per output channel.")
     reduce_range: bool | None = Field(
         None,
-        description="7-bit weights, which x86 without VNNI needs. Default: on, but for tensorrt and int16.",
+        description="7-bit weights. On x86 without VNNI, 8-bit weights can overflow. Default: on, unless "
+        "you ask for tensorrt or int16.",
     )
     calibration_method: Literal["minmax", "percentile", "mse"] | None = Field(
-        None, description="How activation ranges are chosen. Default: minmax."
+        None,
+        description="How activation ranges are chosen. percentile (99.99) and mse take a second pass over "
+        "the data; memory does not grow with the samples. Default: minmax.",
     )
     activations: Literal["int8", "int16"] | None = Field(
-        None, description="Default: int8; auto tries int16 where nothing else passes."
+        None,
+        description="int16 goes with static or auto, and is for NPUs: a CPU gains little or nothing. "
+        "Default: int8; auto tries int16 where nothing else passes.",
     )
     tune_dense: bool | None = Field(
         None,
-        description="Fit dense layers to calibration data. Default: for int4 and int16, and as auto needs.",
+        description="Round dense layers (of up to 4,096 inputs) so that errors cancel on the calibration "
+        "data. For 8-bit activations, a Mul also evens out their channels. Default: for int4 "
+        "and int16, and as auto needs.",
     )
     exclude_nodes: list[str] = Field([], description="Names of nodes to keep in float.")
-    shapes: Shapes = Field({}, description="Sizes for inputs with dynamic dimensions, for random data.")
-    time_budget_s: PositiveFloat = Field(240, description="When a search starts no further candidate.")
+    shapes: InputShapes = Field({}, description="Sizes for inputs with dynamic dimensions, for random data.")
+    time_budget_s: PositiveFloat = Field(
+        240, description="A search starts no candidate that would end after it. The first always runs."
+    )
 
     @model_validator(mode="after")
     def _int16_is_static(self) -> Self:

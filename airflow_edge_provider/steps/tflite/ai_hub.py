@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 from pydantic import Field, model_validator
 
@@ -15,6 +15,7 @@ from airflow_edge_provider.engine.step import DeviceView, Plan, SavedNotes, Step
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import InputError, JobError, agent_errors, require
 from airflow_edge_provider.jobs import Item, JobResult
+from airflow_edge_provider.options import TEMPLATE
 from airflow_edge_provider.records import Accuracy, Artifact, Details, DeviceInfo, Value
 from airflow_edge_provider.runtimes.litert.model import read_facts
 from airflow_edge_provider.runtimes.litert.tensors import from_file, to_file
@@ -47,8 +48,12 @@ class AiHubCompileStep(ConversionOptions, Step):
 
     build_name: ClassVar[str] = "ai_hub"
 
-    ai_hub_options: str = Field("", description="AI Hub: further flags for the compile job.")
-    ai_hub_quantize_options: str = Field("", description="AI Hub: flags for the quantize job of int8.")
+    ai_hub_options: Annotated[str, TEMPLATE] = Field(
+        "", description="Further flags for AI Hub's compile job, such as --quantize_io."
+    )
+    ai_hub_quantize_options: Annotated[str, TEMPLATE] = Field(
+        "", description="Flags for AI Hub's quantize job of int8."
+    )
 
     @model_validator(mode="after")
     def _leaves_our_flags(self) -> Self:

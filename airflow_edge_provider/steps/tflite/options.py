@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, PositiveFloat
 
 from airflow_edge_provider.analysis.gate import AccuracyOptions
 from airflow_edge_provider.data.options import DataOptions
-from airflow_edge_provider.engine.step import ModelRef, Source
-from airflow_edge_provider.records import Build, Shapes
+from airflow_edge_provider.engine.step import Data, Interpreter, ModelRef
+from airflow_edge_provider.options import TEMPLATE, InputShapes
+from airflow_edge_provider.records import Build
 from airflow_edge_provider.steps.build_options import record_build
 from airflow_edge_provider.steps.datasets import data_name
 
@@ -19,14 +20,20 @@ class ConversionOptions(DataOptions, AccuracyOptions):
 
     build_name: ClassVar[str] = "tflite"
 
-    model: ModelRef = Field(description="The ONNX model: a path, a URL, a record id or latest.")
-    precision: Literal["fp32", "fp16", "int8"] = Field("fp16", description="fp16, fp32 or int8.")
-    calibration: Source | None = Field(None, description="Samples that set the ranges for int8.")
-    validation: Source | None = Field(
+    model: ModelRef = Field(
+        description="An ONNX model: a task's output, a path or URL, a record id, or latest."
+    )
+    precision: Annotated[Literal["fp32", "fp16", "int8"], TEMPLATE] = Field(
+        "fp16", description="Of the weights and layers. Inputs and outputs stay float32."
+    )
+    calibration: Data | None = Field(None, description="Samples that set the ranges for int8.")
+    validation: Data | None = Field(
         None, description="Samples for the accuracy check. Default: from calibration, or else random."
     )
-    shapes: Shapes = Field(
-        {}, description="Sizes for dynamic inputs. Default: those of the data, at batch 1."
+    shapes: InputShapes = Field(
+        {},
+        description="Sizes for dynamic inputs. The file's shapes are fixed, which delegates need. Default: "
+        "those of the data, at batch 1.",
     )
 
     def build(self) -> Build:
@@ -36,7 +43,7 @@ class ConversionOptions(DataOptions, AccuracyOptions):
 
 
 class TfliteOptions(ConversionOptions):
-    python: Source | None = Field(
+    python: Interpreter | None = Field(
         None, description="The interpreter of an environment with onnx2tf. Default: one made on first use."
     )
     time_budget_s: PositiveFloat = Field(

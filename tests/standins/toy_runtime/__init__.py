@@ -8,7 +8,6 @@ TOY = catalog.RuntimeEntry(
     formats=(catalog.ONNX,),
     precisions={"fp32": None},
     default_variants=("fp32",),
-    options=(),
     runtime_class="tests.standins.toy_runtime.runtime:Toy",
     driver="tests.standins.toy_runtime.device",
 )

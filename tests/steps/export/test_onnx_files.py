@@ -8,7 +8,6 @@ from onnx import TensorProto, helper
 
 from airflow_edge_provider.errors import InputError, RejectedError
 from airflow_edge_provider.onnx_graph import opsets
-from airflow_edge_provider.onnx_graph.default_opset import DEFAULT_OPSET
 from airflow_edge_provider.steps.export import onnx_file as export_onnx
 from airflow_edge_provider.steps.export import source as export_source
 from airflow_edge_provider.steps.measure.invoke import InvokeStep
@@ -23,13 +22,12 @@ def softmax(path, opset=11, shape=("N", 3, 4), **options):
     return save(path, [node], [tensor("x", shape)], [tensor("y", shape)], opset=opset, **options)
 
 
-@pytest.mark.parametrize("options", [{}, {"opset": DEFAULT_OPSET}])
-def test_a_file_is_taken_byte_for_byte_unless_an_opset_is_asked_for(export, tmp_path, options):
+def test_a_file_is_taken_byte_for_byte_unless_an_opset_is_asked_for(export, tmp_path):
     path = softmax(tmp_path / "old.onnx")
-    artifact = export(model=path, **options)
+    artifact = export(model=path)
     assert Path(artifact.uri).read_bytes() == path.read_bytes()
     assert (artifact.model, artifact.details["opset"], artifact.cached) == ("old", 11, False)
-    renamed = export(model=path, name="detector", **options)
+    renamed = export(model=path, name="detector")
     assert (renamed.model, renamed.cached) == ("detector", True)
 
 
