@@ -1,9 +1,10 @@
-"""URLs without their secrets. It imports only the standard library, so a DAG file may use it."""
+"""Paths, URLs and their secrets. It imports only the standard library, so a DAG file may use it."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 _SCHEME = r"[A-Za-z][A-Za-z0-9+]{0,20}://"
@@ -19,6 +20,14 @@ _BARE_LOGIN = re.compile(
     r"|([\w.@\\-]+@)?[\w.-]+(:\d+)?/?\?\w+=.*",  # user@host?password=...
     re.DOTALL,
 )
+
+
+def is_url(location: str) -> bool:
+    return "://" in location and not location.startswith("file://")
+
+
+def local_path(location: str) -> Path:
+    return Path(location.removeprefix("file://")).expanduser().absolute()
 
 
 def without_secrets(url: str) -> str:

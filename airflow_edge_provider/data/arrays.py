@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import IO, Protocol
+from typing import IO, Any, Protocol
 
 import numpy as np
 
@@ -50,7 +50,7 @@ class StoredArray:
     dtype: np.dtype
     fortran_order: bool
     scratch: Path
-    label: str
+    where: str
 
     def read(self, start: int, count: int) -> np.ndarray:
         path, offset = self._place
@@ -59,7 +59,7 @@ class StoredArray:
     @cached_property
     def _place(self) -> tuple[Path, int]:
         """Found on first use, so that data with a wrong name or shape is refused before it is unpacked."""
-        with _reading(self.label):
+        with _reading(self.where):
             path, offset = self._unpack(self.member) if self.member else (self.path, 0)
             offset += self.header_bytes
             if not self.fortran_order:
@@ -113,10 +113,10 @@ class SamplesFirst:
         return values.reshape(outer, -1, inner).swapaxes(0, 1).ravel()
 
 
-def check_size(size_bytes: int, label: str) -> None:
+def check_size(size_bytes: int, where: str) -> None:
     if size_bytes > MAX_DATA_BYTES:
         raise InputError(
-            f"{label} holds {size_bytes / 2**30:.1f} GiB; the limit is {MAX_DATA_BYTES / 2**30:g} GiB",
+            f"{where} holds {size_bytes / 2**30:.1f} GiB; the limit is {MAX_DATA_BYTES / 2**30:g} GiB",
             "use fewer samples; a few hundred are enough to calibrate or validate",
         )
 
@@ -125,7 +125,20 @@ def size_of(array: Array) -> int:
     return math.prod(array.shape) * array.dtype.itemsize
 
 
-def open_arrays(path: Path, scratch: Path, label: str) -> dict[str, Array]:
+def plain_array(value: Any, where: str) -> np.ndarray:
+    """What a user's function gave, such as a PyTorch tensor, as an array that needs no pickle."""
+    array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+    if array.dtype != object:
+        return array
+    if all(isinstance(element, str) for element in array.flat):
+        return array.astype(str)
+    raise InputError(
+        f"{where} is a {type(value).__name__}, not an array of numbers or strings",
+        "return or yield arrays, or dicts of arrays keyed by input name",
+    )
+
+
+def open_arrays(path: Path, scratch: Path, where: str) -> dict[str, Array]:
     """A file's arrays by name, from their headers alone. A ``.npy`` file's is called ``arr_0``."""
 
     def described(stream: IO[bytes], size: int, member: zipfile.ZipInfo | None, what: str) -> StoredArray:
@@ -142,56 +155,56 @@ def open_arrays(path: Path, scratch: Path, label: str) -> dict[str, Array]:
             )
         if dtype.kind not in "biufcSU" or not dtype.itemsize:
             raise InputError(f"{what} has the type {dtype}, which no model takes", _SAVE)
-        array = StoredArray(path, member, stream.tell(), shape, dtype, fortran_order, scratch, label)
+        array = StoredArray(path, member, stream.tell(), shape, dtype, fortran_order, scratch, where)
         check_size(size_of(array), what)
         if min(shape, default=0) < 0 or array.header_bytes + size_of(array) > size:
             raise EOFError("an array ends early")
         return array
 
-    with _reading(label), path.open("rb") as file:
+    with _reading(where), path.open("rb") as file:
         size = path.stat().st_size
-        check_size(size, label)
+        check_size(size, where)
         start = file.read(6)
         file.seek(0)
         if start == np.lib.format.MAGIC_PREFIX:
-            array = described(file, size, None, label)
+            array = described(file, size, None, where)
             if array.header_bytes + size_of(array) < size:
                 raise InputError(
-                    f"{label} holds more after its first array, as when numpy.save appends to an open file",
+                    f"{where} holds more after its first array, as when numpy.save appends to an open file",
                     "join the arrays and save them once, or save each in a file of its own in one folder",
                 )
             return {"arr_0": array}
         if start.startswith(b"\x80"):
-            raise InputError(f"{label} is a pickle, and pickles are never loaded", _SAVE)
+            raise InputError(f"{where} is a pickle, and pickles are never loaded", _SAVE)
         if not start.startswith(b"PK"):
-            raise InputError(f"{label} is {'not a .npz or .npy file' if start else 'empty'}", _SAVE)
+            raise InputError(f"{where} is {'not a .npz or .npy file' if start else 'empty'}", _SAVE)
         arrays: dict[str, Array] = {}
         with zipfile.ZipFile(file) as archive:
             if any(name.endswith(".pkl") for name in archive.namelist()):
                 raise InputError(
-                    f"{label} holds a pickle, as from torch.save; pickles are never loaded", _SAVE
+                    f"{where} holds a pickle, as from torch.save; pickles are never loaded", _SAVE
                 )
-            check_size(sum(member.file_size for member in archive.infolist()), f"{label}, unpacked,")
+            check_size(sum(member.file_size for member in archive.infolist()), f"{where}, unpacked,")
             for member in archive.infolist():
                 if member.filename.endswith(".npy"):
                     name = member.filename.removesuffix(".npy")
                     if name in arrays:
-                        raise InputError(f"{label} holds several arrays named {name!r}", _SAVE)
+                        raise InputError(f"{where} holds several arrays named {name!r}", _SAVE)
                     with archive.open(member) as stream:
-                        arrays[name] = described(stream, member.file_size, member, f"{name!r} in {label}")
+                        arrays[name] = described(stream, member.file_size, member, f"{name!r} in {where}")
         if not arrays:
-            raise InputError(f"{label} holds no arrays", _SAVE)
+            raise InputError(f"{where} holds no arrays", _SAVE)
         return arrays
 
 
 @contextmanager
-def _reading(label: str) -> Iterator[None]:
+def _reading(where: str) -> Iterator[None]:
     try:
         yield
     except _DAMAGE as error:
-        raise InputError(f"{label} is truncated or damaged: {error}", "copy or save it again") from error
+        raise InputError(f"{where} is truncated or damaged: {error}", "copy or save it again") from error
     except OSError as error:
         raise InputError(
-            f"{label} cannot be read: {error.strerror or error}",
+            f"{where} cannot be read: {error.strerror or error}",
             "check the path, its permissions and the free space in the temporary folder",
         ) from error

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from airflow_edge_provider.data.shapes import Axes, Dimension, fits, is_time, named_batch_axis, show
 from airflow_edge_provider.errors import InputError, nearest
@@ -92,56 +93,86 @@ def named_axes(inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec] = ())
     return axes
 
 
+class _Evidence(NamedTuple):
+    """What the inputs that are cut into samples show about the others."""
+
+    samples: int
+    batch: Dimension  # the model's size for that axis
+    lengths: set[tuple[Dimension, int]]  # their other dynamic dimensions with sizes, as a sentence's length
+
+
 def input_axes(
-    specs: Sequence[TensorSpec], shapes: Mapping[str, Sequence[int]], hints: Hints, label: str | None
+    specs: Sequence[TensorSpec], shapes: Mapping[str, Sequence[int]], hints: Hints, where: str | None
 ) -> Axes:
-    """Every input's axis, given its data's shape. ``label`` names real data, which is refused if unclear."""
+    """Every input's axis, given its data's shape. ``where`` names real data, which is refused if unclear."""
     axes = {spec.name: hints.axes.get(spec.name, 0) for spec in specs}
     ranked = {
         spec.name: spec.shape for spec in specs if spec.shape and len(spec.shape) == len(shapes[spec.name])
     }
-    # An input whose axis is dynamic, or longer than the model's, shows how many samples there are.
-    count, batch = max(
-        (
-            (shapes[name][axis], wanted[axis])
-            for name, wanted in ranked.items()
-            if (axis := axes[name]) is not None and wanted[axis] != shapes[name][axis]
-        ),
-        key=lambda found: found[0],
-        default=(0, None),
-    )
+    evidence = _evidence(ranked, shapes, axes)
     recurrent = any(axes[name] or is_time(wanted[0]) for name, wanted in ranked.items())
-    # The other dynamic dimensions of the inputs that are cut, such as the length of a sentence.
-    lengths = {
-        (dimension, shapes[name][axis])
-        for name, wanted in ranked.items()
-        if (first := axes[name]) is not None and wanted[first] != shapes[name][first]
-        for axis, dimension in enumerate(wanted)
-        if axis != first and not _is_fixed(dimension)
-    }
     for name, wanted in ranked.items():
         shape = shapes[name]
         if name in hints.axes or wanted[0] != shape[0]:
             continue
-        inner = range(1, len(shape))
-        stretched = [axis for axis in inner if _is_fixed(batch) and wanted[axis] == batch != shape[axis]]
-        dynamic = [axis for axis in inner if not _is_fixed(wanted[axis]) and not is_time(wanted[axis])]
-        # As in position ids of [1, length], which are broadcast to every sample.
-        borrowed = [axis for axis in dynamic if shape[0] == 1 and (wanted[axis], shape[axis]) in lengths]
-        dynamic = [axis for axis in dynamic if axis not in borrowed or is_unnamed(wanted[axis])]
-        unnamed = [axis for axis in dynamic if is_unnamed(wanted[axis]) and axis not in borrowed]
-        matches = [axis for axis in (*dynamic, *stretched) if shape[axis] == count]
-        if len(matches) == 1 and matches[0] in (*unnamed, *stretched):
-            axes[name] = matches[0]
-        elif label and count > 1 and (matches or any(shape[axis] > 1 for axis in unnamed)):
+        axis, candidates = _inner_axis(wanted, shape, evidence)
+        if axis is not None:
+            axes[name] = axis
+        elif where and evidence.samples > 1 and candidates:
             raise InputError(
-                f"it is unclear which axis of input {name!r} counts samples: {label} has {count} samples "
-                f"and gives it {show(shape)}; the model takes {show(wanted)}",
-                _state_it(name, (matches or unnamed)[0]),
+                f"it is unclear which axis of input {name!r} counts samples: {where} has {evidence.samples} "
+                f"samples and gives it {show(shape)}; the model takes {show(wanted)}",
+                _state_it(name, candidates[0]),
             )
         elif recurrent and shape[0] > 1:  # the layers of a state
             axes[name] = None
     return axes
+
+
+def _evidence(
+    wanted: Mapping[str, Sequence[Dimension]], shapes: Mapping[str, Sequence[int]], axes: Axes
+) -> _Evidence:
+    """An input is cut into samples where its axis is dynamic, or longer than the model's."""
+    cut = {
+        name: axis
+        for name in wanted
+        if (axis := axes[name]) is not None and wanted[name][axis] != shapes[name][axis]
+    }
+    count, batch = max(
+        ((shapes[name][axis], wanted[name][axis]) for name, axis in cut.items()),
+        key=lambda found: found[0],
+        default=(0, None),
+    )
+    lengths = {
+        (dimension, shapes[name][axis])
+        for name in cut
+        for axis, dimension in enumerate(wanted[name])
+        if axis != cut[name] and not _is_fixed(dimension)
+    }
+    return _Evidence(count, batch, lengths)
+
+
+def _inner_axis(
+    wanted: Sequence[Dimension], shape: Sequence[int], evidence: _Evidence
+) -> tuple[int | None, list[int]]:
+    """The axis after the first that clearly counts samples; or else those that might."""
+    dynamic, unnamed, stretched = [], [], []
+    for axis in range(1, len(shape)):
+        dimension = wanted[axis]
+        if _is_fixed(dimension):
+            if dimension == evidence.batch != shape[axis]:
+                stretched.append(axis)
+        elif not is_time(dimension):
+            # As in position ids of [1, length], which are broadcast to every sample.
+            is_length = shape[0] == 1 and (dimension, shape[axis]) in evidence.lengths
+            if is_unnamed(dimension) or not is_length:
+                dynamic.append(axis)
+            if is_unnamed(dimension) and not is_length:
+                unnamed.append(axis)
+    matches = [axis for axis in (*dynamic, *stretched) if shape[axis] == evidence.samples]
+    if len(matches) == 1 and matches[0] in (*unnamed, *stretched):
+        return matches[0], []
+    return None, matches or (unnamed if any(shape[axis] > 1 for axis in unnamed) else [])
 
 
 def output_axis(name: str, shape: Sequence[int], batch: int, inputs: set[int], hints: Hints) -> int | None:
@@ -160,13 +191,7 @@ def output_axis(name: str, shape: Sequence[int], batch: int, inputs: set[int], h
     wanted = next((spec.shape for spec in hints.outputs if spec.name == name), None)
     if not wanted or not fits(shape, wanted):  # ONNX Runtime does not hold a model to its output shapes
         wanted = [None] * len(shape)
-    sized = [axis for axis, size in enumerate(shape) if size == batch and not is_time(wanted[axis])]
-    dynamic = [axis for axis in sized if not _is_fixed(wanted[axis])]
-    found = (
-        [axis for axis in dynamic if axis in inputs]
-        or [axis for axis in sized if axis in inputs or axis == 0]
-        or [axis for axis in dynamic if _is_fixed(wanted[0]) and is_unnamed(wanted[axis])]
-    )
+    found = _output_candidates(wanted, shape, batch, inputs)
     if len(found) > 1 and batch > 1:
         raise InputError(
             f"it is unclear which axis of output {name!r} counts samples: "
@@ -174,6 +199,19 @@ def output_axis(name: str, shape: Sequence[int], batch: int, inputs: set[int], h
             _state_it(name, found[-1]),
         )
     return next(iter(found), None)
+
+
+def _output_candidates(
+    wanted: Sequence[Dimension], shape: Sequence[int], batch: int, inputs: set[int]
+) -> list[int]:
+    """The likeliest of the axes that are as long as the batch."""
+    sized = [axis for axis, size in enumerate(shape) if size == batch and not is_time(wanted[axis])]
+    dynamic = [axis for axis in sized if not _is_fixed(wanted[axis])]
+    return (
+        [axis for axis in dynamic if axis in inputs]
+        or [axis for axis in sized if axis in inputs or axis == 0]
+        or [axis for axis in dynamic if _is_fixed(wanted[0]) and is_unnamed(wanted[axis])]
+    )
 
 
 def rows_may_vary(hints: Hints) -> bool:

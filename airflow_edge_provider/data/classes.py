@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
+from airflow_edge_provider.data.files import read_text
 from airflow_edge_provider.data.tables import unquoted
-from airflow_edge_provider.data.text_files import read_text
 from airflow_edge_provider.errors import InputError, nearest
 from airflow_edge_provider.records import TensorSpec
 

@@ -9,54 +9,61 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from airflow_edge_provider.agent.batches import Feed, Outputs
-from airflow_edge_provider.data.axes import Hints, input_axes, named_axes, output_axis, rows_may_vary
-from airflow_edge_provider.data.casting import numpy_type
+from airflow_edge_provider.data.axes import Hints, output_axis, rows_may_vary
 from airflow_edge_provider.data.classes import category_ids
-from airflow_edge_provider.data.labels import holds_labels, label_key, read_labels, read_text_labels
-from airflow_edge_provider.data.layout import Block, Column, arrange, fit_group
-from airflow_edge_provider.data.samples import Description, LabelKind, Sample
-from airflow_edge_provider.data.shapes import check_shapes, resolve_shapes, show
-from airflow_edge_provider.data.sources import Contents, read_source
-from airflow_edge_provider.data.synthetic import RandomArray
+from airflow_edge_provider.data.layout import Block, Column, Group, fit_group
+from airflow_edge_provider.data.samples import LabelKind, Sample
+from airflow_edge_provider.data.shapes import show
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.records import Shapes, TensorSpec
 
 BATCH_BYTES = 64 * 2**20  # what batches(None) stays under, unless one sample is larger
-MAX_RUN_BYTES = 2 * 2**30  # the inputs of one run
 _CHUNK_VALUES = 1 << 20
-_MAX_NAMED = 8
 
 
 @dataclass(eq=False, repr=False)
 class Dataset:
-    """Made by ``open_dataset`` or ``random_dataset``."""
+    """Every reader returns one, and so does ``random_dataset``."""
 
-    _blocks: Sequence[Block]
+    blocks: Sequence[Block]
+    inputs: Sequence[TensorSpec]  # of the model
     _shapes: Shapes
     _hints: Hints
     name: str
-    sha256: str
+    groups: Sequence[Group] = ()  # as they were read, one for each block
+    sha256: str = ""  # of the samples as the model gets them, and of their labels
     synthetic: bool = False
     labels: np.ndarray | None = None
+    label_kind: LabelKind | None = None  # ``labels`` holds values; boxes and masks are in ``samples``
+    classes: list[str] | None = None  # the model's, in order
     warnings: list[str] = field(default_factory=list)
     # For images and text.
     samples: list[Sample] | None = None
-    label_kind: LabelKind | None = None  # ``labels`` holds values; boxes and masks are in ``samples``
-    classes: list[str] | None = None  # the model's, in order
+    contents: Sequence[object] | None = None  # JSON that tells the files or sentences, and label files, apart
     categories: dict[int, str] = field(default_factory=dict)  # a COCO file's, by id
-    preprocess: str | dict[str, Any] | None = None
-    description: Description | None = None
+    preprocess: str | dict[str, Any] | None = None  # as it was given
+    recipe: dict[str, Any] | None = None  # what a preprocessor's configuration said
 
     def __post_init__(self) -> None:
-        self.label_kind = self.label_kind if self.labels is None else "values"
-        self._starts = np.cumsum([0, *(block.count for block in self._blocks)])
+        self._starts = np.cumsum([0, *(block.count for block in self.blocks)])
         self._indices = np.arange(self._starts[-1])
+
+    @classmethod
+    def fit(
+        cls, groups: Sequence[Group], inputs: Sequence[TensorSpec], shapes: Shapes, hints: Hints, name: str
+    ) -> Dataset:
+        """Check the arrays against a model's inputs. The reader then adds all else that it knows."""
+        return cls(_fitted(groups, inputs, hints, name), inputs, shapes, hints, name, groups)
+
+    def refitted(self, inputs: Sequence[TensorSpec], shapes: Shapes) -> Dataset:
+        """All the samples that were read, for inputs of the same names and other shapes."""
+        blocks = _fitted(self.groups, inputs, self._hints, self.name)
+        return replace(self, blocks=blocks, inputs=inputs, _shapes=shapes)
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -95,7 +102,7 @@ class Dataset:
                     f"but in {self.name} it is {show(shape)}",
                     "make them agree, or leave one of them out",
                 )
-        _check_run(block, size, self.name)
+        block.check_run(size, self.name)
         return self._feed(self._cut(size)[0], size)
 
     def trim(self, outputs: Iterable[Feed], size: int | None = 1) -> Iterator[Outputs]:
@@ -135,13 +142,16 @@ class Dataset:
         vars(changed).update(fields)
         return changed
 
+    def with_labels(self, labels: np.ndarray | None) -> Dataset:
+        return self.changed(labels=labels, label_kind=None if labels is None else "values")
+
     def fingerprint(self) -> str:
         """Equal for the same samples and labels, whatever the model that they were prepared for."""
         digest = hashlib.sha256(self._indices.tobytes())
-        if found := self.description:
-            digest.update(json.dumps([found.content, found.label_content]).encode())
+        if self.contents is not None:
+            digest.update(json.dumps(self.contents).encode())
         else:
-            for block in self._blocks:
+            for block in self.blocks:
                 digest.update(b"".join(sorted(map(_checksums, block.columns))))
         labels = self.labels
         if labels is not None and self.classes and labels.ndim == 1 and labels.dtype.kind in "iu":
@@ -149,6 +159,19 @@ class Dataset:
             labels = np.array([names.get(label, str(label)) for label in labels.tolist()])
         if labels is not None:
             digest.update(labels.tobytes())
+        return digest.hexdigest()
+
+    def hash_values(self) -> str:
+        """Hash the labels, and the values as the model gets them. This finds any that cannot be cast."""
+        digest = hashlib.sha256()
+        for block in self.blocks:
+            for column in block.columns:
+                facts = column.spec.name, column.kind, column.count, column.item_shape, column.axis
+                digest.update(repr(facts).encode())
+                for chunk in _chunks(column):
+                    digest.update(chunk.tobytes())
+        if (labels := self.labels) is not None:
+            digest.update(repr((labels.shape, labels.dtype.str)).encode() + labels.tobytes())
         return digest.hexdigest()
 
     @property
@@ -161,18 +184,18 @@ class Dataset:
         return category_ids(self.categories, count, self.classes or names) if self.categories else None
 
     def _block_of(self, indices: np.ndarray) -> Block:
-        return self._blocks[self._locate(indices[:1])[0]]
+        return self.blocks[self._locate(indices[:1])[0]]
 
     def _locate(self, indices: np.ndarray) -> list[int]:
         return (np.searchsorted(self._starts, indices, side="right") - 1).tolist()
 
     def _cut(self, size: int | None) -> list[np.ndarray]:
         cuts, start = [], 0
-        owners = (self._blocks[number] for number in self._locate(self._indices))
+        owners = (self.blocks[number] for number in self._locate(self._indices))
         for _, alike in groupby(owners, key=lambda block: block.batch_key):
             block, *others = alike
             end = start + 1 + len(others)
-            most = size or max(1, BATCH_BYTES // max(1, _run_bytes(block, 1)))
+            most = size or max(1, BATCH_BYTES // max(1, block.run_bytes(1)))
             step = (block.fixed_batch or most) if block.batchable else 1
             cuts += [self._indices[at : min(at + step, end)] for at in range(start, end, step)]
             start = end
@@ -192,7 +215,7 @@ class Dataset:
         for position, column in enumerate(block.columns):
             if column.kind == "rows":
                 pieces = [
-                    self._blocks[number].columns[position].read(at, count) for number, at, count in spans
+                    self.blocks[number].columns[position].read(at, count) for number, at, count in spans
                 ]
                 values = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
             else:
@@ -220,164 +243,11 @@ class _Batches(Sequence[Feed]):
         return self._dataset._feed(self._cuts[index])
 
 
-def open_dataset(
-    source: Path | str,
-    specs: Sequence[TensorSpec],
-    scratch: Path,
-    *,
-    shapes: Shapes | None = None,
-    hints: Hints | None = None,
-    name: str = "",
-) -> Dataset:
-    """Check a file, a folder or (a string) ``package.module:function`` against a model's inputs."""
-    name = name or (source if isinstance(source, str) else source.name)
-    check_shapes(specs, shapes or {})
-    optional = {spec.name for spec in hints.optional} if hints else set()
-    required = [spec.name for spec in specs if spec.name not in optional]
-    return fit_dataset(read_source(source, scratch, name, required), specs, name, shapes, hints=hints)
-
-
-def fit_dataset(
-    contents: Contents,
-    specs: Sequence[TensorSpec],
-    name: str,
-    shapes: Shapes | None = None,
-    *,
-    hints: Hints | None = None,
-) -> Dataset:
-    hints = hints or Hints(named_axes(specs))
-    blocks = [fit_group(group, specs, hints) for group in contents.groups]
+def _fitted(groups: Sequence[Group], inputs: Sequence[TensorSpec], hints: Hints, name: str) -> list[Block]:
+    blocks = [fit_group(group, inputs, hints) for group in groups]
     for block in blocks:
-        _check_run(block, block.fixed_batch or 1, name)
-    if found := contents.description:
-        values = None if found.labels is None else found.labels.tolist()
-        key = json.dumps([found.sha256, values, found.classes, found.label_content])
-        known = {
-            field: getattr(found, field)
-            for field in ("labels", "warnings", "samples", "label_kind", "categories")
-        }
-        sha256, classes = (
-            hashlib.sha256(key.encode()).hexdigest(),
-            found.classes or list(hints.class_names) or None,
-        )
-        return Dataset(blocks, shapes or {}, hints, name, sha256, classes=classes, description=found, **known)
-    labels, unused = _find_labels(contents, blocks, name)
-    left_out = [
-        *dict.fromkeys([*(key for block in blocks for key in block.left_out), *unused, *contents.left_out])
-    ]
-    listed = ", ".join(map(repr, left_out[:_MAX_NAMED])) + (", ..." if len(left_out) > _MAX_NAMED else "")
-    warning = f"left out of {name}, as neither an input that this step feeds nor its labels: {listed}"
-    warnings = ([warning] if left_out else []) + _byte_warnings(blocks, name)
-    sha256 = _checked_hash(blocks, labels)
-    return Dataset(blocks, shapes or {}, hints, name, sha256, labels=labels, warnings=warnings)
-
-
-def random_dataset(
-    specs: Sequence[TensorSpec],
-    *,
-    shapes: Shapes | None = None,
-    hints: Hints | None = None,
-    samples: int = 1,
-    seed: int = 0,
-) -> Dataset:
-    """At least ``samples`` random samples: whole batches, where the model or ``shapes`` fixes one."""
-    name = "random data"
-    hints = hints or Hints(named_axes(specs))
-    types = [numpy_type(spec) for spec in specs]  # first, since no shape would make a sequence feedable
-    resolved = resolve_shapes(specs, shapes or {}, hints.axes)
-    axes = input_axes(specs, resolved, hints, None)
-
-    def column(index: int, spec: TensorSpec, kind: Any, count: int, item: Sequence[int], axis: int) -> Column:
-        array = RandomArray(spec.name, (count, *item), types[index], (seed, index))
-        return Column(spec, array, name, kind, count, tuple(item), axis)
-
-    # One run's inputs show which of them have a batch axis.
-    run = []
-    for index, spec in enumerate(specs):
-        shape, axis = resolved[spec.name], axes[spec.name]
-        if spec.shape and axis is not None:
-            run.append(column(index, spec, "rows", shape[axis], shape[:axis] + shape[axis + 1 :], axis))
-        else:
-            run.append(column(index, spec, "shared", 1, shape, 0))
-    one = arrange(run, name, hints)
-    _check_run(one, one.count, name)
-    count = math.ceil(samples / one.count) * one.count
-    columns = []
-    for index, single in enumerate(one.columns):
-        kind = "runs" if not one.batchable else "rows" if single.kind == "rows" else "shared"
-        items = 1 if kind == "shared" else count
-        columns.append(column(index, single.spec, kind, items, single.item_shape, single.axis))
-    block = Block(columns, count, one.count if one.count > 1 else one.fixed_batch)
-    key = json.dumps(["random", 1, seed, count, resolved, [spec.dtype for spec in specs]])
-    sha256 = hashlib.sha256(key.encode()).hexdigest()
-    return Dataset([block], {}, hints, name, sha256, synthetic=True)
-
-
-def _run_bytes(block: Block, batch: int) -> int:
-    return sum(
-        math.prod(column.item_shape)
-        * (numpy_type(column.spec).itemsize or 32)
-        * (batch if column.kind == "rows" else 1)
-        for column in block.columns
-    )
-
-
-def _check_run(block: Block, batch: int, name: str) -> None:
-    if (size := _run_bytes(block, batch)) > MAX_RUN_BYTES:
-        raise InputError(
-            f"one run on {name} would take {size / 2**30:.1f} GiB of input; "
-            f"the limit is {MAX_RUN_BYTES / 2**30:g} GiB",
-            "use smaller shapes",
-        )
-
-
-def _find_labels(
-    contents: Contents, blocks: Sequence[Block], name: str
-) -> tuple[np.ndarray | None, list[str]]:
-    """The labels, and those of a folder's label files that were not used."""
-    count, text = sum(block.count for block in blocks), contents.labels_file
-    unused = [f"{key}.npy" for key in contents.labels]
-    if (key := label_key(contents.labels)) and holds_labels(key, contents.labels[key], count):
-        unused.remove(f"{key}.npy")
-        labels: np.ndarray | None = read_labels(contents.labels[key], count, name)
-    else:
-        labels = _gather_labels(blocks, [group.label for group in contents.groups])
-    if text and labels is None:
-        files = [group.label.rpartition("/")[2] for group in contents.groups]
-        if (labels := read_text_labels(text, f"{name.rstrip('/')}/{text.name}", count, files)) is None:
-            unused.append(f"{text.name} (it does not hold one label for each of the {count} samples)")
-    elif text:
-        unused.append(text.name)
-    return labels, unused
-
-
-def _gather_labels(blocks: Sequence[Block], names: Sequence[str]) -> np.ndarray | None:
-    if all(block.labels is None for block in blocks):
-        return None
-    found: list[np.ndarray] = []
-    for block, name in zip(blocks, names, strict=True):
-        if block.labels is None:
-            raise InputError(f"{name} has no labels, but other samples do", "label every sample, or none")
-        found.append(read_labels(block.labels, block.count, name))
-        if found[-1].shape[1:] != found[0].shape[1:]:
-            raise InputError(
-                f"the labels in {name} and {names[0]} differ in shape", "give them all one shape"
-            )
-    return np.concatenate(found)
-
-
-def _byte_warnings(blocks: Sequence[Block], label: str) -> list[str]:
-    names = dict.fromkeys(
-        column.spec.name
-        for block in blocks
-        for column in block.columns
-        if column.array.dtype == np.uint8 and column.spec.dtype.startswith("float")
-    )
-    return [
-        f"input {name!r} in {label} holds bytes (0 to 255), which reach the model unscaled; "
-        "apply the model's preprocessing, or save them as float32 if it takes this range"
-        for name in names
-    ]
+        block.check_run(block.fixed_batch or 1, name)
+    return blocks
 
 
 def _chunks(column: Column) -> Iterator[np.ndarray]:
@@ -396,17 +266,3 @@ def _checksums(column: Column) -> bytes:
         else:
             sums.append(repr(chunk.tolist()).encode())
     return b"".join(sums)
-
-
-def _checked_hash(blocks: Sequence[Block], labels: np.ndarray | None) -> str:
-    """Hash the values as the model gets them. Reading them all also finds any that cannot be cast."""
-    digest = hashlib.sha256()
-    for block in blocks:
-        for column in block.columns:
-            facts = column.spec.name, column.kind, column.count, column.item_shape, column.axis
-            digest.update(repr(facts).encode())
-            for chunk in _chunks(column):
-                digest.update(chunk.tobytes())
-    if labels is not None:
-        digest.update(repr((labels.shape, labels.dtype.str)).encode() + labels.tobytes())
-    return digest.hexdigest()

@@ -1,10 +1,10 @@
-"""Matching a group of arrays to a model's inputs: which array is which, and where its samples lie."""
+"""Matching a group of arrays to a model's inputs: which is which, where its samples lie, and its type."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
@@ -12,12 +12,24 @@ import numpy as np
 
 from airflow_edge_provider.data.arrays import Array, SamplesFirst
 from airflow_edge_provider.data.axes import Hints, input_axes
-from airflow_edge_provider.data.casting import cast, numpy_type
-from airflow_edge_provider.data.labels import LABEL_NAMES, holds_labels, label_key
+from airflow_edge_provider.data.labels import LABEL_NAMES, label_key
 from airflow_edge_provider.data.shapes import fits, show
-from airflow_edge_provider.data.sources import Group
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.records import TensorSpec
+
+MAX_RUN_BYTES = 2 * 2**30  # the inputs of one run
+_FEEDABLE = {"bool", "float16", "float32", "float64", "complex64", "complex128"} | {
+    f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
+}
+
+
+@dataclass(frozen=True)
+class Group:
+    """Arrays that belong together: a file, an item from a function, or preprocessed samples of one shape."""
+
+    where: str  # for messages
+    arrays: dict[str, Array]
+    ordered: bool = False  # unnamed, in the order of the model's inputs; one more is the labels
 
 
 @dataclass(frozen=True)
@@ -30,7 +42,7 @@ class Column:
 
     spec: TensorSpec
     array: Array
-    label: str
+    where: str
     kind: Literal["rows", "runs", "shared"]
     count: int
     item_shape: tuple[int, ...]
@@ -39,7 +51,7 @@ class Column:
     def read(self, start: int, count: int) -> np.ndarray:
         size = math.prod(self.item_shape)
         values = self.array.read(start * size, count * size)
-        return cast(values, self.spec, self.label).reshape(count, *self.item_shape)
+        return cast(values, self.spec, self.where).reshape(count, *self.item_shape)
 
     def run_shape(self, batch: int) -> list[int]:
         """The shape that the model gets."""
@@ -54,8 +66,7 @@ class Block:
     columns: list[Column]
     count: int
     fixed_batch: int | None = None
-    labels: Array | None = None
-    left_out: Sequence[str] = ()  # arrays that are neither an input nor the labels
+    unused: Mapping[str, Array] = field(default_factory=dict)  # the arrays that no input takes
 
     @cached_property
     def batchable(self) -> bool:
@@ -70,52 +81,53 @@ class Block:
             for column in self.columns
         )
 
+    def run_bytes(self, batch: int) -> int:
+        """The size of one run's inputs."""
+        return sum(
+            math.prod(column.item_shape)
+            * (numpy_type(column.spec).itemsize or 32)
+            * (batch if column.kind == "rows" else 1)
+            for column in self.columns
+        )
+
+    def check_run(self, batch: int, where: str) -> None:
+        if (size := self.run_bytes(batch)) > MAX_RUN_BYTES:
+            raise InputError(
+                f"one run on {where} would take {size / 2**30:.1f} GiB of input; "
+                f"the limit is {MAX_RUN_BYTES / 2**30:g} GiB",
+                "use smaller shapes",
+            )
+
+
+def required_inputs(specs: Sequence[TensorSpec], hints: Hints) -> list[TensorSpec]:
+    optional = {spec.name for spec in hints.optional}
+    return [spec for spec in specs if spec.name not in optional] or list(specs)
+
 
 def fit_group(group: Group, specs: Sequence[TensorSpec], hints: Hints) -> Block:
-    optional = {spec.name: spec for spec in hints.optional}
-    required = [spec for spec in specs if spec.name not in optional] or list(specs)
-    arrays = _by_input(group, required, hints.aliases)
+    arrays = _by_input(group, required_inputs(specs, hints), hints.aliases)
     fed = {spec.name: spec for spec in specs if spec.name in arrays}
-    fed |= {name: spec for name, spec in optional.items() if name in arrays and name not in fed}
+    fed |= {spec.name: spec for spec in hints.optional if spec.name in arrays and spec.name not in fed}
     for name in hints.stated & fed.keys():
         rank = len(arrays[name].shape)
         if fed[name].shape is None and (hints.axes[name] or 0) < rank:  # a model that states no rank
             fed[name] = fed[name].model_copy(update={"shape": [None] * rank})
-    axes = input_axes(list(fed.values()), {name: arrays[name].shape for name in fed}, hints, group.label)
-    columns = [column_of(spec, arrays[name], group.label, axes[name]) for name, spec in fed.items()]
-    block = arrange(columns, group.label, hints)
+    axes = input_axes(list(fed.values()), {name: arrays[name].shape for name in fed}, hints, group.where)
+    columns = [_column_of(spec, arrays[name], group.where, axes[name]) for name, spec in fed.items()]
+    block = arrange(columns, group.where, hints)
     if block.count == 0:
-        raise InputError(f"{group.label} holds no samples", "give at least one")
-    others = [name for name in arrays if name not in fed]
-    if (key := label_key(others)) and holds_labels(key, arrays[key], block.count):
-        others.remove(key)
-        block = replace(block, labels=arrays[key])
-    return replace(block, left_out=others)
+        raise InputError(f"{group.where} holds no samples", "give at least one")
+    return replace(block, unused={name: array for name, array in arrays.items() if name not in fed})
 
 
-def arrange(columns: list[Column], label: str, hints: Hints) -> Block:
+def arrange(columns: list[Column], where: str, hints: Hints) -> Block:
     """Decide, over all inputs, which of them are cut into samples."""
     rows = [column for column in columns if column.kind == "rows"]
     runs = [column for column in columns if column.kind == "runs"]
-    batch = None
-    if rows and all(_fixed(column) is not None for column in rows):
-        batch = _fixed(max(rows, key=lambda column: (column.count != _fixed(column), len(column.item_shape))))
-    batched = [column for column in rows if _fixed(column) == batch]
-    count = max((column.count for column in batched), default=1)
-    # A lone number such as a threshold, stored as [1], goes with every sample.
-    batched = [
-        column
-        for column in batched
-        if column.count == count or column.item_shape or _fixed(column) != column.count
-    ]
-
-    uneven = any(column.count != count for column in batched)
-    names = {_dimension(column) for column in batched}
-    stated = any(column.spec.name in hints.stated for column in batched)
-    if uneven and (batch is not None or len(names) == 1 or stated):
-        raise _uneven(batched, label)
-    if uneven or batch == 0:  # axes of different names and sizes are no batch
-        batched = []
+    batch = _fixed_batch(rows)
+    batched = _batched(rows, batch, where, hints)
+    if len({column.count for column in runs}) > 1:
+        raise _uneven(runs, where)
 
     def settled(column: Column) -> Column:
         if column.kind != "rows":
@@ -129,17 +141,41 @@ def arrange(columns: list[Column], label: str, hints: Hints) -> Block:
                     column, kind="runs", count=runs[0].count, item_shape=(size, *column.item_shape)
                 )
             if column.count != size:
-                raise _uneven([column, *runs], label)
+                raise _uneven([column, *runs], where)
         if _fixed(column) not in (None, column.count):
-            raise _wrong_shape(column.spec, tuple(column.run_shape(column.count)), label)
+            raise _wrong_shape(column.spec, tuple(column.run_shape(column.count)), where)
         return replace(column, kind="shared", count=1, item_shape=(column.count, *column.item_shape))
 
-    if len({column.count for column in runs}) > 1:
-        raise _uneven(runs, label)
     columns = [settled(column) for column in columns]
     if runs or not batched:
         return Block(columns, runs[0].count if runs else 1)
-    return Block(columns, count, batch)
+    return Block(columns, batched[0].count, batch)
+
+
+def _fixed_batch(rows: Sequence[Column]) -> int | None:
+    """Where no input has a dynamic batch: that of the input which most clearly holds samples."""
+    if not rows or any(_fixed(column) is None for column in rows):
+        return None
+    return _fixed(max(rows, key=lambda column: (column.count != _fixed(column), len(column.item_shape))))
+
+
+def _batched(rows: Sequence[Column], batch: int | None, where: str, hints: Hints) -> list[Column]:
+    """The inputs that are cut into batches. They all have the same number of samples."""
+    batched = [column for column in rows if _fixed(column) == batch]
+    count = max((column.count for column in batched), default=1)
+    # A lone number such as a threshold, stored as [1], goes with every sample.
+    batched = [
+        column
+        for column in batched
+        if column.count == count or column.item_shape or _fixed(column) != column.count
+    ]
+
+    uneven = any(column.count != count for column in batched)
+    names = {_dimension(column) for column in batched}
+    stated = any(column.spec.name in hints.stated for column in batched)
+    if uneven and (batch is not None or len(names) == 1 or stated):
+        raise _uneven(batched, where)
+    return [] if uneven or batch == 0 else batched  # axes of different names and sizes are no batch
 
 
 def _dimension(column: Column) -> int | str | None:
@@ -160,41 +196,41 @@ def _by_input(group: Group, specs: Sequence[TensorSpec], aliases: Mapping[str, s
         return {names[0]: arrays.pop("arr_0"), **arrays}
     # Several unnamed arrays in a file could be in any order, but a function's tuple has one.
     if group.ordered and len(arrays) - len(names) in (0, 1):
-        spare = next((key for key in LABEL_NAMES if key not in names), "")
-        return dict(zip([*names, spare], arrays.values(), strict=False))
+        extra = next((key for key in LABEL_NAMES if key not in names), "")
+        return dict(zip([*names, extra], arrays.values(), strict=False))
     for name in names:
         if name not in arrays:
             raise InputError(
-                f"input {name!r} is missing from {group.label} (found: {', '.join(group.arrays)}); "
+                f"input {name!r} is missing from {group.where} (found: {', '.join(group.arrays)}); "
                 f"the model takes {', '.join(names)}",
                 f"key each array by its input's name: numpy.savez(path, **{{{name!r}: array}})",
             )
     return arrays
 
 
-def column_of(spec: TensorSpec, array: Array, label: str, axis: int | None) -> Column:
+def _column_of(spec: TensorSpec, array: Array, where: str, axis: int | None) -> Column:
     numpy_type(spec)
     shape, wanted = array.shape, spec.shape
     if wanted is None:
-        return Column(spec, array, label, "shared", 1, shape)
+        return Column(spec, array, where, "shared", 1, shape)
     if axis is None or not wanted:
         if fits(shape, wanted) or (shape == (1,) and not wanted):
-            return Column(spec, array, label, "shared", 1, shape[: len(wanted)])
+            return Column(spec, array, where, "shared", 1, shape[: len(wanted)])
     else:
         sample = [*wanted[:axis], *wanted[axis + 1 :]]
         if len(shape) == len(wanted) and fits(item := shape[:axis] + shape[axis + 1 :], sample):
             return Column(
-                spec, SamplesFirst(array, axis) if axis else array, label, "rows", shape[axis], item, axis
+                spec, SamplesFirst(array, axis) if axis else array, where, "rows", shape[axis], item, axis
             )
         if fits(shape, sample):
-            return Column(spec, array, label, "rows", 1, shape, axis)
+            return Column(spec, array, where, "rows", 1, shape, axis)
     if shape and fits(shape[1:], wanted):
-        return Column(spec, array, label, "runs", shape[0], shape[1:])
-    raise _wrong_shape(spec, shape, label)
+        return Column(spec, array, where, "runs", shape[0], shape[1:])
+    raise _wrong_shape(spec, shape, where)
 
 
-def _wrong_shape(spec: TensorSpec, shape: tuple[int, ...], label: str) -> InputError:
-    cause = f"input {spec.name!r} in {label} is {show(shape)}; the model takes {show(spec.shape)}"
+def _wrong_shape(spec: TensorSpec, shape: tuple[int, ...], where: str) -> InputError:
+    cause = f"input {spec.name!r} in {where} is {show(shape)}; the model takes {show(spec.shape)}"
     if spec.shape and len(spec.shape) == 4 and len(shape) in (3, 4):
         for order, given, wanted in (((2, 0, 1), "NHWC", "NCHW"), ((1, 2, 0), "NCHW", "NHWC")):
             moved = [shape[-3:][axis] for axis in order]
@@ -208,9 +244,51 @@ def _wrong_shape(spec: TensorSpec, shape: tuple[int, ...], label: str) -> InputE
     )
 
 
-def _uneven(columns: Sequence[Column], label: str) -> InputError:
+def _uneven(columns: Sequence[Column], where: str) -> InputError:
     counts = ", ".join(f"{column.spec.name!r} has {column.count}" for column in columns)
     return InputError(
-        f"the inputs in {label} have different numbers of samples: {counts}",
+        f"the inputs in {where} have different numbers of samples: {counts}",
         "give every input the same samples; if they are not on the first axis, give batch_axes",
     )
+
+
+def numpy_type(spec: TensorSpec) -> np.dtype:
+    if spec.dtype == "string":
+        return np.dtype(str)
+    if spec.dtype not in _FEEDABLE:
+        raise InputError(
+            f"input {spec.name!r} has the type {spec.dtype}, which cannot be fed from arrays",
+            "export the model with plain tensors as inputs, such as float32 or int64",
+        )
+    return np.dtype(spec.dtype)
+
+
+def cast(values: np.ndarray, spec: TensorSpec, where: str) -> np.ndarray:
+    """Floats may be rounded to a narrower float. Any other change of a value is refused."""
+    target = numpy_type(spec)
+    if values.dtype == target:
+        return values
+
+    def refusal(why: str) -> InputError:
+        return InputError(
+            f"input {spec.name!r} in {where} is {values.dtype.name}; the model takes {spec.dtype}{why}",
+            f"convert it to {spec.dtype} in the way that the model expects, and save it again",
+        )
+
+    source = values.dtype.kind
+    if (source in "SU") != (target.kind == "U") or (source == "c" and target.kind != "c"):
+        raise refusal("")
+    if source in "SU":
+        try:
+            return np.char.decode(values, "utf-8") if source == "S" else values.astype(str)
+        except UnicodeDecodeError as error:
+            raise refusal(", and these bytes are not UTF-8") from error
+    with np.errstate(over="ignore", invalid="ignore"):
+        result = values.astype(target)
+        if source in "fc" and target.kind in "fc":
+            changed = np.isfinite(values) != np.isfinite(result)
+        else:
+            changed = (result.real.astype(values.dtype) != values) | ((result.real < 0) != (values < 0))
+    if changed.any():
+        raise refusal(f", which cannot hold the value {values[changed].flat[0]}")
+    return result

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
@@ -33,6 +33,9 @@ class Geometry:
         return moved.clip(0, [self.width, self.height] * 2)
 
 
+Prepared = tuple[dict[str, np.ndarray], Geometry | None]  # one sample by input name, without a batch axis
+
+
 @dataclass(frozen=True, slots=True)
 class Boxes:
     """The labelled objects of one image, in the original's pixels."""
@@ -57,19 +60,3 @@ class Sample:
     boxes: Boxes | None = None
     image: Callable[[], Image | None] = _nothing
     mask: Callable[[], np.ndarray | None] = _nothing
-
-
-@dataclass(frozen=True)
-class Description:
-    """What images or text bring besides their arrays."""
-
-    sha256: str  # of the arrays
-    samples: list[Sample]
-    labels: np.ndarray | None
-    classes: list[str] | None
-    warnings: list[str]
-    content: Sequence[object]  # what tells the files or sentences apart, to hash
-    label_kind: LabelKind | None = None  # for boxes and masks
-    categories: dict[int, str] = field(default_factory=dict)
-    label_content: Sequence[object] = ()  # to hash
-    recipe: dict[str, Any] | None = None  # for images: what a preprocessor's configuration said

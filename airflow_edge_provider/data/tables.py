@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from airflow_edge_provider.data.text_files import Warn, read_text
+from airflow_edge_provider.data.files import Warn, read_text
 from airflow_edge_provider.errors import InputError, as_utf8
 
 log = logging.getLogger(__name__)
@@ -25,23 +25,19 @@ _MAX_TITLE_LINES = 20
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 
 
-class Row(NamedTuple):
+class Sentence(NamedTuple):
     line: int
     text: str
     label: str | None  # None where the file has no such column
 
 
-def read_texts(path: Path, name: str, text_column: str | None = None) -> list[str]:
-    return [row.text for row in read_rows(path, name, text_column) if row.text]
-
-
-def read_rows(
+def read_sentences(
     path: Path,
     name: str,
     text_column: str | None = None,
     label_column: str | None = None,
     warn: Warn = log.warning,
-) -> list[Row]:
+) -> list[Sentence]:
     """All rows but the blank ones. A ``.txt`` file without a named column has one sentence on each line."""
     lines, suffix = read_text(path, name, warn).split("\n"), path.suffix.lower()
     texts = [text_column] if text_column else _TEXT_COLUMNS
@@ -49,7 +45,7 @@ def read_rows(
     if suffix in _JSON_LINES:
         rows = list(_json_rows(lines, name, texts, labels))
     elif suffix == ".txt" and not text_column and len(_header(lines[:1], texts)[2]) < 2:
-        rows = [Row(number, line.strip(), None) for number, line in enumerate(lines, 1) if line.strip()]
+        rows = [Sentence(number, line.strip(), None) for number, line in enumerate(lines, 1) if line.strip()]
     else:
         rows = list(_table_rows(lines, name, texts, labels))
     if not any(row.text for row in rows):
@@ -75,7 +71,9 @@ def _no_column(where: str, wanted: Sequence[str], found: str) -> InputError:
     )
 
 
-def _json_rows(lines: list[str], name: str, texts: Sequence[str], labels: Sequence[str]) -> Iterator[Row]:
+def _json_rows(
+    lines: list[str], name: str, texts: Sequence[str], labels: Sequence[str]
+) -> Iterator[Sentence]:
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
@@ -98,7 +96,7 @@ def _json_rows(lines: list[str], name: str, texts: Sequence[str], labels: Sequen
                 f"{keys[text]!r} on line {number} of {name} is not a string",
                 "write each sentence as one string",
             )
-        yield Row(number, cells[text], None if label is None else cells[label])
+        yield Sentence(number, cells[text], None if label is None else cells[label])
 
 
 def _header(lines: list[str], texts: Sequence[str]) -> tuple[int, str, list[str]]:
@@ -113,7 +111,9 @@ def _header(lines: list[str], texts: Sequence[str]) -> tuple[int, str, list[str]
     return 0, "", []
 
 
-def _table_rows(lines: list[str], name: str, texts: Sequence[str], labels: Sequence[str]) -> Iterator[Row]:
+def _table_rows(
+    lines: list[str], name: str, texts: Sequence[str], labels: Sequence[str]
+) -> Iterator[Sentence]:
     start, delimiter, header = _header(lines, texts)
     text, label = _column(header, texts), _column(header, labels)
     if text is None:
@@ -131,7 +131,7 @@ def _table_rows(lines: list[str], name: str, texts: Sequence[str], labels: Seque
                 f"put double quotes around a sentence that holds {delimiter!r}",
             )
         if any(cells) and cells != header:  # files that were joined repeat their header
-            yield Row(number, cells[text], None if label is None else cells[label])
+            yield Sentence(number, cells[text], None if label is None else cells[label])
 
 
 def _records(

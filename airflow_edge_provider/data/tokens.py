@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from airflow_edge_provider.data.casting import cast
-from airflow_edge_provider.data.prepared import Prepared
+from airflow_edge_provider.data.layout import cast
+from airflow_edge_provider.data.samples import Prepared
 from airflow_edge_provider.data.shapes import show
 from airflow_edge_provider.errors import InputError, require
 from airflow_edge_provider.records import Shapes, TensorSpec

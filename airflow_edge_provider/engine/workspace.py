@@ -23,6 +23,7 @@ from airflow_edge_provider.errors import EdgebenchError, check_utf8
 from airflow_edge_provider.records import Blob, FilePart, Record, Value, new_id
 from airflow_edge_provider.runtimes.catalog import marks
 from airflow_edge_provider.store import Store
+from airflow_edge_provider.store.backend import open_filesystem
 from airflow_edge_provider.store.registry import download_registered, is_registered
 from airflow_edge_provider.store.sources import download
 from airflow_edge_provider.urls import redact
@@ -92,6 +93,40 @@ class Workspace:
                 self.add_tags({source: version} if version else {})
             return self._registered[source]
         return download(self.store.with_login(source), self.folder(), self.store.options_for(source))
+
+    def filesystem(self, url: str) -> tuple[Any, str] | None:
+        """An object store's fsspec filesystem, and the URL's path there. ``None`` if it cannot be listed."""
+        if url.startswith("http") or is_registered(url):
+            return None
+        return open_filesystem(self.store.with_login(url), self.store.options_for(url))
+
+    @property
+    def run(self) -> tuple[str | None, str | None]:
+        """The ids of the DAG and of its run."""
+        return self.labels.dag_id, self.labels.run_id
+
+    def shared_file(self, key: Sequence[object], make: Callable[[], Blob]) -> Blob:
+        """What ``make`` gave for this key in any task. The key must be JSON, and cover all that shapes it."""
+        from airflow_edge_provider.engine.locks import worker_lock
+
+        name = cache_key(*key)
+
+        def recall() -> Blob | None:
+            blob = Blob.model_validate(saved) if (saved := self.store.recall(name)) else None
+            return blob if blob and self.has(blob) else None
+
+        def share() -> Blob:
+            if blob := recall():
+                return blob
+            with worker_lock():  # cells start together, and only the first should do the work
+                blob = recall() or make()
+                paths = [self.part_path([blob], f"{blob.sha256}/{part.name}") for part in blob.parts]
+                self.store.files.put(blob, paths)
+                self.store.remember(name, blob.to_dict())
+                return blob
+
+        # A command writes to the store only once its input is known to be good.
+        return self.once(name, share if self.labels.run_id else make)
 
     def once(self, key: str, make: Callable[[], T]) -> T:
         """What ``make`` gave the first time that this step asked for this key."""

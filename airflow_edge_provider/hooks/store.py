@@ -11,7 +11,7 @@ from airflow.sdk import conf, io
 from airflow_edge_provider.errors import InputError, require
 from airflow_edge_provider.hooks.connections import get_connection
 from airflow_edge_provider.store import DEFAULT_PROJECT, Store, default_location
-from airflow_edge_provider.store.backend import is_url
+from airflow_edge_provider.urls import is_url
 
 # Credentials can also change outside the connection, as in the file of an AWS profile that it names.
 _REUSE_S = 300

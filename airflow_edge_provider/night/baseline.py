@@ -91,7 +91,7 @@ def _last_run_by_older_release(work: Workspace, cell: CellKey, pinned: Artifact)
 
 def interface_of(step: InvokeStep, data: Dataset | None) -> Interface:
     """With what the options only point to: a preprocessor's configuration, and the names of the classes."""
-    recipe = data.description.recipe if data is not None and data.description else None
+    recipe = data.recipe if data is not None else None
     classes = None
     if data is not None:
         classes = data.classes or [name for _, name in sorted(data.categories.items())] or None

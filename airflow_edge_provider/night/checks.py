@@ -193,7 +193,7 @@ class Checks:
             # The first is the one that was pinned, and the newest follows it.
             earlier=self._earlier[:2][-1] if self._earlier else None,
             earlier_loss=self._baseline.loss,
-            arrays=self._data is not None and self._data.description is None,
+            arrays=self._data is not None and self._data.samples is None,
             remedy=remedy,
         )
         if failure:

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from airflow_edge_provider.data.functions import is_function
-from airflow_edge_provider.store.backend import is_url, local_path
+from airflow_edge_provider.urls import is_url, local_path
 
 _GIT_TIMEOUT_S = 10
 

@@ -14,6 +14,7 @@ from airflow_edge_provider.agent.drivers.onnxruntime import optimize
 from airflow_edge_provider.agent.drivers.onnxruntime.driver import SessionArgs, run_batches
 from airflow_edge_provider.agent.drivers.onnxruntime.optimize import MODEL_FILE, OptimizeArgs
 from airflow_edge_provider.data.axes import hints_for
+from airflow_edge_provider.data.load import add_batches, describe_data, load_dataset
 from airflow_edge_provider.engine.locks import worker_lock
 from airflow_edge_provider.engine.step import Data, DeviceView, ModelRef, Plan, SavedNotes, Step
 from airflow_edge_provider.engine.workspace import Workspace, cache_key
@@ -36,7 +37,6 @@ from airflow_edge_provider.steps import artifacts
 from airflow_edge_provider.steps.build_options import record_build
 from airflow_edge_provider.steps.check_options import CheckOptions, Tolerance, remedy_in_source
 from airflow_edge_provider.steps.custom_ops import take_libraries
-from airflow_edge_provider.steps.datasets import add_batches, describe_data, load_dataset
 
 if TYPE_CHECKING:
     from airflow_edge_provider.agent.batches import Feed
@@ -77,7 +77,7 @@ class OptimizeStep(CheckOptions, Step):
 
         import onnxruntime
 
-        from airflow_edge_provider.data.dataset import random_dataset
+        from airflow_edge_provider.data.synthetic import random_dataset
 
         source = artifacts.resolve(work, self.model, ["onnx"])
         if "tied_to" in source.details:

@@ -15,7 +15,7 @@ from typing import IO, Any, NamedTuple
 from airflow_edge_provider.agent.blobs import file_hash
 from airflow_edge_provider.errors import EdgebenchError, InputError, StoreError, install_command
 from airflow_edge_provider.scratch import scratch_folder
-from airflow_edge_provider.urls import without_secrets
+from airflow_edge_provider.urls import is_url, local_path, without_secrets
 
 _CHUNK_BYTES = 1 << 20
 
@@ -24,14 +24,6 @@ class Entry(NamedTuple):
     key: str
     size_bytes: int
     modified: float
-
-
-def is_url(location: str) -> bool:
-    return "://" in location and not location.startswith("file://")
-
-
-def local_path(location: str) -> Path:
-    return Path(location.removeprefix("file://")).expanduser().absolute()
 
 
 def open_filesystem(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:

@@ -7,9 +7,9 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from airflow_edge_provider.errors import InputError, StoreError
-from airflow_edge_provider.store.backend import is_url, local_path, open_filesystem
+from airflow_edge_provider.store.backend import open_filesystem
 from airflow_edge_provider.store.registry import download_registered, is_registered
-from airflow_edge_provider.urls import without_secrets
+from airflow_edge_provider.urls import is_url, local_path, without_secrets
 
 
 def download(source: str, folder: Path, options: Mapping[str, Any]) -> Path:

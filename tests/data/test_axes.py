@@ -6,11 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from airflow_edge_provider.data.axes import hints_for
-from airflow_edge_provider.data.dataset import open_dataset, random_dataset
 from airflow_edge_provider.data.outputs import join_outputs
+from airflow_edge_provider.data.synthetic import random_dataset
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.records import TensorSpec
 from airflow_edge_provider.runtimes.base import ModelFacts
+from tests.support.data import loaded
 
 
 def model(inputs, outputs=None):
@@ -32,7 +33,7 @@ def opened(tmp_path_factory):
     def open_npz(facts, sizes, stated=None, shapes=None):
         np.savez(folder / "data.npz", **{name: counting(shape) for name, shape in sizes.items()})
         hints = hints_for(facts, stated)
-        return open_dataset(folder / "data.npz", facts.input_specs, folder, shapes=shapes, hints=hints)
+        return loaded(folder / "data.npz", facts.input_specs, folder, shapes=shapes, hints=hints)
 
     return open_npz
 

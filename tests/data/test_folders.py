@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from airflow_edge_provider.data.dataset import open_dataset
 from airflow_edge_provider.data.functions import load_function
-from airflow_edge_provider.data.labels import read_text_labels
+from airflow_edge_provider.data.labels import from_text_file
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.records import TensorSpec
+from tests.support.data import loaded
 
 ROWS = np.arange(9, dtype=np.float32).reshape(3, 3)
 FRAMES = {"frame1": ROWS[0], "frame2": ROWS[1], "frame10": ROWS[2]}
@@ -17,7 +17,7 @@ FRAMES = {"frame1": ROWS[0], "frame2": ROWS[1], "frame10": ROWS[2]}
 
 def opened(path, inputs="x"):
     specs = [TensorSpec(name=name, dtype="float32", shape=["N", 3]) for name in inputs]
-    return open_dataset(path, specs, path.parent)
+    return loaded(path, specs, path.parent)
 
 
 def saved(folder, **arrays):
@@ -85,7 +85,7 @@ def test_any_text_gives_one_label_for_each_sample_or_a_cause(tmp_path_factory, t
     path = tmp_path_factory.getbasetemp() / "labels.txt"
     path.write_text(text)
     try:
-        labels = read_text_labels(path, "labels.txt", 2, [])
+        labels = from_text_file(path, "labels.txt", 2, [])
     except InputError as error:
         assert "labels.txt" in error.cause
     else:

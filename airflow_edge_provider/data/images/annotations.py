@@ -14,9 +14,9 @@ import numpy as np
 from PIL import ImageOps
 from pydantic import BaseModel, FiniteFloat, ValidationError
 
+from airflow_edge_provider.data.files import read_text
 from airflow_edge_provider.data.images.folder import Folder, is_image, open_image
 from airflow_edge_provider.data.samples import Boxes, Geometry, LabelKind, Sample
-from airflow_edge_provider.data.text_files import read_text
 from airflow_edge_provider.errors import InputError
 
 _YOLO_LINE = (

@@ -10,12 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from airflow_edge_provider.errors import InputError, as_utf8
+from airflow_edge_provider.errors import InputError, StoreError, as_utf8
+from airflow_edge_provider.urls import without_secrets
 
 IMAGE_SUFFIXES = (
     ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff",
@@ -32,6 +33,8 @@ _SYSTEM_FILES = {
     "lost+found",
 }
 _READ_AT_ONCE = 8
+# What the stores' listings call the facts that change with a file.
+_VERSION_KEYS = {"size", "etag", "md5hash", "generation", "lastmodified", "last_modified", "mtime", "created"}
 
 
 @dataclass(frozen=True)
@@ -109,3 +112,33 @@ def local_folder(root: Path, name: str, version: Callable[[Path], str]) -> Folde
         subfolders = in_order([path.name for path in root.iterdir() if path.is_dir()])
     read = reading()(lambda file: (root / file).read_bytes())
     return Folder(name, files, subfolders, read, reading()(lambda file: version(root / file)))
+
+
+def remote_folder(url: str, filesystem: Any, root: str) -> Folder | None:
+    """``root`` in an fsspec filesystem, listed without downloading it. ``None`` where it is no folder."""
+    name, root = without_secrets(url).rstrip("/"), root.rstrip("/")
+
+    @contextmanager
+    def reading() -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # noqa: BLE001 - each store has its own, and they may quote a signed URL
+            reason = str(error) if "?" not in url else type(error).__name__
+            raise StoreError(
+                f"cannot download {name}: {reason}", "check the URL and the credentials"
+            ) from None
+
+    with reading():
+        if not filesystem.isdir(root):
+            return None
+        versions = {
+            path.removeprefix(root).lstrip("/"): repr(
+                sorted((key, str(value)) for key, value in facts.items() if key.lower() in _VERSION_KEYS)
+            )
+            for path, facts in filesystem.find(root, detail=True).items()
+            if not path.endswith("/")  # consoles store a folder as an empty object
+        }
+    files = in_order(list(versions))
+    subfolders = sorted({file.partition("/")[0] for file in files if "/" in file})
+    read = reading()(lambda file: filesystem.cat_file(f"{root}/{file}"))
+    return Folder(name, files, subfolders, read, versions.__getitem__)

@@ -9,10 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from airflow_edge_provider.data.casting import cast
 from airflow_edge_provider.data.images.recipe import Recipe
-from airflow_edge_provider.data.prepared import Prepared
-from airflow_edge_provider.data.samples import Geometry
+from airflow_edge_provider.data.layout import cast
+from airflow_edge_provider.data.samples import Geometry, Prepared
 from airflow_edge_provider.data.shapes import Dimension, show
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.records import Shapes, TensorSpec

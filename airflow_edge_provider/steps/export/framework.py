@@ -15,6 +15,7 @@ import onnxruntime
 from airflow_edge_provider.agent.batches import Feed
 from airflow_edge_provider.analysis.equivalence import default_tolerance, describe_equivalence
 from airflow_edge_provider.data.axes import hints_for
+from airflow_edge_provider.data.load import describe_data
 from airflow_edge_provider.data.shapes import is_batch, show
 from airflow_edge_provider.engine.locks import worker_lock
 from airflow_edge_provider.engine.workspace import Workspace, cache_key
@@ -24,7 +25,6 @@ from airflow_edge_provider.onnx_graph.opsets import check_opset, with_opset
 from airflow_edge_provider.records import Artifact, Details, ModelFacts, TensorSpec
 from airflow_edge_provider.steps import artifacts
 from airflow_edge_provider.steps.custom_ops import take_libraries
-from airflow_edge_provider.steps.datasets import describe_data
 from airflow_edge_provider.steps.export.check import (
     Case,
     Checked,

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from airflow_edge_provider.data.images.huggingface import recipe_of
+from airflow_edge_provider.data.hub import model_config
+from airflow_edge_provider.data.images.recipe import recipe_of
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.records import Shapes
-from airflow_edge_provider.steps.data.hub import model_config
 
 
 def image_size(work: Workspace, model: str, shapes: Shapes) -> tuple[int, ...] | None:

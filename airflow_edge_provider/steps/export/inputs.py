@@ -5,23 +5,24 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from airflow_edge_provider.agent.batches import Feed
 from airflow_edge_provider.data.axes import Hints, named_axes
-from airflow_edge_provider.data.casting import cast
-from airflow_edge_provider.data.dataset import Dataset, fit_dataset, random_dataset
+from airflow_edge_provider.data.dataset import Dataset
+from airflow_edge_provider.data.files import locate
+from airflow_edge_provider.data.labels import LABELS
+from airflow_edge_provider.data.layout import Group, cast
+from airflow_edge_provider.data.readers import Request, kind_of, read
 from airflow_edge_provider.data.shapes import Dimension, check_shapes, show
-from airflow_edge_provider.data.sources import LABELS, Contents
+from airflow_edge_provider.data.synthetic import random_dataset
 from airflow_edge_provider.data.tokens import TOKEN_INPUTS
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import InputError, nearest
 from airflow_edge_provider.records import TensorSpec
-from airflow_edge_provider.steps.data.loading import kind_of, read_contents
-from airflow_edge_provider.steps.data.request import Request
-from airflow_edge_provider.steps.datasets import locate
 from airflow_edge_provider.steps.export.check import MAX_CHECK_RUNS, resize
 from airflow_edge_provider.steps.export.options import ExportOptions
 
@@ -58,24 +59,8 @@ def choose_examples(work: Workspace, step: ExportOptions, signature: Signature) 
     if not step.inputs:
         feed = _made_up(step, signature)
         return Examples([feed], _layouts(step, signature, feed, signature.specs))
-    known = signature.specs or _example_specs(signature)
-    request = Request(
-        work,
-        step.inputs,
-        known,
-        step.shapes,
-        replace(_hints(step, known), tokenizer=signature.tokenizer),
-        step,
-        "inputs",
-    )
-    name, kind = request.name, kind_of(request)
-    names = signature.names or step.input_names or list(step.shapes)
-    if kind != "arrays" and not known:
-        request = replace(request, inputs=_usual_specs(kind, names, step, signature))
-    elif not names and isinstance(place := locate(work, step.inputs), Path):
-        names = [key for key in signature.parameters if key != LABELS and (place / f"{key}.npy").is_file()]
-    contents = read_contents(request, names)
-    specs = signature.specs or _guess_specs(contents, step, signature)
+    data = read(_request(work, step, step.inputs, signature))
+    specs = data.inputs
     check_shapes(specs, step.shapes)
     hints = _hints(step, specs)
     # A model may depend on its example's batch size.
@@ -85,15 +70,31 @@ def choose_examples(work: Workspace, step: ExportOptions, signature: Signature) 
         if signature.specs is None and signature.example and spec.name in signature.example and spec.shape
         if None not in (shape := _at_batch_of(signature.example[spec.name], spec, hints))
     }
-    feed = fit_dataset(contents, specs, name, step.shapes or stated, hints=hints).example()  # type: ignore[arg-type]
+    feed = data.refitted(specs, step.shapes or stated).example()  # type: ignore[arg-type]
     layouts = _layouts(step, signature, feed, specs)
     # At the example's batch size, so that the samples also fit an export with a fixed batch.
     pinned = [
         spec.model_copy(update={"shape": _at_batch_of(feed[spec.name], spec, hints)}) for spec in layouts[0]
     ]
-    data = fit_dataset(contents, pinned, name, hints=hints)
-    data.preprocess = step.preprocess if contents.description else None
+    data = data.refitted(pinned, {})
     return Examples([feed, *data.batches()[1:MAX_CHECK_RUNS]], layouts, data)
+
+
+def _request(work: Workspace, step: ExportOptions, source: str, signature: Signature) -> Request:
+    known = signature.specs or _example_specs(signature)
+    hints = replace(_hints(step, known), tokenizer=signature.tokenizer)
+    request = Request(work, source, known, step.shapes, hints, step, "inputs")
+    if signature.specs:
+        return request
+    request = replace(request, guess_inputs=partial(_guess_specs, step, signature))
+    if known:
+        return request
+    kind, names = kind_of(request), step.input_names or list(step.shapes)
+    if kind != "arrays":
+        return replace(request, inputs=_usual_specs(kind, names, step, signature))
+    if not names and isinstance(place := locate(work, source), Path):
+        names = [key for key in signature.parameters if key != LABELS and (place / f"{key}.npy").is_file()]
+    return replace(request, inputs=[_spec(name, np.dtype("float32"), None) for name in names])
 
 
 def _example_specs(signature: Signature) -> list[TensorSpec]:
@@ -158,9 +159,9 @@ def _made_up(step: ExportOptions, signature: Signature) -> Feed:
     return random_dataset(specs, shapes=step.shapes).example()
 
 
-def _guess_specs(contents: Contents, step: ExportOptions, signature: Signature) -> list[TensorSpec]:
+def _guess_specs(step: ExportOptions, signature: Signature, groups: Sequence[Group]) -> list[TensorSpec]:
     """The inputs that this data implies, for a model that declares none."""
-    first = contents.groups[0]
+    first = groups[0]
     keys = [key for key in first.arrays if key != LABELS]
     known = signature.names or step.input_names
     if first.ordered or keys == ["arr_0"]:
@@ -171,7 +172,7 @@ def _guess_specs(contents: Contents, step: ExportOptions, signature: Signature) 
     else:
         keyed = {name: name for name in keys}
     if not keyed:
-        raise InputError(f"{first.label} holds no inputs", "key each array by its input's name")
+        raise InputError(f"{first.where} holds no inputs", "key each array by its input's name")
 
     specs, counts = [], []
     for place, (name, key) in enumerate(keyed.items()):
@@ -179,7 +180,7 @@ def _guess_specs(contents: Contents, step: ExportOptions, signature: Signature) 
         if example is None and signature.example and len(signature.example) == len(keyed):
             example = list(signature.example.values())[place]
         hint = step.shapes.get(name, None if example is None else example.shape)
-        shapes = [group.arrays[key].shape for group in contents.groups if key in group.arrays]
+        shapes = [group.arrays[key].shape for group in groups if key in group.arrays]
         if hint is not None:  # the rank is known, so a missing or an extra first axis shows
             shapes = [((1,) * len(hint) + dims)[len(dims) :] for dims in shapes]
         shape: list[Dimension] = [

@@ -11,8 +11,10 @@ import onnxruntime
 
 from airflow_edge_provider.analysis.equivalence import default_tolerance, describe_equivalence
 from airflow_edge_provider.data.axes import hints_for
-from airflow_edge_provider.data.dataset import Dataset, random_dataset
+from airflow_edge_provider.data.dataset import Dataset
+from airflow_edge_provider.data.load import describe_data, load_dataset
 from airflow_edge_provider.data.shapes import check_shapes
+from airflow_edge_provider.data.synthetic import random_dataset
 from airflow_edge_provider.engine.locks import worker_lock
 from airflow_edge_provider.engine.workspace import Workspace, cache_key
 from airflow_edge_provider.errors import EdgebenchError, InputError
@@ -23,7 +25,6 @@ from airflow_edge_provider.runtimes.base import load_runtime
 from airflow_edge_provider.runtimes.onnxruntime.session import run_batches
 from airflow_edge_provider.steps import artifacts
 from airflow_edge_provider.steps.custom_ops import take_libraries
-from airflow_edge_provider.steps.datasets import describe_data, load_dataset
 from airflow_edge_provider.steps.export.check import MAX_CHECK_RUNS, Case, Checked, check_model, resized_cases
 from airflow_edge_provider.steps.export.options import ExportOptions
 from airflow_edge_provider.steps.export.source import ModelSource

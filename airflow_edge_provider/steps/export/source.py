@@ -14,10 +14,9 @@ from airflow_edge_provider.engine.model_names import model_name
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.records import ID_PATTERN
-from airflow_edge_provider.steps.datasets import data_name
 from airflow_edge_provider.steps.export.options import ExportOptions
-from airflow_edge_provider.store.backend import is_url
 from airflow_edge_provider.store.registry import is_registered
+from airflow_edge_provider.urls import is_url, without_secrets
 
 MAX_SOURCE_BYTES = 32 * 2**30  # on disk, and unpacked
 
@@ -64,7 +63,7 @@ def identify(work: Workspace, step: ExportOptions) -> ModelSource:
         return ModelSource("factory", name or _code_name(own, "model"), "model_factory")
     if isinstance(model, dict) or model == "latest" or ID_PATTERN.fullmatch(model):
         return ModelSource("onnx", name or "", "the model", stored=True)
-    label = data_name(model)
+    label = without_secrets(model)
     suffix = (work.localize(model) if is_registered(model) else PurePosixPath(label)).suffix.lower()
     if suffix not in (".onnx", *_KINDS, *_PICKLES) and is_function(model):
         module, function = model.split(":")

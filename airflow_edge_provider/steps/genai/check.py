@@ -11,6 +11,7 @@ from airflow_edge_provider.agent.drivers.genai.model import ModelArgs
 from airflow_edge_provider.agent.drivers.genai.scoring import Scores
 from airflow_edge_provider.agent.task import Worker
 from airflow_edge_provider.analysis.damage import Damage, as_files
+from airflow_edge_provider.data.load import MAX_CHARACTERS, Texts, take_texts
 from airflow_edge_provider.engine.locks import worker_lock
 from airflow_edge_provider.engine.step import DeviceView, Plan
 from airflow_edge_provider.engine.workspace import Workspace, cache_key
@@ -19,10 +20,9 @@ from airflow_edge_provider.jobs import Item, JobResult
 from airflow_edge_provider.records import Accuracy, Artifact, Blob, Invocation, is_quantized
 from airflow_edge_provider.runtimes.genai.gate import UNCHANGED, answers, judge, limits_for
 from airflow_edge_provider.steps.artifacts import resolve
-from airflow_edge_provider.steps.datasets import data_name
 from airflow_edge_provider.steps.measure.invoke import InvokeNotes
 from airflow_edge_provider.steps.measure.subjects import Subject
-from airflow_edge_provider.steps.texts import MAX_CHARACTERS, Texts, take_texts
+from airflow_edge_provider.urls import without_secrets
 
 if TYPE_CHECKING:
     from airflow_edge_provider.steps.measure.invoke import InvokeStep
@@ -38,7 +38,8 @@ def validation_texts(work: Workspace, source: str | None, text_column: str | Non
     texts = take_texts(work, source, text_column)
     if source and texts.characters < _MIN_CHARACTERS:
         raise InputError(
-            f"{data_name(source)} has {texts.characters} characters of text, too few to judge a model by",
+            f"{without_secrets(source)} has {texts.characters} characters of text, "
+            "too few to judge a model by",
             f"give at least {_MIN_CHARACTERS:,}",
         )
     return texts

@@ -7,13 +7,13 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from airflow_edge_provider.data.hub import hub_errors
 from airflow_edge_provider.data.options import is_hub_id
 from airflow_edge_provider.engine.workspace import Workspace, cache_key
 from airflow_edge_provider.errors import InputError, require
 from airflow_edge_provider.runtimes.catalog import GENAI
 from airflow_edge_provider.runtimes.genai.folder import own_files
 from airflow_edge_provider.steps.artifacts import folder_name
-from airflow_edge_provider.steps.data.hub import hub_errors
 from airflow_edge_provider.steps.genai.options import GenaiOptions
 
 log = logging.getLogger(__name__)

@@ -21,7 +21,7 @@ from airflow_edge_provider.steps.genai.source import FolderSource, HubSource, id
 from airflow_edge_provider.steps.measure.subjects import UNVERIFIED
 
 if TYPE_CHECKING:
-    from airflow_edge_provider.steps.texts import Texts
+    from airflow_edge_provider.data.load import Texts
 
 
 class GenaiStep(GenaiOptions, Step):

@@ -76,7 +76,7 @@ class Reference:
 
     def _feeds(self) -> Iterator[Feed]:
         """The same values in the reference's own types, such as float32 for float16."""
-        from airflow_edge_provider.data.casting import cast
+        from airflow_edge_provider.data.layout import cast
 
         specs = [*self._model.input_specs, *hints_for(self._model, override_defaults=True).optional]
         for feed in self._data.batches(self._size):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from airflow_edge_provider.agent import protocol
 from airflow_edge_provider.data.axes import hints_for
+from airflow_edge_provider.data.load import load_dataset
 from airflow_edge_provider.data.options import Use
 from airflow_edge_provider.engine.step import DeviceView
 from airflow_edge_provider.engine.workspace import Workspace
@@ -18,7 +19,6 @@ from airflow_edge_provider.records import Artifact, Blob, DeviceInfo, Shapes, Va
 from airflow_edge_provider.runtimes import catalog
 from airflow_edge_provider.runtimes.base import RunOptions, Runtime, Setup, runtime_of
 from airflow_edge_provider.steps.custom_ops import take_libraries
-from airflow_edge_provider.steps.datasets import load_dataset
 from airflow_edge_provider.steps.measure.pinning import set_up_pinned
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ def input_data(
     aliases: Mapping[str, str] | None = None,
 ) -> Dataset:
     """The user's data, or else seeded random data. ``aliases`` are the data's own names for inputs."""
-    from airflow_edge_provider.data.dataset import random_dataset
+    from airflow_edge_provider.data.synthetic import random_dataset
 
     if not artifact.input_specs:
         raise InputError(

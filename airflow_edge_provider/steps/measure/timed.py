@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 
 from airflow_edge_provider.agent.protocol import MeasureArgs
 from airflow_edge_provider.analysis import latency
+from airflow_edge_provider.data.load import take_texts
 from airflow_edge_provider.engine.step import DeviceView
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.records import Artifact
 from airflow_edge_provider.runtimes.base import runtime_of
 from airflow_edge_provider.steps.measure.options import TimingOptions
 from airflow_edge_provider.steps.measure.subjects import Subject, input_data
-from airflow_edge_provider.steps.texts import take_texts
 
 ITEM = "measure"
 RUNNER = "measure.run:run"

@@ -6,11 +6,12 @@ from dataclasses import replace
 from functools import partial
 
 from airflow_edge_provider.data.axes import Hints, hints_for
-from airflow_edge_provider.data.dataset import Dataset, random_dataset
+from airflow_edge_provider.data.dataset import Dataset
+from airflow_edge_provider.data.load import load_dataset
 from airflow_edge_provider.data.options import Use
+from airflow_edge_provider.data.synthetic import random_dataset
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.records import Artifact
-from airflow_edge_provider.steps.datasets import load_dataset
 from airflow_edge_provider.steps.held_out import Split, keep_apart
 from airflow_edge_provider.steps.quantize.options import USES, QuantizeOptions
 

@@ -12,7 +12,9 @@ from airflow_edge_provider.agent.drivers.onnxruntime.driver import is_ort_format
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.recipe import Recipe
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.run import MODEL, OUTPUTS, REFERENCE, run_model
 from airflow_edge_provider.analysis.gate import GATE_VERSION, name_of
+from airflow_edge_provider.data.files import locate
 from airflow_edge_provider.data.functions import load_function
+from airflow_edge_provider.data.load import add_batches, describe_data, known_by_bytes
 from airflow_edge_provider.data.options import Use
 from airflow_edge_provider.engine.locks import worker_lock
 from airflow_edge_provider.engine.step import DeviceView, Plan, SavedNotes, Step
@@ -33,7 +35,6 @@ from airflow_edge_provider.runtimes.base import load_runtime
 from airflow_edge_provider.runtimes.onnxruntime.session import run_batches, worker_version
 from airflow_edge_provider.steps import artifacts
 from airflow_edge_provider.steps.custom_ops import take_libraries
-from airflow_edge_provider.steps.datasets import add_batches, describe_data, known_by_bytes, locate
 from airflow_edge_provider.steps.quantize.options import USES, QuantizeOptions
 from airflow_edge_provider.steps.quantize.wording import rejection, warnings_for
 

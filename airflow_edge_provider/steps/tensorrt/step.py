@@ -10,6 +10,7 @@ from typing import Annotated, Any
 from airflow_edge_provider.agent.drivers.tensorrt.driver import ENGINE, LAYER_INFO, LOG, BuildArgs
 from airflow_edge_provider.analysis.gate import GATE_VERSION, AccuracyOptions
 from airflow_edge_provider.data.axes import Hints, hints_for
+from airflow_edge_provider.data.load import load_dataset
 from airflow_edge_provider.engine.step import DeviceView, Plan, SavedNotes, Step
 from airflow_edge_provider.engine.workspace import Workspace, cache_key
 from airflow_edge_provider.errors import InputError, JobError
@@ -36,7 +37,6 @@ from airflow_edge_provider.runtimes.tensorrt.shapes import Ranges, build_ranges,
 from airflow_edge_provider.steps.artifacts import add_artifact, cached_artifact, remember_artifact, resolve
 from airflow_edge_provider.steps.build_options import record_build
 from airflow_edge_provider.steps.custom_ops import take_libraries
-from airflow_edge_provider.steps.datasets import data_name, load_dataset
 from airflow_edge_provider.steps.measure.invoke import rejection_of
 from airflow_edge_provider.steps.measure.subjects import UNVERIFIED
 from airflow_edge_provider.steps.tensorrt.check import (
@@ -47,6 +47,7 @@ from airflow_edge_provider.steps.tensorrt.check import (
 )
 from airflow_edge_provider.steps.tensorrt.options import TensorrtOptions
 from airflow_edge_provider.steps.tensorrt.precision import Prepared, check_precision, graph_file, prepare
+from airflow_edge_provider.urls import without_secrets
 
 _TYPES = ("float32", "float16", "int64", "int32", "int8", "uint8", "bool")
 
@@ -253,7 +254,7 @@ class TensorrtStep(TensorrtOptions, Step):
             calibration_cache=work.uri(prepared.cache) if prepared.cache else None,
             plugins=[work.uri(plugin) for plugin in plugins],
             # For a later version that reads no cache.
-            calibration=data_name(self.calibration) if prepared.cache and self.calibration else None,
+            calibration=without_secrets(self.calibration) if prepared.cache and self.calibration else None,
         )
         files = {f"plugin_{index}": plugin for index, plugin in enumerate(plugins)}
         details: Details = {
@@ -277,7 +278,11 @@ class TensorrtStep(TensorrtOptions, Step):
         option, source = (
             ("validation", self.validation) if self.validation else ("calibration", self.calibration)
         )
-        return {option: {"name": data_name(source), "sha256": data.sha256}} if source and data.sha256 else {}
+        return (
+            {option: {"name": without_secrets(source), "sha256": data.sha256}}
+            if source and data.sha256
+            else {}
+        )
 
     def _read_engine(self, work: Workspace, build: _Build, outcome: Outcome) -> Artifact:
         folder, fields = outcome.folder, build.fields

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from airflow_edge_provider import __version__
 from airflow_edge_provider.analysis.gate import GATE_VERSION, NOTHING_COMPARED, AccuracyOptions
 from airflow_edge_provider.data.axes import Hints, hints_for
+from airflow_edge_provider.data.load import describe_data, load_dataset
 from airflow_edge_provider.data.options import Use
 from airflow_edge_provider.engine.workspace import Workspace, cache_key
 from airflow_edge_provider.errors import InputError, RejectedError, agent_errors
@@ -18,7 +19,6 @@ from airflow_edge_provider.records import Accuracy, Artifact, Blob, Details, Ten
 from airflow_edge_provider.runtimes import catalog
 from airflow_edge_provider.runtimes.base import load_runtime
 from airflow_edge_provider.steps.artifacts import add_artifact, cached_artifact, remember_artifact, resolve
-from airflow_edge_provider.steps.datasets import describe_data, load_dataset
 from airflow_edge_provider.steps.held_out import few_samples, keep_apart
 from airflow_edge_provider.steps.tflite.options import ConversionOptions
 
@@ -172,7 +172,7 @@ def _fixed_inputs(
     work: Workspace, options: ConversionOptions, source: Artifact, hints: Hints
 ) -> tuple[list[TensorSpec], Dataset]:
     """The inputs with every size fixed; and the data for the check, cut to fit."""
-    from airflow_edge_provider.data.dataset import random_dataset
+    from airflow_edge_provider.data.synthetic import random_dataset
 
     for spec in (*source.input_specs, *source.output_specs):
         if spec.dtype in ("string", "sequence", "map"):

@@ -12,7 +12,7 @@ from airflow_edge_provider.engine.step import Data, Interpreter, ModelRef
 from airflow_edge_provider.options import TEMPLATE, InputShapes
 from airflow_edge_provider.records import Build
 from airflow_edge_provider.steps.build_options import record_build
-from airflow_edge_provider.steps.datasets import data_name
+from airflow_edge_provider.urls import without_secrets
 
 
 class ConversionOptions(DataOptions, AccuracyOptions):
@@ -38,7 +38,7 @@ class ConversionOptions(DataOptions, AccuracyOptions):
 
     def build(self) -> Build:
         places = {"calibration": self.calibration, "validation": self.validation}
-        names = {option: data_name(place) for option, place in places.items() if place}
+        names = {option: without_secrets(place) for option, place in places.items() if place}
         return record_build(self.build_name, self, (), defaults=False, precision=self.precision, **names)
 
 

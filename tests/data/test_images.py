@@ -11,8 +11,8 @@ import pytest
 from PIL import Image
 
 from airflow_edge_provider.data.images.folder import Folder
+from airflow_edge_provider.data.readers import request
 from airflow_edge_provider.errors import InputError
-from airflow_edge_provider.steps.data import request
 from airflow_edge_provider.steps.measure.invoke import InvokeStep
 from airflow_edge_provider.steps.measure.profile import ProfileStep
 from airflow_edge_provider.steps.optimize import OptimizeStep

@@ -8,15 +8,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from airflow_edge_provider.data.files import Files, read_text
 from airflow_edge_provider.data.options import is_hub_id
-from airflow_edge_provider.data.text_files import read_text
-from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import InputError, StoreError, require
-from airflow_edge_provider.store.backend import is_url, local_path
-from airflow_edge_provider.urls import without_secrets
+from airflow_edge_provider.urls import is_url, local_path, without_secrets
 
 
-def model_file(work: Workspace, model: str, file: str) -> Path | None:
+def model_file(work: Files, model: str, file: str) -> Path | None:
     """``None`` where the model has no such file. ``model`` may also name one of its JSON files."""
     if model.endswith(".json"):
         path = work.localize(model)
@@ -33,7 +31,7 @@ def model_file(work: Workspace, model: str, file: str) -> Path | None:
     return path if path.is_file() else None
 
 
-def model_config(work: Workspace, model: str, file: str) -> dict[str, Any] | None:
+def model_config(work: Files, model: str, file: str) -> dict[str, Any] | None:
     if (path := model_file(work, model, file)) is None:
         return None
     name = f"{file} of {without_secrets(model)}"

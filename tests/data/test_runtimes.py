@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from airflow_edge_provider.steps.data import request
+from airflow_edge_provider.data.readers import request
 from airflow_edge_provider.steps.measure.invoke import InvokeStep
 from airflow_edge_provider.steps.tensorrt.step import TensorrtStep
 from airflow_edge_provider.steps.tflite.step import TfliteStep

@@ -3,10 +3,10 @@ import pytest
 from PIL import Image
 
 from airflow_edge_provider.data.axes import hints_for
+from airflow_edge_provider.data.load import load_dataset
 from airflow_edge_provider.data.options import DataOptions
 from airflow_edge_provider.engine.workspace import Labels, Workspace
 from airflow_edge_provider.records import ModelFacts, TensorSpec
-from airflow_edge_provider.steps.datasets import load_dataset
 
 
 def _specs(tensors):

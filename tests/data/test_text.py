@@ -9,15 +9,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from airflow_edge_provider.data.tables import read_rows, read_texts
-from airflow_edge_provider.data.text_files import read_text
+from airflow_edge_provider.data.files import read_text
+from airflow_edge_provider.data.readers import request
+from airflow_edge_provider.data.tables import read_sentences
 from airflow_edge_provider.errors import InputError
-from airflow_edge_provider.steps.data import request
 from airflow_edge_provider.steps.held_out import keep_apart
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 INPUTS = {name: ("int64", ["batch", "tokens"]) for name in ("input_ids", "attention_mask", "token_type_ids")}
 SENTENCES = ["NA", 'He said "no", twice; then left', "Déjà vu \u2013 €5", "two\nlines", "007", "null"]
+
+
+def read_texts(path, name):
+    return [row.text for row in read_sentences(path, name)]
 
 
 def write(path, rows, encoding="utf-8", **dialect):
@@ -37,7 +41,7 @@ def test_a_spreadsheets_file_gives_the_sentences(tmp_path, encoding, delimiter, 
         *([n, n % 2, s, ""] for n, s in enumerate(SENTENCES)),
     ]
     path = write(tmp_path / "a.csv", [*rows, [""] * 4], encoding, delimiter=delimiter, quoting=quoting)
-    assert [(row.text, row.label) for row in read_rows(path, "a")] == list(
+    assert [(row.text, row.label) for row in read_sentences(path, "a")] == list(
         zip(SENTENCES, "010101", strict=True)
     )
 
@@ -93,7 +97,7 @@ def test_other_ways_to_write_them(tmp_path, name, content, texts):
 def test_a_file_that_is_unclear_is_refused(tmp_path, name, content, message):
     (tmp_path / name).write_text(content)
     with pytest.raises(InputError, match=message):
-        read_rows(tmp_path / name, name)
+        read_sentences(tmp_path / name, name)
 
 
 @pytest.fixture

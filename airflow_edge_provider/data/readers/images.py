@@ -1,0 +1,199 @@
+"""Images from a folder."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import PurePath, PurePosixPath
+
+import numpy as np
+import PIL
+from PIL.Image import Image
+
+from airflow_edge_provider.data.dataset import Dataset
+from airflow_edge_provider.data.files import Files
+from airflow_edge_provider.data.hub import model_config
+from airflow_edge_provider.data.images.annotations import Annotations, Coco, read_label_folder
+from airflow_edge_provider.data.images.folder import Folder, is_image, local_folder, remote_folder
+from airflow_edge_provider.data.images.pixels import image_input
+from airflow_edge_provider.data.images.recipe import PRESETS, Recipe, recipe_of
+from airflow_edge_provider.data.labels import first_few, from_subfolders
+from airflow_edge_provider.data.readers.prepared import (
+    call_function,
+    function_key,
+    labelled,
+    prepared_dataset,
+    user_function,
+)
+from airflow_edge_provider.data.readers.request import Request
+from airflow_edge_provider.data.samples import Geometry, Prepared, Sample
+from airflow_edge_provider.errors import InputError, as_utf8
+from airflow_edge_provider.urls import is_url, local_path, without_secrets
+
+_INPUT_SAMPLES = 16  # for profiling, and for the checks of export and optimize
+_SIDECARS = (".txt", ".json", ".xml", ".yaml", ".md", ".cache", ".npy", ".aae", ".xmp")
+
+
+def image_folder(request: Request) -> Folder | None:
+    """``None`` for anything but a folder of images. A remote one is only listed."""
+    work, source, preprocess = request.work, request.source, bool(request.options.preprocess)
+    return work.once(repr(("folder", source, preprocess)), lambda: _list(work, source, preprocess))
+
+
+def _list(work: Files, source: str, preprocess: bool) -> Folder | None:
+    def are_arrays(files: Iterable[str]) -> bool:
+        """Arrays may have previews beside them, and Ultralytics leaves arrays beside images."""
+        return not preprocess and any(
+            "/" not in file and file.lower().endswith((".npz", ".npy")) for file in files
+        )
+
+    folder = None
+    if is_url(source):
+        if listed := work.filesystem(source):
+            folder = remote_folder(source, *listed)
+    elif (
+        source
+        and (path := local_path(source)).is_dir()
+        and not are_arrays(file.name for file in path.glob("*"))
+    ):
+        folder = local_folder(path, source.rstrip("/"), work.hash)
+    return folder if folder and any(map(is_image, folder.files)) and not are_arrays(folder.files) else None
+
+
+def read_images(request: Request) -> Dataset:
+    folder = image_folder(request)
+    assert folder
+    if not request.options.preprocess:
+        raise InputError(
+            f"{folder.name} holds images, and preprocess does not say how they become the model's input",
+            "set preprocess to imagenet, yolo, a Hugging Face model id, a mapping or package.module:function",
+        )
+    warnings: list[str] = []
+    files, annotations = _choose_files(request, folder, warnings)
+    subfolders = [file.partition("/")[0] if "/" in file else "" for file in files]
+    labels, classes = _subfolder_labels(request, folder, subfolders, warnings)
+    chosen = request.sample(files, subfolders, _INPUT_SAMPLES)
+    files = [files[index] for index in chosen]
+    versions = [[file, folder.version(file)] for file in files]
+    data = _prepared(request, folder, files, versions)
+    data = data.changed(classes=classes or data.classes, warnings=warnings)
+    if not annotations:
+        return labelled(data, None if labels is None else labels[chosen], versions)
+    samples, label_files = annotations.attach(files, data.samples or [])
+    data = labelled(data, None, versions, label_files)
+    return data.changed(samples=samples, label_kind=annotations.kind, categories=annotations.categories)
+
+
+def _choose_files(
+    request: Request, folder: Folder, warnings: list[str]
+) -> tuple[list[str], Annotations | None]:
+    """The images, and their label files. With those, only the images that they list."""
+    place = request.options.label_files
+    inside = _inside(place, request.source) if place else None  # masks are images too
+    others = [file for file in folder.files if not (inside and file.startswith(inside))]
+    files = list(filter(is_image, others))
+    if request.use != "inputs":
+        warnings += _left_out(folder, [file for file in others if not is_image(file)])
+    if not (place and request.needs_labels):
+        if not files:
+            raise InputError(f"{folder.name} holds no images but its masks", "give the folder of the images")
+        return files, None
+    annotations = _annotations(request, place, files)
+    warnings += annotations.warnings
+    if unlabelled := sorted(set(files) - set(annotations.files)):
+        warnings.append(
+            f"left out of {folder.name}, as {annotations.name} lacks them: {first_few(unlabelled)}"
+        )
+    return annotations.files, annotations
+
+
+def _subfolder_labels(
+    request: Request, folder: Folder, subfolders: list[str], warnings: list[str]
+) -> tuple[np.ndarray | None, list[str] | None]:
+    """For a classifier whose images are sorted into subfolders: their labels, and its classes."""
+    if (
+        request.classes.counts
+        and request.needs_labels
+        and not request.options.label_files
+        and any(subfolders)
+    ):
+        try:
+            return from_subfolders(
+                subfolders, folder.subfolders, request.classes, folder.name, warnings.append
+            )
+        except InputError as error:
+            warnings += request.without_labels(error)
+    return None, None
+
+
+def _place(source: str) -> PurePath:
+    return PurePosixPath(without_secrets(source)) if is_url(source) else local_path(source).resolve()
+
+
+def _inside(labels: str, source: str) -> str | None:
+    """The start of the paths in the folder of images that belong to the labels."""
+    inner, outer = _place(labels), _place(source)
+    return f"{inner.relative_to(outer)}/" if inner != outer and inner.is_relative_to(outer) else None
+
+
+def _left_out(folder: Folder, files: list[str]) -> list[str]:
+    unread = [file for file in files if not file.lower().endswith(_SIDECARS) or file.lower() == "labels.txt"]
+    return [f"left out of {folder.name}, as not of a known image type: {first_few(unread)}"] if unread else []
+
+
+def _annotations(request: Request, place: str, files: list[str]) -> Annotations:
+    path, name = request.work.localize(place), without_secrets(place).rstrip("/")
+    if path.is_dir():
+        found = read_label_folder(path, local_folder(path, name, request.work.hash), files)
+    else:
+        found = Coco(path, name, files)
+    if found.kind == "masks" and _place(place) == _place(request.source):
+        raise InputError(
+            f"{name} holds the images themselves, and no YOLO .txt file for them",
+            "keep masks in a folder of their own, and give that as labels",
+        )
+    if not found.files:
+        raise InputError(
+            f"{name} has labels for none of the images in {request.name}, such as {first_few(files[:1])}",
+            "give the labels of these images; a .txt file or a mask has its image's name",
+        )
+    return found
+
+
+def _recipe(request: Request) -> Recipe:
+    given = request.options.preprocess
+    if not isinstance(given, str) or given in PRESETS:
+        return Recipe.model_validate({"preset": given} if isinstance(given, str) else given)
+    name = without_secrets(given)
+    if (config := model_config(request.work, given, "preprocessor_config.json")) is None:
+        raise InputError(
+            f"{name} has no preprocessor_config.json", "give preprocess as a mapping or a function"
+        )
+    return recipe_of(config, name)
+
+
+def _prepared(request: Request, folder: Folder, files: list[str], versions: list[list[str]]) -> Dataset:
+    prepare: Callable[[Image, str], Prepared]
+    if function := user_function(request):
+        prepare, how, recipe = partial(_by_function, request, function), function_key(request, function), None
+    else:
+        recipe = _recipe(request)
+        target = image_input(recipe, request.required, request.shapes, request.hints.quantization)
+        prepare, how = target.prepare, [repr(target)]
+    names = (f"{folder.name}/{as_utf8(file)}" for file in files)
+    samples = [Sample(as_utf8(file), image=partial(folder.image, file)) for file in files]
+    arrays = map(prepare, folder.images(files), names)
+    data = prepared_dataset(request, samples, arrays, [versions, PIL.__version__, *how])
+    if recipe and isinstance(given := request.options.preprocess, str) and given not in PRESETS:
+        return data.changed(recipe=recipe.model_dump(mode="json", exclude_unset=True))
+    return data
+
+
+def _by_function(request: Request, function: Callable[[Image], object], image: Image, name: str) -> Prepared:
+    """A function is taken to show the model the whole image."""
+    size = image.size  # first, since the function may resize it in place
+    feed = call_function(request, function, image, name)
+    shape = next(iter(feed.values())).shape
+    sides = shape[:2] if len(shape) == 3 and shape[2] <= 4 < shape[0] else shape[-2:]
+    height, width = sides if len(sides) == 2 else size[::-1]
+    return feed, Geometry(*size, width, height, width / size[0], height / size[1])
