@@ -10,12 +10,12 @@ from collections.abc import Mapping
 from os import PathLike
 from typing import Any
 
-from airflow_edge_provider.analysis.latency import samples_of
 from airflow_edge_provider.errors import InputError, nearest
 from airflow_edge_provider.records import Night, Profile, Record
 from airflow_edge_provider.report.formats import flat_cell
 from airflow_edge_provider.settings import open_store
 from airflow_edge_provider.store import history
+from airflow_edge_provider.timing.latency import samples_of
 from airflow_edge_provider.urls import without_secrets
 
 __all__ = ["History"]

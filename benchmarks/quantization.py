@@ -19,9 +19,9 @@ from pathlib import Path
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
+from airflow_edge_provider.accuracy.answers import agreement_interval
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.graph import open_session
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.recipe import Recipe
-from airflow_edge_provider.analysis.answers import agreement_interval
 from airflow_edge_provider.runtimes.onnxruntime.session import run_batches
 from benchmarks import fashion_mnist, models
 

@@ -9,7 +9,7 @@ import onnxruntime
 
 from airflow_edge_provider.devices.channel import agent_archive
 from airflow_edge_provider.night.cells import CellsStep
-from airflow_edge_provider.report.night import NightStep
+from airflow_edge_provider.night.step import NightStep
 from airflow_edge_provider.steps.export.step import ExportStep
 from airflow_edge_provider.steps.quantize.step import QuantizeStep
 from airflow_edge_provider.steps.tensorrt.step import TensorrtStep

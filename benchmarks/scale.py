@@ -16,7 +16,7 @@ import psutil
 import yaml
 
 from airflow_edge_provider.night.cells import CellsStep
-from airflow_edge_provider.report.night import NightStep
+from airflow_edge_provider.night.step import NightStep
 from airflow_edge_provider.store import Store
 from tests.support import models
 from tests.support.cells import QUICK, artifact_of, run_step

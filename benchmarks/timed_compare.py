@@ -14,7 +14,7 @@ from tests.support.cells import run_step
 try:
     from airflow_edge_provider.steps.measure.profile import CompareStep
 except ImportError:  # where the release has it
-    from airflow_edge_provider.steps.profile import CompareStep
+    from airflow_edge_provider.steps.measure.profile import CompareStep
 
 for line in sys.stdin:
     folder, device, options = json.loads(line)

@@ -27,9 +27,9 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from airflow_edge_provider.analysis.findings import of_latency
 from airflow_edge_provider.steps.measure.profile import CompareStep
 from airflow_edge_provider.store import Store
+from airflow_edge_provider.timing.findings import of_latency
 from benchmarks import models
 from tests.support.cells import kinds, night, run_step
 from tests.support.models import save

@@ -15,7 +15,7 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from airflow_edge_provider import operators
-from airflow_edge_provider.analysis.gate import AccuracyOptions
+from airflow_edge_provider.accuracy.gate import AccuracyOptions
 from airflow_edge_provider.data.options import DataOptions
 from airflow_edge_provider.operators.arguments import fields_of, parameter_texts
 from airflow_edge_provider.operators.base import DeviceOperator, RemoteOperator, StepOperator

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import shutil
 
-from airflow_edge_provider.analysis import words
-from airflow_edge_provider.analysis.gate import describe_accuracy
+from airflow_edge_provider.accuracy.gate import describe_accuracy
 from airflow_edge_provider.cli.output import print_json, print_line, print_pairs, print_table
 from airflow_edge_provider.records import (
     Accuracy,
@@ -23,7 +22,9 @@ from airflow_edge_provider.records import (
     Record,
     Sustained,
     Sweep,
+    words,
 )
+from airflow_edge_provider.report.summary import CELL_HEADER, cell_accuracy, cell_change, cell_row
 
 _WIDE_TERMINAL = 140  # columns that the full table of cells needs
 
@@ -183,7 +184,7 @@ def tags_of(record: Record) -> str:
 
 
 def _short_row(cell: Cell) -> list[str | None]:
-    outcome, *_, best = words.cell_row(cell)
+    outcome, *_, best = cell_row(cell)
     latency = [
         words.ms(cell.median_ms),
         words.generation(cell.generation) or words.throughput(cell.samples_per_s),
@@ -193,15 +194,15 @@ def _short_row(cell: Cell) -> list[str | None]:
         outcome,
         f"{cell.label} (best)" if best else cell.label,
         "\n".join(filter(None, latency)) or None,
-        words.cell_change(cell),
-        words.cell_accuracy(cell),
+        cell_change(cell),
+        cell_accuracy(cell),
     ]
 
 
 def _print_cells(cells: list[Cell]) -> None:
     """A narrow terminal would break the words of the full table, so it gets fewer columns."""
     if shutil.get_terminal_size(fallback=(_WIDE_TERMINAL, 0)).columns >= _WIDE_TERMINAL:
-        print_table(words.CELL_HEADER, map(words.cell_row, cells))
+        print_table(CELL_HEADER, map(cell_row, cells))
     else:
         print_table(("outcome", "cell", "median", "against baseline", "accuracy"), map(_short_row, cells))
 

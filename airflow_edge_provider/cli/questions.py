@@ -5,20 +5,20 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
-from airflow_edge_provider.analysis import words
-from airflow_edge_provider.analysis.gate import describe_accuracy
+from airflow_edge_provider.accuracy.gate import describe_accuracy
 from airflow_edge_provider.cli import flags
 from airflow_edge_provider.cli.output import print_json, print_line, print_pairs, working
 from airflow_edge_provider.cli.settings import JsonOption, ProjectOption, StoreOption
 from airflow_edge_provider.cli.steps import command_for
 from airflow_edge_provider.engine.workspace import Workspace
+from airflow_edge_provider.night.get.folder import MANIFEST
+from airflow_edge_provider.night.get.manifest import Manifest
+from airflow_edge_provider.night.get.step import GetStep
+from airflow_edge_provider.records import words
 from airflow_edge_provider.scratch import scratch_folder
 from airflow_edge_provider.settings import open_store
 from airflow_edge_provider.steps.bisect.step import BisectStep
 from airflow_edge_provider.steps.bisect.stored import StoredCell
-from airflow_edge_provider.steps.get.folder import MANIFEST
-from airflow_edge_provider.steps.get.manifest import Manifest
-from airflow_edge_provider.steps.get.step import GetStep
 from airflow_edge_provider.urls import without_secrets
 
 _run_bisect = command_for(BisectStep)

@@ -9,11 +9,10 @@ from typing import Annotated
 
 import typer
 
-from airflow_edge_provider.analysis import words
 from airflow_edge_provider.cli.output import print_line, working
 from airflow_edge_provider.cli.settings import JsonOption, ProjectOption, StoreOption
 from airflow_edge_provider.errors import InputError
-from airflow_edge_provider.records import Night
+from airflow_edge_provider.records import Night, words
 from airflow_edge_provider.report import night_view
 from airflow_edge_provider.report.mlflow_runs import log_night
 from airflow_edge_provider.report.night_view import Fleet

@@ -8,8 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from airflow_edge_provider.analysis.findings import Budget
-from airflow_edge_provider.analysis.gate import AccuracyOptions
+from airflow_edge_provider.accuracy.gate import AccuracyOptions
 from airflow_edge_provider.data.options import is_hub_id
 from airflow_edge_provider.devices.address import KINDS, Address
 from airflow_edge_provider.devices.base import DeviceKind
@@ -26,6 +25,7 @@ from airflow_edge_provider.fleet.options import (
     option_names,
 )
 from airflow_edge_provider.fleet.schema import DeviceEntry, FleetFile, ModelEntry, Options
+from airflow_edge_provider.night.budget import Budget
 from airflow_edge_provider.options import applies_to
 from airflow_edge_provider.runtimes import catalog
 from airflow_edge_provider.runtimes.catalog import BuildStep, RuntimeEntry

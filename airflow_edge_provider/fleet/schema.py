@@ -16,7 +16,7 @@ from pydantic import (
     PositiveFloat,
 )
 
-from airflow_edge_provider.analysis.findings import Budget
+from airflow_edge_provider.night.budget import Budget
 from airflow_edge_provider.night.options import ReportOptions
 
 Options = dict[str, Any]

@@ -7,10 +7,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from airflow_edge_provider.analysis import findings, loss, words
-from airflow_edge_provider.analysis.damage import Damage
-from airflow_edge_provider.analysis.findings import finding
-from airflow_edge_provider.analysis.gate import (
+from airflow_edge_provider.accuracy.findings import of_accuracy, of_answers
+from airflow_edge_provider.accuracy.gate import (
     ROUNDING,
     AccuracyOptions,
     comparable_scores,
@@ -18,11 +16,13 @@ from airflow_edge_provider.analysis.gate import (
     near_chance,
 )
 from airflow_edge_provider.errors import InputError
-from airflow_edge_provider.night import evidence
-from airflow_edge_provider.records import Accuracy, Evidence, Finding, Invocation, Loss
+from airflow_edge_provider.night import evidence, loss
+from airflow_edge_provider.records import Accuracy, Evidence, Finding, Invocation, Loss, words
+from airflow_edge_provider.records.damage import Damage
+from airflow_edge_provider.records.findings import finding
 
 if TYPE_CHECKING:
-    from airflow_edge_provider.analysis.common_terms import Meeting, ModelOutputs
+    from airflow_edge_provider.accuracy.common_terms import Meeting, ModelOutputs
 
 _NAMED = 5
 _MORE_NAN = 0.05  # of an output's values
@@ -74,7 +74,7 @@ class Result:
 
 def _difference(before: Run, after: Run) -> Difference:
     """A run that was scored keeps its score. ``InputError`` where there is nothing to compare."""
-    from airflow_edge_provider.analysis.common_terms import meet
+    from airflow_edge_provider.accuracy.common_terms import meet
 
     has_scores = comparable_scores(before.accuracy, after.accuracy) is not None
     try:
@@ -95,7 +95,7 @@ def _difference(before: Run, after: Run) -> Difference:
 
 def _findings(difference: Difference, limits: AccuracyOptions, max_drop: float) -> list[Finding]:
     before, after, meeting = difference.before, difference.after, difference.meeting
-    found = list(findings.of_accuracy(before, after, max_drop))
+    found = list(of_accuracy(before, after, max_drop))
     if not meeting:
         return found
     # Classes that the model has learnt since would make up for a loss on the others.
@@ -107,24 +107,22 @@ def _findings(difference: Difference, limits: AccuracyOptions, max_drop: float) 
     found += [finding("less_accurate", text, name) for name, text in collapsed.items()]
     if gone := [repr(name) for name in meeting.lost_classes if name not in collapsed]:
         found.append(
-            finding("less_accurate", f"it lacks classes of the baseline: {_some(gone)}", _some(gone))
+            finding(
+                "less_accurate", f"it lacks classes of the baseline: {words.some(gone)}", words.some(gone)
+            )
         )
     if not difference.scored:
         found += _of_answers(meeting, limits, max_drop)
     if lost := [repr(name) for name in meeting.lost_outputs]:
-        detail = f"no output of it can be compared with the baseline's {_some(lost)}"
-        found.append(finding("answers_changed", detail, _some(lost), error=not difference.scored))
+        detail = f"no output of it can be compared with the baseline's {words.some(lost)}"
+        found.append(finding("answers_changed", detail, words.some(lost), error=not difference.scored))
     return found
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if len(names) > _NAMED else "")
 
 
 def _of_answers(meeting: Meeting, limits: AccuracyOptions, max_drop: float) -> Iterator[Finding]:
     """Where no labels say which model is right."""
     check = meeting.check
-    yield from findings.of_answers(check.accuracy, limits.min_agreement, max_drop, sure=meeting.sure_of_task)
+    yield from of_answers(check.accuracy, limits.min_agreement, max_drop, sure=meeting.sure_of_task)
     for name, agreement in list(check.unmatched_classes().items())[:_NAMED]:
         detail = f"it hardly agrees with the baseline on {name!r} ({agreement:.0%})"
         yield finding("answers_changed", detail, name, error=True)
@@ -234,7 +232,7 @@ class Comparison:
         before, after, meeting = difference.before, difference.after, difference.meeting
         found = _findings(difference, self.limits, max_drop)
         if not any(each.key == "less_accurate" for each in found):
-            found += loss.of_accuracy(self.earlier_loss, before, after, max_drop)
+            found += loss.of_summed_accuracy(self.earlier_loss, before, after, max_drop)
         return Result(
             kind,
             found,
@@ -251,7 +249,7 @@ def of_nan(invocation: Invocation, baseline: Invocation | None) -> list[Finding]
     now, was = invocation.nan_outputs, baseline.nan_outputs if baseline else {}
     if len(now) <= len(was) and sum(now.values()) <= sum(was.values()) + _MORE_NAN:
         return []
-    shares = _some([f"{100 * share:.3g}% of {name!r}" for name, share in now.items()])
+    shares = words.some([f"{100 * share:.3g}% of {name!r}" for name, share in now.items()])
     on_random = invocation.conditions is not None and invocation.conditions.data is None
     hint = "; if only random inputs cause that, give it inputs" if on_random else ""
     return [finding("nan_outputs", f"it gives NaN in {shares}{hint}")]

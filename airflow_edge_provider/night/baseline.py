@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from airflow_edge_provider.analysis.gate import name_of
+from airflow_edge_provider.accuracy.gate import name_of
 from airflow_edge_provider.data.options import NO_LABELS
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.night.device_history import recent_points

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from typing import Any
 
-from airflow_edge_provider.analysis import findings, loss
-from airflow_edge_provider.analysis.findings import Budget, adding, finding
-from airflow_edge_provider.analysis.gate import on_real_data
+from airflow_edge_provider.accuracy.findings import of_warnings
+from airflow_edge_provider.accuracy.gate import on_real_data
 from airflow_edge_provider.engine.failures import add_failure
 from airflow_edge_provider.engine.step import DeviceView, JoinedNotes, Plan, SavedNotes
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import EdgebenchError, InputError, JobError, RejectedError
 from airflow_edge_provider.jobs import JobResult
-from airflow_edge_provider.night import evidence, speed
+from airflow_edge_provider.night import evidence, loss, speed
 from airflow_edge_provider.night.baseline import Baseline
+from airflow_edge_provider.night.budget import Budget, of_sustained, over_budget
 from airflow_edge_provider.night.checks import Checks, figures_of
 from airflow_edge_provider.records import Artifact, Cell, CellKey, Failure, Pin, Profile, Record
+from airflow_edge_provider.records.findings import adding, finding
 from airflow_edge_provider.settings import store_flag
 from airflow_edge_provider.steps.builds import source_of
 from airflow_edge_provider.steps.measure.invoke import rejection_of
@@ -156,7 +157,7 @@ class CellWork:
             run = self._checks.read_model(notes.part(result, "check"))
             if rejection := rejection_of(run.invocation):
                 rejected = self._checks.with_figures(self._blank(), run.invocation)
-                rejected = adding(rejected, findings.of_warnings(run.accuracy.warnings))
+                rejected = adding(rejected, of_warnings(run.accuracy.warnings))
                 return self.fail(rejection, result, rejected, run.invocation)
             part = notes.part(result, "baseline_check") if "baseline_check" in notes.parts else None
             cell = self._checks.with_figures(cell, run.invocation)
@@ -172,8 +173,8 @@ class CellWork:
         if errors:
             return self.fail(errors[0], result, cell)
         budget = self._spec.budget
-        found = [*findings.over_budget(cell, budget, profile), *findings.of_sustained(profile, budget)]
-        return self._confirming(adding(cell, [*found, *findings.of_warnings([*profile.warnings, *warnings])]))
+        found = [*over_budget(cell, budget, profile), *of_sustained(profile, budget)]
+        return self._confirming(adding(cell, [*found, *of_warnings([*profile.warnings, *warnings])]))
 
     def _with_speed(self, cell: Cell, profile: Profile, notes: _Notes, remedy: str) -> Cell:
         cell = speed.with_timing(cell, profile)
@@ -240,7 +241,7 @@ def cell_of_profile(store: Store, profile: Profile) -> Cell:
         **(figures_of(accuracy) if accuracy else {}),
     )
     found = [
-        *findings.of_sustained(profile, Budget()),
-        *findings.of_warnings(accuracy.warnings if accuracy else []),
+        *of_sustained(profile, Budget()),
+        *of_warnings(accuracy.warnings if accuracy else []),
     ]
     return adding(speed.with_timing(cell, profile), found)

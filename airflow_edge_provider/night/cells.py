@@ -10,23 +10,23 @@ import logging
 from collections.abc import Callable
 from typing import Literal
 
-from airflow_edge_provider.analysis.findings import Budget, adding
-from airflow_edge_provider.analysis.latency import ALPHA
-from airflow_edge_provider.analysis.night import AGAINST_BASELINE, PROMOTED_BASELINE
 from airflow_edge_provider.engine.step import DeviceView, JoinedNotes, ModelRef, Plan, SavedNotes, Step
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.jobs import JobResult
 from airflow_edge_provider.night import evidence
 from airflow_edge_provider.night.baseline import Baseline, find_baseline, unconfirmed_promotion
+from airflow_edge_provider.night.budget import Budget
 from airflow_edge_provider.night.cell import CELL_ERRORS, CellSpec, CellWork
 from airflow_edge_provider.night.device_history import DeviceHistory
 from airflow_edge_provider.records import Artifact, Cell, Value
+from airflow_edge_provider.records.findings import AGAINST_BASELINE, PROMOTED_BASELINE, adding
 from airflow_edge_provider.runtimes.base import runtime_of
 from airflow_edge_provider.settings import store_flag
 from airflow_edge_provider.steps.artifacts import resolve
 from airflow_edge_provider.steps.builds import rebuild_step
 from airflow_edge_provider.steps.measure.profile import as_baseline
+from airflow_edge_provider.timing.latency import ALPHA
 
 log = logging.getLogger(__name__)
 

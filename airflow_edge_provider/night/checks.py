@@ -7,10 +7,8 @@ from collections.abc import Iterator, Mapping
 from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any
 
-from airflow_edge_provider.analysis import findings
-from airflow_edge_provider.analysis.damage import AGAINST_BASELINE
-from airflow_edge_provider.analysis.findings import adding, finding
-from airflow_edge_provider.analysis.gate import near_chance, on_real_data
+from airflow_edge_provider.accuracy.findings import differs
+from airflow_edge_provider.accuracy.gate import near_chance, on_real_data
 from airflow_edge_provider.engine.step import SavedNotes
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import InputError, JobError
@@ -34,6 +32,8 @@ from airflow_edge_provider.records import (
     Invocation,
     is_quantized,
 )
+from airflow_edge_provider.records.damage import AGAINST_BASELINE
+from airflow_edge_provider.records.findings import adding, finding
 from airflow_edge_provider.runtimes.base import runtime_of
 from airflow_edge_provider.steps.builds import is_unchecked_quantized, source_of
 from airflow_edge_provider.steps.measure.check import CheckStep, check_step
@@ -41,7 +41,7 @@ from airflow_edge_provider.steps.measure.invoke import add_damage
 from airflow_edge_provider.steps.measure.profile import as_baseline
 
 if TYPE_CHECKING:
-    from airflow_edge_provider.analysis.common_terms import ModelOutputs
+    from airflow_edge_provider.accuracy.common_terms import ModelOutputs
     from airflow_edge_provider.data.dataset import Dataset
 
 Part = tuple[SavedNotes, JobResult]
@@ -215,7 +215,7 @@ class Checks:
         return earlier.files["inputs"] == (baseline or model).invocation.files["inputs"]
 
     def _stored_outputs(self, record: Invocation) -> ModelOutputs:
-        from airflow_edge_provider.analysis.common_terms import ModelOutputs
+        from airflow_edge_provider.accuracy.common_terms import ModelOutputs
         from airflow_edge_provider.data.arrays import open_arrays
         from airflow_edge_provider.data.outputs import split_outputs
 
@@ -241,5 +241,5 @@ class Checks:
             yield finding(
                 "unverified", "its accuracy was never checked on real data; give it calibration or validation"
             )
-        elif findings.differs(accuracy) and not model.invocation.nan_outputs:
+        elif differs(accuracy) and not model.invocation.nan_outputs:
             yield finding("unverified", f"it differs from its source on random data: {accuracy.reasons[0]}")

@@ -5,11 +5,11 @@ from __future__ import annotations
 import statistics
 from typing import NamedTuple
 
-from airflow_edge_provider.analysis import drift, findings, words
-from airflow_edge_provider.analysis.findings import finding
 from airflow_edge_provider.engine.workspace import Workspace
-from airflow_edge_provider.records import Cell, CellKey, Finding, Profile
+from airflow_edge_provider.records import Cell, CellKey, Finding, Profile, words
+from airflow_edge_provider.records.findings import finding
 from airflow_edge_provider.store.history import Point, recent
+from airflow_edge_provider.timing import drift, findings
 
 _FRESH_STARTS = {"device_changed", "settings_changed"}  # the nights before one of these say nothing now
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from airflow_edge_provider.analysis.findings import finding
 from airflow_edge_provider.records import Evidence, Finding
+from airflow_edge_provider.records.findings import finding
 
 COMPARED = Evidence(kind="compared")
 RECORDED = Evidence(kind="recorded")

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from airflow_edge_provider.analysis import words
-from airflow_edge_provider.analysis.findings import finding
-from airflow_edge_provider.analysis.latency import ALPHA
 from airflow_edge_provider.night import evidence
 from airflow_edge_provider.night.speed import rules_out_large_slowdown
-from airflow_edge_provider.records import Cell, Finding
+from airflow_edge_provider.records import Cell, Finding, words
+from airflow_edge_provider.records.findings import finding
+from airflow_edge_provider.timing.latency import ALPHA
 
 
 def _beyond_chance(p_values: Sequence[float | None]) -> set[int]:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from airflow_edge_provider.analysis.findings import Kind
 from airflow_edge_provider.engine.step import ModelRef
 from airflow_edge_provider.records import Severity
+from airflow_edge_provider.records.findings import Kind
 
 
 class _Judging(BaseModel):

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import tee
 
-from airflow_edge_provider.analysis.night import AGAINST_BASELINE, short_commit
 from airflow_edge_provider.records import Artifact, Cell, Finding
+from airflow_edge_provider.records.findings import AGAINST_BASELINE
+from airflow_edge_provider.records.words import short_commit
 from airflow_edge_provider.store import Store
 from airflow_edge_provider.store.history import Key, Point, points_of
 from airflow_edge_provider.store.rows import Row

@@ -8,7 +8,6 @@ from typing import Annotated
 
 from pydantic import Field
 
-from airflow_edge_provider.analysis.night import has_error
 from airflow_edge_provider.engine.step import DeviceView, ModelRef, Step
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import InputError, StoreError
@@ -47,7 +46,7 @@ def mark_first_baselines(store: Store, cells: Sequence[Cell]) -> list[Cell]:
     """Set ``pinned`` on each good cell without a baseline. Only a fleet's cells look one up, or get one."""
 
     def is_first(cell: Cell) -> bool:
-        if not cell.source_sha256 or cell.baseline_id or has_error(cell) or _cell_objection(store, cell):
+        if not cell.source_sha256 or cell.baseline_id or cell.has_error or _cell_objection(store, cell):
             return False
         return Baselines(store).current(cell, store.get(str(cell.artifact_id), Artifact)) is None
 

@@ -7,19 +7,20 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from airflow_edge_provider.analysis import drift, findings, loss, words
-from airflow_edge_provider.analysis.findings import Budget, adding, finding
 from airflow_edge_provider.engine.step import DeviceView
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import InputError
-from airflow_edge_provider.night import evidence
+from airflow_edge_provider.night import evidence, loss
 from airflow_edge_provider.night.baseline import Baseline
+from airflow_edge_provider.night.budget import Budget
 from airflow_edge_provider.night.device_history import earlier_timings
-from airflow_edge_provider.records import Artifact, Cell, Contrast, Loss, Profile, Shapes
+from airflow_edge_provider.records import Artifact, Cell, Contrast, Loss, Profile, Shapes, words
+from airflow_edge_provider.records.findings import Kind, adding, finding
 from airflow_edge_provider.steps.measure.check import options_for
 from airflow_edge_provider.steps.measure.profile import ProfileStep
 from airflow_edge_provider.steps.measure.subjects import Subject
 from airflow_edge_provider.steps.measure.timed import timed_subject
+from airflow_edge_provider.timing import drift, findings
 
 # Without a verdict, a cell passes only if its model cannot be this much slower.
 _LARGE_SLOWDOWN = 1.25
@@ -134,7 +135,7 @@ def against_record(work: Workspace, cell: Cell, baseline: Baseline, profile: Pro
     )
     if not slower and now_ms > usual_ms * _LARGE_SLOWDOWN + drift.MIN_MOVE_MS:
         return missing(f"and its timings vary too much: {figures}")
-    verdict: findings.Kind = "slower" if slower else "inconclusive"
+    verdict: Kind = "slower" if slower else "inconclusive"
     margin = "" if slower else f", which shows only large changes; {remedy}"
     found = [finding(verdict, f"{cannot_run}; {figures}{margin}")]
     # Size, memory and placement also depend on the tool that built it.

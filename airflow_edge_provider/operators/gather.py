@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from airflow_edge_provider.analysis import findings
 from airflow_edge_provider.night.cell import CellSpec, cell_of_profile
 from airflow_edge_provider.operators.cells import CELLS_KEY, CellsOperator
 from airflow_edge_provider.operators.xcoms import RESULT_KEY, UNMAPPED, CurrentXComs
 from airflow_edge_provider.records import Cell, Comparison, Failure, Profile, parse_record
+from airflow_edge_provider.records.findings import finding
 from airflow_edge_provider.steps.measure.profile import CompareStep, ProfileStep
 from airflow_edge_provider.store import Store
 
@@ -67,9 +67,9 @@ class Gatherer:
                 stored = self._store.find(failure.id) is not None
                 return spec.failed(failure).model_copy(update={"failure_id": failure.id if stored else None})
             detail = f"task {_label(task_id, index)} failed or was stopped; its log says why"
-            return spec.blank("failed", findings=[findings.finding("failed", detail)])
+            return spec.blank("failed", findings=[finding("failed", detail)])
         detail = f"task {_label(*chain[-1])} gave no result (its state is {self._state(*chain[-1])})"
-        return spec.blank("missing", findings=[findings.finding("missing", detail)])
+        return spec.blank("missing", findings=[finding("missing", detail)])
 
     def _of_fleet_task(self, task: CellsOperator) -> Iterator[Cell]:
         key = RESULT_KEY if self._state(task.task_id) == "success" else CELLS_KEY

@@ -33,8 +33,8 @@ class FleetReportOperator(StepOperator):
         super().__init__(trigger_rule=trigger_rule, **kwargs)
 
     def build_step(self, context: Context) -> Step:
+        from airflow_edge_provider.night.step import NightStep
         from airflow_edge_provider.operators.gather import Gatherer
-        from airflow_edge_provider.report.night import NightStep
 
         options = self.parsed(ReportOptions)
         gatherer = Gatherer(self, context, self.open_store())
@@ -53,13 +53,13 @@ class FleetReportOperator(StepOperator):
         return sum("success" in states.values() for run, states in runs.items() if run != context["run_id"])
 
     def finish(self, context: Context, record: Value) -> None:
-        from airflow_edge_provider.analysis import words
         from airflow_edge_provider.operators.publish import send_gauges
         from airflow_edge_provider.records import Night
         from airflow_edge_provider.report.mlflow_runs import log_nights
+        from airflow_edge_provider.report.summary import cell_table
 
         assert isinstance(record, Night)
-        for line in [*words.cell_table(record.cells), *record.summary.splitlines()]:
+        for line in [*cell_table(record.cells), *record.summary.splitlines()]:
             self.log.info("%s", line)
         self.log.info("Report: %s", record.report_uri)
         page = page_url(f"/records/{record.id}")
@@ -85,7 +85,7 @@ class RegressionGateOperator(StepOperator):
     options_class = GateOptions
 
     def build_step(self, context: Context) -> Step:
-        from airflow_edge_provider.report.night import GateStep
+        from airflow_edge_provider.night.step import GateStep
 
         options = self.parsed(GateOptions)
         night = options.night

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from airflow_edge_provider.night.get.step import GetStep
 from airflow_edge_provider.operators.base import DeviceOperator, StepOperator
 from airflow_edge_provider.steps.bisect.step import BisectStep
-from airflow_edge_provider.steps.get.step import GetStep
 
 
 class BisectOperator(DeviceOperator):

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from airflow_edge_provider.analysis import words
-from airflow_edge_provider.records import Cell, Finding, Severity
+from airflow_edge_provider.records import Cell, Finding, Severity, words
+from airflow_edge_provider.records.findings import AGAINST_BASELINE, PROMOTED_BASELINE
 
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
+FIRST_ENTRIES = 8  # that a page shows unfolded
 
 _WORST_FIRST = (*SEVERITIES, None)
 _OF_THE_DEVICE = ("offline", "device_changed", "runtime_changed")
@@ -26,16 +27,12 @@ class State(NamedTuple):
         return words.label_of(self.kind)
 
 
-class Concern(NamedTuple):
-    """One finding, with every cell that has it: an offline device is one concern, not fifty."""
+class Entry(NamedTuple):
+    """Cells that one line can speak for: an offline device is one entry, not fifty."""
 
-    finding: Finding
+    subject: str | None  # the model or the device, where they have only that and their state in common
     cells: list[Cell]
-
-
-class Trouble(NamedTuple):
-    subject: str  # the model or the device that the cells have in common
-    cells: list[Cell]
+    findings: list[Finding]  # of the first
 
 
 def states_of(cell: Cell) -> list[State]:
@@ -61,21 +58,9 @@ def urgency(cell: Cell) -> tuple[int, bool, float]:
     return _WORST_FIRST.index(severity), cell.status != "ok", -(cell.ratio or 1)
 
 
-def concerns(cells: Sequence[Cell], severity: Severity) -> list[Concern]:
-    grouped: dict[tuple[str, ...], Concern] = {}
-    for cell in sorted(cells, key=urgency):
-        for finding in cell.findings:
-            if finding.severity == severity:
-                # Each task words an unreachable device in its own way.
-                same = cell.device if finding.kind == "offline" else finding.detail
-                grouped.setdefault((finding.kind, same), Concern(finding, [])).cells.append(cell)
-    return list(grouped.values())
-
-
 def tally(cells: Sequence[Cell]) -> list[tuple[State, int]]:
-    """How many cells are in each state, worst first. A cell counts for each of its states."""
-    counts = Counter(state for cell in sorted(cells, key=urgency) for state in states_of(cell))
-    return sorted(counts.items(), key=lambda count: _WORST_FIRST.index(count[0].severity))
+    """How many cells have each outcome, worst first."""
+    return list(Counter(map(state_of, sorted(cells, key=urgency))).items())
 
 
 def headline(cells: Sequence[Cell]) -> str:
@@ -87,20 +72,69 @@ def headline(cells: Sequence[Cell]) -> str:
     return f"{warned} of {total} to check" if warned else f"{total}, none needs attention"
 
 
-def troubles(cells: Sequence[Cell], most: int) -> list[Trouble]:
-    """The cells with an error or a warning, worst first.
+def entries(
+    cells: Sequence[Cell], severities: Collection[Severity] = ("error", "warning"), most: int | None = None
+) -> list[Entry]:
+    """The cells with findings of these severities, worst first. Those with the same findings share an entry.
 
-    Where they are too many to list, those with a likely common cause share an entry, so that one model
-    that slowed on twenty devices does not hide everything else.
+    Where that gives over ``most`` entries, those with a likely common cause are joined too, so that one
+    model that slowed on twenty devices does not hide everything else.
     """
-    troubled = [
-        cell for cell in sorted(cells, key=urgency) if state_of(cell).severity in ("error", "warning")
-    ]
-    grouped: dict[tuple[State, str], Trouble] = {}
-    for cell in troubled:
-        state = state_of(cell)
-        subject = cell.device if state.kind in _OF_THE_DEVICE else cell.model
-        if len(troubled) <= most and state.kind != "offline":
-            subject = cell.label
-        grouped.setdefault((state, subject), Trouble(subject, [])).cells.append(cell)
-    return list(grouped.values())
+    alike: dict[object, Entry] = {}
+    for cell in sorted(cells, key=urgency):
+        found = [finding for finding in cell.findings if finding.severity in severities]
+        if found or (not cell.findings and cell.status != "ok" and "error" in severities):
+            # Each task words an unreachable device in its own way.
+            offline = cell.status == "offline"
+            key: object = (state_of(cell), cell.device) if offline else tuple(found) or cell.key
+            alike.setdefault(key, Entry(cell.device if offline else None, [], found)).cells.append(cell)
+    if most is None or len(alike) <= most:
+        return list(alike.values())
+    joined: dict[object, Entry] = {}
+    for entry in alike.values():
+        state = state_of(entry.cells[0])
+        names = {cell.device if state.kind in _OF_THE_DEVICE else cell.model for cell in entry.cells}
+        subject = names.pop() if len(names) == 1 else None
+        key = state, subject or entry.cells[0].key
+        joined.setdefault(key, Entry(subject, [], entry.findings)).cells.extend(entry.cells)
+    return list(joined.values())
+
+
+def ship_objection(cell: Cell) -> str | None:
+    """Why the cell's file is not one to ship."""
+    for found in cell.findings:
+        if found.severity == "error" or found.kind == "unverified":
+            return f"{words.label_of(found.kind)}: {found.detail}"
+    return None if cell.passed_on_real_data else "unverified: it was not checked on real data"
+
+
+def _promotion_helps(cell: Cell) -> bool:
+    """Whether it has a finding that promotion settles, and no error that would outlast it."""
+    if not cell.artifact_id or (cell.baseline_id and not cell.baseline_sha256):  # its task names the baseline
+        return False
+    own = [found for found in cell.findings if not (found.about or "").startswith(PROMOTED_BASELINE)]
+    raised = {found.kind for found in own if found.severity != "info"}
+    errors = {found.kind for found in cell.findings if found.severity == "error"}
+    return bool(raised & {*AGAINST_BASELINE, "not_compared", "nan_outputs"}) and not errors & {
+        "budget",
+        "unverified",
+        "memory_growing",
+    }
+
+
+def _promote_command(cell: Cell, cells: Sequence[Cell]) -> str:
+    if not cell.verified and any(found.kind == "unverified" for found in cell.findings):
+        return f"edgebench promote {cell.artifact_id} --force"
+    # Older nights have no promote_id, but may have a cell that ran the changed source.
+    sources = (
+        other.artifact_id
+        for other in cells
+        if other.model == cell.model and other.sha256 == cell.source_sha256 != other.baseline_sha256
+    )
+    return f"edgebench promote {cell.promote_id or next(sources, None) or cell.artifact_id}"
+
+
+def promote_commands(cells: Sequence[Cell], only: Cell | None = None, *, flags: str = "") -> list[str]:
+    """The commands that accept the changes of a night's cells, or the whole change of one of them."""
+    changed = filter(_promotion_helps, [only] if only else cells)
+    return list(dict.fromkeys(_promote_command(cell, cells) + flags for cell in changed))

@@ -15,8 +15,7 @@ import pygal
 from markupsafe import Markup
 from pygal.style import Style
 
-from airflow_edge_provider.analysis import words
-from airflow_edge_provider.records import CellKey, Sustained, Sweep
+from airflow_edge_provider.records import CellKey, Sustained, Sweep, words
 from airflow_edge_provider.report.links import Links
 from airflow_edge_provider.report.measurement import Distribution
 from airflow_edge_provider.store.history import Point

@@ -8,10 +8,11 @@ import json
 import re
 from typing import Literal
 
-from airflow_edge_provider.analysis import night as judging
-from airflow_edge_provider.analysis import words
-from airflow_edge_provider.records import Cell, Night
+from airflow_edge_provider.records import Cell, Night, words
+from airflow_edge_provider.records.words import short_commit
 from airflow_edge_provider.report import attention, junit
+from airflow_edge_provider.report.attention import promote_commands
+from airflow_edge_provider.report.summary import CELL_HEADER, cell_accuracy, cell_row, coverage
 
 _NAMED_CELLS = 3
 _CSV_FIELDS = (
@@ -66,7 +67,7 @@ def flat_cell(cell: Cell) -> dict[str, str | float | None]:
         "verified": cell.passed_on_real_data,
         "best": cell.best and cell.passed_on_real_data,
         "findings": "; ".join(f"{found.kind}: {found.detail}" for found in cell.findings),
-        "accuracy": words.cell_accuracy(cell),
+        "accuracy": cell_accuracy(cell),
         "commit": cell.commit,
         "agreement": cell.agreement,
         "metric": cell.metric,
@@ -121,24 +122,24 @@ def _markdown(night: Night, flags: str) -> str:
     lines = [
         f"# {_md(night.project)}: {'check ' if night.check else ''}{night.status}",
         "",
-        f"{attention.headline(night.cells)}. {judging.coverage(night.cells)}. "
+        f"{attention.headline(night.cells)}. {coverage(night.cells)}. "
         f"{words.utc(night.created_at)}, `{night.id}`."
-        + (f" Commit {_md(judging.short_commit(night.commit))}." if night.commit else ""),
+        + (f" Commit {_md(short_commit(night.commit))}." if night.commit else ""),
     ]
     for severity, title in zip(attention.SEVERITIES, ("Errors", "Warnings", "Notes"), strict=True):
-        if found := attention.concerns(night.cells, severity):
-            lines += ["", f"## {title}", "", *map(_concern_line, found)]
+        if found := attention.entries(night.cells, [severity]):
+            lines += ["", f"## {title}", "", *(line for entry in found for line in _lines(entry))]
     if night.warnings:
         lines += ["", *(f"- **warning**: {_md(warning)}" for warning in night.warnings)]
-    if not night.check and (commands := judging.promote_commands(night.cells, flags=flags)):
+    if not night.check and (commands := promote_commands(night.cells, flags=flags)):
         lines += ["", "If the change is intended:", "", *(f"    {_printable(line)}" for line in commands)]
-    rows = [words.CELL_HEADER, ["---"] * len(words.CELL_HEADER), *map(words.cell_row, night.cells)]
+    rows = [CELL_HEADER, ["---"] * len(CELL_HEADER), *map(cell_row, night.cells)]
     lines += ["", "## Cells", "", *(f"| {' | '.join(map(_md, row))} |" for row in rows)]
     return "\n".join(lines) + "\n"
 
 
-def _concern_line(concern: attention.Concern) -> str:
-    finding, cells = concern
-    names = ", ".join(cell.label for cell in cells[:_NAMED_CELLS])
-    more = f" and {len(cells) - _NAMED_CELLS} more" if len(cells) > _NAMED_CELLS else ""
-    return f"- **{_md(words.label_of(finding.kind))}**, {_md(names)}{more}: {_md(finding.detail)}"
+def _lines(entry: attention.Entry) -> list[str]:
+    names = _md(words.some([cell.label for cell in entry.cells], _NAMED_CELLS))
+    return [
+        f"- **{_md(words.label_of(found.kind))}**, {names}: {_md(found.detail)}" for found in entry.findings
+    ]

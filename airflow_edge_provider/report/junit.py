@@ -6,9 +6,8 @@ import re
 from collections import Counter
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from airflow_edge_provider.analysis import words
-from airflow_edge_provider.analysis.night import has_error
 from airflow_edge_provider.records import Cell, Night
+from airflow_edge_provider.report.summary import CELL_HEADER, cell_row
 
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
@@ -23,7 +22,9 @@ def render(night: Night) -> str:
         if value:
             SubElement(properties, "property", name=name, value=value)
     suite.extend(map(_case, night.cells))
-    if night.status == "failed" and not any(map(has_error, night.cells)):  # CI must not show it as green
+    if night.status == "failed" and not any(
+        cell.has_error for cell in night.cells
+    ):  # CI must not show it as green
         case = SubElement(suite, "testcase", classname=night.project, name="the night as a whole")
         SubElement(case, "failure", type="night", message=night.summary)
     tags = Counter(element.tag for element in suite.iter())
@@ -43,10 +44,6 @@ def _case(cell: Cell) -> Element:
         SubElement(case, tag, type=errors[0].kind, message=errors[0].detail).text = "\n".join(lines)
     elif cell.status != "ok":
         SubElement(case, "skipped", message="; ".join(lines) or cell.status)
-    figures = [
-        f"{title}: {text}"
-        for title, text in zip(words.CELL_HEADER, words.cell_row(cell), strict=True)
-        if text
-    ]
+    figures = [f"{title}: {text}" for title, text in zip(CELL_HEADER, cell_row(cell), strict=True) if text]
     SubElement(case, "system-out").text = "\n".join([*figures, *lines])
     return case

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from airflow_edge_provider.analysis.latency import samples_of
-from airflow_edge_provider.analysis.layers import shares_ms
 from airflow_edge_provider.records import Layer, Profile, Value
 from airflow_edge_provider.report.reader import Reader
+from airflow_edge_provider.timing.latency import samples_of
+from airflow_edge_provider.timing.layers import shares_ms
 
 _BINS = 48
 _SHOWN_SHARE = 0.99  # one stalled run would squeeze all others into a single bin

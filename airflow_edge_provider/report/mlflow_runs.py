@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from airflow_edge_provider.analysis import night as judging
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.records import Night
 from airflow_edge_provider.report import formats
@@ -84,7 +83,7 @@ def log_night(store: Store, night: Night, experiment: str, *, samples: bool = Fa
             row = formats.flat_cell(cell)
             tags = {f"edgebench.{name}": row[name] for name in _CELL_TAGS} | {"mlflow.parentRunId": parent}
             parameters = {name: row.get(name, getattr(cell, name)) for name in _PARAMETERS}
-            add_run(cell.label, parameters, formats.cell_figures(cell), tags, failed=judging.has_error(cell))
+            add_run(cell.label, parameters, formats.cell_figures(cell), tags, failed=cell.has_error)
         client.set_tag(parent, _COMPLETE_TAG, "true")
     log.info("logged %s to the MLflow experiment %s, as run %s", night.id, experiment, parent)
     return parent

@@ -12,8 +12,8 @@ from itertools import chain, pairwise
 
 from pydantic import Field
 
-from airflow_edge_provider.analysis.night import has_error, promote_commands, ship_objection
 from airflow_edge_provider.records import Cell, Night, Record, Value
+from airflow_edge_provider.report.attention import promote_commands, ship_objection
 from airflow_edge_provider.report.reader import NightHead, NotFoundError, Reader, fleet_of
 from airflow_edge_provider.settings import store_flag
 from airflow_edge_provider.store.history import superseded_by
@@ -84,7 +84,7 @@ class NightView(Value):
         """The cells whose files ``get --best`` would take, each with a folder of its own."""
         cells = [] if self.night.check else self.night.cells
         ran = [cell for cell in cells if cell.sha256 and cell.status not in ("offline", "missing")]
-        failed = {cell.sha256 for cell in ran if has_error(cell) and not self.accepted_at(cell)}
+        failed = {cell.sha256 for cell in ran if cell.has_error and not self.accepted_at(cell)}
         return [
             (cell, f"release/{folder_name(cell.model)}/{folder_name(cell.device)}")
             for cell in cells

@@ -14,10 +14,9 @@ from typing import Any, Literal
 import jinja2
 from markupsafe import Markup
 
-from airflow_edge_provider.analysis import gate, words
-from airflow_edge_provider.analysis import night as judging
-from airflow_edge_provider.records import KINDS, Cell, Night
-from airflow_edge_provider.report import attention, charts, formats
+from airflow_edge_provider.accuracy import gate
+from airflow_edge_provider.records import KINDS, Cell, Night, words
+from airflow_edge_provider.report import attention, charts, formats, summary
 from airflow_edge_provider.report.links import Links, file_name
 from airflow_edge_provider.report.night_view import night_alone
 from airflow_edge_provider.report.reader import Reader
@@ -111,7 +110,7 @@ def _environment() -> jinja2.Environment:
         "content_policy": content_policy,
         "file_name": file_name,
         "gate": gate,
-        "judging": judging,
+        "summary": summary,
         "kinds": list(KINDS),
         "matrix": _matrix,
         "words": words,

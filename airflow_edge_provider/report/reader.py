@@ -11,7 +11,6 @@ from functools import cached_property
 from itertools import takewhile
 from typing import Any, NamedTuple, TypeVar
 
-from airflow_edge_provider.analysis.night import has_error
 from airflow_edge_provider.errors import EdgebenchError, InputError
 from airflow_edge_provider.records import ID_PATTERN, Cell, Night, Record, Value
 from airflow_edge_provider.store import Store, history
@@ -185,7 +184,7 @@ class Reader:
 
     def accepted_at(self, night: Night, cell: Cell) -> datetime | None:
         """When the file of a red cell became its baseline."""
-        if has_error(cell) and cell.artifact_id:
+        if cell.has_error and cell.artifact_id:
             with suppress(EdgebenchError):
                 promotion = Baselines(self.store_of(night)).accepted(cell, night.id)
                 return promotion.created_at if promotion else None

@@ -7,8 +7,6 @@ from datetime import datetime
 
 from pydantic import SerializeAsAny
 
-from airflow_edge_provider.analysis.damage import AGAINST_BASELINE, AGAINST_REFERENCE, Damage
-from airflow_edge_provider.analysis.night import promote_commands
 from airflow_edge_provider.records import (
     Artifact,
     Cell,
@@ -20,6 +18,8 @@ from airflow_edge_provider.records import (
     Record,
     Value,
 )
+from airflow_edge_provider.records.damage import AGAINST_BASELINE, AGAINST_REFERENCE, Damage
+from airflow_edge_provider.report.attention import promote_commands
 from airflow_edge_provider.report.measurement import Measurement, measurement
 from airflow_edge_provider.report.reader import Reader
 from airflow_edge_provider.settings import store_flag

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from airflow_edge_provider.analysis.gate import (
+from airflow_edge_provider.accuracy.gate import (
     NO_FINITE_VALUE,
     NOTHING_COMPARED,
     NOTHING_COMPARED_REMEDY,

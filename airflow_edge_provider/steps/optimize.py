@@ -196,7 +196,7 @@ class OptimizeStep(CheckOptions, Step):
     ) -> Artifact:
         import onnxruntime
 
-        from airflow_edge_provider.analysis import equivalence
+        from airflow_edge_provider.accuracy import equivalence
         from airflow_edge_provider.onnx_graph.graph import read_facts
 
         source = notes.source

@@ -8,14 +8,14 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from airflow_edge_provider.analysis.findings import finding
 from airflow_edge_provider.engine.workspace import Labels
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.history import History
 from airflow_edge_provider.night.promote import PromoteStep
+from airflow_edge_provider.night.step import NightStep
 from airflow_edge_provider.records import Night, Pin
+from airflow_edge_provider.records.findings import finding
 from airflow_edge_provider.report import formats
-from airflow_edge_provider.report.night import NightStep
 from airflow_edge_provider.steps.export.step import ExportStep
 from airflow_edge_provider.steps.measure.profile import ProfileStep
 from airflow_edge_provider.steps.quantize.step import QuantizeStep

@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from airflow_edge_provider.analysis.findings import finding
 from airflow_edge_provider.engine.workspace import Labels
+from airflow_edge_provider.night.step import NightStep
 from airflow_edge_provider.records import Artifact, Profile
-from airflow_edge_provider.report.night import NightStep
+from airflow_edge_provider.records.findings import finding
 from airflow_edge_provider.steps.commits import commit_of
 from airflow_edge_provider.steps.measure.profile import CompareStep
 from tests.support.cells import QUICK, cell, run_step

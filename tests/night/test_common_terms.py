@@ -8,9 +8,9 @@ import pytest
 from onnx import helper, numpy_helper
 from PIL import Image
 
-from airflow_edge_provider.analysis.damage import AGAINST_BASELINE, Damage
 from airflow_edge_provider.night import evidence
 from airflow_edge_provider.records import Invocation
+from airflow_edge_provider.records.damage import AGAINST_BASELINE, Damage
 from tests.support import shapes
 from tests.support.cells import QUICK, kinds, night
 from tests.support.steady import SteadyDevice

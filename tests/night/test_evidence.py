@@ -13,8 +13,8 @@ from PIL import Image
 from airflow_edge_provider.engine.workspace import Labels
 from airflow_edge_provider.night import evidence
 from airflow_edge_provider.night.promote import PromoteStep
+from airflow_edge_provider.night.step import NightStep
 from airflow_edge_provider.records import Evidence
-from airflow_edge_provider.report.night import NightStep
 from tests.support import models, versions
 from tests.support.cells import QUICK, artifact_of, cell, kinds, night, run_step
 from tests.support.steady import SLOW_OPERATOR, SteadyDevice

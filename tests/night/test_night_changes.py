@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from onnx import helper
 
-from airflow_edge_provider.analysis import words
 from airflow_edge_provider.engine.workspace import Labels
 from airflow_edge_provider.night.cell import cell_of_profile
 from airflow_edge_provider.night.promote import PromoteStep
-from airflow_edge_provider.records import Invocation, Profile, RuntimeInfo, new_id
-from airflow_edge_provider.report.night import NightStep
+from airflow_edge_provider.night.step import NightStep
+from airflow_edge_provider.records import Invocation, Profile, RuntimeInfo, new_id, words
+from airflow_edge_provider.report.summary import cell_accuracy, cell_row
 from airflow_edge_provider.steps.export.step import ExportStep
 from airflow_edge_provider.steps.measure.invoke import InvokeStep
 from airflow_edge_provider.steps.measure.profile import ProfileStep
@@ -59,7 +59,7 @@ def earlier_night(store, cell, **changes):
 def test_without_labels_a_retrained_models_answers_are_compared_with_its_baselines(store, tmp_path, batch):
     options = validation(tmp_path, labelled=False)
     (first,) = night(store, classifier(tmp_path / "a.onnx", 6), **options).cells
-    assert (first.verified, words.cell_accuracy(first)) == (True, "no labels")
+    assert (first.verified, cell_accuracy(first)) == (True, "no labels")
 
     tonight = night(store, classifier(tmp_path / "b.onnx", 36, batch), **options)
     (cell,) = tonight.cells
@@ -67,7 +67,7 @@ def test_without_labels_a_retrained_models_answers_are_compared_with_its_baselin
     assert (
         "answers changed: 15.0% of its answers differ from the baseline's on 200 samples" in tonight.summary
     )
-    assert words.cell_accuracy(cell) == "85.0% agree with baseline"
+    assert cell_accuracy(cell) == "85.0% agree with baseline"
 
     slightly = night(store, classifier(tmp_path / "c.onnx", 14, batch), **options)
     assert (slightly.status, kinds(slightly.cells[0], "warning")) == ("passed", ["answers_changed"])
@@ -99,7 +99,7 @@ def test_accuracy_lost_over_promotions_fails_the_night_until_it_is_accepted(stor
     (cell,) = release(12).cells
     assert kinds(cell, "error") == ["less_accurate"]
     assert "from 0.97 to 0.94 on 200 samples, added up over" in detail(cell, "less_accurate")
-    assert words.cell_accuracy(cell) == "score 0.94, baseline 0.955"
+    assert cell_accuracy(cell) == "score 0.94, baseline 0.955"
     assert release(15).status == "passed"
 
     baseline_runs = [
@@ -125,7 +125,7 @@ def test_a_change_of_shapes_is_a_finding_with_its_effect_and_not_the_devices(sto
     assert (kinds(cell), cell.outcome) == (["settings_changed"], "settings_changed")
     assert "shapes image 1x3x16x16 -> image 256x3x16x16; the same model went from" in tonight.summary
     assert cell.samples_per_s == pytest.approx(256 * 1000 / cell.median_ms)
-    assert "image 256x3x16x16, 1 thread" in words.cell_row(cell)
+    assert "image 256x3x16x16, 1 thread" in cell_row(cell)
 
 
 @pytest.mark.parametrize(
@@ -223,7 +223,7 @@ def test_a_ready_quantized_file_is_never_verified_against_itself(store, tmp_path
         0.97,
         True,
     )
-    assert "fp32 (the file is int8)" in words.cell_row(cell)
+    assert "fp32 (the file is int8)" in cell_row(cell)
 
 
 def test_cells_that_are_gone_are_named_once(store):

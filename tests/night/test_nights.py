@@ -6,8 +6,8 @@ import pytest
 
 from airflow_edge_provider.errors import GateError, InputError
 from airflow_edge_provider.night.promote import PromoteStep
+from airflow_edge_provider.night.step import GateStep, NightStep
 from airflow_edge_provider.records import Profile
-from airflow_edge_provider.report.night import GateStep, NightStep
 from airflow_edge_provider.steps.quantize.step import QuantizeStep
 from airflow_edge_provider.store.baselines import Baselines
 from airflow_edge_provider.store.history import index_night

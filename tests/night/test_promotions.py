@@ -4,12 +4,12 @@ from pathlib import Path
 
 import pytest
 
-from airflow_edge_provider.analysis.findings import finding
-from airflow_edge_provider.analysis.night import promote_commands
 from airflow_edge_provider.night.cells import CellsStep
+from airflow_edge_provider.night.step import NightStep
 from airflow_edge_provider.records import Pin
+from airflow_edge_provider.records.findings import finding
 from airflow_edge_provider.report import formats
-from airflow_edge_provider.report.night import NightStep
+from airflow_edge_provider.report.attention import promote_commands
 from airflow_edge_provider.steps.quantize.step import QuantizeStep
 from airflow_edge_provider.store.baselines import Baselines
 from airflow_edge_provider.store.files import key_of

@@ -9,8 +9,8 @@ import pytest
 from airflow_edge_provider.devices.address import open_device
 from airflow_edge_provider.engine.runner import open_runner
 from airflow_edge_provider.engine.workspace import Labels
+from airflow_edge_provider.night.step import NightStep
 from airflow_edge_provider.records import Failure, Night
-from airflow_edge_provider.report.night import NightStep
 from airflow_edge_provider.store.gc import prune
 from airflow_edge_provider.store.history import index_night
 from tests.support.cells import QUICK, cell, kinds, night_record

@@ -4,9 +4,9 @@ import re
 
 import pytest
 
-from airflow_edge_provider.analysis.findings import finding
 from airflow_edge_provider.night.promote import PromoteStep
 from airflow_edge_provider.records import Artifact
+from airflow_edge_provider.records.findings import finding
 from airflow_edge_provider.report.links import ServerLinks
 from tests.support.nights import Nights, keys
 from tests.support.pages import Page

@@ -13,15 +13,15 @@ import httpx
 import pytest
 from playwright.sync_api import expect
 
-from airflow_edge_provider.analysis.findings import finding
 from airflow_edge_provider.devices.address import open_device
 from airflow_edge_provider.engine.runner import open_runner
 from airflow_edge_provider.engine.workspace import Labels
 from airflow_edge_provider.night.cells import CellsStep
 from airflow_edge_provider.night.speed import with_timing
+from airflow_edge_provider.night.step import NightStep
 from airflow_edge_provider.plugin.routes import router
 from airflow_edge_provider.records import Cell
-from airflow_edge_provider.report.night import NightStep
+from airflow_edge_provider.records.findings import finding
 from airflow_edge_provider.steps.measure.profile import ProfileStep
 from airflow_edge_provider.steps.tensorrt.step import TensorrtStep
 from airflow_edge_provider.store import Store

@@ -10,8 +10,8 @@ from airflow_edge_provider.agent.blobs import file_hash
 from airflow_edge_provider.engine.runner import Journal
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import InputError, StoreError
+from airflow_edge_provider.night.step import NightStep
 from airflow_edge_provider.report.mlflow_runs import log_night, log_nights
-from airflow_edge_provider.report.night import NightStep
 from airflow_edge_provider.steps.artifacts import resolve
 from airflow_edge_provider.steps.export.step import ExportStep
 from airflow_edge_provider.steps.measure.invoke import InvokeStep

@@ -9,14 +9,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from airflow_edge_provider.analysis import findings, words
-from airflow_edge_provider.analysis import night as judging
-from airflow_edge_provider.analysis.findings import Budget, finding
-from airflow_edge_provider.analysis.gate import NOTHING_COMPARED
+from airflow_edge_provider.accuracy.findings import of_answers
+from airflow_edge_provider.accuracy.gate import NOTHING_COMPARED
+from airflow_edge_provider.night import judging
+from airflow_edge_provider.night.budget import Budget, over_budget
 from airflow_edge_provider.night.cell import CellSpec, cell_of_profile
-from airflow_edge_provider.records import Accuracy, Night, Profile
+from airflow_edge_provider.night.step import judged
+from airflow_edge_provider.records import Accuracy, Night, Profile, words
+from airflow_edge_provider.records.findings import finding
 from airflow_edge_provider.report import formats
-from airflow_edge_provider.report.night import judged
+from airflow_edge_provider.report.summary import cell_accuracy, cell_row, cell_table
 from airflow_edge_provider.steps.measure.profile import ProfileStep
 from tests.support.cells import QUICK, cell, night_record, run_step
 
@@ -31,7 +33,7 @@ def test_a_cell_that_lost_accuracy_says_so_first_in_every_table(store, cli):
     store.put(night)
     assert night.summary.startswith("default: night failed. 1 cell: 1 less accurate.")
     terminal, markdown = cli("show", night.id, env={"COLUMNS": "200"}).stdout, formats.render(night, "md")
-    rows = terminal.splitlines()[1], words.cell_table(night.cells)[1], markdown.splitlines()[-1].strip("| ")
+    rows = terminal.splitlines()[1], cell_table(night.cells)[1], markdown.splitlines()[-1].strip("| ")
     for row in rows:
         assert row.startswith("less accurate") and "agree" not in row
         assert all(text in row for text in ("score 0.82, baseline 0.97", "1,460", "x 32x3, 2 threads"))
@@ -47,9 +49,9 @@ def test_a_cell_that_lost_accuracy_says_so_first_in_every_table(store, cli):
 
 
 def test_a_model_compared_with_itself_shows_only_a_difference():
-    assert words.cell_accuracy(cell(**OWN_SOURCE)) == "no labels"
-    assert words.cell_accuracy(cell(**OWN_SOURCE | {"top1_agreement": 0.95})) == "95.0% agree with the worker"
-    assert words.cell_accuracy(cell(**OWN_SOURCE | {"sha256": "b"})) == "100.0% agree with source"
+    assert cell_accuracy(cell(**OWN_SOURCE)) == "no labels"
+    assert cell_accuracy(cell(**OWN_SOURCE | {"top1_agreement": 0.95})) == "95.0% agree with the worker"
+    assert cell_accuracy(cell(**OWN_SOURCE | {"sha256": "b"})) == "100.0% agree with source"
 
 
 @pytest.mark.parametrize("status", ["rejected", "offline", "failed", "missing"])
@@ -64,7 +66,7 @@ def test_the_releases_nights_claim_nothing_that_was_not_checked():
     assert not formats.flat_cell(rejected)["verified"]
     without_data = cell(verified=True, best=True, median_ms=1)
     assert [formats.flat_cell(without_data)[key] for key in ("verified", "best")] == [False, False]
-    assert words.cell_row(without_data)[-2:] == ["unverified", ""]
+    assert cell_row(without_data)[-2:] == ["unverified", ""]
 
 
 def test_a_plain_profile_is_not_claimed_as_checked_nor_beaten_by_a_slower_variant(store, cnn, cli):
@@ -78,7 +80,7 @@ def test_a_plain_profile_is_not_claimed_as_checked_nor_beaten_by_a_slower_varian
 
 
 def test_a_limit_is_never_rounded():
-    (found,) = findings.over_budget(cell(cosine=0.9999997), Budget(cosine=0.99999999))
+    (found,) = over_budget(cell(cosine=0.9999997), Budget(cosine=0.99999999))
     assert found.detail == "cosine is 0.9999997, under its budget of 0.99999999"
 
 
@@ -102,5 +104,5 @@ def test_a_figure_is_printed_on_its_own_side_of_the_limit(value, limit):
 )
 def test_answers_have_changed_once_they_could_hide_too_large_a_fall(figures, expected):
     blank = {"max_diff": 0, "mean_diff": 0, "cosine": None, "passed": True, "verified": True, "samples": 100}
-    found = findings.of_answers(Accuracy(**blank | figures), 0.9, 0.02, sure=True)
+    found = of_answers(Accuracy(**blank | figures), 0.9, 0.02, sure=True)
     assert [expected in item.detail for item in found] == [True] * bool(expected)

@@ -96,7 +96,7 @@ def test_one_cause_on_many_cells_does_not_hide_the_others(store):
     events = {key: "slower" for key in cells if key[0] == "resnet50"}
     events |= {key: "offline" for key in cells if key[1] == "s24"} | {cells[-1]: "unverified"}
     night = Nights(store).add(cells, events, detailed=False)
-    found = [(trouble.subject, len(trouble.cells)) for trouble in attention.troubles(night.cells, 8)]
+    found = [(entry.subject, len(entry.cells)) for entry in attention.entries(night.cells, most=8)]
     assert found == [("resnet50", 18), ("s24", 6), ("yolo_nano", 1)]
     html = render_report(store, night)
     assert html.count("<article") == DETAILED_CELLS

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from airflow_edge_provider.night.step import NightStep
 from airflow_edge_provider.records import Night
 from airflow_edge_provider.report.mlflow_runs import log_nights
-from airflow_edge_provider.report.night import NightStep
 from tests.support import models
 from tests.support.cells import QUICK, night
 from tests.support.mlflow_store import MlflowStore

@@ -8,8 +8,8 @@ from typer.testing import CliRunner
 
 from airflow_edge_provider.cli.main import app
 from airflow_edge_provider.errors import GateError
+from airflow_edge_provider.night.step import GateStep, NightStep
 from airflow_edge_provider.report.links import ServerLinks
-from airflow_edge_provider.report.night import GateStep, NightStep
 from airflow_edge_provider.settings import store_flag
 from airflow_edge_provider.store import Store
 from airflow_edge_provider.store.baselines import Baselines

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from airflow_edge_provider.analysis import accuracy
-from airflow_edge_provider.analysis.gate import AccuracyOptions
+from airflow_edge_provider.accuracy import check as accuracy
+from airflow_edge_provider.accuracy.gate import AccuracyOptions
 from airflow_edge_provider.devices.address import open_device
 from airflow_edge_provider.devices.blocking import BlockingDevice
 from airflow_edge_provider.engine.workspace import Workspace

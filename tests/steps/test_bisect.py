@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from airflow_edge_provider.engine.workspace import Labels
 from airflow_edge_provider.errors import InputError
+from airflow_edge_provider.night.step import NightStep
 from airflow_edge_provider.records import Artifact, Comparison, Version, VersionComparison
-from airflow_edge_provider.report.night import NightStep
 from airflow_edge_provider.steps.bisect.search import MAX_UNCLEAR, Search
 from airflow_edge_provider.steps.bisect.step import BisectStep
 from airflow_edge_provider.steps.export.step import ExportStep

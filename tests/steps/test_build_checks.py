@@ -10,8 +10,8 @@ import onnxruntime
 import pytest
 from onnx import TensorProto, helper
 
+from airflow_edge_provider.accuracy import parts
 from airflow_edge_provider.agent.drivers.onnxruntime import optimize as ort_optimize
-from airflow_edge_provider.analysis import parts
 from airflow_edge_provider.errors import InputError, JobError, RejectedError
 from airflow_edge_provider.steps.export.step import ExportStep
 from airflow_edge_provider.steps.optimize import OptimizeStep

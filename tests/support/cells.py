@@ -9,8 +9,8 @@ from airflow_edge_provider.engine.runner import open_runner
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.night.cells import CellsStep
 from airflow_edge_provider.night.evidence import NO_BASELINE
+from airflow_edge_provider.night.step import NightStep
 from airflow_edge_provider.records import Cell, Night, new_id
-from airflow_edge_provider.report.night import NightStep
 from airflow_edge_provider.steps.artifacts import resolve
 
 QUICK = {"runs": 10, "processes": 1, "settle_s": 0, "layers": False, "threads": 1}

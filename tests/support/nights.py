@@ -5,11 +5,10 @@ import json
 import random
 from datetime import UTC, datetime, timedelta
 
-from airflow_edge_provider.analysis import findings, latency
-from airflow_edge_provider.analysis import layers as layer_analysis
-from airflow_edge_provider.analysis import night as judging
+from airflow_edge_provider.night import judging
 from airflow_edge_provider.night.evidence import NO_BASELINE, NO_DATA
 from airflow_edge_provider.night.speed import with_timing
+from airflow_edge_provider.night.step import judged
 from airflow_edge_provider.records import (
     Accuracy,
     Artifact,
@@ -25,8 +24,10 @@ from airflow_edge_provider.records import (
     Profile,
     new_id,
 )
-from airflow_edge_provider.report.night import judged
+from airflow_edge_provider.records.findings import finding
 from airflow_edge_provider.store.files import key_of
+from airflow_edge_provider.timing import findings, latency
+from airflow_edge_provider.timing import layers as layer_analysis
 
 MODELS = ("resnet50", "mobilenet_v2", "yolo_nano", "minilm", "whisper_tiny")
 DEVICES = ("pi5", "orin", "s24", "worker", "pixel8")
@@ -178,7 +179,7 @@ class Nights:
         self._task = f"{model}.{variant}_on_{device}"
         fields = {"model": model, "device": device, "variant": variant}
         if event == "offline":
-            found = findings.finding("offline", f"{device} cannot be reached: timed out{self.text}")
+            found = finding("offline", f"{device} cannot be reached: timed out{self.text}")
             return Cell(**fields, status="offline", findings=[found])
         slower = event == "slower"
         baseline, artifact = self._artifact(model, variant, 0), self._artifact(model, variant, int(slower))
@@ -195,19 +196,15 @@ class Nights:
             failure = self._put(
                 Failure, status=event, cause=cause, remedy="see the log", files=files, model=model
             )
-            return Cell(
-                **fields, status=event, failure_id=failure.id, findings=[findings.finding(event, cause)]
-            )
+            return Cell(**fields, status=event, failure_id=failure.id, findings=[finding(event, cause)])
 
         found = []
         if event == "device_changed":
             self._drift[key] = 1.15
-            found.append(
-                findings.finding(event, "the baseline itself slowed; governor performance -> ondemand")
-            )
+            found.append(finding(event, "the baseline itself slowed; governor performance -> ondemand"))
         if event == "unverified":
             fields |= {"verified": False, "top1_agreement": None}
-            found.append(findings.finding(event, "its accuracy was never checked on real data"))
+            found.append(finding(event, "its accuracy was never checked on real data"))
         usual_ms = random.Random(f"{model} {device}").uniform(4, 90) * (1 if variant == "fp32" else 0.45)
         usual_ms *= self._drift.get(key, 1) * self._random.gauss(1, 0.008)
         before, base = self._profile(baseline, device, usual_ms, False, detailed)

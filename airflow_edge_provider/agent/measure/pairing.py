@@ -1,6 +1,6 @@
 """The arithmetic of a paired measurement.
 
-The agent needs it to know when to stop, and has no SciPy; ``analysis`` judges with the same functions.
+The agent needs it to know when to stop, and has no SciPy; ``timing`` judges with the same functions.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
 """Whether a candidate has more slow runs than its baseline, from their paired runs.
 
-The agent needs it to know when to stop; ``analysis`` judges with the same function.
+The agent needs it to know when to stop; ``timing`` judges with the same function.
 """
 
 from __future__ import annotations

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from airflow_edge_provider.agent.protocol import MeasuredSubject, Measurement, Process
-from airflow_edge_provider.analysis.latency import ALPHA
 from airflow_edge_provider.devices.ai_hub.client import HubClient
 from airflow_edge_provider.devices.ai_hub.jobs import HubJob
 from airflow_edge_provider.jobs import Outcome, Problem
+from airflow_edge_provider.timing.latency import ALPHA
 
 # How far two handsets of one model may differ. Jobs do not say which they ran on, so it is assumed.
 HANDSET_SPREAD = 0.05

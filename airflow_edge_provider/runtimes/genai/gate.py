@@ -6,11 +6,11 @@ import math
 import statistics
 from typing import NamedTuple
 
+from airflow_edge_provider.accuracy.gate import ROUNDING
 from airflow_edge_provider.agent.drivers.genai.scoring import Scores
-from airflow_edge_provider.analysis.damage import Answer, Damage, SampleDamage
-from airflow_edge_provider.analysis.gate import ROUNDING
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.records import Accuracy, is_quantized
+from airflow_edge_provider.records.damage import Answer, Damage, SampleDamage
 
 _MIN_TOKENS = 100
 _MAX_LOSS = 700  # its exponential is still a float

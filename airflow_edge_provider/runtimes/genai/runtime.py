@@ -6,7 +6,6 @@ from pathlib import Path
 
 from airflow_edge_provider.agent.measure.pairing import of_phase
 from airflow_edge_provider.agent.protocol import MeasuredSubject
-from airflow_edge_provider.analysis import latency
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.jobs import Outcome
 from airflow_edge_provider.records import (
@@ -20,6 +19,7 @@ from airflow_edge_provider.records import (
     Shapes,
 )
 from airflow_edge_provider.runtimes.base import Reading, RunOptions, Runtime, Setup
+from airflow_edge_provider.timing import latency
 
 PROMPT_TOKENS, NEW_TOKENS = 128, 64
 _CPU = "CPUExecutionProvider"

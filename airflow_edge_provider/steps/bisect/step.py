@@ -7,9 +7,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from airflow_edge_provider.analysis import findings, words
-from airflow_edge_provider.analysis.gate import AccuracyOptions, describe_accuracy, near_chance
-from airflow_edge_provider.analysis.night import short_commit
+from airflow_edge_provider.accuracy.findings import of_accuracy
+from airflow_edge_provider.accuracy.gate import AccuracyOptions, describe_accuracy, near_chance
 from airflow_edge_provider.engine.step import (
     Data,
     DeviceView,
@@ -23,7 +22,8 @@ from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import InputError, JobError
 from airflow_edge_provider.jobs import JobResult
 from airflow_edge_provider.options import TEMPLATE, Flag
-from airflow_edge_provider.records import Artifact, Bisection, Comparison, Version, VersionComparison
+from airflow_edge_provider.records import Artifact, Bisection, Comparison, Version, VersionComparison, words
+from airflow_edge_provider.records.words import short_commit
 from airflow_edge_provider.steps.artifacts import resolve
 from airflow_edge_provider.steps.bisect.search import Search, is_under_half, latency_verdict
 from airflow_edge_provider.steps.bisect.stored import StoredCell
@@ -175,7 +175,7 @@ class BisectStep(MeasureOptions, AccuracyOptions, Step):
                 "no labels that the first model meets say which model is more accurate",
                 "give data with labels, or a metric; or a reference, to find where the answers changed",
             )
-        falls = [found.detail for found in findings.of_accuracy(before, after, self.max_accuracy_drop)]
+        falls = [found.detail for found in of_accuracy(before, after, self.max_accuracy_drop)]
         # A retrained model may answer differently from a shared reference, and be no worse.
         if before.passed and not (scored and notes.reference):
             falls += after.reasons

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from airflow_edge_provider.analysis import words
 from airflow_edge_provider.errors import InputError
-from airflow_edge_provider.records import Artifact, Night, Profile, Version
+from airflow_edge_provider.records import Artifact, Night, Profile, Version, words
 from airflow_edge_provider.store import Store
 from airflow_edge_provider.store.history import Key, Point, find_cell, nights, points_of
 

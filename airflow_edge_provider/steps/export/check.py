@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
+from airflow_edge_provider.accuracy.equivalence import check_equivalence, describe_equivalence
 from airflow_edge_provider.agent.batches import Feed
 from airflow_edge_provider.agent.task import WorkError
-from airflow_edge_provider.analysis.equivalence import check_equivalence, describe_equivalence
 from airflow_edge_provider.data.shapes import is_batch, show
 from airflow_edge_provider.errors import EdgebenchError, RejectedError
 from airflow_edge_provider.records import Accuracy, Details, TensorSpec

@@ -12,8 +12,8 @@ import numpy as np
 import onnx
 import onnxruntime
 
+from airflow_edge_provider.accuracy.equivalence import default_tolerance, describe_equivalence
 from airflow_edge_provider.agent.batches import Feed
-from airflow_edge_provider.analysis.equivalence import default_tolerance, describe_equivalence
 from airflow_edge_provider.data.axes import hints_for
 from airflow_edge_provider.data.load import describe_data
 from airflow_edge_provider.data.shapes import is_batch, show

@@ -9,7 +9,7 @@ from pathlib import Path
 import onnx
 import onnxruntime
 
-from airflow_edge_provider.analysis.equivalence import default_tolerance, describe_equivalence
+from airflow_edge_provider.accuracy.equivalence import default_tolerance, describe_equivalence
 from airflow_edge_provider.data.axes import hints_for
 from airflow_edge_provider.data.dataset import Dataset
 from airflow_edge_provider.data.load import describe_data, load_dataset

@@ -10,7 +10,6 @@ from airflow_edge_provider.agent.drivers.genai.driver import SCORES
 from airflow_edge_provider.agent.drivers.genai.model import ModelArgs
 from airflow_edge_provider.agent.drivers.genai.scoring import Scores
 from airflow_edge_provider.agent.task import Worker
-from airflow_edge_provider.analysis.damage import Damage, as_files
 from airflow_edge_provider.data.load import MAX_CHARACTERS, Texts, take_texts
 from airflow_edge_provider.engine.locks import worker_lock
 from airflow_edge_provider.engine.step import DeviceView, Plan
@@ -18,6 +17,7 @@ from airflow_edge_provider.engine.workspace import Workspace, cache_key
 from airflow_edge_provider.errors import InputError, agent_errors, require
 from airflow_edge_provider.jobs import Item, JobResult
 from airflow_edge_provider.records import Accuracy, Artifact, Blob, Invocation, is_quantized
+from airflow_edge_provider.records.damage import Damage, as_files
 from airflow_edge_provider.runtimes.genai.gate import UNCHANGED, answers, judge, limits_for
 from airflow_edge_provider.steps.artifacts import resolve
 from airflow_edge_provider.steps.measure.invoke import InvokeNotes

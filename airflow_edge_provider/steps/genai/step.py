@@ -5,12 +5,12 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from airflow_edge_provider.analysis.damage import as_files
-from airflow_edge_provider.analysis.gate import describe_accuracy
+from airflow_edge_provider.accuracy.gate import describe_accuracy
 from airflow_edge_provider.engine.step import DeviceView, Step
 from airflow_edge_provider.engine.workspace import Workspace, cache_key
 from airflow_edge_provider.errors import InputError, RejectedError
 from airflow_edge_provider.records import Artifact, Build, Details
+from airflow_edge_provider.records.damage import as_files
 from airflow_edge_provider.runtimes.catalog import GENAI
 from airflow_edge_provider.runtimes.genai.gate import answers, judge, limits_for
 from airflow_edge_provider.steps import artifacts

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field, NonNegativeFloat
 
-from airflow_edge_provider.analysis.damage import AGAINST_REFERENCE, Damage
-from airflow_edge_provider.analysis.gate import (
+from airflow_edge_provider.accuracy.gate import (
     NOTHING_COMPARED,
     NOTHING_COMPARED_REMEDY,
     WITHOUT_RANDOMNESS,
@@ -33,14 +32,15 @@ from airflow_edge_provider.records import (
     Value,
     is_quantized,
 )
+from airflow_edge_provider.records.damage import AGAINST_REFERENCE, Damage
 from airflow_edge_provider.runtimes.base import RunOptions, runtime_of
 from airflow_edge_provider.steps.artifacts import resolve
 from airflow_edge_provider.steps.measure.reference import Reference
 from airflow_edge_provider.steps.measure.subjects import Subject, SubjectNote, input_data
 
 if TYPE_CHECKING:
+    from airflow_edge_provider.accuracy.common_terms import ModelOutputs
     from airflow_edge_provider.agent.batches import Outputs
-    from airflow_edge_provider.analysis.common_terms import ModelOutputs
     from airflow_edge_provider.data.dataset import Dataset
 
 _ITEM = "invoke"
@@ -85,7 +85,7 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
         total, data = len(data), _first(data, subject.setup.max_samples)
         size = self._batch_size(subject, data)
         if reference and data.label_kind:
-            from airflow_edge_provider.analysis.accuracy import check_labels
+            from airflow_edge_provider.accuracy.check import check_labels
 
             check_labels(data, Reference(work, reference, data, size, subject.libraries).first_batch(), self)
         subject = subject.with_inputs(work, data.batches(size))
@@ -110,8 +110,8 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
 
     def record(self, work: Workspace, notes: SavedNotes, result: JobResult) -> Invocation:
         """The invocation, whether or not it passed its check."""
+        from airflow_edge_provider.accuracy.check import check_outputs
         from airflow_edge_provider.agent.batches import write_npz
-        from airflow_edge_provider.analysis.accuracy import check_outputs
         from airflow_edge_provider.data.outputs import join_outputs
 
         noted = InvokeNotes.model_validate(notes)
@@ -161,7 +161,7 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
 
     def _own_score(self, outputs: Iterator[Outputs], data: Dataset) -> tuple[Accuracy | None, list[str]]:
         """The outputs are what was asked for, so labels that give no score cost only a warning."""
-        from airflow_edge_provider.analysis.accuracy import score_outputs
+        from airflow_edge_provider.accuracy.check import score_outputs
 
         try:
             with worker_lock():
@@ -172,7 +172,7 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
 
     def model_outputs(self, work: Workspace, notes: SavedNotes, result: JobResult) -> ModelOutputs:
         """The device's outputs, with the samples that it ran, to compare with another model's."""
-        from airflow_edge_provider.analysis.common_terms import ModelOutputs
+        from airflow_edge_provider.accuracy.common_terms import ModelOutputs
 
         noted = InvokeNotes.model_validate(notes)
         subject, outcome, data = self._finished(work, noted, result)

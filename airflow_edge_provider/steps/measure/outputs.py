@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple
 
-from airflow_edge_provider.analysis.gate import NOTHING_COMPARED, AccuracyOptions
+from airflow_edge_provider.accuracy.gate import NOTHING_COMPARED, AccuracyOptions
 from airflow_edge_provider.engine.step import DeviceView, JoinedNotes, Plan
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import InputError, JobError
@@ -69,7 +69,7 @@ def compare(
     work: Workspace, sides: Sequence[TimingOptions], notes: JoinedNotes, result: JobResult
 ) -> tuple[Accuracy | None, str | None]:
     """The candidate's outputs against the baseline's, by the gate's usual limits; or else why not."""
-    from airflow_edge_provider.analysis.accuracy import compare_outputs
+    from airflow_edge_provider.accuracy.check import compare_outputs
     from airflow_edge_provider.data.outputs import lined_up
 
     noted = [InvokeNotes.model_validate(notes.parts[key]) for key in _KEYS]

@@ -7,9 +7,8 @@ from typing import Annotated, Any, Literal, Self, TypeVar, cast
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from airflow_edge_provider.accuracy.findings import differs
 from airflow_edge_provider.agent.protocol import MeasureArgs, Measurement
-from airflow_edge_provider.analysis import drift, findings, latency
-from airflow_edge_provider.analysis import layers as layer_analysis
 from airflow_edge_provider.engine.step import DeviceView, JoinedNotes, ModelRef, Plan, SavedNotes, Step
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import GateError, InputError
@@ -23,6 +22,8 @@ from airflow_edge_provider.steps.measure.options import MeasureOptions
 from airflow_edge_provider.steps.measure.readings import add_profile, read_extras, renumbered, sustained_of
 from airflow_edge_provider.steps.measure.subjects import Subject, SubjectNote
 from airflow_edge_provider.steps.measure.timed import ITEM, RUNNER, measure_args, timed_subject
+from airflow_edge_provider.timing import drift, findings, latency
+from airflow_edge_provider.timing import layers as layer_analysis
 
 _DAY_S = 24 * 3600
 
@@ -259,7 +260,7 @@ class CompareStep(_MeasureStep):
         warnings = [f"the baseline: {text}" for text in base.warnings if text not in profile.warnings]
         if problem:
             warnings.append(f"the outputs were not compared: {problem}")
-        elif accuracy and findings.differs(accuracy):
+        elif accuracy and differs(accuracy):
             warnings.append(f"the outputs differ from the baseline's: {accuracy.reasons[0]}")
         contrast = profile.comparison.model_copy(update={"accuracy": accuracy})
         return profile.model_copy(update={"comparison": contrast, "warnings": profile.warnings + warnings})

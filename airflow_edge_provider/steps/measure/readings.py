@@ -9,8 +9,6 @@ from dataclasses import replace
 from typing import Literal, TypedDict
 
 from airflow_edge_provider.agent.protocol import Energy, MeasuredSubject, Measurement, Process
-from airflow_edge_provider.analysis import latency, sustained
-from airflow_edge_provider.analysis import layers as layer_analysis
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import EdgebenchError
 from airflow_edge_provider.jobs import JobResult, Outcome
@@ -19,6 +17,8 @@ from airflow_edge_provider.runtimes.base import Reading
 from airflow_edge_provider.runtimes.tensorrt import telemetry
 from airflow_edge_provider.steps.builds import source_of
 from airflow_edge_provider.steps.measure.subjects import Subject
+from airflow_edge_provider.timing import latency, sustained
+from airflow_edge_provider.timing import layers as layer_analysis
 
 log = logging.getLogger(__name__)
 

@@ -11,13 +11,12 @@ from typing import Annotated, Any, NamedTuple, cast
 from pydantic import Field, PositiveInt
 
 from airflow_edge_provider.agent.protocol import Measurement, Process
-from airflow_edge_provider.analysis import latency, words
 from airflow_edge_provider.engine.step import DeviceView, ModelRef, Plan, SavedNotes, Step
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import EdgebenchError, InputError, JobError, from_agent
 from airflow_edge_provider.jobs import Item, JobResult
 from airflow_edge_provider.options import TEMPLATE, Flag
-from airflow_edge_provider.records import Artifact, Sweep, SweepPoint, Value
+from airflow_edge_provider.records import Artifact, Sweep, SweepPoint, Value, words
 from airflow_edge_provider.runtimes import catalog
 from airflow_edge_provider.steps.artifacts import resolve
 from airflow_edge_provider.steps.measure import interpreters
@@ -25,6 +24,7 @@ from airflow_edge_provider.steps.measure.options import TimingOptions, Variation
 from airflow_edge_provider.steps.measure.readings import figures_of, raw_samples, read_extras
 from airflow_edge_provider.steps.measure.subjects import Subject, SubjectNote
 from airflow_edge_provider.steps.measure.timed import ITEM, RUNNER, measure_args, timed_subject
+from airflow_edge_provider.timing import latency
 from airflow_edge_provider.validation import validated
 
 MAX_POINTS = 64

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from airflow_edge_provider.agent.protocol import MeasureArgs
-from airflow_edge_provider.analysis import latency
 from airflow_edge_provider.data.load import take_texts
 from airflow_edge_provider.engine.step import DeviceView
 from airflow_edge_provider.engine.workspace import Workspace
@@ -13,6 +12,7 @@ from airflow_edge_provider.records import Artifact
 from airflow_edge_provider.runtimes.base import runtime_of
 from airflow_edge_provider.steps.measure.options import TimingOptions
 from airflow_edge_provider.steps.measure.subjects import Subject, input_data
+from airflow_edge_provider.timing import latency
 
 ITEM = "measure"
 RUNNER = "measure.run:run"

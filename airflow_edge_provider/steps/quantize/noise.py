@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from airflow_edge_provider.analysis.answers import agreement_interval
-from airflow_edge_provider.analysis.gate import AccuracyOptions, agreement_of, fall, part_excess
+from airflow_edge_provider.accuracy.answers import agreement_interval
+from airflow_edge_provider.accuracy.gate import AccuracyOptions, agreement_of, fall, part_excess
 from airflow_edge_provider.records import Accuracy
 
 Measure = Callable[[Accuracy], float]

@@ -6,8 +6,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveFloat, model_validator
 
+from airflow_edge_provider.accuracy.gate import AccuracyOptions
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.recipe import Recipe
-from airflow_edge_provider.analysis.gate import AccuracyOptions
 from airflow_edge_provider.data.options import Use
 from airflow_edge_provider.engine.step import Data, ModelRef
 from airflow_edge_provider.options import TEMPLATE, InputShapes

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any
 
+from airflow_edge_provider.accuracy.gate import NOTHING_COMPARED
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.build import Quantizer
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.recipe import Recipe
 from airflow_edge_provider.agent.task import WorkError
-from airflow_edge_provider.analysis.gate import NOTHING_COMPARED
 from airflow_edge_provider.data.dataset import Dataset
 from airflow_edge_provider.records import Details
 from airflow_edge_provider.steps.quantize.noise import is_narrow, measure_for, noise_of, shortfall

@@ -15,6 +15,8 @@ from pathlib import Path
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
+from airflow_edge_provider.accuracy.check import compare_outputs
+from airflow_edge_provider.accuracy.gate import AccuracyOptions
 from airflow_edge_provider.agent.batches import Feed
 from airflow_edge_provider.agent.drivers.onnxruntime.driver import runnable
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.build import Quantizer
@@ -26,8 +28,6 @@ from airflow_edge_provider.agent.drivers.onnxruntime.quantize.graph import (
 )
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.recipe import Recipe
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.repair import bias_shift, rounded
-from airflow_edge_provider.analysis.accuracy import compare_outputs
-from airflow_edge_provider.analysis.gate import AccuracyOptions
 from airflow_edge_provider.data.dataset import Dataset
 from airflow_edge_provider.steps.quantize.noise import Measure
 

@@ -8,10 +8,10 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
+from airflow_edge_provider.accuracy.gate import GATE_VERSION, name_of
 from airflow_edge_provider.agent.drivers.onnxruntime.driver import is_ort_format
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.recipe import Recipe
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.run import MODEL, OUTPUTS, REFERENCE, run_model
-from airflow_edge_provider.analysis.gate import GATE_VERSION, name_of
 from airflow_edge_provider.data.files import locate
 from airflow_edge_provider.data.functions import load_function
 from airflow_edge_provider.data.load import add_batches, describe_data, known_by_bytes
@@ -39,7 +39,7 @@ from airflow_edge_provider.steps.quantize.options import USES, QuantizeOptions
 from airflow_edge_provider.steps.quantize.wording import rejection, warnings_for
 
 if TYPE_CHECKING:
-    from airflow_edge_provider.analysis.accuracy import Check
+    from airflow_edge_provider.accuracy.check import Check
     from airflow_edge_provider.steps.held_out import Split
 
 log = logging.getLogger(__name__)
@@ -167,8 +167,8 @@ class _Build:
         )
 
     def read_job(self, device: DeviceView, notes: _Notes, result: JobResult) -> Plan | Artifact:
+        from airflow_edge_provider.accuracy.check import check_outputs
         from airflow_edge_provider.agent.batches import Batches
-        from airflow_edge_provider.analysis.accuracy import check_outputs
 
         outcome, data = result.require(_ITEM), self._data
         if data.sha256 != notes.data:
@@ -210,7 +210,7 @@ class _Build:
 
     def _check_labels(self) -> None:
         """Refuse labels that do not fit now, because starting a job stores the model and the data."""
-        from airflow_edge_provider.analysis.accuracy import check_labels
+        from airflow_edge_provider.accuracy.check import check_labels
 
         source, data = self._source_file(), self._data.validation
         if data.label_kind:
@@ -274,7 +274,7 @@ class _Build:
         return artifacts.recall_artifact(self.work, key)
 
     def _judge(self, key: str, check: Check, details: Details, where: str, searched: bool) -> None:
-        from airflow_edge_provider.analysis.damage import as_files
+        from airflow_edge_provider.records.damage import as_files
 
         if _acceptable(check.accuracy):
             return

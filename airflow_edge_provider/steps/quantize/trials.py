@@ -13,19 +13,19 @@ from typing import NamedTuple
 
 import onnxruntime
 
-from airflow_edge_provider.agent.batches import Batches, Feed, write_batches
-from airflow_edge_provider.agent.drivers.onnxruntime.driver import runnable
-from airflow_edge_provider.agent.drivers.onnxruntime.quantize.graph import open_session
-from airflow_edge_provider.agent.drivers.onnxruntime.quantize.recipe import Recipe
-from airflow_edge_provider.agent.drivers.onnxruntime.quantize.run import run_model
-from airflow_edge_provider.analysis.accuracy import Check, check_outputs
-from airflow_edge_provider.analysis.answers import agreement_interval
-from airflow_edge_provider.analysis.gate import (
+from airflow_edge_provider.accuracy.answers import agreement_interval
+from airflow_edge_provider.accuracy.check import Check, check_outputs
+from airflow_edge_provider.accuracy.gate import (
     NOTHING_COMPARED,
     AccuracyOptions,
     agreement_of,
     describe_accuracy,
 )
+from airflow_edge_provider.agent.batches import Batches, Feed, write_batches
+from airflow_edge_provider.agent.drivers.onnxruntime.driver import runnable
+from airflow_edge_provider.agent.drivers.onnxruntime.quantize.graph import open_session
+from airflow_edge_provider.agent.drivers.onnxruntime.quantize.recipe import Recipe
+from airflow_edge_provider.agent.drivers.onnxruntime.quantize.run import run_model
 from airflow_edge_provider.data.dataset import Dataset
 from airflow_edge_provider.records import Accuracy
 from airflow_edge_provider.steps.quantize.noise import value_shortfall

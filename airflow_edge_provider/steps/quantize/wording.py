@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from airflow_edge_provider.accuracy.gate import describe_accuracy
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.recipe import Recipe
-from airflow_edge_provider.analysis.gate import describe_accuracy
 from airflow_edge_provider.errors import RejectedError
 from airflow_edge_provider.records import Accuracy, Artifact, Details
 from airflow_edge_provider.steps.check_options import remedy_in_source

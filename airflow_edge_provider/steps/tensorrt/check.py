@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from airflow_edge_provider.analysis.gate import NOTHING_COMPARED, describe_accuracy
+from airflow_edge_provider.accuracy.gate import NOTHING_COMPARED, describe_accuracy
 from airflow_edge_provider.data.options import Use
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import RejectedError

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 
-from airflow_edge_provider.analysis.gate import AccuracyOptions
+from airflow_edge_provider.accuracy.gate import AccuracyOptions
 from airflow_edge_provider.data.options import DataOptions
 from airflow_edge_provider.engine.step import Data, ModelRef, Source
 from airflow_edge_provider.options import SHAPES_FLAG, TEMPLATE

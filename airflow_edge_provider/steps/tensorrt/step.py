@@ -7,8 +7,8 @@ import shutil
 from functools import partial
 from typing import Annotated, Any
 
+from airflow_edge_provider.accuracy.gate import GATE_VERSION, AccuracyOptions
 from airflow_edge_provider.agent.drivers.tensorrt.driver import ENGINE, LAYER_INFO, LOG, BuildArgs
-from airflow_edge_provider.analysis.gate import GATE_VERSION, AccuracyOptions
 from airflow_edge_provider.data.axes import Hints, hints_for
 from airflow_edge_provider.data.load import load_dataset
 from airflow_edge_provider.engine.step import DeviceView, Plan, SavedNotes, Step

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from airflow_edge_provider import __version__
-from airflow_edge_provider.analysis.gate import GATE_VERSION, NOTHING_COMPARED, AccuracyOptions
+from airflow_edge_provider.accuracy.gate import GATE_VERSION, NOTHING_COMPARED, AccuracyOptions
 from airflow_edge_provider.data.axes import Hints, hints_for
 from airflow_edge_provider.data.load import describe_data, load_dataset
 from airflow_edge_provider.data.options import Use
@@ -23,7 +23,7 @@ from airflow_edge_provider.steps.held_out import few_samples, keep_apart
 from airflow_edge_provider.steps.tflite.options import ConversionOptions
 
 if TYPE_CHECKING:
-    from airflow_edge_provider.analysis.accuracy import Check
+    from airflow_edge_provider.accuracy.check import Check
     from airflow_edge_provider.data.dataset import Dataset
     from airflow_edge_provider.steps.quantize.trials import Bench, Run
 
@@ -120,7 +120,7 @@ class Conversion:
         return not accuracy.passed and (accuracy.verified or accuracy.reasons != [NOTHING_COMPARED])
 
     def rejection(self, accuracy: Accuracy, remedy: str, more: str = "") -> RejectedError:
-        from airflow_edge_provider.analysis.damage import as_files
+        from airflow_edge_provider.records.damage import as_files
 
         damage = next((check.damage() for check in self.checks if check.accuracy is accuracy), None)
         what, reasons = f"{self.source.model} as {self.options.precision} TFLite", "; ".join(accuracy.reasons)

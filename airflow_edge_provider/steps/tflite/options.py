@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, PositiveFloat
 
-from airflow_edge_provider.analysis.gate import AccuracyOptions
+from airflow_edge_provider.accuracy.gate import AccuracyOptions
 from airflow_edge_provider.data.options import DataOptions
 from airflow_edge_provider.engine.step import Data, Interpreter, ModelRef
 from airflow_edge_provider.options import TEMPLATE, InputShapes

@@ -11,11 +11,11 @@ from pathlib import Path
 
 from onnx import numpy_helper
 
+from airflow_edge_provider.accuracy.gate import NOTHING_COMPARED
 from airflow_edge_provider.agent.batches import Batches, Feed, write_batches
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.build import Quantizer
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.graph import biased_layers, checksum, layers
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.recipe import Recipe
-from airflow_edge_provider.analysis.gate import NOTHING_COMPARED
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.records import Accuracy, Details
 from airflow_edge_provider.steps.quantize.search import Search, suitable_kinds

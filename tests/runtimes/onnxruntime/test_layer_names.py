@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from onnx import helper
 
 from airflow_edge_provider.agent.drivers.onnxruntime.driver import summarize_trace
-from airflow_edge_provider.analysis.layers import attribute, renumbered
 from airflow_edge_provider.records import Layer, Profile
 from airflow_edge_provider.steps.measure.profile import CompareStep, ProfileStep
 from airflow_edge_provider.steps.quantize.step import QuantizeStep
+from airflow_edge_provider.timing.layers import attribute, renumbered
 from tests.support.measurements import Described, measure
 from tests.support.models import images, save, tensor
 

@@ -4,11 +4,11 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from airflow_edge_provider.analysis import latency
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.records import Profile
 from airflow_edge_provider.steps.measure.invoke import InvokeStep
 from airflow_edge_provider.steps.measure.profile import CompareStep, ProfileStep
+from airflow_edge_provider.timing import latency
 from tests.support import models
 from tests.support.cells import QUICK
 from tests.support.environments import environment

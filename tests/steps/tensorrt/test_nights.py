@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from airflow_edge_provider.night.cells import CellsStep
+from airflow_edge_provider.night.step import NightStep
 from airflow_edge_provider.records import Artifact, CellKey, Pin, Profile, new_id
-from airflow_edge_provider.report.night import NightStep
 from airflow_edge_provider.store import Store
 from airflow_edge_provider.store.baselines import Baselines
 from tests.standins import trtexec

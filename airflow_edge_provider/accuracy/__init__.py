@@ -1,0 +1,1 @@
+"""The accuracy gate: what a model's outputs mean, and whether they match another's."""

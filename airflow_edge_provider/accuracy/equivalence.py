@@ -1,0 +1,79 @@
+"""Whether two forms of one model compute the same thing, value for value.
+
+Stricter than the accuracy gate, which is for lossy builds: here only rounding may differ.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from itertools import tee
+
+import numpy as np
+
+from airflow_edge_provider.accuracy.check import compare_outputs
+from airflow_edge_provider.accuracy.gate import NOTHING_COMPARED, AccuracyOptions
+from airflow_edge_provider.agent.batches import Feed
+from airflow_edge_provider.records import Accuracy, words
+
+TOLERANCE = 1e-3
+HALF_TOLERANCE = 2e-2  # for models that compute in float16, which has three digits
+_MASK = 1e8  # values this large stand for minus infinity, and say nothing about an output's scale
+# Leaves only the gate's findings of missing, misshapen and non-finite outputs.
+_OPEN_GATE = AccuracyOptions(min_agreement=0, min_cosine=-1, max_relative_error=float("inf"))
+
+
+def default_tolerance(precision: str) -> float:
+    return HALF_TOLERANCE if precision == "fp16" else TOLERANCE
+
+
+def check_equivalence(pairs: Iterable[tuple[Feed, Feed]], tolerance: float, *, verified: bool) -> Accuracy:
+    """Compare (reference, candidate) outputs. Every value of every output must be within the tolerance."""
+    excesses: dict[str, str] = {}
+
+    def watched() -> Iterator[tuple[Feed, Feed]]:
+        for expected, actual in pairs:
+            for name in expected.keys() & actual.keys():
+                if excess := _excess(expected[name], actual[name], tolerance):
+                    excesses.setdefault(name, f"output {name!r} {excess}")
+            yield expected, actual
+
+    left, right = tee(watched())
+    figures = compare_outputs(
+        (pair[0] for pair in left), (pair[1] for pair in right), _OPEN_GATE, by_task=False
+    )
+    # A detector rightly finds nothing in a random example. That passes, but verifies nothing.
+    verified = verified and NOTHING_COMPARED not in figures.reasons
+    found = dict.fromkeys([*figures.reasons, *sorted(excesses.values())])
+    reasons = [reason for reason in found if reason != NOTHING_COMPARED]
+    return figures.model_copy(update={"passed": not reasons, "reasons": reasons, "verified": verified})
+
+
+def describe_equivalence(accuracy: Accuracy) -> str:
+    figures = (
+        ("max difference {:.3g}", accuracy.max_diff),
+        ("mean difference {:.3g}", accuracy.mean_diff),
+        ("cosine {:.6f}", accuracy.cosine),
+    )
+    return ", ".join(text.format(value) for text, value in figures if value is not None) or "no figures"
+
+
+def _excess(reference: np.ndarray, candidate: np.ndarray, tolerance: float) -> str:
+    if reference.shape != candidate.shape:
+        return f"has the shape {list(candidate.shape)}, not {list(reference.shape)}"
+    if reference.dtype.kind != "f" or candidate.dtype.kind != "f":
+        wrong = np.count_nonzero(reference != candidate)
+        return f"differs in {wrong} of {reference.size} values" if wrong else ""
+    finite = np.isfinite(reference) & np.isfinite(candidate)
+    expected, actual = reference[finite].astype(np.float64), candidate[finite].astype(np.float64)
+    size = np.abs(expected)
+    peak = size.max(initial=0, where=size < _MASK)
+    # The allowance near zero is the tolerance itself, except in outputs that are tiny or huge throughout.
+    unit = max(min(1, 100 * peak), peak / 100, 1e-3)
+    difference, allowed = np.abs(actual - expected), tolerance * (unit + size)
+    if not (difference > allowed).any():
+        return ""
+    worst = np.argmax(difference - allowed)
+    return (
+        f"is {actual[worst]:.7g} where {expected[worst]:.7g} is expected: "
+        f"off by {difference[worst]:.3g}, and tolerance {words.limit(tolerance)} allows {allowed[worst]:.3g}"
+    )

@@ -1,0 +1,87 @@
+"""What a model's accuracy shows against its baseline's."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+
+from airflow_edge_provider.accuracy.gate import (
+    NEAR_CHANCE,
+    NOTHING_COMPARED,
+    ROUNDING,
+    agreement_name,
+    agreement_of,
+    comparable_scores,
+    fall,
+    lower_is_better,
+    on_real_data,
+)
+from airflow_edge_provider.records import (
+    Accuracy,
+    Finding,
+    words,
+)
+from airflow_edge_provider.records.findings import finding
+
+_MIN_AGREEMENT_DROP = 0.02
+
+
+def of_accuracy(before: Accuracy, after: Accuracy, max_drop: float) -> Iterator[Finding]:
+    """Two models on the same data. Real accuracy decides where there is any, even if it fell to chance."""
+    if not (on_real_data(before) and on_real_data(after)):
+        return
+    if scores := comparable_scores(before, after):
+        if not fall(after.metric, *scores) <= max_drop + ROUNDING:  # NaN too
+            moved, unit = ("rose", "token") if lower_is_better(after.metric) else ("fell", "sample")
+            figures = f"{scores[0]:.4g} to {scores[1]:.4g} on {words.count(after.samples, unit)}"
+            yield finding("less_accurate", f"{words.metric(after.metric, 'accuracy')} {moved} from {figures}")
+        return
+    was, now = agreement_of(before), agreement_of(after)
+    if was is not None and now is not None:
+        # Any retraining flips a few borderline samples, so the fall must be beyond chance.
+        chance = 2 * math.sqrt((was * (1 - was) + now * (1 - now)) / max(after.samples, 1))
+        if was - now > max(chance, _MIN_AGREEMENT_DROP):
+            yield finding("less_accurate", f"agreement with its FP32 source fell from {was:.1%} to {now:.1%}")
+            return
+        # Of these tasks the values are used too, and not only the answers.
+        if after.model_task not in ("embedding", "regression"):
+            return
+    if before.cosine and after.cosine is not None and 1 - after.cosine > max(2 * (1 - before.cosine), 0.002):
+        figures = f"{before.cosine:.4f} to {after.cosine:.4f}"
+        yield finding("less_accurate", f"cosine with its FP32 source fell from {figures}")
+
+
+def differs(accuracy: Accuracy) -> bool:
+    """A check also fails where it had nothing to compare, which is no difference."""
+    return not accuracy.passed and NOTHING_COMPARED not in accuracy.reasons
+
+
+def of_warnings(warnings: Iterable[str]) -> list[Finding]:
+    """A record's warnings, without those that only repeat that it is unverified."""
+    texts = (text for text in dict.fromkeys(warnings) if not text.startswith("unverified"))
+    return [finding("unverified" if NEAR_CHANCE in text else "note", text) for text in texts]
+
+
+def of_answers(
+    against_baseline: Accuracy, min_agreement: float, max_drop: float, *, sure: bool
+) -> Iterator[Finding]:
+    """A model's outputs against its baseline's, where no labels say which is right.
+
+    Retraining changes some answers, so a share of them between ``max_drop`` and what ``min_agreement`` allows
+    only warns. Where the task is not ``sure``, or has no agreement, the values themselves must stay close.
+    """
+    agreement, samples = agreement_of(against_baseline), words.count(against_baseline.samples, "sample")
+    too_low = agreement is not None and agreement < min_agreement - ROUNDING
+    if agreement is not None and (too_low or 1 - agreement > max_drop + ROUNDING):
+        detail = f"{1 - agreement:.1%} of its answers differ from the baseline's on {samples}"
+        if (task := against_baseline.model_task) not in (None, "classification"):
+            detail = f"against the baseline on {samples}: {agreement_name(task)} {agreement:.1%}"
+        detail += f", more than min_agreement {words.limit(min_agreement)} allows" if too_low else ""
+    elif differs(against_baseline):
+        detail = f"its outputs differ from the baseline's on {samples} ({against_baseline.reasons[0]})"
+    else:
+        return
+    error = too_low or ((agreement is None or not sure) and differs(against_baseline))
+    yield finding(
+        "answers_changed", f"{detail}; labels or a metric would tell which model is better", error=error
+    )

@@ -1,0 +1,196 @@
+"""The limits of the accuracy gate. Steps mix them in, so this module imports no numpy."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, field_validator, model_validator
+
+from airflow_edge_provider.data.functions import is_function
+from airflow_edge_provider.options import NOT_FOR_GENAI
+from airflow_edge_provider.records import Accuracy, Cell, words
+
+# Relative error weighs large samples more than the mean cosine does, so it gets some room.
+_ERROR_HEADROOM = 1.5
+_LEAST_PART_LIMIT = 0.21  # parts are checked for ruin, so a strict limit on the whole does not tighten theirs
+# Raise it when the same outputs could get another verdict. Cached builds are then checked again.
+GATE_VERSION = 4
+ROUNDING = 1e-9  # so that 9 of 10 meets 0.9, and equal outputs meet a cosine of 1
+WITHOUT_RANDOMNESS = "export the model without sampling, or with its noise as an input"
+NO_FINITE_VALUE = "holds no finite value, even in the reference"
+NEAR_CHANCE = "no better than chance"
+NOTHING_COMPARED = "there was nothing to compare: every output of the reference is empty or all one value"
+NOTHING_COMPARED_REMEDY = "give data in which the model finds something, and check its preprocessing"
+UNSURE = "unsure (set model_task)"
+LAYOUTS = ("boxes", "detr", "yolo")
+_MIN_COSINE = 0.99
+_AGREEMENT_NAMES = {
+    "detection": "F1 of boxes",
+    "segmentation": "mIoU of masks",
+    "embedding": "neighbours kept",
+    "regression": "agreement",
+    "generation": "next-token agreement",
+}
+
+ModelTask = Literal["classification", "detection", "segmentation", "embedding", "regression"]
+
+
+def name_of(function: str | Callable[..., Any]) -> str:
+    if isinstance(function, str):
+        return function
+    name = getattr(function, "__qualname__", type(function).__name__)
+    return f"{getattr(function, '__module__', '')}:{name}"
+
+
+class AccuracyOptions(BaseModel):
+    """What outputs must meet, against a reference. Every limit applies to every output that it fits."""
+
+    model_config = ConfigDict(extra="forbid", defer_build=True)
+
+    min_agreement: float = Field(
+        0.9,
+        ge=0,
+        le=1,
+        description="Lowest agreement with the reference: in top classes, boxes, masks or neighbours. A "
+        "language model has its own default.",
+    )
+    min_cosine: Annotated[float, NOT_FOR_GENAI] = Field(
+        _MIN_COSINE, ge=-1, le=1, description="Lowest mean cosine similarity of an output."
+    )
+    max_relative_error: Annotated[float | None, NOT_FOR_GENAI] = Field(
+        None, ge=0, description="Highest relative error of an output. Default: follows min_cosine (0.21)."
+    )
+    max_accuracy_drop: float = Field(
+        0.02, ge=0, description="Largest fall in real accuracy, where there are labels or a metric."
+    )
+    metric: Annotated[str | Callable[..., float] | None, NOT_FOR_GENAI] = Field(
+        None,
+        exclude=True,
+        description="A function(outputs, labels), or its package.module:function; higher is better.",
+    )
+
+    model_task: Annotated[ModelTask | None, NOT_FOR_GENAI] = Field(
+        None, description="What the outputs mean. Default: inferred."
+    )
+    decode: Annotated[
+        Annotated[str | Callable[..., Any], PlainSerializer(name_of, when_used="json")] | None, NOT_FOR_GENAI
+    ] = Field(
+        None,
+        description="A detector's layout: yolo, detr, boxes, or package.module:function. Default: inferred.",
+    )
+
+    @field_validator("decode")
+    @classmethod
+    def _is_a_layout(cls, decode: Any) -> Any:
+        if isinstance(decode, str) and decode not in LAYOUTS and not is_function(decode):
+            raise ValueError(f"it is none of {', '.join(LAYOUTS)}, and not package.module:function")
+        return decode
+
+    @model_validator(mode="after")
+    def _decode_is_for_detectors(self) -> Self:
+        if self.decode and self.model_task not in (None, "detection"):
+            raise ValueError(f"decode is for detection, but model_task is {self.model_task}")
+        return self
+
+    @model_validator(mode="after")
+    def _drop_is_a_fraction(self) -> Self:
+        if self.metric is None and self.max_accuracy_drop > 1:
+            raise ValueError(
+                f"max_accuracy_drop is {self.max_accuracy_drop:g}, but it is a fraction: 0.02 is two points"
+            )
+        return self
+
+    @property
+    def runs_user_code(self) -> bool:
+        """No cache key covers that code, so a verdict that depends on it is never reused."""
+        return bool(self.metric) or self.decode not in (None, *LAYOUTS)
+
+    def limits_values(self, model_task: str | None) -> bool:
+        """Whether cosine and relative error are gated. Most of a detector's values are about no object."""
+        stated = self.min_cosine != _MIN_COSINE or self.max_relative_error is not None
+        return stated or model_task != "detection"
+
+    @property
+    def part_error_limit(self) -> float:
+        return max(self.relative_error_limit, _LEAST_PART_LIMIT)
+
+    @property
+    def relative_error_limit(self) -> float:
+        """Cosine is blind to scale. This limit is not: an output at half its size fails it."""
+        if self.max_relative_error is not None:
+            return self.max_relative_error
+        return _ERROR_HEADROOM * math.sqrt(2 * (1 - self.min_cosine))
+
+
+def part_excess(accuracy: Accuracy) -> float:
+    """The error of the worst part of any output, as a multiple of its limit."""
+    pairs = ((figures.get("part_error"), figures.get("part_limit")) for figures in accuracy.outputs.values())
+    return max((error / limit for error, limit in pairs if error and limit), default=0.0)
+
+
+def randomness_remedy(operators: Iterable[str]) -> str:
+    return f"{', '.join(operators)} draws random values, so two runs differ; {WITHOUT_RANDOMNESS}"
+
+
+def near_chance(accuracy: Accuracy) -> bool:
+    return any(NEAR_CHANCE in text for text in accuracy.warnings)
+
+
+def on_real_data(accuracy: Accuracy) -> bool:
+    """Labels that the reference does not meet leave a check unverified, but its figures are real."""
+    return accuracy.verified or near_chance(accuracy)
+
+
+def agreement_of(figures: Accuracy | Cell) -> float | None:
+    """Older records have only the top classes' agreement."""
+    return figures.top1_agreement if figures.agreement is None else figures.agreement
+
+
+def lower_is_better(metric: str | None) -> bool:
+    return metric == "perplexity"
+
+
+def fall(metric: str | None, before: float, after: float) -> float:
+    """How much worse a score got, as ``max_accuracy_drop`` counts it. For perplexity: its relative rise."""
+    return after / before - 1 if lower_is_better(metric) else before - after
+
+
+def comparable_scores(before: Accuracy, after: Accuracy) -> tuple[float, float] | None:
+    """Two models' scores on the same data, if they are of one metric."""
+    if before.score is None or after.score is None or before.metric != after.metric:
+        return None
+    # Two tokenizers cut the same text into different numbers of tokens.
+    tokens = before.samples / max(after.samples, 1)
+    return before.score**tokens if lower_is_better(after.metric) else before.score, after.score
+
+
+def agreement_name(model_task: str | None) -> str:
+    return _AGREEMENT_NAMES.get(model_task or "", "top-1 agreement")
+
+
+def describe_task(accuracy: Accuracy) -> str | None:
+    """What the outputs were read as, and on what grounds."""
+    task = accuracy.model_task or (accuracy.inferred and "no task")
+    return task and ", ".join(filter(None, [task, accuracy.inferred or accuracy.decode]))
+
+
+def describe_accuracy(accuracy: Accuracy) -> str:
+    """The figures on one line, for a log or an error."""
+    figures = [
+        template.format(value)
+        for template, value in (
+            (f"{agreement_name(accuracy.model_task)} {{:.1%}}", agreement_of(accuracy)),
+            ("cosine {:.4f}", accuracy.cosine),
+            ("relative error {:.3f}", accuracy.relative_error),
+        )
+        if value is not None
+    ]
+    if accuracy.score is not None:
+        against = "" if accuracy.reference_score is None else f" against {accuracy.reference_score:.4g}"
+        figures.append(f"{words.metric(accuracy.metric)} {accuracy.score:.4g}{against}")
+    unit = "token" if lower_is_better(accuracy.metric) else "sample"
+    samples = words.count(accuracy.samples, unit if on_real_data(accuracy) else f"random {unit}")
+    task = f"; read as {describe_task(accuracy)}" if accuracy.inferred else ""
+    return f"{', '.join(figures) or 'no figures'} on {samples}{task}"

@@ -1,0 +1,1 @@
+"""One decoder for each layout of a detector's outputs."""

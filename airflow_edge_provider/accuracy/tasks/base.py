@@ -1,0 +1,101 @@
+"""What every task's evaluator is given, and what it gives back."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from airflow_edge_provider.accuracy.heads.base import Detections
+from airflow_edge_provider.accuracy.scoring import Scores
+from airflow_edge_provider.agent.batches import Feed
+
+if TYPE_CHECKING:
+    from airflow_edge_provider.data.dataset import Dataset
+    from airflow_edge_provider.data.samples import Geometry, Sample
+
+WORST_SAMPLES = 4
+
+
+@dataclass(frozen=True)
+class Truth:
+    """What is known of the samples besides the outputs."""
+
+    data: Dataset | None = None
+    labels: np.ndarray | None = None
+    label_kind: str | None = None  # values, boxes or masks; None where nothing is to be scored
+
+    @property
+    def samples(self) -> Sequence[Sample]:
+        return (self.data.samples if self.data is not None else None) or ()
+
+    @property
+    def class_names(self) -> Sequence[str]:
+        return (self.data.classes if self.data is not None else None) or ()
+
+    def geometry(self, index: int) -> Geometry | None:
+        return self.samples[index].geometry if self.samples else None
+
+    def for_metric(self) -> object:
+        """The labels as the user's metric gets them."""
+        if self.label_kind in ("boxes", "masks"):
+            return [sample.boxes or sample.mask() for sample in self.samples]
+        return self.labels
+
+    def sample_name(self, index: int) -> str:
+        return self.samples[index].name if self.samples else f"sample {index}"
+
+    def class_name(self, number: int) -> str:
+        names = self.class_names
+        return names[number] if 0 <= number < len(names) else f"class {number}"
+
+
+# One model's answer for one sample: boxes in the input's pixels, a map of classes, or words.
+Answer = Detections | np.ndarray | str
+
+
+class Changed(NamedTuple):
+    change: float
+    sample: int
+    reference: Answer
+    candidate: Answer
+
+
+class ClassAgreement(NamedTuple):
+    agreement: float
+    found: int  # how often the reference gave the class: boxes, or samples
+
+
+@dataclass
+class Evaluation:
+    agreement: float | None = None
+    what: str = ""  # the agreement's name in a sentence
+    error: float | None = None
+    by_class: dict[int, ClassAgreement] = field(default_factory=dict)
+    scores: Scores | None = None
+    blank: bool = False  # the reference found nothing
+
+
+class Evaluator:
+    """Running figures of two models' outputs."""
+
+    def __init__(self, truth: Truth) -> None:
+        self.truth = truth
+        self.worst: list[Changed] = []
+
+    def add(self, reference: Feed, candidate: Feed, samples: range) -> None:
+        """One run, and the positions of its samples in the data."""
+        raise NotImplementedError
+
+    def result(self) -> Evaluation:
+        raise NotImplementedError
+
+    def class_name(self, number: int) -> str:
+        return self.truth.class_name(number)
+
+    def _note(self, change: float, sample: int, reference: Answer, candidate: Answer) -> None:
+        if change > 0:
+            self.worst.append(Changed(float(change), sample, reference, candidate))
+            self.worst = sorted(self.worst, key=lambda changed: -changed.change)[:WORST_SAMPLES]

@@ -1,1 +1,0 @@
-"""Judging: pure functions over samples and outputs."""

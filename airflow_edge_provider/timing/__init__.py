@@ -1,0 +1,1 @@
+"""Statistics of timed runs, as pure functions."""
