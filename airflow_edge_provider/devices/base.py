@@ -6,12 +6,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel
 
 from airflow_edge_provider.jobs import Job, JobResult, JobStatus
 from airflow_edge_provider.records import DeviceInfo
+
+if TYPE_CHECKING:
+    from tenacity import RetryCallState
 
 # Gives the local path of "<blob hash>/<part name>". It may download, so call it in a thread.
 FileSource = Callable[[str], Path]
@@ -78,3 +81,13 @@ class Device(ABC):
 
     async def close(self) -> None:  # noqa: B027
         """Release the connection, if it keeps one. Jobs go on."""
+
+
+def warn_of_retry(logger: Any) -> Callable[[RetryCallState], None]:
+    """For tenacity's ``before_sleep``, where one of our errors is retried."""
+
+    def warn(state: RetryCallState) -> None:
+        error: Any = state.outcome and state.outcome.exception()
+        logger.warning("%s; trying again in %.0f s", error.cause, state.upcoming_sleep)
+
+    return warn

@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import logging
 import os
-import sys
-import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from airflow.sdk import BaseHook
 from airflow.sdk.exceptions import AirflowNotFoundException
+from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_exponential
 
-from airflow_edge_provider.devices.base import Connections
+from airflow_edge_provider.devices.base import Connections, warn_of_retry
 from airflow_edge_provider.errors import DeviceOfflineError, EdgebenchError, InputError
+from airflow_edge_provider.hooks import internals
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_PAUSES_S = (1, 2, 4, 8)  # a worker waits out a short outage; a longer one is for the task's retries
+# A worker waits out a short outage, with pauses that double. A longer one is for the task's retries.
+_TRIES, _FIRST_PAUSE_S = 5, 1
 
 
 class SecretsOutageError(DeviceOfflineError):
@@ -46,9 +47,7 @@ def _unknown(conn_id: str, conn_type: str) -> InputError:
 
 def _not_found(conn_id: str, conn_type: str) -> EdgebenchError:
     """Airflow takes a backend's error for "not found", so ask each again to tell the two apart."""
-    from airflow.sdk.execution_time.supervisor import ensure_secrets_backend_loaded
-
-    for backend in ensure_secrets_backend_loaded():
+    for backend in internals.secrets_backends():
         try:
             if backend.get_connection(conn_id=conn_id):
                 return SecretsOutageError(f"{type(backend).__name__} gives {conn_id!r} only at times")
@@ -62,32 +61,23 @@ def _not_found(conn_id: str, conn_type: str) -> EdgebenchError:
 
 
 def keep_trying(connect: Callable[[], T]) -> T:
-    for pause_s in _PAUSES_S:
-        try:
-            return connect()
-        except SecretsOutageError as error:
-            log.warning("%s; trying again in %d s", error.cause, pause_s)
-            time.sleep(pause_s)
-    return connect()
-
-
-def _in_task() -> bool:
-    return hasattr(sys.modules.get("airflow.sdk.execution_time.task_runner"), "SUPERVISOR_COMMS")
+    return Retrying(
+        retry=retry_if_exception_type(SecretsOutageError),
+        stop=stop_after_attempt(_TRIES),
+        wait=wait_exponential(_FIRST_PAUSE_S),
+        before_sleep=warn_of_retry(log),
+        reraise=True,
+    )(connect)
 
 
 def get_connection(conn_id: str, conn_type: str) -> Any:
     try:
         return BaseHook.get_connection(conn_id)
     except AirflowNotFoundException:
-        if _in_task():
-            raise _not_found(conn_id, conn_type) from None
-    # The task SDK never reads the metadata database, but a command may.
-    from airflow.models import Connection
-
-    try:
-        return Connection.get_connection_from_secrets(conn_id)
-    except AirflowNotFoundException:
-        raise _not_found(conn_id, conn_type) from None
+        found = None if internals.in_task() else internals.database_connection(conn_id)
+    if found is None:
+        raise _not_found(conn_id, conn_type)
+    return found
 
 
 class _NotFetchedError(Exception):
@@ -116,17 +106,8 @@ async def with_connections(build: Callable[[Connections], T]) -> T:
 
 def list_connections(conn_type: str) -> list[Any]:
     """For commands: those in the environment and the database. A secrets backend cannot be listed."""
-    from airflow.models import Connection
-    from airflow.utils.session import create_session
-    from sqlalchemy import select
-    from sqlalchemy.exc import SQLAlchemyError
-
     prefix = "AIRFLOW_CONN_"
     ids = sorted(key.removeprefix(prefix).lower() for key in os.environ if key.startswith(prefix))
-    found = {conn_id: get_connection(conn_id, conn_type) for conn_id in ids}
-    try:
-        with create_session() as session:
-            found = {row.conn_id: row for row in session.scalars(select(Connection))} | found
-    except SQLAlchemyError as error:
-        log.warning("Airflow's database cannot be read: %s", str(error).splitlines()[0])
+    found = {row.conn_id: row for row in internals.database_connections()}
+    found |= {conn_id: get_connection(conn_id, conn_type) for conn_id in ids}
     return [connection for connection in found.values() if connection.conn_type == conn_type]

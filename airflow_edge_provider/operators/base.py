@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
@@ -22,7 +22,7 @@ from airflow_edge_provider.operators.urls import (
     mask_secrets,
     reveal,
 )
-from airflow_edge_provider.operators.xcoms import UNMAPPED, CurrentXComs
+from airflow_edge_provider.operators.xcoms import UNMAPPED, CurrentXComs, with_current_xcoms
 from airflow_edge_provider.urls import redact
 from airflow_edge_provider.validation import validated
 
@@ -97,39 +97,36 @@ class StepOperator(BaseOperator):
         self.timeout_s = timeout_s
 
     def __setattr__(self, key: str, value: Any) -> None:
-        hides = key in self.template_fields and not self._has_started
-        super().__setattr__(key, hide(value) if hides else value)
+        if key in self.template_fields:
+            if self._has_started:
+                mask_secrets(value)
+            else:
+                value = hide(value)
+        super().__setattr__(key, value)
         if key == "template_fields":  # a fleet adds to them, and Airflow then serializes those too
             for name in vars(self).keys() & value:
                 setattr(self, name, getattr(self, name))
 
     @classmethod
     def partial(cls, **kwargs: Any) -> Any:  # type: ignore[override]
-        partial = super().partial(**hide_arguments(kwargs))
-        partial.__class__ = HidingPartial
-        return partial
+        return HidingPartial(super().partial(**hide_arguments(kwargs)))
 
     def _reveal_urls(self) -> None:
+        if self._has_started:
+            return
         self._has_started = True
         for name, argument in list(vars(self).items()):
             if not name.startswith("_") and has_hidden(argument):
                 setattr(self, name, reveal(argument))
 
-    def _do_render_template_fields(
-        self,
-        parent: Any,
-        template_fields: Iterable[str],
-        context: Context,
-        jinja_env: Environment,
-        seen_oids: set[int],
-    ) -> None:
-        """The one method through which Airflow renders both plain and mapped tasks."""
+    def render_template_fields(self, context: Context, jinja_env: Environment | None = None) -> None:
+        super().render_template_fields(with_current_xcoms(context), jinja_env)
+
+    def render_template(self, content: Any, context: Context, *args: Any, **kwargs: Any) -> Any:
+        """For a mapped task, Airflow calls only this, and not ``render_template_fields``."""
         self._reveal_urls()
-        if parent is self and "ti" in context:
-            current: Any = CurrentXComs(context)
-            context = {**context, "ti": current, "task_instance": current}
-        super()._do_render_template_fields(parent, template_fields, context, jinja_env, seen_oids)
-        mask_secrets([getattr(parent, name) for name in template_fields])
+        content = reveal(content) if has_hidden(content) else content
+        return super().render_template(content, with_current_xcoms(context), *args, **kwargs)
 
     def parsed(self, kind: type[Options]) -> Options:
         """The arguments that are fields of this class. One left at ``None`` takes the field's default."""
@@ -257,18 +254,20 @@ class StepOperator(BaseOperator):
 
     def _refuse_earlier_expansion(self, context: Context) -> None:
         """Airflow resolves what a task is mapped over by itself, from whichever try pushed it."""
-        mapped: Any = context["dag"].task_dict.get(self.task_id) if "dag" in context else None
-        if not (mapped and mapped.is_mapped):
+        from airflow_edge_provider.hooks.internals import mapped_over
+
+        task = context["dag"].task_dict.get(self.task_id) if "dag" in context else None
+        if not (task and (sources := mapped_over(task))):
             return
         xcoms, arguments = CurrentXComs(context), [getattr(self, name) for name in self.template_fields]
-        for source in mapped.iter_mapped_dependencies():
-            for index, state in xcoms.states(source.task_id).items():
-                stale = state != "success" and xcoms.stored_result(source.task_id, index)
+        for source in sources:
+            for index, state in xcoms.states(source).items():
+                stale = state != "success" and xcoms.stored_result(source, index)
                 if stale and (index == UNMAPPED or stale in arguments):
                     raise InputError(
-                        f"this task is mapped over an earlier try's output of {source.task_id}, "
+                        f"this task is mapped over an earlier try's output of {source}, "
                         f"whose state is now {state}",
-                        f"make {source.task_id} succeed, then clear this task",
+                        f"make {source} succeed, then clear this task",
                     )
 
     def _failure_without_runner(self, context: Context, error: EdgebenchError) -> Failure:

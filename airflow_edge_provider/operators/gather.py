@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from airflow_edge_provider.hooks.internals import mapped_arguments
 from airflow_edge_provider.night.cell import CellSpec, cell_of_profile
 from airflow_edge_provider.operators.cells import CELLS_KEY, CellsOperator
 from airflow_edge_provider.operators.xcoms import RESULT_KEY, UNMAPPED, CurrentXComs
@@ -102,8 +103,7 @@ class Gatherer:
 
 def _named_by_settings(task: Any, found: list[_Measured]) -> Iterator[Cell]:
     """A cell's history is found by its name, so a mapped task's cells are named by value, not by index."""
-    mapped = getattr(getattr(task, "expand_input", None), "value", None)
-    expanded = {name for name in _SETTINGS if isinstance(mapped, dict) and name in mapped}
+    expanded = mapped_arguments(task)
     for cell, settings in found:
         if settings is None:
             yield cell

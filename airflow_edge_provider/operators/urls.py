@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from airflow.sdk import BaseOperator, XComArg
-from airflow.sdk.definitions._internal.mixins import ResolveMixin
-from airflow.sdk.definitions.mappedoperator import OperatorPartial
+from airflow.sdk import BaseOperator
 from airflow.sdk.log import mask_secret
 
 from airflow_edge_provider.urls import map_leaves, redact_argument
@@ -17,15 +15,11 @@ from airflow_edge_provider.urls import map_leaves, redact_argument
 _AIRFLOW_ARGUMENTS = inspect.signature(BaseOperator.__init__).parameters.keys()
 
 
-class Hidden(ResolveMixin):
-    """An argument with a secret, until its task starts. The serialized DAG gets it without the secret."""
+class Hidden:
+    """Text with a secret, until its task starts. The serialized DAG gets it without the secret."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: str) -> None:
         self.value = value
-
-    def iter_references(self) -> Iterator[tuple[Any, str]]:
-        """Tasks whose output lies beside the secret are still upstream."""
-        return XComArg.iter_xcom_references(self.value)
 
     def __repr__(self) -> str:
         return str(redact_argument(self.value))
@@ -42,7 +36,10 @@ def _secret_texts(value: Any) -> list[str]:
 
 
 def hide(value: Any) -> Any:
-    return Hidden(value) if _secret_texts(value) else value
+    """Only the texts are wrapped, so Airflow still finds the tasks' outputs that lie beside them."""
+    if not (secrets := _secret_texts(value)):
+        return value
+    return map_leaves(value, lambda leaf: Hidden(leaf) if isinstance(leaf, str) and leaf in secrets else leaf)
 
 
 def has_hidden(value: Any) -> bool:
@@ -70,10 +67,14 @@ def hide_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value if name in _AIRFLOW_ARGUMENTS else hide(value) for name, value in arguments.items()}
 
 
-class HidingPartial(OperatorPartial):
+class HidingPartial:
     """Airflow serializes the values that a task is mapped over before any operator exists."""
 
-    __slots__ = ()
+    def __init__(self, partial: Any) -> None:
+        self._partial = partial
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_partial"), name)
 
     def expand(self, **mapped_kwargs: Any) -> Any:
         for name in mapped_kwargs.keys() - _AIRFLOW_ARGUMENTS:
@@ -82,9 +83,9 @@ class HidingPartial(OperatorPartial):
                 mapped_kwargs[name] = list(map(hide, values))
             elif isinstance(values, dict):
                 mapped_kwargs[name] = {key: hide(value) for key, value in values.items()}
-        return super().expand(**mapped_kwargs)
+        return self._partial.expand(**mapped_kwargs)
 
     def expand_kwargs(self, kwargs: Any, *, strict: bool = True) -> Any:
         if isinstance(kwargs, list | tuple):
             kwargs = [hide_arguments(item) if isinstance(item, Mapping) else item for item in kwargs]
-        return super().expand_kwargs(kwargs, strict=strict)
+        return self._partial.expand_kwargs(kwargs, strict=strict)

@@ -90,3 +90,11 @@ class CurrentXComs:
         if asked is None or isinstance(asked, int):
             return [UNMAPPED if asked is None else asked]
         return asked if isinstance(asked, Iterable) else sorted(self.states(task_id))
+
+
+def with_current_xcoms(context: Context) -> Context:
+    """The context for templates and for tasks' outputs, which both read XComs through ``ti``."""
+    if "ti" not in context or isinstance(context["ti"], CurrentXComs):
+        return context
+    current: Any = CurrentXComs(context)
+    return {**context, "ti": current, "task_instance": current}

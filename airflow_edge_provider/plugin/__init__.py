@@ -8,19 +8,33 @@ from __future__ import annotations
 import asyncio
 import base64
 import importlib
+import logging
 from typing import Any
 
 from airflow.plugins_manager import AirflowPlugin
 
 from airflow_edge_provider.operators.links import NAV_ROUTE, URL_PREFIX, pages_path
 
+log = logging.getLogger(__name__)
+
+_CLOSED = (
+    "These pages do not work with this version of Airflow; the API server's log says why. "
+    "Upgrade airflow-edge-provider. Until then, `edgebench report` writes a night as a file."
+)
+
 
 class LazyPages:
     """An ASGI app that stands for the real one."""
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        module = await asyncio.to_thread(importlib.import_module, f"{__name__}.app")
-        await module.app(scope, receive, send)
+        try:
+            app = (await asyncio.to_thread(importlib.import_module, f"{__name__}.internals")).app
+        except ImportError:
+            from starlette.responses import PlainTextResponse
+
+            log.exception("the Edgebench pages cannot be loaded")
+            app = PlainTextResponse(_CLOSED, status_code=503)
+        await app(scope, receive, send)
 
 
 def _icon(colour: str, fill: str) -> str:

@@ -14,12 +14,17 @@ from typing import Any, TypedDict
 
 from airflow.sdk import conf
 from airflow.triggers.base import BaseTrigger, TriggerEvent
+from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_delay, wait_fixed
 
 from airflow_edge_provider.devices.address import Address, Written, open_device
-from airflow_edge_provider.devices.base import Device
+from airflow_edge_provider.devices.base import Device, warn_of_retry
 from airflow_edge_provider.engine.runner import relay
 from airflow_edge_provider.errors import EdgebenchError
-from airflow_edge_provider.hooks.connections import UnknownConnectionError, with_connections
+from airflow_edge_provider.hooks.connections import (
+    SecretsOutageError,
+    UnknownConnectionError,
+    with_connections,
+)
 
 _OUTAGE_S = 600
 _OUTAGE_PAUSE_S = 10
@@ -109,15 +114,20 @@ class JobTrigger(BaseTrigger):
 
     async def _open(self) -> Device:
         """The job was started with this connection, so one that is missing now is an outage to wait out."""
-        deadline = time.monotonic() + _OUTAGE_S
-        while True:
-            try:
-                return await self._held.enter_async_context(_shared(self.address))
-            except UnknownConnectionError as error:
-                if time.monotonic() >= deadline:
-                    raise error.as_outage() from None
-                self.log.warning("%s; trying again", error.as_outage().cause)
-                await asyncio.sleep(_OUTAGE_PAUSE_S)
+        retrying = AsyncRetrying(
+            retry=retry_if_exception_type(SecretsOutageError),
+            stop=stop_after_delay(_OUTAGE_S),
+            wait=wait_fixed(_OUTAGE_PAUSE_S),
+            before_sleep=warn_of_retry(self.log),
+            reraise=True,
+        )
+        return await retrying(self._open_once)
+
+    async def _open_once(self) -> Device:
+        try:
+            return await self._held.enter_async_context(_shared(self.address))
+        except UnknownConnectionError as error:
+            raise error.as_outage() from None
 
     async def cleanup(self) -> None:
         """Airflow calls it after ``on_kill``, which so finds the connection open. It never stops the job."""

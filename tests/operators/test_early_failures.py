@@ -31,8 +31,8 @@ def failure_of(store, operator, raised=exceptions.AirflowException):
 @pytest.fixture(autouse=True)
 def _configure(monkeypatch, store):
     monkeypatch.setenv("AIRFLOW__EDGEBENCH__STORE", store.location)
-    monkeypatch.setattr(connections, "_in_task", lambda: True)
-    monkeypatch.setattr(connections, "_PAUSES_S", (0, 0))
+    monkeypatch.setattr(connections.internals, "in_task", lambda: True)
+    monkeypatch.setattr(connections, "_FIRST_PAUSE_S", 0)
 
 
 @pytest.fixture

@@ -7,16 +7,26 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from threading import Event
 from typing import TypeVar
+
+from tenacity import (
+    AsyncRetrying,
+    Retrying,
+    retry_if_exception_type,
+    stop_after_delay,
+    stop_before_delay,
+    wait_exponential,
+    wait_fixed,
+)
 
 from airflow_edge_provider.devices.ai_hub.address import HubAddress, HubListing, choose
 from airflow_edge_provider.devices.ai_hub.client import HubClient, NoAnswerError, RateLimitedError
 from airflow_edge_provider.devices.ai_hub.jobs import HubJob, Request, find, is_whole, requests_of
 from airflow_edge_provider.devices.ai_hub.results import outcome_of
-from airflow_edge_provider.devices.base import Connections, Device, FileSource
+from airflow_edge_provider.devices.base import Connections, Device, FileSource, warn_of_retry
 from airflow_edge_provider.errors import DeviceOfflineError, InputError, JobError
 from airflow_edge_provider.jobs import Job, JobResult, JobStatus
 from airflow_edge_provider.records import DeviceInfo, RuntimeInfo
@@ -103,16 +113,15 @@ class HubDevice(Device):
 
     def _create(self, job_id: str, until: float, method: str, *arguments: object) -> str:
         """The id of a new model, data set or job. A call that the rate limit refused is safe to repeat."""
-        pause_s = 0.0
-        while True:
-            self._check_wanted(job_id, after_s=pause_s)
-            try:
-                return self._client.call(method, *arguments)
-            except RateLimitedError as error:
-                pause_s = min(2 * (pause_s or PAUSE_S), 60 * PAUSE_S)
-                if time.monotonic() + pause_s > until:
-                    raise
-                log.warning("%s; trying again in %.0f s", error.cause, pause_s)
+        self._check_wanted(job_id)
+        return Retrying(
+            retry=retry_if_exception_type(RateLimitedError),
+            stop=stop_before_delay(until - time.monotonic()),
+            wait=wait_exponential(2 * PAUSE_S, max=60 * PAUSE_S),
+            sleep=partial(self._check_wanted, job_id),
+            before_sleep=warn_of_retry(log),
+            reraise=True,
+        )(self._client.call, method, *arguments)
 
     def _await_listed(self, job_id: str, names: list[str], cause: str = "") -> dict[str, HubJob]:
         for look in range(_LOOKS):
@@ -165,15 +174,13 @@ class HubDevice(Device):
 
 async def _despite_outages(read: Callable[..., T], *arguments: object) -> T:
     """The jobs go on meanwhile. The client reports a rate limit on reading as an outage too."""
-    until = time.monotonic() + _PATIENCE_S
-    while True:
-        try:
-            return await asyncio.to_thread(read, *arguments)
-        except DeviceOfflineError as error:
-            if time.monotonic() > until:
-                raise
-            log.warning("%s; trying again", error.cause)
-            await asyncio.sleep(30 * PAUSE_S)
+    return await AsyncRetrying(
+        retry=retry_if_exception_type(DeviceOfflineError),
+        stop=stop_after_delay(_PATIENCE_S),
+        wait=wait_fixed(30 * PAUSE_S),
+        before_sleep=warn_of_retry(log),
+        reraise=True,
+    )(asyncio.to_thread, read, *arguments)
 
 
 def open_hub(address: HubAddress, connections: Connections) -> HubDevice:
