@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from contextlib import closing
 from itertools import islice
 from pathlib import Path
 from typing import Annotated
@@ -12,13 +13,14 @@ import typer
 
 from airflow_edge_provider.cli.output import print_json, print_pairs, print_table, working
 from airflow_edge_provider.cli.settings import JsonOption, ProjectOption, StoreOption
-from airflow_edge_provider.devices.address import open_device
+from airflow_edge_provider.devices.address import airflow_connection, open_device
+from airflow_edge_provider.devices.base import LOCAL
 from airflow_edge_provider.devices.blocking import BlockingDevice
-from airflow_edge_provider.devices.names import LOCAL
+from airflow_edge_provider.devices.device_farm.phone import Listing
 from airflow_edge_provider.errors import InputError, JobError
 from airflow_edge_provider.records import DeviceInfo
 from airflow_edge_provider.runtimes import catalog
-from airflow_edge_provider.runtimes.base import Check, Runtime, load_runtime
+from airflow_edge_provider.runtimes.base import Diagnostic, Runtime, load_runtime
 from airflow_edge_provider.settings import open_store
 
 DEVICE_HELP = (
@@ -27,11 +29,11 @@ DEVICE_HELP = (
 _RECENT_RECORDS = 5000
 
 
-def _checks(runtime: Runtime, info: DeviceInfo) -> list[Check]:
+def _diagnostics(runtime: Runtime, info: DeviceInfo) -> list[Diagnostic]:
     found = info.runtimes[runtime.name]
     if not found.version:
-        return [Check(runtime.title, False, found.problem or "not found", runtime.remedy(found))]
-    return [Check(runtime.title, True, runtime.summarize(found)), *runtime.optional_parts(found)]
+        return [Diagnostic(runtime.title, False, found.problem or "not found", runtime.remedy(found))]
+    return [Diagnostic(runtime.title, True, runtime.summarize(found)), *runtime.optional_parts(found)]
 
 
 def doctor(
@@ -45,19 +47,20 @@ def doctor(
     with working(), BlockingDevice(open_device(address or device or LOCAL, allow_secrets=True)) as reached:
         info = reached.describe(*catalog.RUNTIMES)
     runtimes = [load_runtime(name) for name in info.runtimes]
-    checks = [check for runtime in runtimes for check in _checks(runtime, info)]
+    diagnostics = [one for runtime in runtimes for one in _diagnostics(runtime, info)]
     if as_json:
-        print_json(info.to_dict() | {"checks": [check._asdict() for check in checks]})
+        print_json(info.to_dict() | {"checks": [one._asdict() for one in diagnostics]})
     else:
         hardware = {key.replace("_mb", " (MB)"): value for key, value in info.hardware.items()}
         print_pairs({"device": info.name, **hardware, "os": info.os, "python": info.python})
         print()
         rows = [
-            (name, "ok" if ok else "missing", detail, remedy or "") for name, ok, detail, remedy in checks
+            (name, "ok" if ok else "missing", detail, remedy or "")
+            for name, ok, detail, remedy in diagnostics
         ]
         print_table(("part", "state", "detail", "remedy"), rows)
-    if not any(check.ok for check in checks):
-        raise JobError(f"{info.name} has no runtime to measure with", checks[0].remedy or "")
+    if not any(one.ok for one in diagnostics):
+        raise JobError(f"{info.name} has no runtime to measure with", diagnostics[0].remedy or "")
 
 
 def _connections() -> dict[str, str]:
@@ -70,6 +73,34 @@ def _connections() -> dict[str, str]:
     from airflow_edge_provider.hooks.connections import list_connections
 
     return {found.conn_id: f"{found.host}:{found.port or 22}" for found in list_connections("ssh")}
+
+
+def list_phones(aws_conn_id: str | None = None) -> list[Listing]:
+    from airflow_edge_provider.devices.device_farm.api import DeviceFarm, client_for
+
+    return DeviceFarm(client_for(airflow_connection(aws_conn_id, "aws") if aws_conn_id else None)).phones()
+
+
+def print_phones(aws_conn_id: str | None, as_json: bool) -> None:
+    with working():
+        found = list_phones(aws_conn_id)
+    if as_json:
+        print_json([phone.to_dict() for phone in found])
+    else:
+        rows = [(phone.name, phone.os_version, phone.architecture, phone.availability) for phone in found]
+        print_table(("phone", "os_version", "architecture", "availability"), rows)
+
+
+def print_hub_devices(conn_id: str | None, as_json: bool) -> None:
+    from airflow_edge_provider.devices.ai_hub.client import HubClient
+
+    with working(), closing(HubClient(airflow_connection(conn_id, "generic") if conn_id else None)) as client:
+        found = client.devices()
+    if as_json:
+        print_json([device.to_dict() for device in found])
+    else:
+        rows = [(one.name, one.os_version, one.attribute("os"), one.attribute("chipset")) for one in found]
+        print_table(("ai_hub", "ai_hub_os", "os", "chipset"), rows)
 
 
 def list_devices(
@@ -87,8 +118,6 @@ def list_devices(
     if (ai_hub_conn_id and not ai_hub) or (ai_hub and phones):
         raise InputError("the flags are for different lists", "give either --ai-hub or --phones")
     if phones or ai_hub:
-        from airflow_edge_provider.cli.phones import print_hub_devices, print_phones
-
         (print_phones if phones else print_hub_devices)(aws_conn_id or ai_hub_conn_id, as_json)
         return
     with working():

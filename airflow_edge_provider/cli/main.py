@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import gc
 import os
 import pkgutil
@@ -10,11 +11,10 @@ import sys
 from typing import Annotated, Any, ClassVar
 
 import typer
-from typer.core import TyperCommand, TyperGroup
+from typer.core import TyperCommand, TyperGroup, TyperOption
 
 from airflow_edge_provider import IN_COMMAND_VARIABLE, __version__
-from airflow_edge_provider.cli.repeats import NoRepeats
-from airflow_edge_provider.errors import EdgebenchError
+from airflow_edge_provider.errors import EdgebenchError, InputError
 from airflow_edge_provider.runtimes import catalog
 
 # Name -> (its function or its step, in this package; one line of help).
@@ -44,6 +44,31 @@ _COMMANDS = {
     "tag": ("cli.records:tag", "Set or remove a record's tags."),
     "gc": ("cli.gc:gc", "Prune old records and files from the store."),
 }
+
+
+class NoRepeats(TyperCommand):
+    """A flag that takes one value is refused when it is given two, since the first would be dropped."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        single = [
+            param
+            for param in self.params
+            if isinstance(param, TyperOption) and not (param.multiple or param.is_flag or param.count)
+        ]
+        # A first pass in which these flags keep every value.
+        parser = self.make_parser(ctx)
+        for param in map(copy.copy, single):
+            param.multiple = True
+            param.add_to_parser(parser, ctx)
+        given, _, _ = parser.parse_args(list(args))
+        for param in single:
+            if len(values := dict.fromkeys(given.get(param.name or "", []))) > 1:
+                flag = max(param.opts, key=len)
+                raise InputError(
+                    f"{flag} takes one value, but was given {' and '.join(map(repr, values))}",
+                    f"give {flag} once; run the command again for another value",
+                )
+        return super().parse_args(ctx, args)
 
 
 class _LazyGroup(TyperGroup):

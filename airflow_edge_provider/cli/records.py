@@ -10,7 +10,7 @@ from airflow_edge_provider.cli.describe import headline, print_record, tags_of
 from airflow_edge_provider.cli.flags import parse_pairs
 from airflow_edge_provider.cli.output import print_json, print_line, print_table
 from airflow_edge_provider.cli.settings import JsonOption, ProjectOption, StoreOption, show_settings
-from airflow_edge_provider.devices.names import device_name
+from airflow_edge_provider.devices.base import device_name
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.records import KINDS, Record
 from airflow_edge_provider.settings import open_store

@@ -52,6 +52,16 @@ def _state(fleet: Fleet) -> str:
     return f"{name}: {night.status} on {words.utc(night.run_at)}{overdue} ({night.id})"
 
 
+def _latest_with_states(store: Store) -> tuple[Night, list[str]]:
+    """The night to show, and each fleet's state where there are several."""
+    fleets = night_view.fleets(Reader(store, lambda _: True), store.project)
+    night = _latest(store, fleets)
+    check = next(reports(store, checks=True), None)
+    if check and check["id"] > night.id:
+        print_line(f"This is the last night. For the check since, give its id: {check['id']}.", stderr=True)
+    return night, list(map(_state, fleets)) if len(fleets) > 1 else []
+
+
 def format_of(output: Path) -> Format:
     if output.suffix.lower() not in _SUFFIXES:
         raise InputError(f"{output} names no format", f"end it in {', '.join(_SUFFIXES)}, or give --format")
@@ -92,12 +102,7 @@ def report(
     if as_json and not output and format not in (None, "json"):
         raise InputError(f"--json and --format {format} both want standard output", "add --output FILE")
     opened = open_store(store, project)
-    fleets = night_view.fleets(Reader(opened, lambda _: True), opened.project) if night_id == "latest" else []
-    night = _latest(opened, fleets) if night_id == "latest" else opened.get(night_id, Night)
-    check = next(reports(opened, checks=True), None) if night_id == "latest" else None
-    if check and check["id"] > night.id:
-        print_line(f"This is the last night. For the check since, give its id: {check['id']}.", stderr=True)
-    states = list(map(_state, fleets)) if len(fleets) > 1 else []
+    night, states = _latest_with_states(opened) if night_id == "latest" else (opened.get(night_id, Night), [])
     opened = opened.for_project(night.project)
     night = opened.with_current_tags(night)
     if later := superseded_by(opened, night):

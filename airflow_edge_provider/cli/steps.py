@@ -15,8 +15,7 @@ from airflow_edge_provider.cli.devices import DEVICE_HELP
 from airflow_edge_provider.cli.output import print_json, working
 from airflow_edge_provider.cli.settings import JsonOption, ProjectOption, StoreOption
 from airflow_edge_provider.devices.address import KINDS, open_device
-from airflow_edge_provider.devices.base import Device, DeviceKind
-from airflow_edge_provider.devices.names import LOCAL
+from airflow_edge_provider.devices.base import LOCAL, Device, DeviceKind
 from airflow_edge_provider.engine.runner import Limits, open_runner
 from airflow_edge_provider.engine.step import Step
 from airflow_edge_provider.engine.workspace import Labels

@@ -9,9 +9,8 @@ from dataclasses import dataclass, field
 from pydantic import JsonValue
 
 from airflow_edge_provider.devices.ai_hub.address import HubAddress
-from airflow_edge_provider.devices.base import Connections, Device, DeviceKind
+from airflow_edge_provider.devices.base import LOCAL, SCHEME, Connections, Device, DeviceKind, device_name
 from airflow_edge_provider.devices.device_farm.phone import Phone
-from airflow_edge_provider.devices.names import LOCAL, SCHEME, device_name
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.validation import validated
 

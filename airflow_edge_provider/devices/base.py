@@ -12,6 +12,7 @@ from pydantic import BaseModel
 
 from airflow_edge_provider.jobs import Job, JobResult, JobStatus
 from airflow_edge_provider.records import DeviceInfo
+from airflow_edge_provider.urls import without_secrets
 
 if TYPE_CHECKING:
     from tenacity import RetryCallState
@@ -20,6 +21,16 @@ if TYPE_CHECKING:
 FileSource = Callable[[str], Path]
 # Gives the Airflow connection with this id, which should be of this type.
 Connections = Callable[[str, str], Any]
+
+LOCAL = "local"
+SCHEME = "ssh://"
+
+
+def device_name(address: str) -> str:
+    """What records call a device: a connection's id, or a URL without its password and its options."""
+    if address.startswith(SCHEME):
+        return without_secrets(address).rstrip("/")
+    return address.partition("?")[0] if address.startswith("adb://") else address
 
 
 @dataclass(frozen=True)

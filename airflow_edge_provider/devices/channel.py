@@ -9,13 +9,14 @@ import json
 import zlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 from airflow_edge_provider.agent.bootstrap import GREETING
 from airflow_edge_provider.agent.protocol import Settings
-from airflow_edge_provider.devices.agent_sources import agent_sources
 from airflow_edge_provider.errors import InputError, from_agent
+from airflow_edge_provider.runtimes.catalog import RUNTIMES
 
 # The only text that the device's shell sees, besides the name of its Python. It reads the same in
 # sh, csh and fish, and needs no SFTP. Everything else arrives on standard input, as data.
@@ -25,6 +26,18 @@ PYTHON_ARGUMENTS = ("-X", "utf8", "-c", _LOADER)
 
 _STALL_S = 60.0
 _CHUNK_BYTES = 256 << 10
+
+
+def agent_sources() -> dict[str, str]:
+    """The text of the agent's modules, by their paths. A runtime's driver may lie in another package."""
+    packages = {"": "airflow_edge_provider.agent"}
+    packages |= {f"drivers/{entry.name}/": entry.driver for entry in RUNTIMES.values()}
+    folders = {prefix: Path(str(files(package))) for prefix, package in packages.items()}
+    return {
+        prefix + path.relative_to(folder).as_posix(): path.read_text("utf-8")
+        for prefix, folder in folders.items()
+        for path in sorted(folder.rglob("*.py"))
+    }
 
 
 class LinkError(Exception):

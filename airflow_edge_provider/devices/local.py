@@ -10,9 +10,8 @@ from pathlib import Path
 
 from airflow_edge_provider.devices.address import KINDS
 from airflow_edge_provider.devices.agent import DEFAULT_WORK_DIR, AgentDevice, AgentSettings
-from airflow_edge_provider.devices.base import Connections
+from airflow_edge_provider.devices.base import LOCAL, Connections
 from airflow_edge_provider.devices.channel import PYTHON_ARGUMENTS, Channel
-from airflow_edge_provider.devices.names import LOCAL
 from airflow_edge_provider.validation import validated
 
 

@@ -6,6 +6,7 @@ import pkgutil
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from airflow_edge_provider.accuracy.gate import AccuracyOptions
@@ -76,6 +77,15 @@ def load_fleet(path: Path) -> Fleet:
 def _is_hub_model(source: str, folder: Path) -> bool:
     """Without an owner's name, a source is a file or a folder."""
     return "/" in source and is_hub_id(source, folder)
+
+
+@cache
+def _refused_by(runtime: str) -> set[str]:
+    return {key for key, field in keys_of(InvokeStep, ProfileStep).items() if not applies_to(field, runtime)}
+
+
+def _taken_by(runtime: RuntimeEntry, options: Mapping[str, Option]) -> dict[str, Option]:
+    return {key: option for key, option in options.items() if key not in _refused_by(runtime.name)}
 
 
 def _build_keys(builds: Iterable[BuildStep | None]) -> set[str]:
@@ -208,44 +218,48 @@ class _Loader:
         for model in entry.models or ():
             if model not in models:
                 raise self._error((*where, "models"), f"there is no model {model!r}", nearest(model, models))
-        refused = [
-            key
-            for key, field in keys_of(InvokeStep, ProfileStep).items()
-            if not applies_to(field, runtime.name)
-        ]
+        shared = {model: _taken_by(runtime, defaults | models[model]) for model in entry.models or models}
         cells: list[FleetCell] = []
         for variant, values in (entry.variants or {name: {} for name in runtime.default_variants}).items():
-            at = (*where, "variants", variant)
-            specific = self._check.take(values, at, valid | {"precision", "budget"})
-            budget = (
-                self._check.parse(Budget, specific.pop("budget").value, (*at, "budget"))
-                if "budget" in specific
-                else Budget()
+            specific = self._check.take(
+                values, (*where, "variants", variant), valid | {"precision", "budget"}
             )
-            for key in refused:
-                if (option := (own | specific).get(key)) and option.value:
-                    raise self._error(option.where, f"it does not apply to {runtime.name}", "remove it")
-            unnamed = runtime.default_variants[0] if values else variant.lower()
-            precision = self._precision(variant, specific, runtime, at, unnamed)
-            first = len(cells)
-            for model in entry.models or models:
-                shared = defaults | models[model]
-                options = {key: shared[key] for key in shared if key not in refused} | own | specific
-                budgets = (self._file.models[model].budget, entry.budget, budget)
-                cells.append(
-                    FleetCell(
-                        model=model,
-                        variant=variant,
-                        build=self._build(runtime.precisions[precision], precision, options, at),
-                        options=self._run_options(options, runtime, at),
-                        budget={
-                            key: limit for limits in budgets for key, limit in limits if limit is not None
-                        },
-                    )
-                )
-            self._refuse_unused(specific, cells[first:])
+            cells += self._variant_cells(name, variant, shared, own, specific)
         self._refuse_unused({key: own[key] for key in own.keys() - settings}, cells)
         return FleetDevice(entry, address, cells)
+
+    def _variant_cells(
+        self,
+        device: str,
+        variant: str,
+        by_model: Mapping[str, dict[str, Option]],
+        of_device: dict[str, Option],
+        specific: dict[str, Option],
+    ) -> list[FleetCell]:
+        """One for each model. The variant's options win over the device's, and those over a model's."""
+        runtime, where = self._runtime(device), ("devices", device, "variants", variant)
+        unnamed = runtime.default_variants[0] if specific else variant.lower()
+        limits = specific.pop("budget", None)
+        budget = self._check.parse(Budget, limits.value, limits.where) if limits else Budget()
+        for key, option in (of_device | specific).items():
+            if option.value and key in _refused_by(runtime.name):
+                raise self._error(option.where, f"it does not apply to {runtime.name}", "remove it")
+        precision = self._precision(variant, specific, runtime, where, unnamed)
+        cells = []
+        for model, shared in by_model.items():
+            options = shared | of_device | specific
+            budgets = (self._file.models[model].budget, self._file.devices[device].budget, budget)
+            cells.append(
+                FleetCell(
+                    model=model,
+                    variant=variant,
+                    build=self._build(runtime.precisions[precision], precision, options, where),
+                    options=self._run_options(options, runtime, where),
+                    budget={key: limit for each in budgets for key, limit in each if limit is not None},
+                )
+            )
+        self._refuse_unused(specific, cells)
+        return cells
 
     def _refuse_unused(self, options: dict[str, Option], cells: list[FleetCell]) -> None:
         """Without ``build_on``, a service's keys would leave the build on the worker, and say nothing."""

@@ -71,21 +71,23 @@ def _read(path: Path) -> bytes:
     return content
 
 
-def load(path: Path) -> Document:
-    document = Document(path, {}, {})
-    budget = MAX_VALUES
+class _Converter:
+    """YAML's nodes as plain values. It notes each key's line in the document."""
 
-    def convert(node: yaml.Node, where: Where) -> Any:
-        nonlocal budget
-        budget -= 1
-        if budget < 0 or len(where) > _MAX_DEPTH:
-            raise document.error(where[:2], "its aliases expand too far", "write the values out")
+    def __init__(self, document: Document) -> None:
+        self._document = document
+        self._values_left = MAX_VALUES
+
+    def convert(self, node: yaml.Node, where: Where) -> Any:
+        self._values_left -= 1
+        if self._values_left < 0 or len(where) > _MAX_DEPTH:
+            raise self._document.error(where[:2], "its aliases expand too far", "write the values out")
         if not node.tag.startswith("tag:yaml.org,2002:") or "python/" in node.tag:
-            raise document.error(where, f"the tag {node.tag} is not supported", "remove the tag")
+            raise self._document.error(where, f"the tag {node.tag} is not supported", "remove the tag")
         if isinstance(node, yaml.SequenceNode):
-            return [convert(item, (*where, str(index))) for index, item in enumerate(node.value)]
+            return [self.convert(item, (*where, str(index))) for index, item in enumerate(node.value)]
         if isinstance(node, yaml.MappingNode):
-            return mapping(node, where)
+            return self._mapping(node, where)
         assert isinstance(node, yaml.ScalarNode)
         if node.tag == _TEXT_TAG:
             return node.value if node.style else _CONSTANTS.get(node.value.lower(), Unquoted(node.value))
@@ -93,35 +95,38 @@ def load(path: Path) -> Document:
             return yaml.constructor.SafeConstructor().construct_object(node)
         except (ValueError, LookupError, AttributeError) as error:
             cause = f"the value does not fit its tag !!{node.tag.rpartition(':')[2]}"
-            raise document.error(where, cause, "remove the tag") from error
+            raise self._document.error(where, cause, "remove the tag") from error
 
-    def mapping(node: yaml.MappingNode, where: Where) -> dict[str, Any]:
+    def _mapping(self, node: yaml.MappingNode, where: Where) -> dict[str, Any]:
         merged: dict[str, Any] = {}
         own: dict[str, Any] = {}
         for key, value in node.value:
             if key.value == "<<" and not key.style:
                 for other in value.value if isinstance(value, yaml.SequenceNode) else [value]:
                     if not isinstance(other, yaml.MappingNode) or other is node:
-                        raise document.error(where, "<< must name another mapping", "correct the alias")
-                    merged = convert(other, where) | merged
+                        raise self._document.error(where, "<< must name another mapping", "correct the alias")
+                    merged = self.convert(other, where) | merged
                 continue
             if not isinstance(key, yaml.ScalarNode):
-                raise document.error(
+                raise self._document.error(
                     where, "a key must be plain text", "put quotes around text that starts with {"
                 )
             name = key.value
-            first = document.lines.get((*where, name))
-            document.lines[(*where, name)] = key.start_mark.line + 1
+            first = self._document.lines.get((*where, name))
+            self._document.lines[(*where, name)] = key.start_mark.line + 1
             if name in own:
-                raise document.error(
+                raise self._document.error(
                     (*where, name), f"duplicate key; it is also on line {first}", "remove or rename one"
                 )
-            own[name] = convert(value, (*where, name))
+            own[name] = self.convert(value, (*where, name))
         return merged | own
 
+
+def load(path: Path) -> Document:
+    document = Document(path, {}, {})
     try:
         root = yaml.compose(_read(path), getattr(yaml, "CBaseLoader", yaml.BaseLoader))
-        values = convert(root, ()) if root else None
+        values = _Converter(document).convert(root, ()) if root else None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         remedy = "indent with ordinary spaces, never tabs, and put quotes around text that has : # * or {"

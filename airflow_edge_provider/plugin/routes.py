@@ -83,9 +83,7 @@ def latest(
         run = find_run(dag_id, run_id)
     else:
         last = night_view.latest_night(reader, find_run, project or None, dag_id or None, fleet or None)
-        dag_id = dag_id or (last and last.dag_id) or ""
-        run = find_run(dag_id, None)
-        run_id = run.run_id if run else ""
+        dag_id, run_id, run = _newest_run(find_run, dag_id, last)
     own = night_view.night_of_run(reader, dag_id or None, run_id, run) if run_id else last
     is_current = run is None or bool(own and run.ended_with(own))
     if last and run and run.made(last):
@@ -98,6 +96,13 @@ def latest(
     view = runs_view(reader, filters, run.created_at if run else None)
     fleets = night_view.fleets(reader, None, _links(request).dag_id, find_run) if last else []
     return _page(request, "no_night", view, run=run, night=own, last=last, fleets=fleets)
+
+
+def _newest_run(find_run: FindRun, dag_id: str, last: NightHead | None) -> tuple[str, str, RunState | None]:
+    """The DAG's id, the run's id and its state. Unless a DAG is asked for, it is that of the last night."""
+    dag_id = dag_id or (last and last.dag_id) or ""
+    run = find_run(dag_id, None)
+    return dag_id, run.run_id if run else "", run
 
 
 def _night_as_data(

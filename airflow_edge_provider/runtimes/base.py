@@ -99,7 +99,7 @@ class Reading:
     warnings: list[str] = field(default_factory=list)
 
 
-class Check(NamedTuple):
+class Diagnostic(NamedTuple):
     """A row of ``edgebench doctor``."""
 
     name: str
@@ -164,7 +164,7 @@ class Runtime(ABC):
         """One line for ``edgebench doctor`` about a usable install."""
         return str(info.version)
 
-    def optional_parts(self, info: RuntimeInfo) -> list[Check]:
+    def optional_parts(self, info: RuntimeInfo) -> list[Diagnostic]:
         """More rows for ``edgebench doctor``, about what a usable install may still lack."""
         return []
 

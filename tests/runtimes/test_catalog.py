@@ -9,7 +9,7 @@ import pytest
 
 from airflow_edge_provider.devices import channel
 from airflow_edge_provider.devices.address import KINDS
-from airflow_edge_provider.devices.agent_sources import agent_sources
+from airflow_edge_provider.devices.channel import agent_sources
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.records import DeviceInfo, Invocation, Profile
 from airflow_edge_provider.runtimes import catalog

@@ -77,7 +77,7 @@ def test_what_an_older_gate_passed_is_checked_again(run_step, request, data, tmp
     again = run_step(sound, device)
     assert (again.cached, again.sha256) == (True, first.sha256)
     assert "part_error" in again.accuracy.outputs["embedding"]
-    monkeypatch.setattr(trials.Bench, "check", None)
+    monkeypatch.setattr(trials.Validator, "check", None)
     assert run_step(sound, device).cached
 
 

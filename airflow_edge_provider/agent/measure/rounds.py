@@ -133,8 +133,18 @@ class Rounds:
         self, order: Sequence[int], workers: dict[int, Worker], stack: ExitStack
     ) -> dict[int, Process]:
         """All loaded at once, running short blocks in turns. Empty if they do not fit."""
-        run_s: dict[int, float] = {}
         started = time.monotonic()
+        run_s = self._load_all(order, workers, stack)
+        if not run_s:
+            return {}
+        self._run_blocks(order, workers, run_s, time.monotonic() - started)
+        return {index: self._awake(workers, index, "result") for index in order}
+
+    def _load_all(
+        self, order: Sequence[int], workers: dict[int, Worker], stack: ExitStack
+    ) -> dict[int, float]:
+        """The seconds that one run of each subject takes. Empty if they do not fit."""
+        run_s: dict[int, float] = {}
 
         def start(index: int) -> Worker:
             return stack.enter_context(self._task.for_subject(self._subjects[index]).worker())
@@ -152,6 +162,11 @@ class Rounds:
             self._running = index
             workers[index] = workers.get(index) or start(index)
             run_s[index] = self._awake(workers, index, "load", self._subjects[index])
+        return run_s
+
+    def _run_blocks(
+        self, order: Sequence[int], workers: dict[int, Worker], run_s: dict[int, float], loading_s: float
+    ) -> None:
         unlike = self._args["unlike"]
         block_s = UNLIKE_BLOCK_S if unlike else BLOCK_S
         sizes = {index: max(1, min(round(block_s / run_s[index]), 500)) for index in order}
@@ -161,7 +176,7 @@ class Rounds:
         least = max(self._least_runs(self._subjects[index]) for index in order)
         round_s = INTERLEAVED_S * len(order)
         if not (self._fixed or unlike):
-            wanted_s = (time.monotonic() - started) * max(1, self._scatter / QUIET_SCATTER)
+            wanted_s = loading_s * max(1, self._scatter / QUIET_SCATTER)
             round_s = min(max(wanted_s, SHORTEST_ROUND_S), LONGEST_ROUND_S)
         most, until = self._runs or max(MAX_RUNS, least), time.monotonic() + round_s
         for done in range(0, most, smallest):
@@ -170,7 +185,6 @@ class Rounds:
             # Two strictly alternate, since a block that follows its own model's finds the caches warm.
             for index in order if len(order) == 2 else random.sample(order, len(order)):
                 self._awake(workers, index, "block", min(sizes[index], most - done))
-        return {index: self._awake(workers, index, "result") for index in order}
 
     def _awake(self, workers: dict[int, Worker], index: int, function: str, *arguments: Any) -> Any:
         """An idle model's thread pool spins, which would slow the others; so it is stopped between calls."""

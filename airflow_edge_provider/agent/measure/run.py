@@ -26,8 +26,8 @@ def run(task: Task, args: MeasureArgs, sensors: state.Sensors = state) -> Measur
     with optional("the device's state before measuring is unknown", warnings):
         # Interleaved models meet the same load, so the time is better spent measuring than waiting it out.
         busy_limit_s = 0 if rounds.interleaved else state.BUSY_WAIT_S
-        before, troubles = sensors.settle(args["settle_s"], task.say, busy_limit_s)
-        warnings += troubles
+        before, problems = sensors.settle(args["settle_s"], task.say, busy_limit_s)
+        warnings += problems
     watching = ExitStack()
     for subject in subjects:
         if gpu_telemetry.applies(task, subject):
@@ -40,8 +40,8 @@ def run(task: Task, args: MeasureArgs, sensors: state.Sensors = state) -> Measur
         with optional("no GPU telemetry", warnings):
             watching.close()
     with optional("the device's state after measuring is unknown", warnings):
-        after, troubles = sensors.after_measuring(before)
-        warnings += troubles
+        after, problems = sensors.after_measuring(before)
+        warnings += problems
     measured: list[MeasuredSubject] = []
     for index, subject in enumerate(subjects):
         measured.append({"processes": rounds.processes[index], "layers": None, "warnings": []})

@@ -155,17 +155,17 @@ def settle(
         heat = _heat(now)
         busy = [f"busy ({percent}% CPU)"] if is_busy(percent, os.cpu_count() or 1) else []
         waited = time.monotonic() - started
-        troubles = " and ".join(heat + busy)
-        if not troubles:
+        problems = " and ".join(heat + busy)
+        if not problems:
             return now, []
         if waited >= (limit_s if heat else min(limit_s, busy_limit_s)):
-            return now, [f"the device was {troubles} when measuring began, after a wait of {waited:.0f} s"]
+            return now, [f"the device was {problems} when measuring began, after a wait of {waited:.0f} s"]
         if not announced:
-            say(f"the device is {troubles}: waiting")
+            say(f"the device is {problems}: waiting")
             announced = True
         time.sleep(1.0 if heat else _WINDOW_S)
 
 
 def after_measuring(before: DeviceState) -> tuple[DeviceState, list[str]]:
     now = read()
-    return now, [f"the device was {trouble} when measuring ended" for trouble in _heat(now)]
+    return now, [f"the device was {problem} when measuring ended" for problem in _heat(now)]

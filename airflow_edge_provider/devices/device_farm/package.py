@@ -12,8 +12,8 @@ import yaml
 from airflow_edge_provider.agent.drivers.litert import android_build
 from airflow_edge_provider.agent.drivers.litert.phone import RUNNERS
 from airflow_edge_provider.agent.protocol import PhonePlan
-from airflow_edge_provider.devices.agent_sources import agent_sources
 from airflow_edge_provider.devices.base import FileSource
+from airflow_edge_provider.devices.channel import agent_sources
 from airflow_edge_provider.devices.device_farm.phone import Listing, Phone
 from airflow_edge_provider.errors import InputError, StoreError
 from airflow_edge_provider.jobs import Job

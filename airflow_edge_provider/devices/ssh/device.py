@@ -8,9 +8,8 @@ from contextlib import AsyncExitStack
 
 from airflow_edge_provider.devices.address import KINDS
 from airflow_edge_provider.devices.agent import AgentDevice
-from airflow_edge_provider.devices.base import Connections
+from airflow_edge_provider.devices.base import SCHEME, Connections
 from airflow_edge_provider.devices.channel import PYTHON_ARGUMENTS, Channel, LinkError
-from airflow_edge_provider.devices.names import SCHEME
 from airflow_edge_provider.devices.ssh.login import SSHError, connect
 from airflow_edge_provider.devices.ssh.settings import SSHSettings
 from airflow_edge_provider.errors import InputError

@@ -58,6 +58,34 @@ def _refused(settings: SSHSettings) -> InputError:
     )
 
 
+def _explained(error: Exception, settings: SSHSettings, client: _Client) -> Exception:
+    """A failed login, as a ``LinkError`` where another try may succeed."""
+    match error:
+        case asyncssh.HostKeyNotVerifiable():
+            return _untrusted(settings, client.offered)
+        case asyncssh.PermissionDenied():
+            return _refused(settings)
+        case asyncssh.KeyExchangeFailed() if "host key" in error.reason:
+            return _untrusted(settings, None)
+        case asyncssh.KeyExchangeFailed():
+            remedy = "check the extras ciphers and disabled_algorithms, or upgrade the device's SSH server"
+            return InputError(f"{settings.name}: {error.reason}", remedy)
+        case TimeoutError():
+            return LinkError(f"no answer in {settings.conn_timeout:g} s")
+        case asyncssh.DisconnectError() | ConnectionResetError() | BrokenPipeError():
+            if "authentication failures" in str(error):
+                return _refused(settings)
+            return LinkError(f"it hung up ({error})", answered=True)
+        case asyncssh.ChannelOpenError(code=asyncssh.OPEN_ADMINISTRATIVELY_PROHIBITED):
+            cause = f"the jump host of {settings.name} does not forward connections"
+            return InputError(cause, "set AllowTcpForwarding in its sshd_config")
+        case asyncssh.ChannelOpenError():
+            return LinkError(f"its jump host says: {error.reason}")
+        case OSError() | asyncssh.Error():
+            return LinkError(str(error))
+    return InputError(f"{settings.name}: {error}", "correct the extra, SSH config or key that it names")
+
+
 async def connect(
     settings: SSHSettings, stack: AsyncExitStack, leads_to: tuple[str, ...] = ()
 ) -> asyncssh.SSHClientConnection:
@@ -73,30 +101,7 @@ async def connect(
     client = _Client(options["tunnel"], options.get("password", ""))
     try:
         connection = await asyncssh.connect(settings.host, client_factory=lambda: client, **options)
-    except asyncssh.HostKeyNotVerifiable:
-        raise _untrusted(settings, client.offered) from None
-    except asyncssh.PermissionDenied:
-        raise _refused(settings) from None
-    except asyncssh.KeyExchangeFailed as error:
-        if "host key" in error.reason:
-            raise _untrusted(settings, None) from None
-        remedy = "check the extras ciphers and disabled_algorithms, or upgrade the device's SSH server"
-        raise InputError(f"{settings.name}: {error.reason}", remedy) from None
-    except TimeoutError as error:
-        raise LinkError(f"no answer in {settings.conn_timeout:g} s") from error
-    except (asyncssh.DisconnectError, ConnectionResetError, BrokenPipeError) as error:
-        if "authentication failures" in str(error):
-            raise _refused(settings) from None
-        raise LinkError(f"it hung up ({error})", answered=True) from error
-    except asyncssh.ChannelOpenError as error:
-        if error.code == asyncssh.OPEN_ADMINISTRATIVELY_PROHIBITED:
-            cause = f"the jump host of {settings.name} does not forward connections"
-            raise InputError(cause, "set AllowTcpForwarding in its sshd_config") from None
-        raise LinkError(f"its jump host says: {error.reason}") from error
-    except (OSError, asyncssh.Error) as error:
-        raise LinkError(str(error)) from error
-    except ValueError as error:
-        remedy = "correct the extra, SSH config or key that it names"
-        raise InputError(f"{settings.name}: {error}", remedy) from None
+    except (OSError, ValueError, asyncssh.Error) as error:
+        raise _explained(error, settings, client) from None
     stack.callback(connection.abort)
     return connection

@@ -17,8 +17,7 @@ from pydantic import (
 )
 
 from airflow_edge_provider.devices.agent import AgentSettings, Names, from_text, url_options
-from airflow_edge_provider.devices.base import Connections
-from airflow_edge_provider.devices.names import SCHEME, device_name
+from airflow_edge_provider.devices.base import SCHEME, Connections, device_name
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.validation import validated
 

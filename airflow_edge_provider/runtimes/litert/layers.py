@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from airflow_edge_provider.agent.drivers.litert.benchmark import Delegation
-from airflow_edge_provider.agent.drivers.litert.log import Row
+from airflow_edge_provider.agent.drivers.litert.log import OperatorTime
 from airflow_edge_provider.errors import require
 from airflow_edge_provider.records import Artifact, Layer
 
@@ -20,7 +20,7 @@ CPU = "CPU"
 _XNNPACK = re.compile(r"xnnpack|\((NC|ND|NWC|NCW|NHWC|NCHW)\b", re.IGNORECASE)
 
 
-def read_rows(rows: list[Row], unit: str) -> list[Layer]:
+def read_rows(rows: list[OperatorTime], unit: str) -> list[Layer]:
     layers = []
     for row in rows:
         op_type, name = row["op_type"], row["name"]

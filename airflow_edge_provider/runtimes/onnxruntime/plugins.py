@@ -10,7 +10,7 @@ from pydantic import JsonValue, TypeAdapter, ValidationError
 from airflow_edge_provider.agent.drivers.onnxruntime.plugins import Plugin, PluginDevice
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.records import RuntimeInfo
-from airflow_edge_provider.runtimes.base import Check
+from airflow_edge_provider.runtimes.base import Diagnostic
 
 OPENVINO = "OpenVINOExecutionProvider"
 _PRECISION = "INFERENCE_PRECISION_HINT"
@@ -42,22 +42,24 @@ def find(devices: Sequence[PluginDevice], wanted: str) -> PluginDevice | None:
     )
 
 
-def checks(info: RuntimeInfo) -> list[Check]:
+def diagnostics(info: RuntimeInfo) -> list[Diagnostic]:
     rows = []
     for package, plugin in _installed(info).items():
         devices = plugin["devices"]
         if problem := plugin.get("problem"):
-            rows.append(Check(package, False, problem, "upgrade it, and onnxruntime to 1.23 or later"))
+            rows.append(Diagnostic(package, False, problem, "upgrade it, and onnxruntime to 1.23 or later"))
         elif devices:
             rows.append(
-                Check(package, True, f"{plugin['version']}; on {', '.join(d['id'] for d in devices)}")
+                Diagnostic(package, True, f"{plugin['version']}; on {', '.join(d['id'] for d in devices)}")
             )
         else:
             remedy = (
                 "a plug-in serves only its maker's processors; for a GPU or an NPU, "
                 "install the driver, and let the login's user open its file in /dev"
             )
-            rows.append(Check(package, False, f"{plugin['version']} finds no hardware to run on", remedy))
+            rows.append(
+                Diagnostic(package, False, f"{plugin['version']} finds no hardware to run on", remedy)
+            )
     return rows
 
 

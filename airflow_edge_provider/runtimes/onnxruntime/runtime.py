@@ -18,7 +18,7 @@ from airflow_edge_provider.records import (
     RuntimeInfo,
     Shapes,
 )
-from airflow_edge_provider.runtimes.base import Check, Reading, RunOptions, Runtime, Setup
+from airflow_edge_provider.runtimes.base import Diagnostic, Reading, RunOptions, Runtime, Setup
 from airflow_edge_provider.runtimes.onnxruntime import plugins, targets, tied
 from airflow_edge_provider.runtimes.tensorrt import telemetry
 
@@ -120,7 +120,7 @@ class OnnxRuntime(Runtime):
         providers = ", ".join(name.removesuffix(targets.SUFFIX) for name in dict.fromkeys(names))
         return f"{info.version}; providers: {providers}"
 
-    def optional_parts(self, info: RuntimeInfo) -> list[Check]:
+    def optional_parts(self, info: RuntimeInfo) -> list[Diagnostic]:
         onnx = info.details["onnx"]
         remedy = None if onnx else "only quantizing on the device needs it: python3 -m pip install onnx"
-        return [Check("onnx", bool(onnx), onnx or "not found", remedy), *plugins.checks(info)]
+        return [Diagnostic("onnx", bool(onnx), onnx or "not found", remedy), *plugins.diagnostics(info)]

@@ -26,7 +26,7 @@ def compare_speed(
 ) -> tuple[dict[str, float | list[float]], list[str]]:
     """The figures, and warnings. The two take turns in short blocks, so that a busy moment falls on both."""
     # Steady load does not cancel out: PyTorch's threads suffer from it far more than ONNX Runtime's.
-    _, troubles = state.settle(_SETTLE_S, log.debug)
+    _, problems = state.settle(_SETTLE_S, log.debug)
     run = open_session({"model": str(model), "custom_ops": list(map(str, custom_ops))}, runnable(feed))
     sides = [time_source, lambda seconds: time_block(run, seconds)]
     medians: list[list[float]] = [[], []]
@@ -49,4 +49,4 @@ def compare_speed(
         "Source %(source_fps).1f runs/s, ONNX Runtime %(onnxruntime_fps).1f runs/s: speed-up %(speedup).2f",
         speed,
     )
-    return speed, [f"the speed comparison is unreliable: {trouble}" for trouble in troubles]
+    return speed, [f"the speed comparison is unreliable: {problem}" for problem in problems]

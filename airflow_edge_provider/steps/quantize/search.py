@@ -17,7 +17,7 @@ from airflow_edge_provider.data.dataset import Dataset
 from airflow_edge_provider.records import Details
 from airflow_edge_provider.steps.quantize.noise import is_narrow, measure_for, noise_of, shortfall
 from airflow_edge_provider.steps.quantize.sensitivity import layer_noise, layer_work
-from airflow_edge_provider.steps.quantize.trials import Backend, Bench, Trial
+from airflow_edge_provider.steps.quantize.trials import Backend, Trial, Validator
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ def suitable_kinds(quantizer: Quantizer) -> list[str]:
 @dataclass
 class Search:
     quantizer: Quantizer
-    bench: Bench
+    validator: Validator
     backend: Backend
     probe: Dataset  # ranks the layers; not the validation data, which would then flatter the result
     deadline: float  # on time.monotonic
@@ -56,14 +56,14 @@ class Search:
         first = [self._try(replace(start, kind=kind)) for kind in suitable_kinds(self.quantizer)]
         if self._in_vain():
             return None
-        time_of = self.bench.time
+        time_of = self.validator.time
         passed = [trial for trial in first if trial and trial.accuracy.passed]
         for trial in sorted(filter(None, first), key=lambda trial: noise_of(trial.accuracy)):
             if trial.accuracy.passed:
                 passed += [] if self._safe(trial) else [self._vary(trial, settings)]
             # Keeping layers in float only slows a candidate, so skip one that is not faster already.
             elif not passed or time_of(trial) > max(map(time_of, passed)) * _SAME_SPEED:
-                passed += filter(None, [self.spare_layers(self._vary(trial, settings))])
+                passed += filter(None, [self.keep_in_float(self._vary(trial, settings))])
         top = max(map(time_of, passed), default=0)
         fastest = [trial for trial in passed if time_of(trial) * _SAME_SPEED >= top]
         return min(fastest, key=lambda trial: noise_of(trial.accuracy), default=None)
@@ -71,13 +71,13 @@ class Search:
     def smallest(self, start: Recipe) -> Trial | None:
         """This recipe with few layers in float. It is for size or for an NPU, so speed here has no say."""
         trial = None if self._in_vain() else self._try(start)
-        if trial := trial and self.spare_layers(trial):
-            self.bench.time(trial)
+        if trial := trial and self.keep_in_float(trial):
+            self.validator.time(trial)
         return trial
 
     def closest(self) -> Trial | None:
         """Where nothing passes."""
-        gate = self.bench.gate
+        gate = self.validator.gate
         return min(
             self.trials,
             key=lambda trial: (shortfall(trial.accuracy, gate), noise_of(trial.accuracy)),
@@ -114,7 +114,7 @@ class Search:
         """``None`` where the recipe does not work on this model."""
         started = time.monotonic()
         try:
-            trial = self.bench.attempt(self.backend, recipe, screen=True)
+            trial = self.validator.attempt(self.backend, recipe, screen=True)
         except WorkError as error:
             if error.problem["kind"] == "disk":  # that says nothing about the recipe
                 raise
@@ -123,7 +123,7 @@ class Search:
             return None
         self.trials.append(trial)
         # The next one may need the whole validation pass, even if this one was cut short.
-        self._trial_s = max(time.monotonic() - started, 1.5 * self.bench.pass_s)
+        self._trial_s = max(time.monotonic() - started, 1.5 * self.validator.pass_s)
         return trial
 
     def _vary(self, best: Trial, settings: Mapping[str, Any]) -> Trial:
@@ -137,12 +137,12 @@ class Search:
             if trial and trial.accuracy.passed:
                 return trial
             if trial and not best.accuracy.passed:
-                measure = measure_for(best.accuracy, self.bench.gate)
+                measure = measure_for(best.accuracy, self.validator.gate)
                 if measure(trial.accuracy) < _WORTH_IT[name] * measure(best.accuracy):
                     best = trial
         return best
 
-    def spare_layers(self, base: Trial) -> Trial | None:
+    def keep_in_float(self, base: Trial) -> Trial | None:
         """Keep ever more of the noisiest layers in float, until the gate is met."""
         if base.accuracy.passed:
             return base
@@ -165,7 +165,10 @@ class Search:
         while not best.accuracy.passed:
             if count >= len(order) - 1:
                 return None
-            failing, count = count, enough(count, min(max(2, shortfall(best.accuracy, self.bench.gate)), 16))
+            failing, count = (
+                count,
+                enough(count, min(max(2, shortfall(best.accuracy, self.validator.gate)), 16)),
+            )
             if (trial := attempt(count)) is None:
                 return None
             best = trial
@@ -184,12 +187,12 @@ class Search:
         return best
 
     def _safe(self, trial: Trial) -> bool:
-        return trial.accuracy.passed and not is_narrow(trial.accuracy, self.bench.gate)
+        return trial.accuracy.passed and not is_narrow(trial.accuracy, self.validator.gate)
 
     def _rank(self, base: Trial) -> dict[str, float]:
-        recipe, gate = base.recipe, self.bench.gate
+        recipe, gate = base.recipe, self.validator.gate
         layers = len(self.quantizer.chosen(recipe))
-        affordable = _PROBE_SHARE * (self.deadline - time.monotonic()) / (layers * self.bench.batch_s)
+        affordable = _PROBE_SHARE * (self.deadline - time.monotonic()) / (layers * self.validator.batch_s)
         size, samples = self.probe.example_size, len(self.probe)
         count = min(int(max(min(affordable, _MAX_PROBE_BATCHES, samples // size), 1)) * size, samples)
         probe = self.probe.subset(index * samples // count for index in range(count))

@@ -69,9 +69,9 @@ def layer_noise(
         if readers[node.input[2]] == 1 and len(stored[node.input[2]].dims) == 1
     }
     weights = [*(node.input[1] for node in nodes), *biases.values()]
-    board = Switchboard(model, ranges, recipe.activation_steps, weights, quantizer.custom_ops)
+    simulator = QuantizationSimulator(model, ranges, recipe.activation_steps, weights, quantizer.custom_ops)
     batches = list(probe.batches())
-    reference = list(probe.trim(board.run(batches, [], {})))
+    reference = list(probe.trim(simulator.run(batches, [], {})))
     for node in nodes:
         weight = numpy_helper.to_array(stored[node.input[1]])
         changes = {node.input[1]: rounded(node, weight, recipe, covariances.get(node.name))}
@@ -79,7 +79,7 @@ def layer_noise(
             bias, means = numpy_helper.to_array(stored[name]), quantizer.observed[node.input[0]].means
             shift = bias_shift(node, changes[node.input[1]] - weight, means)
             changes[name] = bias - shift if shift.shape == bias.shape else bias
-        outputs = probe.trim(board.run(batches, tensors[node.name], changes))
+        outputs = probe.trim(simulator.run(batches, tensors[node.name], changes))
         yield node.name, measure(compare_outputs(reference, outputs, gate, data=probe, scored=False))
 
 
@@ -98,7 +98,7 @@ def layer_work(model: ModelProto, kind: str) -> dict[str, float]:
     return work
 
 
-class Switchboard:
+class QuantizationSimulator:
     """The float model, in which any activation can be rounded and any weight replaced for one run."""
 
     def __init__(

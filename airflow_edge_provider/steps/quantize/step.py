@@ -111,11 +111,11 @@ class _Build:
         with worker_lock(), agent_errors():
             if earlier:
                 folder, verified = self.work.folder(), data.verified
-                bench = trials.Bench(
+                validator = trials.Validator(
                     source, data.validation, self.step, folder, custom_ops, verified=verified
                 )
                 model, kind = self.work.path(earlier.files["model"]), earlier.details["recipe"]["kind"]
-                accuracy = bench.check(partial(run_model, model, kind, custom_ops=custom_ops)).accuracy
+                accuracy = validator.check(partial(run_model, model, kind, custom_ops=custom_ops)).accuracy
                 if reused := self._reuse_checked(key, earlier, accuracy):
                     return reused
             trial, details = worker.build(self.step, source, data, self.work.folder(), custom_ops)

@@ -66,7 +66,7 @@ class Backend(NamedTuple):
     run: RunModel
 
 
-class Bench:
+class Validator:
     """One float model, its validation data and the gate. Reference outputs are computed once."""
 
     def __init__(
@@ -107,7 +107,7 @@ class Bench:
         return trial
 
     def check(self, run: Run, *, screen: bool = False) -> Check:
-        """With ``screen``, a model that clearly fails on a spread of the samples is spared the rest."""
+        """With ``screen``, a model that clearly fails on a spread of the samples is mixed the rest."""
         count = len(self._batches)
         early: dict[int, Feed] = {}
         if screen and count >= 2 * _SCREEN_BATCHES and self.pass_s > _SCREEN_FROM_S:

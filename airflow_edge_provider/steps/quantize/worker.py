@@ -15,7 +15,7 @@ from airflow_edge_provider.records import Details
 from airflow_edge_provider.steps.held_out import Split
 from airflow_edge_provider.steps.quantize.options import QuantizeOptions
 from airflow_edge_provider.steps.quantize.search import Search, suitable_kinds
-from airflow_edge_provider.steps.quantize.trials import Backend, Bench, Trial
+from airflow_edge_provider.steps.quantize.trials import Backend, Trial, Validator
 
 
 def build(
@@ -29,14 +29,14 @@ def build(
     if any_kind:
         recipe = replace(recipe, kind=suitable_kinds(quantizer)[0])
     quantizer.chosen(recipe)  # refuse before the slow part
-    bench = Bench(source, data.validation, step, scratch, custom_ops, verified=data.verified)
+    validator = Validator(source, data.validation, step, scratch, custom_ops, verified=data.verified)
     backend = Backend(quantizer.build, partial(run_model, custom_ops=custom_ops))
     if not (step.searches and data.verified):  # on random data there is nothing to search for
-        trial = bench.attempt(backend, recipe)
+        trial = validator.attempt(backend, recipe)
         return trial, {"tried": [trial.summary()]}
 
     probe = data.validation if data.calibration.synthetic else data.calibration
-    search = Search(quantizer, bench, backend, probe, started + step.time_budget_s)
+    search = Search(quantizer, validator, backend, probe, started + step.time_budget_s)
     best = search.fastest(recipe, _other_settings(step, quantizer)) if any_kind else search.smallest(recipe)
     if any_kind and not best and not step.activations and layers(quantizer.model, "static"):
         wide = step.model_copy(update={"activations": "int16", "reduce_range": recipe.reduce_range})

@@ -25,7 +25,7 @@ from airflow_edge_provider.steps.tflite.options import ConversionOptions
 if TYPE_CHECKING:
     from airflow_edge_provider.accuracy.check import Check
     from airflow_edge_provider.data.dataset import Dataset
-    from airflow_edge_provider.steps.quantize.trials import Bench, Run
+    from airflow_edge_provider.steps.quantize.trials import Run, Validator
 
 RANDOM_SAMPLES = 4
 
@@ -99,19 +99,19 @@ class Conversion:
         return path
 
     @cached_property
-    def bench(self) -> Bench:
-        from airflow_edge_provider.steps.quantize.trials import Bench
+    def validator(self) -> Validator:
+        from airflow_edge_provider.steps.quantize.trials import Validator
 
         gate, data = self.options, self.checked_on
         # On noise the top class is a coin toss, but a wrong conversion shows in the values.
         if data.synthetic:
             gate = gate.model_copy(update={"min_agreement": 0, "metric": None})
         with agent_errors():
-            return Bench(self.onnx_file, data, gate, self.work.folder(), verified=self.verified)
+            return Validator(self.onnx_file, data, gate, self.work.folder(), verified=self.verified)
 
     def check(self, run: Run) -> Accuracy:
         """``run`` gives the converted file's outputs for batches of inputs."""
-        self.checks.append(self.bench.check(run))
+        self.checks.append(self.validator.check(run))
         return self.checks[-1].accuracy
 
     @staticmethod

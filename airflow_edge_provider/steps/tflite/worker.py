@@ -45,7 +45,7 @@ def convert(
         yield from Batches(folder / "outputs.npz")
 
     feed = conversion.checked_on.batches()[0]
-    example = {name: feed[name] for name in names[0]}, conversion.bench.reference[0]
+    example = {name: feed[name] for name in names[0]}, conversion.validator.reference[0]
     int8 = _Int8(conversion, converter) if conversion.calibration else None
     log.info("converting %s with onnx2tf", conversion.source.model)
     path = float32 = folder / "fp32.tflite"
@@ -59,8 +59,8 @@ def convert(
         details |= search.details(trial) | {"recipe": recipe.kind, "int8_layers": trial.int8_layers}
         details["float_layers"] = list(recipe.float_layers)
         if limitation := _LIMITATIONS.get(recipe.kind):
-            spared = f", but for {len(recipe.float_layers)} in float" if recipe.float_layers else ""
-            warnings.append(f"full int8 did not pass, so {limitation}{spared}")
+            mixed = f", but for {len(recipe.float_layers)} in float" if recipe.float_layers else ""
+            warnings.append(f"full int8 did not pass, so {limitation}{mixed}")
         warnings += [OUT_OF_TIME] if search.out_of_time else []
     else:
         if conversion.options.precision == "fp16":
@@ -110,7 +110,7 @@ class _Int8:
 
         deadline = time.monotonic() + time_budget_s
         search = Search(
-            self._quantizer, self._conversion.bench, Backend(build, run), self._calibration, deadline
+            self._quantizer, self._conversion.validator, Backend(build, run), self._calibration, deadline
         )
         trial = self._first_that_passes(search) or search.closest()
         if trial is None:
@@ -125,13 +125,13 @@ class _Int8:
             if static and (static.accuracy.passed or NOTHING_COMPARED in static.accuracy.reasons):
                 return static
         convolutional = suitable_kinds(self._quantizer)[0] == "static"
-        spared = search.spare_layers(static) if static and convolutional else None
-        if spared and 2 * len(spared.recipe.float_layers) <= len(self._layers):
-            return spared
+        mixed = search.keep_in_float(static) if static and convolutional else None
+        if mixed and 2 * len(mixed.recipe.float_layers) <= len(self._layers):
+            return mixed
         dynamic = search.attempt(replace(start, kind="dynamic"))
         if dynamic and dynamic.accuracy.passed:
             return dynamic
-        return search.spare_layers(static) if static and not convolutional else spared
+        return search.keep_in_float(static) if static and not convolutional else mixed
 
     def _describe_layers(self) -> dict[str, dict[str, object]]:
         quantizer = self._quantizer

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from botocore import xform_name
 
-from airflow_edge_provider.cli.phones import list_phones
+from airflow_edge_provider.cli.devices import list_phones
 from airflow_edge_provider.devices.device_farm import api
 from airflow_edge_provider.devices.device_farm.apk import PACKAGE, write_apk
 from airflow_edge_provider.errors import DeviceOfflineError, EdgebenchError, InputError, JobError

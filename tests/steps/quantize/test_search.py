@@ -25,7 +25,7 @@ def speeds(monkeypatch):
         trial.speedup = by_kind[trial.recipe.kind] - 0.1 * len(trial.recipe.float_layers)
         return trial.speedup
 
-    monkeypatch.setattr(trials.Bench, "time", timed)
+    monkeypatch.setattr(trials.Validator, "time", timed)
     return by_kind
 
 

@@ -14,7 +14,7 @@ from typing import Any, Callable, NamedTuple
 from ...measure.hardware import module_fingerprint
 from ...protocol import Invoked, PhaseTimes, Probe, Settings, Subject
 from ...task import Task, WorkError
-from ..onnxruntime.driver import Row, summarize_trace
+from ..onnxruntime.driver import NodeTime, summarize_trace
 from .model import ModelArgs, encode, greedy, load, read_texts, start_tokens
 from .scoring import write_scores as write_scores
 
@@ -82,11 +82,11 @@ def invoke(task: Task, subject: GenaiSubject) -> Invoked:
     return {}
 
 
-def layers(task: Task, subject: GenaiSubject) -> list[Row]:
+def layers(task: Task, subject: GenaiSubject) -> list[NodeTime]:
     return task.call("drivers.genai.driver:trace_layers", subject)
 
 
-def trace_layers(subject: GenaiSubject) -> list[Row]:
+def trace_layers(subject: GenaiSubject) -> list[NodeTime]:
     """Each node's time in one whole generation."""
     run = open_session(subject, prepare(subject), enable_profiling="genai-trace")
     for _ in range(_TRACED_RUNS):

@@ -10,7 +10,7 @@ from typing import Any, Sequence, TypedDict
 
 from ...protocol import Pace, Process, Subject
 from ...task import WorkError
-from .log import Replacement, Report, Row, parse
+from .log import OperatorTime, Replacement, Report, parse
 
 MIN_RUNS = 10
 MAX_PROCESS_S = 30
@@ -47,7 +47,7 @@ class LiteRTProcess(Process, total=False):
 class Layers(TypedDict, total=False):
     """The rows of a profiled pass, or why there are none: the timed runs stand without them."""
 
-    rows: list[Row]
+    rows: list[OperatorTime]
     runtime_info: str | None  # a file among the item's outputs
     problem: str
 

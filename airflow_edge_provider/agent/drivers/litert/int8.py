@@ -121,8 +121,6 @@ def quantize(
     layers, but for those at the positions ``in_float``, and to the operators between convolutions. With
     ``dynamic``, layers scale their activations as they run.
     """
-    from ai_edge_quantizer import qtyping, quantizer
-
     model = rewrite.load(Path(source))
     graph, nodes = model.subgraphs[0], _nodes(model)
     layers = [node for index, node in enumerate(nodes) if node.op_type in _LAYERS and index not in in_float]
@@ -133,19 +131,7 @@ def quantize(
                     rewrite.set_floats(model, index, arrays[str(index)])
     rewrite.save(model, Path(target))
 
-    tool, operators = quantizer.Quantizer(target), qtyping.TFLOperationName
-    # Given a scale for each channel, BATCH_MATMUL's INT8 kernel silently returns zeros.
-    one_scale = qtyping.QuantGranularity.TENSORWISE
-    if kind == "dynamic":
-        for name in ("CONV_2D", "DEPTHWISE_CONV_2D", "CONV_2D_TRANSPOSE", "FULLY_CONNECTED"):
-            tool.add_dynamic_config(".*", operators[name], 8)
-        tool.add_dynamic_config(".*", operators.BATCH_MATMUL, 8, one_scale)
-    else:
-        scope = ".*" if kind == "full" else _scope(nodes, layers)
-        tool.add_static_config(scope, operators.ALL_SUPPORTED, activation_num_bits=8, weight_num_bits=8)
-        tool.add_static_config(scope, operators.BATCH_MATMUL, 8, 8, one_scale)
-    for edge in (operators.INPUT, operators.OUTPUT):
-        tool.update_quantization_recipe(".*", edge, algorithm_key="no_quantize")
+    tool = _configured(target, kind, nodes, layers)
     Path(target).write_bytes(tool.quantize(None if kind == "dynamic" else ranges).quantized_model)
 
     result = rewrite.load(Path(target))
@@ -160,6 +146,26 @@ def quantize(
         node.op_type in _LAYERS and types[operator.inputs[1]] == schema.TensorType.INT8
         for operator, node in zip(result.subgraphs[0].operators, _nodes(result))
     )
+
+
+def _configured(path: str, kind: str, nodes: list[NodeProto], layers: list[NodeProto]) -> Any:
+    """The quantizer for this file, with the recipe of this kind."""
+    from ai_edge_quantizer import qtyping, quantizer
+
+    tool, operators = quantizer.Quantizer(path), qtyping.TFLOperationName
+    # Given a scale for each channel, BATCH_MATMUL's INT8 kernel silently returns zeros.
+    one_scale = qtyping.QuantGranularity.TENSORWISE
+    if kind == "dynamic":
+        for name in ("CONV_2D", "DEPTHWISE_CONV_2D", "CONV_2D_TRANSPOSE", "FULLY_CONNECTED"):
+            tool.add_dynamic_config(".*", operators[name], 8)
+        tool.add_dynamic_config(".*", operators.BATCH_MATMUL, 8, one_scale)
+    else:
+        scope = ".*" if kind == "full" else _scope(nodes, layers)
+        tool.add_static_config(scope, operators.ALL_SUPPORTED, activation_num_bits=8, weight_num_bits=8)
+        tool.add_static_config(scope, operators.BATCH_MATMUL, 8, 8, one_scale)
+    for edge in (operators.INPUT, operators.OUTPUT):
+        tool.update_quantization_recipe(".*", edge, algorithm_key="no_quantize")
+    return tool
 
 
 def _nodes(model: Any) -> list[NodeProto]:

@@ -17,7 +17,7 @@ _FAILURES = re.compile(
 )
 
 
-class Row(TypedDict):
+class OperatorTime(TypedDict):
     op_type: str
     name: str
     node: int | None
@@ -48,7 +48,7 @@ class Report:
     refusals: list[str] = field(default_factory=list)  # "OPERATOR: reason"
     rolled_back: bool = False  # a delegate was applied, failed, and was taken out again
     unknown_flags: list[str] = field(default_factory=list)
-    rows: list[Row] = field(default_factory=list)
+    rows: list[OperatorTime] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
 
 
@@ -115,7 +115,7 @@ def _refusals(lines: list[str]) -> list[str]:
     return list(dict.fromkeys(reasons))
 
 
-def parse_table(text: str) -> list[Row]:
+def parse_table(text: str) -> list[OperatorTime]:
     """The rows of the timed runs' "Run Order" table, whether tabs or spaces align it."""
     if "Profiling Info for Benchmark Initialization" in text and _REGULAR_RUNS not in text:
         return []
@@ -127,7 +127,7 @@ def parse_table(text: str) -> list[Row]:
     kinds = {"times called": r"\d+", **{column: r"\S+%" for column in columns if "%" in column}}
     figures = "".join(rf"\s+({kinds.get(column, f'-?{_NUMBER}')})" for column in columns[1:-1])
     pattern = re.compile(rf"\s*(.+?){figures}(?:\s+(.*))?")
-    rows: list[Row] = []
+    rows: list[OperatorTime] = []
     for line in lines[1:]:
         if not (match := pattern.fullmatch(line)):
             return [] if "%" in line else rows  # part of a table would pass for the whole

@@ -54,7 +54,7 @@ class OrtSubject(Subject, SessionOptions):
     pass
 
 
-class Row(TypedDict):
+class NodeTime(TypedDict):
     """One node of a profiled run."""
 
     name: str
@@ -232,7 +232,7 @@ def open_session(subject: SessionArgs, feed: Feed) -> Callable[[], object]:
 def invoke(task: Task, subject: OrtSubject) -> Invoked:
     subject = task.resolve(subject)
     # Only the layers show what an accelerator took, and a check of the CPU's outputs says nothing of it.
-    rows: list[Row] = []
+    rows: list[NodeTime] = []
     warnings: list[str] = []
     if subject["accelerated"]:
         with optional("it is unknown which layers the accelerator took", warnings):
@@ -242,7 +242,7 @@ def invoke(task: Task, subject: OrtSubject) -> Invoked:
     return {"warnings": warnings}
 
 
-def cpu_fallback(rows: list[Row], provider: str) -> tuple[list[str], list[str]]:
+def cpu_fallback(rows: list[NodeTime], provider: str) -> tuple[list[str], list[str]]:
     """The layers that the provider left to the CPU, and a warning of them. It must take at least one."""
     if rows and not any(row["provider"] == provider for row in rows):
         raise WorkError(
@@ -265,11 +265,11 @@ def write_outputs(subject: OrtSubject, path: str) -> None:
     write_batches(Path(path), run_batches(subject, Batches(Path(subject["inputs"]))))
 
 
-def layers(task: Task, subject: OrtSubject) -> list[Row]:
+def layers(task: Task, subject: OrtSubject) -> list[NodeTime]:
     return task.call("drivers.onnxruntime.driver:trace_layers", subject)
 
 
-def trace_layers(subject: OrtSubject) -> list[Row]:
+def trace_layers(subject: OrtSubject) -> list[NodeTime]:
     if subject["provider"] in NVIDIA:
         # A node returns once its kernels are queued. This makes it wait for them, so that they are timed.
         os.environ["CUDA_LAUNCH_BLOCKING"] = "1"
@@ -283,14 +283,14 @@ def trace_layers(subject: OrtSubject) -> list[Row]:
     return read_trace(session)
 
 
-def read_trace(session: Any) -> list[Row]:
+def read_trace(session: Any) -> list[NodeTime]:
     trace = Path(session.end_profiling())
     events = json.loads(trace.read_bytes().decode(errors="replace"), strict=False)
     trace.unlink()
     return summarize_trace(events)
 
 
-def summarize_trace(events: list[dict[str, Any]]) -> list[Row]:
+def summarize_trace(events: list[dict[str, Any]]) -> list[NodeTime]:
     """Each node's shortest time in a run: other load adds to single layers, and would be blamed on them.
 
     A trace is megabytes, so it is reduced before it travels.

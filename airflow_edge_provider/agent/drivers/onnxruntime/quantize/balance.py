@@ -1,4 +1,4 @@
-"""Evens out the channels between convolutions. The float model computes the same, and rounds better.
+"""Cross-layer equalization between convolutions. The float model computes the same, and rounds better.
 
 An activation has one scale for all its channels, so a single loud channel leaves the others a few
 levels. ReLU, pooling and addition commute with a positive factor on a channel, so the convolutions
@@ -84,47 +84,56 @@ def _relative(rows: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def find_spans(model: ModelProto) -> list[Span]:
-    graph = model.graph
-    uses = _uses(graph)
-    stored = {tensor.name: tensor for tensor in graph.initializer}
-    convolutions = {
-        node.name
-        for node in layers(model, "static")
-        if node.op_type == "Conv"
-        and all(name in stored and len(uses[name]) == 1 for name in node.input[1:] if name)
-    }
-    commuting = {
-        node.name
-        for node in graph.node
-        if node.op_type in _COMMUTING_OPS and node.domain in ("", "ai.onnx") and len(node.output) == 1
-    }
-    makers = {name: node for node in graph.node for name in node.output}
-    found, seen = [], set()
-    for start in (node.output[0] for node in graph.node if node.name in convolutions):
+    finder = _SpanFinder(model)
+    starts = (node.output[0] for node in model.graph.node if node.name in finder.convolutions)
+    return [span for span in map(finder.span_from, starts) if span]
+
+
+class _SpanFinder:
+    def __init__(self, model: ModelProto) -> None:
+        graph = model.graph
+        self._uses = uses = _uses(graph)
+        self._stored = stored = {tensor.name: tensor for tensor in graph.initializer}
+        self.convolutions = {
+            node.name
+            for node in layers(model, "static")
+            if node.op_type == "Conv"
+            and all(name in stored and len(uses[name]) == 1 for name in node.input[1:] if name)
+        }
+        self._commuting = {
+            node.name
+            for node in graph.node
+            if node.op_type in _COMMUTING_OPS and node.domain in ("", "ai.onnx") and len(node.output) == 1
+        }
+        self._makers = {name: node for node in graph.node for name in node.output}
+        self._seen: set[str] = set()
+
+    def span_from(self, start: str) -> Span | None:
+        """None if an earlier span has this tensor, or if a factor on its channels would change the result."""
         span, closed, pending = Span(), True, [start]
         while pending:
             name = pending.pop()
-            if name in seen:
+            if name in self._seen:
                 continue
-            seen.add(name)
+            self._seen.add(name)
             span.tensors.append(name)
+            readers = self._uses[name]
             for node, side in [
-                (makers.get(name), span.writers),
-                *((reader, span.readers) for reader in uses[name]),
+                (self._makers.get(name), span.writers),
+                *((one, span.readers) for one in readers),
             ]:
-                if node is not None and node.name in convolutions:
+                if node is not None and node.name in self.convolutions:
                     side.append(node)
-                elif node is not None and node.name in commuting:
+                elif node is not None and node.name in self._commuting:
                     pending += [*node.input, *node.output]
                 else:
                     closed = False
             # What only a ReLU reads is never rounded on its own.
-            if [node and node.op_type for node in uses[name]] != ["Relu"]:
+            if [node and node.op_type for node in readers] != ["Relu"]:
                 span.rounded.append(name)
         # An Add may broadcast one channel over many.
-        if closed and span.readers and len({stored[node.input[1]].dims[0] for node in span.writers}) == 1:
-            found.append(span)
-    return found
+        widths = {self._stored[node.input[1]].dims[0] for node in span.writers}
+        return span if closed and span.readers and len(widths) == 1 else None
 
 
 def _uses(graph: GraphProto) -> dict[str, list[NodeProto | None]]:
