@@ -26,7 +26,7 @@ def config_file() -> Path:
 
 def _saved() -> dict[str, str]:
     try:
-        saved = json.loads(config_file().read_text(encoding="utf-8-sig"))
+        saved = json.loads(config_file().read_bytes())
         return {key: str(value) for key, value in saved.items()}
     except FileNotFoundError:
         return {}

@@ -14,6 +14,7 @@ from typing import Any
 
 import yaml
 
+from airflow_edge_provider.data.files import decode
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.urls import redact_argument
 
@@ -58,7 +59,7 @@ def infer_types(value: Any) -> Any:
     return str(value)
 
 
-def _read(path: Path) -> bytes:
+def _read(path: Path) -> str:
     try:
         with path.open("rb") as stream:
             content = stream.read(MAX_BYTES + 1)
@@ -68,7 +69,7 @@ def _read(path: Path) -> bytes:
         raise InputError(
             f"{path} is larger than {MAX_BYTES >> 20} MiB", "is it a fleet file? If so, split it"
         )
-    return content
+    return decode(content, str(path))
 
 
 class _Converter:
@@ -132,8 +133,8 @@ def load(path: Path) -> Document:
         remedy = "indent with ordinary spaces, never tabs, and put quotes around text that has : # * or {"
         raise InputError(f"{path}{line}: {error.problem}", remedy) from error
     except yaml.reader.ReaderError as error:
-        cause = f"it is not UTF-8 text: {error.reason} at byte {error.position}"
-        raise document.error((), cause, "save the file as UTF-8") from error
+        cause = f"it holds the control character U+{error.character:04X}"
+        raise document.error((), cause, "remove it, or save the file as plain text") from error
     except RecursionError as error:
         raise document.error((), "an alias contains itself", "write the values out") from error
     if not isinstance(values, dict):

@@ -131,9 +131,14 @@ def test_files_from_other_editors_mean_the_same(load, content):
     assert load(content) == load(PLAIN)
 
 
-def test_another_encoding_is_named(load):
-    with pytest.raises(InputError, match="it is not UTF-8 text"):
-        load(PLAIN.replace("vision", "café").encode("cp1252"))
+def test_windows_1252_is_read_with_a_warning_and_what_is_not_text_is_refused(load, caplog):
+    text = PLAIN.replace("vision", "café")
+    assert load(text.encode("cp1252")) == load(text)
+    assert "read as Windows-1252; if 'café' is wrong" in caplog.text
+    with pytest.raises(InputError, match="is not text in UTF-8"):
+        load(PLAIN.encode("utf-16-le"))
+    with pytest.raises(InputError, match=r"control character U\+001B"):
+        load(PLAIN.replace("vision", "\x1b").encode())
 
 
 def test_names_and_versions_stay_as_written(load):

@@ -6,6 +6,7 @@ import logging
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
+from airflow_edge_provider.data.files import read_text
 from airflow_edge_provider.engine.locks import worker_lock
 from airflow_edge_provider.engine.workspace import Workspace, cache_key
 from airflow_edge_provider.errors import InputError
@@ -169,7 +170,7 @@ def _from_cache(work: Workspace, location: str, source: Artifact, version: Versi
     path = work.localize(location)
     if path.is_dir():
         raise InputError(f"{path.name} is a folder", "give the calibration cache file itself")
-    cache = calibration.parse_cache(path.read_text(encoding="utf-8-sig", errors="replace"), path.name)
+    cache = calibration.parse_cache(read_text(path, path.name), path.name)
     warnings = calibration.check_cache(cache, model_tensors(work.path(source.files["model"])), path.name)
     return Prepared(source, _cache_file(work, cache.scales, version), warnings=warnings)
 
