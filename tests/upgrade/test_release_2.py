@@ -153,7 +153,7 @@ def test_the_tensorrt_baseline_runs_or_is_built_again(
     key, data = ("first", "orin", "fp16"), {"validation": "validation.npz"}
     pinned = store.get(PINNED[key]["artifact_id"], Artifact)
     engine = run_step(TensorrtStep.of(model="first.onnx", shapes={"image": [1, 3, 2, 2]}, **data))
-    cell = tonight(key, engine, **data, runs=12, processes=3, settle_s=0, layers=False)
+    cell = tonight(key, engine, **data, runs=12, processes=2, settle_s=0, layers=False)
     assert (kinds(cell, "error"), cell.verdict, cell.baseline_sha256) == ([], "same", pinned.sha256)
     baseline = store.get(cell.baseline_id, Artifact)
     assert baseline.parents == pinned.parents
