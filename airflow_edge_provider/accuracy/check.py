@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import chain, tee, zip_longest
 from typing import TYPE_CHECKING, Any
@@ -12,21 +12,19 @@ import numpy as np
 from airflow_edge_provider.accuracy.gate import (
     NOTHING_COMPARED,
     ROUNDING,
-    UNSURE,
     AccuracyOptions,
-    near_chance,
 )
 from airflow_edge_provider.accuracy.interface import Reading, read_outputs
-from airflow_edge_provider.accuracy.output_tally import FEW_MISSES, OutputTally
+from airflow_edge_provider.accuracy.output_tally import FEW_MISSES, OutputTally, Result
 from airflow_edge_provider.accuracy.pictures import show_damage
-from airflow_edge_provider.accuracy.scoring import LabelScorer, MetricScorer, TargetScorer
+from airflow_edge_provider.accuracy.scoring import LabelScorer, MetricScorer, Scores, TargetScorer
 from airflow_edge_provider.accuracy.tasks.base import Evaluation, Evaluator, Truth
 from airflow_edge_provider.accuracy.tasks.segmentation import is_masks
 from airflow_edge_provider.accuracy.tasks.vectors import MIN_SAMPLES
 from airflow_edge_provider.accuracy.varying_rows import Pair, Tables
 from airflow_edge_provider.agent.batches import Feed, Outputs
 from airflow_edge_provider.errors import InputError
-from airflow_edge_provider.records import Accuracy, words
+from airflow_edge_provider.records import Accuracy, Code, Message, message, words
 from airflow_edge_provider.records.damage import Damage
 
 if TYPE_CHECKING:
@@ -116,131 +114,237 @@ def check_outputs(
     random data and prove nothing either way, so callers do not reject on them. Without ``scored`` the
     labels and the metric are left out, and without ``by_task`` what the outputs mean.
     """
-    reasons: list[str] = []
+    verified = (data is None or not data.synthetic) if verified is None else verified
+    pairs = _Pairs(reference, candidate)
+    return _Comparison(pairs, gate, _truth(data, labels), verified, scored=scored, by_task=by_task).run()
 
-    def runs() -> Iterator[Pair]:
+
+class _Pairs:
+    """Both models' runs, side by side. The first ones are read ahead."""
+
+    def __init__(self, reference: Iterable[Feed], candidate: Iterable[Feed]) -> None:
+        self.uneven = False
+        self._rest = self._zipped(reference, candidate)
+        self.first = _look_ahead(self._rest)
+
+    def _zipped(self, reference: Iterable[Feed], candidate: Iterable[Feed]) -> Iterator[Pair]:
         for expected, actual in zip_longest(reference, candidate):
             if expected is None or actual is None:
-                reasons.append("the model and the reference gave outputs for different numbers of samples")
+                self.uneven = True
                 return
             yield expected, actual
 
-    verified = (data is None or not data.synthetic) if verified is None else verified
-    rest = runs()
-    first = _look_ahead(rest)
-    truth = _truth(data, labels)
-    reading = _read([pair[0] for pair in first], gate, truth, verified) if by_task else Reading()
-    scorer, warnings = _scorer(gate, truth, reading) if scored else (None, [])
-    if scorer or not scored:
-        truth = replace(truth, labels=None, label_kind=None)
-    # In random data a model finds nothing, or only noise, so there the values alone are compared.
-    evaluator = reading.evaluator(truth) if reading.evaluator and verified else None
-    layout = reading.layout if evaluator else None
+    def __iter__(self) -> Iterator[Pair]:
+        return chain(self.first, self._rest)
 
-    tables = Tables(first, one_sample=len(first) == 1 and _stated_samples(first[0]) == 1)
-    tallies: dict[str, OutputTally] = {}
-    samples = 0
-    for pair in chain(first, rest):
-        if scorer:
-            scorer.add(*pair)
-        expected, actual = tables.align(pair)
-        fixed = (array for name, array in expected.items() if array.ndim and name not in tables.by_output)
-        count = _stated_samples(pair) or (layout.samples(pair[0]) if layout else next(map(len, fixed), 1))
-        if evaluator and _can_evaluate(reading, pair, count):
-            evaluator.add(*pair, range(samples, samples + count))
+
+class _Comparison:
+    """One check: read what the outputs mean, tally every run, and judge the tallies."""
+
+    def __init__(
+        self,
+        pairs: _Pairs,
+        gate: AccuracyOptions,
+        truth: Truth,
+        verified: bool,
+        *,
+        scored: bool = True,
+        by_task: bool = True,
+        reference_name: str = "the reference itself",
+    ) -> None:
+        self._pairs, self._gate, self._verified, self._reference_name = pairs, gate, verified, reference_name
+        first = pairs.first
+        self._reading = _read([pair[0] for pair in first], gate, truth, verified) if by_task else Reading()
+        self._scorer, self._unused_labels = _scorer(gate, truth, self._reading) if scored else (None, [])
+        self._truth = replace(truth, labels=None, label_kind=None) if self._scorer or not scored else truth
+        # In random data a model finds nothing, or only noise, so there the values alone are compared.
+        make = self._reading.evaluator
+        self._evaluator = make(self._truth) if make and verified else None
+        self._layout = self._reading.layout if self._evaluator else None
+        self._tables = Tables(first, one_sample=len(first) == 1 and _stated_samples(first[0]) == 1)
+        self._tallies: dict[str, OutputTally] = {}
+        self._samples = 0
+
+    def run(self) -> Check:
+        for pair in self._pairs:
+            self._add(pair)
+        reasons = self._mismatches()
+        comparable = bool(self._tallies) and not reasons and not self._has_faults()
+        evaluation = self._evaluate() if comparable else Evaluation()
+        evaluator = self._evaluator if comparable else None
+        unlimited = (
+            self._reading.outputs if evaluator and not self._gate.limits_values(self._reading.task) else ()
+        )
+        results = {
+            name: tally.judge(self._gate, self._samples, limited=name not in unlimited)
+            for name, tally in self._tallies.items()
+        }
+        reasons += _missed_agreement(evaluator, evaluation, self._gate) if evaluator else []
+        reasons += [reason for result in results.values() for reason in result.reasons]
+        reasons += _missed_score(evaluation.scores, self._gate)
+        warnings = self._label_warnings(evaluation.scores)
+        if comparable and self._verified:
+            warnings += self._gaps(evaluation)
+        self._judge_blanks(evaluation, results, reasons, warnings)
+        accuracy = self._accuracy(evaluation, results, reasons, warnings)
+        covered = {*self._reading.outputs, *self._reading.class_outputs}
+        others = [
+            reason.text for reason in reasons if reason.about in results and reason.about not in covered
+        ]
+        return Check(accuracy, evaluator, evaluation, comparable, others)
+
+    def _add(self, pair: Pair) -> None:
+        if self._scorer:
+            self._scorer.add(*pair)
+        expected, actual = self._tables.align(pair)
+        count = self._count_samples(pair, expected)
+        if self._evaluator and _can_evaluate(self._reading, pair, count):
+            self._evaluator.add(*pair, range(self._samples, self._samples + count))
         else:
-            evaluator = None
-        samples += count
+            self._evaluator = None
+        self._samples += count
         for name, array in expected.items():
-            tally = tallies.setdefault(name, OutputTally(name, holds_scores=name in reading.class_outputs))
-            tally.table = tables.by_output.get(name)
+            holds_scores = name in self._reading.class_outputs
+            tally = self._tallies.setdefault(name, OutputTally(name, holds_scores=holds_scores))
+            tally.table = self._tables.by_output.get(name)
             if name not in actual:
-                tally.fault = f"is missing (found: {', '.join(actual)})"
+                tally.fail(Code.INCOMPARABLE, f"is missing (found: {', '.join(actual)})")
                 continue
             tally.check_nan(pair[0][name], pair[1][name])
-            if not (layout and name in layout.outputs and array.shape != actual[name].shape):
+            if not (self._holds_boxes(name) and array.shape != actual[name].shape):
                 tally.add(array, actual[name])
 
-    faulty = any(tally.fault for tally in tallies.values())
-    if layout and not evaluator and not faulty:
-        reasons.append(
-            f"the outputs {', '.join(layout.outputs)} have other shapes or types than the reference's"
+    def _count_samples(self, pair: Pair, expected: Feed) -> int:
+        if count := _stated_samples(pair):
+            return count
+        if self._layout:
+            return self._layout.samples(pair[0])
+        fixed = (
+            array for name, array in expected.items() if array.ndim and name not in self._tables.by_output
         )
-    comparable = bool(tallies) and not reasons and not faulty
-    evaluator = evaluator if comparable else None
-    evaluation = evaluator.result() if evaluator else Evaluation()
-    if scorer and comparable:
-        evaluation.scores = scorer.scores(samples)
-    scores = evaluation.scores
-    if comparable and verified and truth.label_kind in ("boxes", "masks") and not scores:
-        raise InputError(
-            f"the labels' {truth.label_kind} give no score", "label some objects, or leave them out"
-        )
+        return next(map(len, fixed), 1)
 
-    unlimited = reading.outputs if evaluator and not gate.limits_values(reading.task) else ()
-    results = {
-        name: tally.judge(gate, samples, limited=name not in unlimited) for name, tally in tallies.items()
-    }
-    reasons += _missed_agreement(evaluator, evaluation, gate) if evaluator else []
-    reasons += [reason for result in results.values() for reason in result.reasons]
-    if scores and not scores.reference - scores.candidate <= gate.max_accuracy_drop + ROUNDING:
-        what = words.metric(scores.metric, "the metric" if gate.metric else "accuracy")
-        reasons.append(
-            f"{what} fell from {scores.reference:.4g} to "
-            f"{scores.candidate:.4g}, more than max_accuracy_drop {words.limit(gate.max_accuracy_drop)}"
-        )
+    def _holds_boxes(self, name: str) -> bool:
+        return self._layout is not None and name in self._layout.outputs
 
-    warnings += scores.warnings if scores else []
-    if comparable and verified:
-        warnings += _gaps(reading, evaluation, tallies.values())
-    blank = [
-        name for name, result in results.items() if result.blank and not (layout and name in layout.outputs)
-    ]
-    if not tallies:
-        reasons.append("there were no outputs to compare")
-    elif (evaluation.blank or len(blank) == len(results)) and not reasons:
-        reasons.append(NOTHING_COMPARED)
-    elif blank and verified:
-        warnings.append(f"{', '.join(map(repr, blank))}: empty or one value throughout, which proves nothing")
+    def _has_faults(self) -> bool:
+        return any(tally.fault for tally in self._tallies.values())
 
-    outputs = {name: dict.fromkeys(_WORST) | result.figures for name, result in results.items()}
-    worst = {
-        key: pick(
-            (value for figures in outputs.values() if (value := figures[key]) is not None), default=None
+    def _mismatches(self) -> list[Message]:
+        """Why the two models' outputs cannot be compared, where no single output shows it."""
+        texts = []
+        if self._pairs.uneven:
+            texts.append("the model and the reference gave outputs for different numbers of samples")
+        if self._layout and not self._evaluator and not self._has_faults():
+            names = ", ".join(self._layout.outputs)
+            texts.append(f"the outputs {names} have other shapes or types than the reference's")
+        if not self._tallies:
+            texts.append("there were no outputs to compare")
+        return [message(Code.INCOMPARABLE, text) for text in texts]
+
+    def _evaluate(self) -> Evaluation:
+        evaluation = self._evaluator.result() if self._evaluator else Evaluation()
+        if self._scorer:
+            evaluation.scores = self._scorer.scores(self._samples)
+        kind = self._truth.label_kind
+        if self._verified and kind in ("boxes", "masks") and not evaluation.scores:
+            raise InputError(f"the labels' {kind} give no score", "label some objects, or leave them out")
+        return evaluation
+
+    def _label_warnings(self, scores: Scores | None) -> list[Message]:
+        found = [
+            message(Code.LABELS, text)
+            for text in (*self._unused_labels, *(scores.warnings if scores else ()))
+        ]
+        if scores and scores.near_chance:
+            suspect = "the targets' unit" if scores.metric == "r2" else "the class order"
+            text = (
+                f"{self._reference_name} has {scores.near_chance} on the labels, no better than chance, "
+                f"so the check is unverified; the preprocessing or {suspect} is probably wrong"
+            )
+            found.append(message(Code.NEAR_CHANCE, text))
+        return found
+
+    def _gaps(self, evaluation: Evaluation) -> list[Message]:
+        """What a passed check would seem to have covered, and did not."""
+        task, texts = self._reading.task, []
+        if names := [repr(tally.name) for tally in self._tallies.values() if tally.has_nan]:
+            texts.append(
+                f"{self._reference_name} gives NaN in {', '.join(names)}, so those values prove nothing"
+            )
+        given = [found for _, found in evaluation.by_class.values()]
+        if task == "classification" and self._reading.unsure and len(given) == 1 and given[0] >= MIN_SAMPLES:
+            texts.append("every sample has the same top class, so that proves nothing; set model_task")
+        if task in ("embedding", "regression") and evaluation.agreement is None:
+            texts.append(
+                f"only values were compared, since the agreement for {task} needs "
+                f"{MIN_SAMPLES} samples whose outputs differ and have one shape"
+            )
+        return [message(Code.UNPROVEN, text) for text in texts]
+
+    def _judge_blanks(
+        self,
+        evaluation: Evaluation,
+        results: Mapping[str, Result],
+        reasons: list[Message],
+        warnings: list[Message],
+    ) -> None:
+        """Outputs that are empty or one value throughout: a reason if all are, else a warning."""
+        blank = [name for name, result in results.items() if result.blank and not self._holds_boxes(name)]
+        if (evaluation.blank or len(blank) == len(results)) and not reasons:
+            reasons.append(message(Code.NOTHING_COMPARED, NOTHING_COMPARED))
+        elif blank and self._verified:
+            text = f"{', '.join(map(repr, blank))}: empty or one value throughout, which proves nothing"
+            warnings.append(message(Code.UNPROVEN, text))
+
+    def _accuracy(
+        self,
+        evaluation: Evaluation,
+        results: Mapping[str, Result],
+        reasons: list[Message],
+        warnings: list[Message],
+    ) -> Accuracy:
+        outputs = {name: dict.fromkeys(_WORST) | result.figures for name, result in results.items()}
+        worst = {
+            key: pick((value for each in outputs.values() if (value := each[key]) is not None), default=None)
+            for key, pick in _WORST.items()
+        }
+        reading, scores = self._reading, evaluation.scores
+        # A failure stands, since it does not rest on the labels.
+        by_chance = scores is not None and scores.near_chance is not None and not reasons
+        return Accuracy(
+            max_diff=worst["max_diff"],
+            mean_diff=worst["mean_diff"],
+            cosine=worst["cosine"],
+            relative_error=worst["relative_error"],
+            top1_agreement=worst["top1_agreement"],
+            model_task=reading.task,
+            decode=reading.layout.name if reading.layout else None,
+            inferred=reading.inferred,
+            unsure=reading.unsure,
+            agreement=worst["top1_agreement"] if evaluation.agreement is None else evaluation.agreement,
+            task_error=evaluation.error,
+            metric=scores.metric if scores else None,
+            reference_score=scores.reference if scores else None,
+            score=scores.candidate if scores else None,
+            passed=not reasons,
+            verified=self._verified and not by_chance,
+            samples=self._samples,
+            coded_reasons=reasons,
+            coded_warnings=warnings,
+            outputs=outputs,
         )
-        for key, pick in _WORST.items()
-    }
-    accuracy = Accuracy.model_validate(
-        worst
-        | {"model_task": reading.task, "decode": reading.layout and reading.layout.name}
-        | {"inferred": reading.inferred, "task_error": evaluation.error}
-        | {"agreement": worst["top1_agreement"] if evaluation.agreement is None else evaluation.agreement}
-        | (
-            {"reference_score": scores.reference, "score": scores.candidate, "metric": scores.metric}
-            if scores
-            else {}
-        )
-        | {"passed": not reasons, "verified": verified, "samples": samples}
-        | {"reasons": reasons, "warnings": warnings, "outputs": outputs}
-    )
-    # A failure stands, since it does not rest on the labels.
-    if accuracy.passed and near_chance(accuracy):
-        accuracy = accuracy.model_copy(update={"verified": False})
-    covered = {*reading.outputs, *reading.class_outputs}
-    others = [reason for name, result in results.items() if name not in covered for reason in result.reasons]
-    return Check(accuracy, evaluator, evaluation, comparable, others)
 
 
 def score_outputs(outputs: Iterable[Feed], gate: AccuracyOptions, data: Dataset) -> Accuracy:
     """A model's own score on the labels. With no reference, there is nothing for it to fail."""
-    ours, again = tee(outputs)
-    found = compare_outputs(ours, again, gate, data=data)
+    pairs, truth = _Pairs(*tee(outputs)), _truth(data, None)
+    found = _Comparison(pairs, gate, truth, not data.synthetic, reference_name="the model").run().accuracy
     if found.score is None:
         raise InputError("; ".join(found.warnings or found.reasons) or "no output fits", "pass a metric")
-    own = found.model_dump(include={"model_task", "decode", "inferred", "metric", "score", "samples"})
-    warnings = [text.replace("the reference itself", "the model") for text in found.warnings]
+    own = {"model_task", "decode", "inferred", "unsure", "metric", "score", "samples", "coded_warnings"}
     figures = {"max_diff": None, "mean_diff": None, "cosine": None}
-    return Accuracy(**own, **figures, passed=True, verified=not near_chance(found), warnings=warnings)
+    return Accuracy(**found.model_dump(include=own), **figures, passed=True, verified=not found.near_chance)
 
 
 def check_labels(data: Dataset | np.ndarray | None, outputs: Feed, gate: AccuracyOptions) -> None:
@@ -307,40 +411,32 @@ def _can_evaluate(reading: Reading, pair: Pair, samples: int) -> bool:
     return all(a.shape == b.shape and a.shape[:1] == (samples,) and a.size for a, b in sides)
 
 
-def _missed_agreement(evaluator: Evaluator, evaluation: Evaluation, gate: AccuracyOptions) -> list[str]:
+def _missed_agreement(evaluator: Evaluator, evaluation: Evaluation, gate: AccuracyOptions) -> list[Message]:
     """Of the whole, and of each class: a small class can be lost without moving the whole."""
     if evaluation.agreement is None:
         return []
     limit, missed = f"min_agreement {words.limit(gate.min_agreement)}", []
     if evaluation.agreement < gate.min_agreement - ROUNDING:
-        missed.append(
-            f"{evaluation.what} is {words.beside(evaluation.agreement, gate.min_agreement, 3)}, below {limit}"
-        )
-    lost = [
-        f"{evaluator.class_name(number)!r} ({agreement:.2f})"
+        shown = words.beside(evaluation.agreement, gate.min_agreement, 3)
+        missed.append(message(Code.AGREEMENT, f"{evaluation.what} is {shown}, below {limit}"))
+    lost = {
+        evaluator.class_name(number): agreement
         for number, (agreement, found) in sorted(evaluation.by_class.items(), key=lambda item: item[1])
         if found > FEW_MISSES and agreement < gate.min_agreement / 2
-    ]
+    }
     if lost:
-        missed.append(
-            f"agreement is below half of {limit} for {', '.join(lost[:5])}{', ...' * (len(lost) > 5)}"
-        )
+        listed = [f"{name!r} ({agreement:.2f})" for name, agreement in lost.items()]
+        text = f"agreement is below half of {limit} for {', '.join(listed[:5])}{', ...' * (len(lost) > 5)}"
+        missed.append(message(Code.AGREEMENT, text, ", ".join(map(repr, sorted(lost)[:5]))))
     return missed
 
 
-def _gaps(reading: Reading, evaluation: Evaluation, tallies: Iterable[OutputTally]) -> Iterator[str]:
-    """What a passed check would seem to have covered, and did not."""
-    if names := [repr(tally.name) for tally in tallies if tally.has_nan]:
-        yield f"the reference itself gives NaN in {', '.join(names)}, so those values prove nothing"
-    given = [found for _, found in evaluation.by_class.values()]
-    guessed = reading.task == "classification" and UNSURE in str(reading.inferred)
-    if guessed and len(given) == 1 and given[0] >= MIN_SAMPLES:
-        yield "every sample has the same top class, so that proves nothing; set model_task"
-    if reading.task in ("embedding", "regression") and evaluation.agreement is None:
-        yield (
-            f"only values were compared, since the agreement for {reading.task} needs "
-            f"{MIN_SAMPLES} samples whose outputs differ and have one shape"
-        )
+def _missed_score(scores: Scores | None, gate: AccuracyOptions) -> list[Message]:
+    if not scores or scores.reference - scores.candidate <= gate.max_accuracy_drop + ROUNDING:
+        return []
+    what = words.metric(scores.metric, "the metric" if gate.metric else "accuracy")
+    fall = f"{what} fell from {scores.reference:.4g} to {scores.candidate:.4g}"
+    return [message(Code.SCORE, f"{fall}, more than max_accuracy_drop {words.limit(gate.max_accuracy_drop)}")]
 
 
 def _stated_samples(pair: Pair) -> int | None:

@@ -16,7 +16,7 @@ import numpy as np
 
 from airflow_edge_provider.accuracy.answers import as_floats
 from airflow_edge_provider.accuracy.check import Check, check_outputs, read_as
-from airflow_edge_provider.accuracy.gate import UNSURE, AccuracyOptions
+from airflow_edge_provider.accuracy.gate import AccuracyOptions
 from airflow_edge_provider.accuracy.interface import Reading
 from airflow_edge_provider.accuracy.tasks.base import Truth
 from airflow_edge_provider.accuracy.tasks.detection import MAP_FLOOR
@@ -142,9 +142,8 @@ def meet(baseline: ModelOutputs, model: ModelOutputs) -> Meeting:
     for form in _forms(baseline, model, classes):
         check = check_outputs(*form.runs(), form.options, data=form.data)
         if check.comparable:
-            sure = UNSURE not in (baseline.reading.inferred or "")
             shared = check.scores_on(classes.of_baseline)
-            return Meeting(check, sure, shared, classes.lost, form.lost_outputs)
+            return Meeting(check, not baseline.reading.unsure, shared, classes.lost, form.lost_outputs)
         reason = check.accuracy.reasons[0]
     raise InputError(reason)
 

@@ -11,9 +11,9 @@ from itertools import tee
 import numpy as np
 
 from airflow_edge_provider.accuracy.check import compare_outputs
-from airflow_edge_provider.accuracy.gate import NOTHING_COMPARED, AccuracyOptions
+from airflow_edge_provider.accuracy.gate import AccuracyOptions
 from airflow_edge_provider.agent.batches import Feed
-from airflow_edge_provider.records import Accuracy, words
+from airflow_edge_provider.records import Accuracy, Code, message, words
 
 TOLERANCE = 1e-3
 HALF_TOLERANCE = 2e-2  # for models that compute in float16, which has three digits
@@ -42,10 +42,14 @@ def check_equivalence(pairs: Iterable[tuple[Feed, Feed]], tolerance: float, *, v
         (pair[0] for pair in left), (pair[1] for pair in right), _OPEN_GATE, by_task=False
     )
     # A detector rightly finds nothing in a random example. That passes, but verifies nothing.
-    verified = verified and NOTHING_COMPARED not in figures.reasons
-    found = dict.fromkeys([*figures.reasons, *sorted(excesses.values())])
-    reasons = [reason for reason in found if reason != NOTHING_COMPARED]
-    return figures.model_copy(update={"passed": not reasons, "reasons": reasons, "verified": verified})
+    verified = verified and Code.NOTHING_COMPARED not in figures.codes
+    reasons = [reason for reason in figures.coded_reasons if reason.code != Code.NOTHING_COMPARED]
+    reasons += [
+        message(Code.VALUES, text, name)
+        for name, text in sorted(excesses.items())
+        if text not in figures.reasons
+    ]
+    return figures.model_copy(update={"passed": not reasons, "coded_reasons": reasons, "verified": verified})
 
 
 def describe_equivalence(accuracy: Accuracy) -> str:

@@ -6,21 +6,19 @@ import math
 from collections.abc import Iterable, Iterator
 
 from airflow_edge_provider.accuracy.gate import (
-    NEAR_CHANCE,
-    NOTHING_COMPARED,
     ROUNDING,
     agreement_name,
-    agreement_of,
     comparable_scores,
     fall,
-    lower_is_better,
-    on_real_data,
 )
 from airflow_edge_provider.records import (
     Accuracy,
+    Code,
     Finding,
+    Message,
     words,
 )
+from airflow_edge_provider.records.figures import lower_is_better
 from airflow_edge_provider.records.findings import finding
 
 _MIN_AGREEMENT_DROP = 0.02
@@ -28,7 +26,7 @@ _MIN_AGREEMENT_DROP = 0.02
 
 def of_accuracy(before: Accuracy, after: Accuracy, max_drop: float) -> Iterator[Finding]:
     """Two models on the same data. Real accuracy decides where there is any, even if it fell to chance."""
-    if not (on_real_data(before) and on_real_data(after)):
+    if not (before.on_real_data and after.on_real_data):
         return
     if scores := comparable_scores(before, after):
         if not fall(after.metric, *scores) <= max_drop + ROUNDING:  # NaN too
@@ -36,7 +34,7 @@ def of_accuracy(before: Accuracy, after: Accuracy, max_drop: float) -> Iterator[
             figures = f"{scores[0]:.4g} to {scores[1]:.4g} on {words.count(after.samples, unit)}"
             yield finding("less_accurate", f"{words.metric(after.metric, 'accuracy')} {moved} from {figures}")
         return
-    was, now = agreement_of(before), agreement_of(after)
+    was, now = before.agreement, after.agreement
     if was is not None and now is not None:
         # Any retraining flips a few borderline samples, so the fall must be beyond chance.
         chance = 2 * math.sqrt((was * (1 - was) + now * (1 - now)) / max(after.samples, 1))
@@ -51,15 +49,13 @@ def of_accuracy(before: Accuracy, after: Accuracy, max_drop: float) -> Iterator[
         yield finding("less_accurate", f"cosine with its FP32 source fell from {figures}")
 
 
-def differs(accuracy: Accuracy) -> bool:
-    """A check also fails where it had nothing to compare, which is no difference."""
-    return not accuracy.passed and NOTHING_COMPARED not in accuracy.reasons
-
-
-def of_warnings(warnings: Iterable[str]) -> list[Finding]:
+def of_warnings(warnings: Iterable[Message]) -> list[Finding]:
     """A record's warnings, without those that only repeat that it is unverified."""
-    texts = (text for text in dict.fromkeys(warnings) if not text.startswith("unverified"))
-    return [finding("unverified" if NEAR_CHANCE in text else "note", text) for text in texts]
+    return [
+        finding("unverified" if warning.code == Code.NEAR_CHANCE else "note", warning.text)
+        for warning in dict.fromkeys(warnings)
+        if warning.code != Code.UNVERIFIED
+    ]
 
 
 def of_answers(
@@ -70,18 +66,18 @@ def of_answers(
     Retraining changes some answers, so a share of them between ``max_drop`` and what ``min_agreement`` allows
     only warns. Where the task is not ``sure``, or has no agreement, the values themselves must stay close.
     """
-    agreement, samples = agreement_of(against_baseline), words.count(against_baseline.samples, "sample")
+    agreement, samples = against_baseline.agreement, words.count(against_baseline.samples, "sample")
     too_low = agreement is not None and agreement < min_agreement - ROUNDING
     if agreement is not None and (too_low or 1 - agreement > max_drop + ROUNDING):
         detail = f"{1 - agreement:.1%} of its answers differ from the baseline's on {samples}"
         if (task := against_baseline.model_task) not in (None, "classification"):
             detail = f"against the baseline on {samples}: {agreement_name(task)} {agreement:.1%}"
         detail += f", more than min_agreement {words.limit(min_agreement)} allows" if too_low else ""
-    elif differs(against_baseline):
+    elif against_baseline.differs:
         detail = f"its outputs differ from the baseline's on {samples} ({against_baseline.reasons[0]})"
     else:
         return
-    error = too_low or ((agreement is None or not sure) and differs(against_baseline))
+    error = too_low or ((agreement is None or not sure) and against_baseline.differs)
     yield finding(
         "answers_changed", f"{detail}; labels or a metric would tell which model is better", error=error
     )

@@ -10,20 +10,17 @@ from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, field_valida
 
 from airflow_edge_provider.data.functions import is_function
 from airflow_edge_provider.options import NOT_FOR_GENAI
-from airflow_edge_provider.records import Accuracy, Cell, words
+from airflow_edge_provider.records import Accuracy, words
+from airflow_edge_provider.records.figures import lower_is_better
 
 # Relative error weighs large samples more than the mean cosine does, so it gets some room.
 _ERROR_HEADROOM = 1.5
 _LEAST_PART_LIMIT = 0.21  # parts are checked for ruin, so a strict limit on the whole does not tighten theirs
-# Raise it when the same outputs could get another verdict. Cached builds are then checked again.
+# Raise it when the same outputs could get another verdict. It is part of a build's cache key.
 GATE_VERSION = 4
 ROUNDING = 1e-9  # so that 9 of 10 meets 0.9, and equal outputs meet a cosine of 1
-WITHOUT_RANDOMNESS = "export the model without sampling, or with its noise as an input"
-NO_FINITE_VALUE = "holds no finite value, even in the reference"
-NEAR_CHANCE = "no better than chance"
 NOTHING_COMPARED = "there was nothing to compare: every output of the reference is empty or all one value"
 NOTHING_COMPARED_REMEDY = "give data in which the model finds something, and check its preprocessing"
-UNSURE = "unsure (set model_task)"
 LAYOUTS = ("boxes", "detr", "yolo")
 _MIN_COSINE = 0.99
 _AGREEMENT_NAMES = {
@@ -131,25 +128,8 @@ def part_excess(accuracy: Accuracy) -> float:
 
 
 def randomness_remedy(operators: Iterable[str]) -> str:
-    return f"{', '.join(operators)} draws random values, so two runs differ; {WITHOUT_RANDOMNESS}"
-
-
-def near_chance(accuracy: Accuracy) -> bool:
-    return any(NEAR_CHANCE in text for text in accuracy.warnings)
-
-
-def on_real_data(accuracy: Accuracy) -> bool:
-    """Labels that the reference does not meet leave a check unverified, but its figures are real."""
-    return accuracy.verified or near_chance(accuracy)
-
-
-def agreement_of(figures: Accuracy | Cell) -> float | None:
-    """Older records have only the top classes' agreement."""
-    return figures.top1_agreement if figures.agreement is None else figures.agreement
-
-
-def lower_is_better(metric: str | None) -> bool:
-    return metric == "perplexity"
+    remedy = "export the model without sampling, or with its noise as an input"
+    return f"{', '.join(operators)} draws random values, so two runs differ; {remedy}"
 
 
 def fall(metric: str | None, before: float, after: float) -> float:
@@ -181,7 +161,7 @@ def describe_accuracy(accuracy: Accuracy) -> str:
     figures = [
         template.format(value)
         for template, value in (
-            (f"{agreement_name(accuracy.model_task)} {{:.1%}}", agreement_of(accuracy)),
+            (f"{agreement_name(accuracy.model_task)} {{:.1%}}", accuracy.agreement),
             ("cosine {:.4f}", accuracy.cosine),
             ("relative error {:.3f}", accuracy.relative_error),
         )
@@ -191,6 +171,6 @@ def describe_accuracy(accuracy: Accuracy) -> str:
         against = "" if accuracy.reference_score is None else f" against {accuracy.reference_score:.4g}"
         figures.append(f"{words.metric(accuracy.metric)} {accuracy.score:.4g}{against}")
     unit = "token" if lower_is_better(accuracy.metric) else "sample"
-    samples = words.count(accuracy.samples, unit if on_real_data(accuracy) else f"random {unit}")
+    samples = words.count(accuracy.samples, unit if accuracy.on_real_data else f"random {unit}")
     task = f"; read as {describe_task(accuracy)}" if accuracy.inferred else ""
     return f"{', '.join(figures) or 'no figures'} on {samples}{task}"

@@ -17,7 +17,7 @@ from airflow_edge_provider.accuracy.answers import (
     is_byte,
     is_whole,
 )
-from airflow_edge_provider.accuracy.gate import LAYOUTS, UNSURE, AccuracyOptions, name_of
+from airflow_edge_provider.accuracy.gate import LAYOUTS, AccuracyOptions, name_of
 from airflow_edge_provider.accuracy.heads.base import (
     Layout,
     UsersFunction,
@@ -56,6 +56,7 @@ _METADATA = {
     "embedding": re.compile(r"embedding"),
     "regression": re.compile(r"regression"),
 }
+_UNSURE = "unsure (set model_task)"
 _MIN_EMBEDDING, _MIN_SIDE = 16, 8
 _MASK_CLASSES = 32  # bytes with more distinct values are a picture
 _EXAMPLES = 16  # runs whose values are looked at
@@ -76,6 +77,7 @@ class Reading:
     layout: Layout | None = None
     evaluator: Callable[[Truth], Evaluator] | None = None
     class_outputs: set[str] = field(default_factory=set)  # whose top classes must agree
+    unsure: bool = False
 
 
 def read_outputs(runs: Sequence[Feed], options: AccuracyOptions, truth: Truth) -> Reading:
@@ -104,7 +106,10 @@ def read_outputs(runs: Sequence[Feed], options: AccuracyOptions, truth: Truth) -
     return (
         (by_file and _read_as(by_file, runs, options, truth, "from the file's metadata"))
         or _read_as(None, runs, options, truth, None)
-        or Reading(inferred=f"{UNSURE}: no task's outputs look like these, so only their values are compared")
+        or Reading(
+            inferred=f"{_UNSURE}: no task's outputs look like these, so only their values are compared",
+            unsure=True,
+        )
     )
 
 
@@ -144,12 +149,13 @@ def _read_as(
     elif wanted:  # what was only a guess for the other outputs is now a poor one
         class_outputs = {other for other in class_outputs - {name} if meanings[other][0].doubt < _GUESS}
     if not wanted:
-        grounds = f"{UNSURE}: {reason}" if doubt == _GUESS else reason
+        grounds = f"{_UNSURE}: {reason}" if doubt == _GUESS else reason
     names = [name]
     if task == "regression":  # its columns may lie in several outputs
         others = (other for other in examples if other != name and other not in class_outputs)
         names += [other for other in others if _holds_columns(examples[other], meanings[other])]
-    return Reading(task, tuple(names), grounds, None, _evaluator(task, names, examples[name]), class_outputs)
+    evaluator, unsure = _evaluator(task, names, examples[name]), not wanted and doubt == _GUESS
+    return Reading(task, tuple(names), grounds, None, evaluator, class_outputs, unsure)
 
 
 def _holds_columns(array: np.ndarray, meanings: Sequence[_Meaning]) -> bool:

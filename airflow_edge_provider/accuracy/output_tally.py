@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from airflow_edge_provider.accuracy.answers import Answers, class_scores, is_byte
-from airflow_edge_provider.accuracy.gate import NO_FINITE_VALUE, ROUNDING, AccuracyOptions
+from airflow_edge_provider.accuracy.gate import ROUNDING, AccuracyOptions
 from airflow_edge_provider.accuracy.parts import Parts
 from airflow_edge_provider.accuracy.scoring import yes_or_no
 from airflow_edge_provider.accuracy.varying_rows import Table
-from airflow_edge_provider.records import words
+from airflow_edge_provider.records import Code, Message, message, words
 
 _LEVEL_NAMES = re.compile(r"logit|prob|softmax|score|conf", re.IGNORECASE)
 _CLASS_NAMES = re.compile(r"label|class|(^|_)ids?$", re.IGNORECASE)
@@ -27,7 +27,7 @@ _MIN_BLANK_VALUES = 8  # fewer equal answers can be chance
 @dataclass
 class Result:
     figures: dict[str, float] = field(default_factory=dict)
-    reasons: list[str] = field(default_factory=list)
+    reasons: list[Message] = field(default_factory=list)
     blank: bool = False  # the reference's output is empty or all background
 
 
@@ -72,7 +72,7 @@ class OutputTally:
     def __init__(self, name: str, *, holds_scores: bool) -> None:
         self.name = name
         self._holds_scores = holds_scores  # of classes
-        self.fault = ""
+        self.fault: Message | None = None  # why it cannot be compared
         self.has_nan = False  # in the reference
         self.table: Table | None = None  # where its number of rows varies
         self._rows = self._values = 0
@@ -83,19 +83,24 @@ class OutputTally:
         self._byte_zero: int | None = None
         self._single_scores: list[np.ndarray] = []
 
+    def fail(self, code: Code, fault: str) -> None:
+        self.fault = message(code, f"output {self.name!r} {fault}", self.name)
+
     def check_nan(self, reference: np.ndarray, candidate: np.ndarray) -> None:
         """Of the outputs as they came: pairing their rows would drop a row of NaN."""
         ours, theirs = (side.dtype.kind == "f" and np.isnan(side).any() for side in (reference, candidate))
         self.has_nan |= bool(ours)
         if theirs and not ours:
-            self.fault = _NOT_FINITE
+            self.fail(Code.NOT_FINITE, _NOT_FINITE)
 
     def add(self, reference: np.ndarray, candidate: np.ndarray) -> None:
         numeric = reference.dtype.kind in "fiub"
         if reference.shape != candidate.shape:
-            self.fault = f"has the shape {list(candidate.shape)}, not {list(reference.shape)}"
+            self.fail(
+                Code.INCOMPARABLE, f"has the shape {list(candidate.shape)}, not {list(reference.shape)}"
+            )
         elif numeric != (candidate.dtype.kind in "fiub"):
-            self.fault = f"has the type {candidate.dtype}, not {reference.dtype}"
+            self.fail(Code.INCOMPARABLE, f"has the type {candidate.dtype}, not {reference.dtype}")
         elif reference.size:
             reference, candidate = np.atleast_1d(reference, candidate)
             self._rows += len(reference)
@@ -136,7 +141,7 @@ class OutputTally:
         if not finite.all():
             # A mask of -inf in both is no error.
             if not np.array_equal(left[~finite], right[~finite], equal_nan=True):
-                self.fault = _NOT_FINITE
+                self.fail(Code.NOT_FINITE, _NOT_FINITE)
             left, right = np.where(finite, left, 0), np.where(finite, right, 0)
         self._amounts = self._amounts or _Amounts()
         self._amounts.finite += int(finite.sum())
@@ -146,27 +151,35 @@ class OutputTally:
     def judge(self, gate: AccuracyOptions, samples: int, *, limited: bool) -> Result:
         """Unless ``limited``, it has figures but fails only by a fault: its task's own figure judges it."""
         amounts = None if self._bytes_are_classes() else self._amounts
-        result, misses = Result(), []
+        figures: dict[str, float] = {}
         if self._values:
-            result.figures |= {"max_diff": self._max_diff, "mean_diff": self._sum_diff / self._values}
+            figures |= {"max_diff": self._max_diff, "mean_diff": self._sum_diff / self._values}
         top_classes = self._classes() if amounts else Answers()
-        misses += self._judge_answers(top_classes, amounts is not None, gate, samples, result.figures)
+        misses = {
+            Code.AGREEMENT: self._judge_answers(top_classes, amounts is not None, gate, samples, figures)
+        }
         if amounts and amounts.finite:
-            misses += self._judge_amounts(amounts, gate, samples, result.figures)
-        result.reasons = [f"output {self.name!r}: {miss}" for miss in misses if limited]
+            misses[Code.VALUES] = self._judge_amounts(amounts, gate, samples, figures)
+        elif amounts and not self.fault:
+            no_value = f"output {self.name!r} holds no finite value, even in the reference"
+            return Result(
+                figures, [message(Code.NO_FINITE_VALUE, no_value, self.name)], self._is_blank(amounts)
+            )
         if not limited:
-            result.figures = {
-                key: value for key, value in result.figures.items() if not key.startswith("part_")
-            }
-        if self.fault:
-            result.reasons = [f"output {self.name!r} {self.fault}"]
-        elif amounts and not amounts.finite:
-            result.reasons = [f"output {self.name!r} {NO_FINITE_VALUE}"]
+            misses = {}
+            figures = {key: value for key, value in figures.items() if not key.startswith("part_")}
+        reasons = [
+            message(code, f"output {self.name!r}: {miss}", self.name)
+            for code, texts in misses.items()
+            for miss in texts
+        ]
+        return Result(figures, [self.fault] if self.fault else reasons, self._is_blank(amounts))
+
+    def _is_blank(self, amounts: _Amounts | None) -> bool:
         given = self._equal.given if self._equal else None
         one_answer = given is not None and len(given) == 1 and given.total() >= _MIN_BLANK_VALUES
         is_float = amounts is not None and self._byte_zero is None
-        result.blank = not self._rows or bool(amounts and amounts.all_zero) or (one_answer and not is_float)
-        return result
+        return not self._rows or bool(amounts and amounts.all_zero) or (one_answer and not is_float)
 
     def _judge_amounts(
         self, amounts: _Amounts, gate: AccuracyOptions, samples: int, figures: dict[str, float]

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from airflow_edge_provider.accuracy.answers import agreement_interval, class_scores
-from airflow_edge_provider.accuracy.gate import NEAR_CHANCE, name_of
+from airflow_edge_provider.accuracy.gate import name_of
 from airflow_edge_provider.agent.batches import Feed
 from airflow_edge_provider.data.functions import load_function
 from airflow_edge_provider.errors import InputError
@@ -29,13 +29,7 @@ class Scores:
     warnings: list[str] = field(default_factory=list)
     # The two models' scores, and how many labels they rest on.
     by_class: dict[int, tuple[float, float, int]] = field(default_factory=dict)
-
-
-def near_chance_warning(score: str, suspect: str = "the class order") -> str:
-    return (
-        f"the reference itself has {score} on the labels, {NEAR_CHANCE}, so the check is unverified; "
-        f"the preprocessing or {suspect} is probably wrong"
-    )
+    near_chance: str | None = None  # the reference's score in words, if guessing would do as well
 
 
 @dataclass(frozen=True)
@@ -132,14 +126,14 @@ class LabelScorer:
         labels, known, warnings = _read_classes(self._labels, found)
         labels, reference, candidate = labels[known], found.reference[known], found.candidate[known]
         before, after = (float(np.mean(side == labels)) for side in (reference, candidate))
-        if like_guessing(reference, labels):
-            warnings.append(near_chance_warning(f"an accuracy of {before:.1%} with output {found.output!r}"))
+        guesses = like_guessing(reference, labels)
+        chance = f"an accuracy of {before:.1%} with output {found.output!r}" if guesses else None
         by_class = {}
         if labels.dtype.kind != "U":
             classes, codes, counts = np.unique(labels, return_inverse=True, return_counts=True)
             shares = (np.bincount(codes, side == labels) / counts for side in (reference, candidate))
             by_class = {int(c): (a, b, int(n)) for c, a, b, n in zip(classes, *shares, counts, strict=True)}
-        return Scores(before, after, "top1", warnings, by_class)
+        return Scores(before, after, "top1", warnings, by_class, chance)
 
 
 class TargetScorer:
@@ -175,10 +169,8 @@ class TargetScorer:
         if not (varying := variance > 0).any():
             return None
         before, after = (1 - errors.sum(1)[:, varying] / variance[varying]).mean(1).tolist()
-        warnings = []
-        if before <= 0 and len(targets) >= _MIN_LABELS_FOR_CHANCE:
-            warnings.append(near_chance_warning(f"an R² of {before:.3g}", "the targets' unit"))
-        return Scores(before, after, "r2", warnings)
+        guesses = before <= 0 and len(targets) >= _MIN_LABELS_FOR_CHANCE
+        return Scores(before, after, "r2", near_chance=f"an R² of {before:.3g}" if guesses else None)
 
 
 def yes_or_no(name: str, reference: np.ndarray, candidate: np.ndarray) -> Predictions:

@@ -13,7 +13,6 @@ from airflow_edge_provider.accuracy.gate import (
     AccuracyOptions,
     comparable_scores,
     fall,
-    near_chance,
 )
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.night import evidence, loss
@@ -53,7 +52,7 @@ class Difference:
     @property
     def scored(self) -> bool:
         """Whether labels say which is better. Those that neither model meets say nothing."""
-        meaningless = near_chance(self.before) and near_chance(self.after)
+        meaningless = self.before.near_chance and self.after.near_chance
         return comparable_scores(self.before, self.after) is not None and not meaningless
 
     @property
@@ -88,7 +87,7 @@ def _difference(before: Run, after: Run) -> Difference:
     if has_scores:
         return Difference(before.accuracy, after.accuracy, meeting)
     met = meeting.check.accuracy
-    was = {"score": met.reference_score, "metric": met.metric, "warnings": met.warnings}
+    was = {"score": met.reference_score, "metric": met.metric, "coded_warnings": met.coded_warnings}
     now = {"score": met.score, "metric": met.metric}
     return Difference(before.accuracy.model_copy(update=was), after.accuracy.model_copy(update=now), meeting)
 
@@ -162,9 +161,9 @@ def _may_be_misread(difference: Difference, earlier: Accuracy, limits: AccuracyO
     chance is suspect.
     """
     before, after = difference.before, difference.after
-    if not comparable_scores(earlier, before) or earlier.score is None or near_chance(earlier):
+    if not comparable_scores(earlier, before) or earlier.score is None or earlier.near_chance:
         return False
-    if not (arrays or near_chance(before)) or (difference.agreement or 0) >= limits.min_agreement:
+    if not (arrays or before.near_chance) or (difference.agreement or 0) >= limits.min_agreement:
         return False
     scores = (difference.meeting and difference.meeting.shared_scores) or comparable_scores(before, after)
     margin = limits.max_accuracy_drop

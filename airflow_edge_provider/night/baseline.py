@@ -68,8 +68,9 @@ def find_baseline(work: Workspace, cell: CellKey, model: Artifact) -> Baseline |
         if point.baseline_sha256 == pinned.sha256 and age_key(point.night_id) > age_key(promotion.id)
     ]
     invocation_id, profile_id = promotion.invocation_id, promotion.profile_id
-    if not invocation_id and (point := _last_run_by_older_release(work, cell, pinned)):
-        invocation_id, profile_id = point.invocation_id, point.profile_id
+    if not invocation_id and (point := _last_run(work, cell, pinned)):
+        control_id = point.control_id if point.baseline_sha256 == pinned.sha256 else None
+        invocation_id, profile_id = control_id or point.invocation_id, point.profile_id
     return Baseline(
         pinned=pinned.id,
         usable=pinned.id,
@@ -80,11 +81,11 @@ def find_baseline(work: Workspace, cell: CellKey, model: Artifact) -> Baseline |
     )
 
 
-def _last_run_by_older_release(work: Workspace, cell: CellKey, pinned: Artifact) -> Point | None:
-    """Promotions of release 0.1 name no records, so they are sought in its nights."""
+def _last_run(work: Workspace, cell: CellKey, pinned: Artifact) -> Point | None:
+    """For a promotion that names no records: the last night on which the file was the cell's own model."""
     for night in work.store.index("night").rows():
         for _, point in points_of(night, {cell.key}):
-            if point.sha256 == pinned.sha256 and point.status == "ok" and point.subjects is None:
+            if point.sha256 == pinned.sha256 and point.status == "ok":
                 return point
     return None
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 from airflow_edge_provider.accuracy.findings import of_warnings
-from airflow_edge_provider.accuracy.gate import on_real_data
 from airflow_edge_provider.engine.failures import add_failure
 from airflow_edge_provider.engine.step import DeviceView, JoinedNotes, Plan, SavedNotes
 from airflow_edge_provider.engine.workspace import Workspace
@@ -15,7 +14,7 @@ from airflow_edge_provider.night import evidence, loss, speed
 from airflow_edge_provider.night.baseline import Baseline
 from airflow_edge_provider.night.budget import Budget, of_sustained, over_budget
 from airflow_edge_provider.night.checks import Checks, figures_of
-from airflow_edge_provider.records import Artifact, Cell, CellKey, Failure, Pin, Profile, Record
+from airflow_edge_provider.records import Artifact, Cell, CellKey, Failure, Message, Pin, Profile, Record
 from airflow_edge_provider.records.findings import adding, finding
 from airflow_edge_provider.settings import store_flag
 from airflow_edge_provider.steps.builds import source_of
@@ -101,8 +100,7 @@ class CellWork:
                 if (other.artifact.sha256, other.shapes) != (own.artifact.sha256, own.shapes):
                     subjects.insert(0, other)
         baseline_id = baseline.usable if baseline and not untimed else None
-        parts["profile"] = step.plan_subjects(subjects, baseline_id, device)
-        parts["profile"].items[0].args["alpha"] = alpha
+        parts["profile"] = step.plan_subjects(subjects, baseline_id, device, alpha)
         return Plan.join(parts, _Notes(unchecked=unchecked, untimed=untimed, less_work=less_work))
 
     def baseline_failure(self, saved: SavedNotes, result: JobResult) -> str | None:
@@ -152,17 +150,17 @@ class CellWork:
         notes, cell = _Notes.model_validate(saved), self._with_baseline(self._blank())
         remedy = f"edgebench promote {self._artifact.id}{store_flag(self._work.store)} starts afresh"
         errors: list[EdgebenchError] = []
-        warnings: list[str] = []
+        warnings: list[Message] = []
         try:
             run = self._checks.read_model(notes.part(result, "check"))
             if rejection := rejection_of(run.invocation):
                 rejected = self._checks.with_figures(self._blank(), run.invocation)
-                rejected = adding(rejected, of_warnings(run.accuracy.warnings))
+                rejected = adding(rejected, of_warnings(run.accuracy.coded_warnings))
                 return self.fail(rejection, result, rejected, run.invocation)
             part = notes.part(result, "baseline_check") if "baseline_check" in notes.parts else None
             cell = self._checks.with_figures(cell, run.invocation)
             cell = self._checks.judge(cell, run, part, notes.unchecked, remedy)
-            warnings += run.invocation.warnings if on_real_data(run.accuracy) else []
+            warnings += run.invocation.coded_warnings if run.accuracy.on_real_data else []
         except CELL_ERRORS as error:
             errors.append(error)
         try:
@@ -174,7 +172,7 @@ class CellWork:
             return self.fail(errors[0], result, cell)
         budget = self._spec.budget
         found = [*over_budget(cell, budget, profile), *of_sustained(profile, budget)]
-        return self._confirming(adding(cell, [*found, *of_warnings([*profile.warnings, *warnings])]))
+        return self._confirming(adding(cell, [*found, *of_warnings([*profile.coded_warnings, *warnings])]))
 
     def _with_speed(self, cell: Cell, profile: Profile, notes: _Notes, remedy: str) -> Cell:
         cell = speed.with_timing(cell, profile)
@@ -242,6 +240,6 @@ def cell_of_profile(store: Store, profile: Profile) -> Cell:
     )
     found = [
         *of_sustained(profile, Budget()),
-        *of_warnings(accuracy.warnings if accuracy else []),
+        *of_warnings(accuracy.coded_warnings if accuracy else []),
     ]
     return adding(speed.with_timing(cell, profile), found)

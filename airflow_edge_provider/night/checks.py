@@ -7,8 +7,6 @@ from collections.abc import Iterator, Mapping
 from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any
 
-from airflow_edge_provider.accuracy.findings import differs
-from airflow_edge_provider.accuracy.gate import near_chance, on_real_data
 from airflow_edge_provider.engine.step import SavedNotes
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import InputError, JobError
@@ -49,7 +47,7 @@ Part = tuple[SavedNotes, JobResult]
 
 def figures_of(accuracy: Accuracy) -> dict[str, float | str]:
     """For a cell."""
-    if not on_real_data(accuracy):
+    if not accuracy.on_real_data:
         return {}
     figures = accuracy.model_dump(
         include={"top1_agreement", "agreement", "cosine", "score"}, exclude_none=True
@@ -110,7 +108,7 @@ class Checks:
         invocation, outputs = self._read(self.step, part)
         self._data = outputs.data if outputs else None
         data = None
-        if invocation.accuracy and on_real_data(invocation.accuracy):
+        if invocation.accuracy and invocation.accuracy.on_real_data:
             data = outputs.data.fingerprint() if outputs else invocation.files["inputs"].sha256
         return self._run(invocation, outputs, self._interface, data)
 
@@ -180,8 +178,10 @@ class Checks:
     ) -> Result:
         if not self._baseline:
             return Result(evidence.NO_BASELINE)
-        if not on_real_data(model.accuracy):
-            return Result(evidence.missing(f"{failure}; {remedy}") if failure else evidence.NO_DATA)
+        if not model.accuracy.on_real_data:
+            control = self._earlier[0] if self._earlier else (baseline or model).invocation
+            kind = evidence.missing(f"{failure}; {remedy}") if failure else evidence.NO_DATA
+            return Result(kind, control_id=control.id)
         same_data = (earlier for earlier in self._earlier if self._on_same_data(earlier, model, baseline))
         record = None
         if stored := next(same_data, None):
@@ -237,9 +237,9 @@ class Checks:
         if self._is_ready_quantized:
             detail = f"it came as {self._model.precision}, so no FP32 model shows what quantizing cost it"
             yield finding("unverified", detail)
-        elif is_unchecked_quantized(self._model) and not near_chance(accuracy):
+        elif is_unchecked_quantized(self._model) and not accuracy.near_chance:
             yield finding(
                 "unverified", "its accuracy was never checked on real data; give it calibration or validation"
             )
-        elif differs(accuracy) and not model.invocation.nan_outputs:
+        elif accuracy.differs and not model.invocation.nan_outputs:
             yield finding("unverified", f"it differs from its source on random data: {accuracy.reasons[0]}")

@@ -10,14 +10,9 @@ import math
 from collections.abc import Iterator
 
 from airflow_edge_provider.accuracy.findings import of_accuracy
-from airflow_edge_provider.accuracy.gate import (
-    agreement_of,
-    comparable_scores,
-    fall,
-    lower_is_better,
-    on_real_data,
-)
+from airflow_edge_provider.accuracy.gate import comparable_scores, fall
 from airflow_edge_provider.records import Accuracy, Cell, Contrast, Finding, Loss, words
+from airflow_edge_provider.records.figures import lower_is_better
 from airflow_edge_provider.records.findings import finding
 
 # The sum is looked at again after every change, in every cell, so it must be far beyond chance.
@@ -36,21 +31,16 @@ def add_latency(earlier: Loss, contrast: Contrast) -> Loss:
 
 def add_accuracy(earlier: Loss, before: Accuracy, after: Accuracy) -> Loss:
     """What was not measured tonight stays as it was."""
-    falls = _falls(earlier)
-    if on_real_data(before) and on_real_data(after):
+    falls = dict(earlier.accuracy)
+    if before.on_real_data and after.on_real_data:
         scores = comparable_scores(before, after)
         tonight = {"score": fall(after.metric, *scores)} if scores else {}
-        agreements = agreement_of(before), agreement_of(after)
+        agreements = before.agreement, after.agreement
         for name, (was, now) in {"agreement": agreements, "cosine": (before.cosine, after.cosine)}.items():
             if was is not None and now is not None:
                 tonight[name] = was - now
         falls |= {name: falls.get(name, 0) + lost for name, lost in tonight.items() if math.isfinite(lost)}
     return earlier.model_copy(update={"accuracy": falls})
-
-
-def _falls(loss: Loss) -> dict[str, float]:
-    """Older promotions have the agreement under another name."""
-    return {name.removeprefix("top1_"): lost for name, lost in loss.accuracy.items()}
 
 
 def of_latency(earlier: Loss, total: Loss, threshold: float) -> Iterator[Finding]:
@@ -64,8 +54,8 @@ def of_summed_accuracy(
     earlier: Loss, before: Accuracy, after: Accuracy, max_drop: float
 ) -> Iterator[Finding]:
     """The usual rule, against a baseline that is given back what it lost."""
-    falls, restored = _falls(earlier), {}
-    for name, value in {"agreement": agreement_of(before), "cosine": before.cosine}.items():
+    falls, restored = dict(earlier.accuracy), {}
+    for name, value in {"agreement": before.agreement, "cosine": before.cosine}.items():
         if value is not None:
             restored[name] = min(value + falls.get(name, 0), 1)
     if before.score is not None:

@@ -41,9 +41,7 @@ def _traced(store: Store, cell: Cell, found: Finding, points: Iterable[Point]) -
                 break
         # Tonight's file was as bad on a night whose measurement did not show it.
         same_file = relative and point.sha256 == cell.sha256 != cell.baseline_sha256
-        if same_file or (
-            found.kind in point.findings if point.subjects is None else found.key in point.subjects
-        ):
+        if same_file or (found.key in point.subjects):
             first_bad = point.commit
         elif point.status == "ok" and not _left_open(point, found):
             return _naming(found, point.commit, first_bad)
@@ -54,8 +52,8 @@ def _traced(store: Store, cell: Cell, found: Finding, points: Iterable[Point]) -
 def _left_open(point: Point, found: Finding) -> bool:
     """Whether that night could not have shown the finding."""
     if found.kind in ("less_accurate", "answers_changed"):
-        return "not_compared accuracy" in (point.subjects or ())
-    unclear = point.verdict == "inconclusive" or "not_compared speed" in (point.subjects or ())
+        return "not_compared accuracy" in point.subjects
+    unclear = point.verdict == "inconclusive" or "not_compared speed" in point.subjects
     return found.kind == "slower" and unclear
 
 

@@ -18,7 +18,7 @@ from airflow_edge_provider.settings import store_flag
 from airflow_edge_provider.steps.artifacts import resolve
 from airflow_edge_provider.steps.builds import is_unchecked_quantized, source_of
 from airflow_edge_provider.store import Store
-from airflow_edge_provider.store.baselines import FIRST_REASON, Baselines, any_cell, in_force
+from airflow_edge_provider.store.baselines import Baselines, any_cell, in_force
 from airflow_edge_provider.store.history import points_of
 
 log = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ def pin_baselines(store: Store, night: Night) -> None:
     baselines = Baselines(store)
     for cell in night.cells:
         if cell.pinned:
-            baselines.append(cell, pin_of(cell), f"{FIRST_REASON}, in {night.id}")
+            baselines.append(cell, pin_of(cell), f"first good artifact, in {night.id}", by_night=True)
         elif pin := cell.confirmed_promotion:
             # Unless it was taken back, or another file was promoted, while the night ran.
             current = baselines.current(cell, promoted := store.get(str(pin.artifact_id), Artifact))
@@ -68,7 +68,7 @@ def pin_baselines(store: Store, night: Night) -> None:
                 and current.unconfirmed
             ):
                 baselines.append(
-                    cell, pin, f"{current.reason}, and first measured in {night.id}", confirmation=True
+                    cell, pin, f"{current.reason}, and first measured in {night.id}", by_night=True
                 )
 
 
@@ -99,7 +99,7 @@ class PromoteStep(Step):
     def promote(self, work: Workspace) -> Artifact:
         artifact = resolve(work, self.model)
         if work.labels.check:
-            return artifact.model_copy(update={"warnings": [*artifact.warnings, "a check promotes nothing"]})
+            return artifact.warned("a check promotes nothing")
         if artifact.check:
             raise InputError(
                 f"{artifact.id} was made by a check, which pins nothing",
@@ -132,7 +132,7 @@ class PromoteStep(Step):
         for promotion in made:
             log.info("the baseline of %s is now %s", promotion.cell.label, promotion.artifact_id)
         left = [*(f"not promoted: {text}" for text in reasons), *self._left_behind(work, artifact)]
-        return artifact.model_copy(update={"warnings": [*artifact.warnings, *left]})
+        return artifact.warned(*left)
 
     def _left_behind(self, work: Workspace, artifact: Artifact) -> list[str]:
         """Promoting a build leaves the other cells of its source on their old baselines."""

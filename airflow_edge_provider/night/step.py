@@ -148,7 +148,7 @@ class GateStep(Step):
         night = judged(night, self.severity, work.store)
         if night.status == "failed":
             raise GateError(night.summary, f"see the report, {night.report_uri}")
-        return night.model_copy(update={"warnings": night.summary.splitlines()[1:]})
+        return night.with_warnings(night.summary.splitlines()[1:])
 
 
 def judged(night: Night, severity: Mapping[Any, Severity], store: Store) -> Night:

@@ -15,7 +15,8 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 
 from airflow_edge_provider.data.axes import is_unnamed
 from airflow_edge_provider.errors import InputError, as_utf8
-from airflow_edge_provider.records import Details, ModelFacts, TensorSpec
+from airflow_edge_provider.records import ModelFacts, TensorSpec
+from airflow_edge_provider.records.details import OnnxFile
 
 MAX_FILE_BYTES = 2**31 - 1  # protobuf's own limit
 DEFAULT_DOMAINS = ("", "ai.onnx")
@@ -51,7 +52,7 @@ def facts_of(model: ModelProto, path: Path) -> ModelFacts:
     optional = [value for value in model.graph.input if value.type.HasField("optional_type")]
     optional += sorted(defaults, key=lambda value: weights[value.name])[:_MAX_DEFAULTS]
     outputs = [_spec(value) for value in model.graph.output]
-    details: Details = {
+    details: OnnxFile = {
         "opset": opset_of(model),
         "ir_version": model.ir_version,
         "nodes": operators.total(),
@@ -213,10 +214,10 @@ def _dtype(element_type: int) -> str:
         return "unknown"
 
 
-def _stated(model: ModelProto) -> Details:
+def _stated(model: ModelProto) -> OnnxFile:
     """The task and the class names, as Ultralytics writes them into the metadata, and our export too."""
     metadata = {entry.key: entry.value for entry in model.metadata_props if isinstance(entry.value, str)}
-    details: Details = {"stated_task": metadata["task"][:100]} if metadata.get("task") else {}
+    details: OnnxFile = {"stated_task": metadata["task"][:100]} if metadata.get("task") else {}
     with suppress(ValueError, SyntaxError, LookupError, TypeError, RecursionError, MemoryError):
         names = ast.literal_eval(metadata["names"][:_MAX_NAMES_CHARACTERS])  # a longer one does not parse
         if isinstance(names, list | dict) and names:

@@ -9,18 +9,9 @@ from airflow.sdk import conf
 from airflow.sdk.observability import stats
 
 from airflow_edge_provider.records import Night
+from airflow_edge_provider.records.figures import FIGURES
 
 _TAGGED_BACKENDS = ("otel_on", "statsd_datadog_enabled", "statsd_influxdb_enabled")
-_CELL_GAUGES = (
-    "median_ms",
-    "ratio",
-    "peak_memory_mb",
-    "size_bytes",
-    "top1_agreement",
-    "agreement",
-    "cosine",
-    "score",
-)
 
 
 def send_gauges(night: Night) -> None:
@@ -37,7 +28,11 @@ def send_gauges(night: Night) -> None:
 
     send("night", night_figures(night), project=night.project)
     for cell in night.cells:
-        figures = {name: value for name, value in cell_figures(cell).items() if name in _CELL_GAUGES}
+        figures = {
+            name: value
+            for name, value in cell_figures(cell).items()
+            if name in FIGURES and FIGURES[name].gauge
+        }
         figures["ok"] = int(cell.status == "ok")  # a gauge keeps its last value while a device is offline
         send(
             "cell", figures, project=night.project, model=cell.model, device=cell.device, variant=cell.variant

@@ -122,19 +122,13 @@ def _promotion_helps(cell: Cell) -> bool:
     }
 
 
-def _promote_command(cell: Cell, cells: Sequence[Cell]) -> str:
+def _promote_command(cell: Cell) -> str:
     if not cell.verified and any(found.kind == "unverified" for found in cell.findings):
         return f"edgebench promote {cell.artifact_id} --force"
-    # Older nights have no promote_id, but may have a cell that ran the changed source.
-    sources = (
-        other.artifact_id
-        for other in cells
-        if other.model == cell.model and other.sha256 == cell.source_sha256 != other.baseline_sha256
-    )
-    return f"edgebench promote {cell.promote_id or next(sources, None) or cell.artifact_id}"
+    return f"edgebench promote {cell.promote_id or cell.artifact_id}"
 
 
 def promote_commands(cells: Sequence[Cell], only: Cell | None = None, *, flags: str = "") -> list[str]:
     """The commands that accept the changes of a night's cells, or the whole change of one of them."""
     changed = filter(_promotion_helps, [only] if only else cells)
-    return list(dict.fromkeys(_promote_command(cell, cells) + flags for cell in changed))
+    return list(dict.fromkeys(_promote_command(cell) + flags for cell in changed))

@@ -9,6 +9,7 @@ import re
 from typing import Literal
 
 from airflow_edge_provider.records import Cell, Night, words
+from airflow_edge_provider.records.figures import FIGURES
 from airflow_edge_provider.records.words import short_commit
 from airflow_edge_provider.report import attention, junit
 from airflow_edge_provider.report.attention import promote_commands
@@ -77,8 +78,9 @@ def flat_cell(cell: Cell) -> dict[str, str | float | None]:
 
 def cell_figures(cell: Cell) -> dict[str, float]:
     """What was measured, as metrics. A figure that is absent is left out, never sent as zero."""
-    row = flat_cell(cell) | dict.fromkeys(("threads", "verified", "best", "pinned"))
-    return {name: value for name, value in row.items() if isinstance(value, int | float)}
+    row = flat_cell(cell)
+    names = [name for name in row if name in FIGURES or "_ci95_" in name]
+    return {name: value for name in names if isinstance(value := row[name], int | float)}
 
 
 def night_figures(night: Night) -> dict[str, float]:

@@ -9,6 +9,7 @@ from airflow_edge_provider.records import (
     Night,
     words,
 )
+from airflow_edge_provider.records.figures import shown
 from airflow_edge_provider.report import attention
 
 _SUMMARY_LINES = 14
@@ -33,10 +34,10 @@ def cell_change(cell: Cell) -> str | None:
 
 def _agreement_with_source(cell: Cell) -> str | None:
     """A model that is its own source was compared with itself on the worker, so only a difference is news."""
-    if (agreement := cell.top1_agreement if cell.agreement is None else cell.agreement) is not None:
-        figure, perfect = f"{agreement:.1%} agree", agreement >= 0.9995
+    if cell.agreement is not None:
+        figure, perfect = f"{shown(cell, 'agreement')} agree", cell.agreement >= 0.9995
     elif cell.cosine is not None:
-        figure, perfect = f"cosine {cell.cosine:.4f}", cell.cosine >= 0.99995
+        figure, perfect = f"cosine {shown(cell, 'cosine')}", cell.cosine >= 0.99995
     else:
         return None
     if cell.sha256 and cell.sha256 == cell.source_sha256:
@@ -48,13 +49,13 @@ def cell_accuracy(cell: Cell) -> str | None:
     """The real score beside the baseline's; without one, how far the answers agree."""
     unverified = cell.status == "ok" and not cell.passed_on_real_data
     if cell.score is not None:
-        baseline = "" if cell.baseline_score is None else f", baseline {cell.baseline_score:.4g}"
-        return f"{'unverified, ' * unverified}{words.metric(cell.metric)} {cell.score:.4g}{baseline}"
+        baseline = "" if cell.baseline_score is None else f", baseline {shown(cell, 'baseline_score')}"
+        return f"{'unverified, ' * unverified}{words.metric(cell.metric)} {shown(cell, 'score')}{baseline}"
     if unverified:
         return "unverified"
     figures = [_agreement_with_source(cell)]
     if cell.baseline_agreement is not None:
-        figures.insert(0, f"{cell.baseline_agreement:.1%} agree with baseline")
+        figures.insert(0, f"{shown(cell, 'baseline_agreement')} agree with baseline")
     return ", ".join(filter(None, figures)) or ("no labels" if cell.status == "ok" else None)
 
 
@@ -74,9 +75,8 @@ CELL_HEADER = (
 
 def cell_row(cell: Cell) -> list[str]:
     figures = [
-        words.ms(cell.median_ms),
-        words.generation(cell.generation)
-        or (words.throughput(cell.samples_per_s) or "").removesuffix(" samples/s"),
+        shown(cell, "median_ms"),
+        words.generation(cell.generation) or (shown(cell, "samples_per_s") or "").removesuffix(" samples/s"),
         words.run_settings(cell.shapes, cell.threads),
         cell_change(cell),
         cell_accuracy(cell),

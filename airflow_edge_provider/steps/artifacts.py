@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, cast
+
+from pydantic import TypeAdapter
 
 from airflow_edge_provider.engine.model_names import model_name
 from airflow_edge_provider.engine.workspace import Workspace, cache_key
 from airflow_edge_provider.errors import DamagedError, InputError, as_utf8
 from airflow_edge_provider.records import ID_PATTERN, Artifact, Blob, Details, ModelFacts, parse_record
+from airflow_edge_provider.records.details import Imported
 from airflow_edge_provider.runtimes import catalog
 from airflow_edge_provider.runtimes.base import load_runtime
 from airflow_edge_provider.steps.commits import commit_of
@@ -98,7 +102,14 @@ def add_artifact(
         "files": {"model": blob, **fields.get("files", {})},
         "details": _inherited(work, fields.get("parents", [])) | facts.details | fields.get("details", {}),
     }
+    _details_type().validate_python(values["details"])
     return work.add(Artifact, **values)
+
+
+@cache
+def _details_type() -> TypeAdapter[Details]:
+    """Details steer checks and rebuilds, so one of a wrong type must not reach the store."""
+    return TypeAdapter(Details)
 
 
 def _inherited(work: Workspace, parents: list[str]) -> Details:
@@ -155,11 +166,11 @@ def _import_file(work: Workspace, source: str, for_comparison: bool) -> Artifact
     key = cache_key(key, commit) if commit else key
     known = recall_artifact(work, key)
     if for_comparison and not known:  # a record of its own, so that a later use as the model makes the latest
-        key = cache_key("yardstick", key)
+        key = cache_key("only for comparison", key)
         known = recall_artifact(work, key)
     if known:
         return known
-    details = {"yardstick": True} if for_comparison else {}
+    details = Imported(only_for_comparison=True) if for_comparison else {}
     artifact = add_artifact(
         work, blob, facts, model=name, format=kind, name=None, tags={}, commit=commit, details=details
     )

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from airflow_edge_provider.errors import InputError
+from airflow_edge_provider.records import Code, Message, message
 
 if TYPE_CHECKING:
     from airflow_edge_provider.data.dataset import Dataset
@@ -26,7 +27,7 @@ class Split:
     calibration: Dataset
     validation: Dataset
     verified: bool
-    warnings: list[str]
+    warnings: Sequence[Message | str]
     held_out: list[int] | None = None  # calibration samples that check, where no validation is given
     unseen: list[int] | None = None  # validation samples that check, where the others calibrate
 
@@ -59,7 +60,7 @@ def keep_apart(calibration: Dataset, validation: Dataset | None) -> Split:
         warnings.append(f"{notice}; half were used for each")
     if len(set(ours)) < 2:
         warning = f"unverified: {calibration.name} has one distinct sample, which both calibrated and checked"
-        return Split(calibration, calibration, False, [warning])
+        return Split(calibration, calibration, False, [message(Code.UNVERIFIED, warning)])
     chosen = half(ours)
     halves = calibration.subset(sorted(set(range(len(ours))) - set(chosen))), calibration.subset(chosen)
     if validation:

@@ -31,6 +31,7 @@ from airflow_edge_provider.records import (
     Value,
     is_quantized,
 )
+from airflow_edge_provider.records.details import Optimized
 from airflow_edge_provider.runtimes.base import load_runtime
 from airflow_edge_provider.runtimes.onnxruntime import tied
 from airflow_edge_provider.steps import artifacts
@@ -218,15 +219,18 @@ class OptimizeStep(CheckOptions, Step):
         facts = read_facts(path)
         before, after = source.details["nodes"], facts.details["nodes"]
         log.info("%d nodes before, %d after; %s", before, after, figures)
-        details: dict[str, object] = {
-            "level": self.level,
-            "nodes_before": before,
-            "nodes_after": after,
-            "tolerance": tolerance,
-        }
         used = notes.device.runtimes["onnxruntime"].version if notes.device else onnxruntime.__version__
-        details |= {"tools": {"onnxruntime": used}}
-        details |= {"data": notes.data} if notes.data else {}
+        details = Optimized(
+            level=self.level,
+            nodes_before=before,
+            nodes_after=after,
+            tolerance=tolerance,
+            tools={"onnxruntime": used},
+        )
+        if notes.data:
+            details["data"] = notes.data
+        if notes.device:
+            details["tied_to"] = tied.identity(notes.device)
         artifact = artifacts.add_artifact(
             work,
             work.add_file(path, MODEL_FILE, facts.companions),
@@ -239,7 +243,7 @@ class OptimizeStep(CheckOptions, Step):
             accuracy=accuracy,
             warnings=notes.warnings + warnings,
             build=self.build(),
-            details=details | ({"tied_to": tied.identity(notes.device)} if notes.device else {}),
+            details=details,
         )
         return artifacts.remember_artifact(work, notes.key, artifact)
 

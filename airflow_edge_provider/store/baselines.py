@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from datetime import datetime
+from typing import Any
 
-from pydantic import Field, ValidationError
+from pydantic import Field, ValidationError, model_validator
 
 from airflow_edge_provider.errors import StoreError
 from airflow_edge_provider.records import ID_PATTERN, Artifact, Cell, CellKey, Pin, new_id
+from airflow_edge_provider.records.migrate import migrated_promotion
 from airflow_edge_provider.store.history import cell_folder
 from airflow_edge_provider.store.store import Store, age_key, time_of
-
-FIRST_REASON = "first good artifact"
 
 
 class Promotion(Pin):
@@ -22,16 +22,16 @@ class Promotion(Pin):
     cell: CellKey
     reason: str
     unconfirmed: bool = False  # each cell's next night compares it with the baseline that it replaced
-    confirmation: bool = False  # that night wrote this one
+    by_night: bool = False  # a night pinned it by itself, so it accepts no finding
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrated(cls, stored: Any) -> Any:
+        return migrated_promotion(stored) if isinstance(stored, dict) and "by_night" not in stored else stored
 
     @property
     def created_at(self) -> datetime:
         return time_of(self.id)
-
-    @property
-    def by_night(self) -> bool:
-        """Whether a night pinned it by itself, so that it accepts no finding."""
-        return self.confirmation or self.reason.startswith(FIRST_REASON)
 
 
 def any_cell(artifact: Artifact) -> CellKey:
@@ -45,7 +45,7 @@ class Baselines:
         self._root = f"{store.key}/baselines"
 
     def append(
-        self, cell: CellKey, pin: Pin, reason: str, *, unconfirmed: bool = False, confirmation: bool = False
+        self, cell: CellKey, pin: Pin, reason: str, *, unconfirmed: bool = False, by_night: bool = False
     ) -> Promotion:
         promotion = Promotion(
             **dict(pin),
@@ -53,7 +53,7 @@ class Baselines:
             cell=CellKey(model=cell.model, device=cell.device, variant=cell.variant),
             reason=reason,
             unconfirmed=unconfirmed,
-            confirmation=confirmation,
+            by_night=by_night,
         )
         self._store.prepare()
         # From the backup, gc knows a baseline whose promotion file is lost.

@@ -9,7 +9,7 @@ import json
 import logging
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 from pathlib import PurePosixPath
@@ -45,10 +45,39 @@ class _Node(NamedTuple):
     blobs: set[str]
 
 
+class _Contents(NamedTuple):
+    entries: list[Entry]  # of all projects
+    nodes: dict[str, _Node]  # records and changes of tags, by id
+    holds: dict[Entry, Hold]
+    files: dict[Entry, str]  # with the hash of each one's blob
+
+
 def prune(store: Store, older_than_days: float, *, dry_run: bool = False) -> Pruned:
-    backend = store.backend
     cutoff = datetime.now(UTC) - timedelta(days=max(older_than_days, GRACE_S / 86400))
-    oldest = age_key(new_id("cutoff", cutoff))
+    contents = _read_contents(store)
+    active = {entry: hold for entry, hold in contents.holds.items() if hold.until > time.time()}
+    kept = _kept_records(store, contents, active.values(), cutoff)
+    # A record goes before those that it needs.
+    doomed = sorted(contents.nodes.keys() - kept, key=age_key, reverse=True)
+    unused = _unused_files(contents, kept, active.values())
+    garbage = [
+        *(contents.nodes[name].entry for name in doomed),
+        *_expired(store, contents, active, cutoff),
+        *unused,
+    ]
+    if not dry_run:
+        _delete(store, garbage, doomed)
+    return Pruned(
+        dry_run=dry_run,
+        records=[name for name in doomed if not _is_tag(name)],
+        files=sum(not entry.key.endswith(".checked") for entry in unused),
+        freed_bytes=sum(entry.size_bytes for entry in garbage),
+        kept_records=sum(_is_own(store, contents.nodes[name].entry) and not _is_tag(name) for name in kept),
+    )
+
+
+def _read_contents(store: Store) -> _Contents:
+    backend = store.backend
     entries = backend.walk("projects", follow_links=True)
     nodes = _read_records(store, entries, {})
     holds = _read(backend, _documents(entries, "holds"), Hold)
@@ -58,40 +87,45 @@ def prune(store: Store, older_than_days: float, *, dry_run: bool = False) -> Pru
     nodes = _read_records(store, entries, nodes)
     if files and not entries:
         raise StoreError(f"{backend.uri('projects')} is missing or empty", "restore it, then run gc again")
-    holds |= _read(backend, _documents(entries, "holds"), Hold)
-    active = {entry: hold for entry, hold in holds.items() if hold.until > time.time()}
+    return _Contents(entries, nodes, holds | _read(backend, _documents(entries, "holds"), Hold), files)
 
-    tags = {name for name in nodes if name.startswith("tag-")}
+
+def _is_tag(name: str) -> bool:
+    return name.startswith("tag-")
+
+
+def _kept_records(store: Store, contents: _Contents, holds: Iterable[Hold], cutoff: datetime) -> set[str]:
+    """Recent ones, other projects', baselines and held ones, with all that they need and their tags."""
+    nodes, oldest = contents.nodes, age_key(new_id("cutoff", cutoff))
+    tags = set(filter(_is_tag, nodes))
     own = {name for name, node in nodes.items() if _is_own(store, node.entry)}
     roots = [name for name in nodes.keys() - tags if name not in own or age_key(name) >= oldest]
-    roots += _baselines(backend, entries, nodes)
-    roots += [name for hold in active.values() for name in hold.records]
+    roots += _baselines(store.backend, contents.entries, nodes)
+    roots += [name for hold in holds for name in hold.records]
     kept = _needed(nodes, roots)
-    kept |= {name for name in tags if name not in own or nodes[name].mentions & kept}
-    doomed = sorted(nodes.keys() - kept, key=age_key, reverse=True)  # a record goes before those it needs
+    return kept | {name for name in tags if name not in own or nodes[name].mentions & kept}
 
-    live = {blob for name in kept for blob in nodes[name].blobs}
-    live |= {blob for hold in active.values() for blob in hold.blobs}
-    live |= {blob for entry, blob in files.items() if time.time() - entry.modified < GRACE_S}
-    dead = [entry for entry, blob in files.items() if blob not in live or _is_abandoned(entry)]
-    stale = [entry for entry in _documents(entries, "cache") if entry.modified < cutoff.timestamp()]
-    stale += [entry for entry in entries if entry in holds and entry not in active]
-    stale = [entry for entry in stale if _is_own(store, entry)]
-    garbage = [*(nodes[name].entry for name in doomed), *stale, *dead]
-    if not dry_run:
-        _back_up_promotions(store, entries)
-        for entry in garbage:
-            backend.delete(entry.key)
-        for kind, month in {(name.partition("-")[0], age_key(name)[:6]) for name in doomed}:
-            store.index(kind).forget_month(month)
-            store.index(CHECKS).forget_month(month)
-    return Pruned(
-        dry_run=dry_run,
-        records=[name for name in doomed if name not in tags],
-        files=sum(not entry.key.endswith(".checked") for entry in dead),
-        freed_bytes=sum(entry.size_bytes for entry in garbage),
-        kept_records=len(kept & own - tags),
-    )
+
+def _unused_files(contents: _Contents, kept: set[str], holds: Iterable[Hold]) -> list[Entry]:
+    live = {blob for name in kept for blob in contents.nodes[name].blobs}
+    live |= {blob for hold in holds for blob in hold.blobs}
+    live |= {blob for entry, blob in contents.files.items() if time.time() - entry.modified < GRACE_S}
+    return [entry for entry, blob in contents.files.items() if blob not in live or _is_abandoned(entry)]
+
+
+def _expired(store: Store, contents: _Contents, active: Container[Entry], cutoff: datetime) -> list[Entry]:
+    """The project's old cache entries, and its holds that have run out."""
+    cache = [entry for entry in _documents(contents.entries, "cache") if entry.modified < cutoff.timestamp()]
+    holds = [entry for entry in contents.entries if entry in contents.holds and entry not in active]
+    return [entry for entry in (*cache, *holds) if _is_own(store, entry)]
+
+
+def _delete(store: Store, garbage: list[Entry], records: list[str]) -> None:
+    for entry in garbage:
+        store.backend.delete(entry.key)
+    for kind, month in {(name.partition("-")[0], age_key(name)[:6]) for name in records}:
+        store.index(kind).forget_month(month)
+        store.index(CHECKS).forget_month(month)
 
 
 def _documents(entries: list[Entry], folder: str) -> list[Entry]:
@@ -132,7 +166,7 @@ def _read_records(store: Store, entries: list[Entry], known: dict[str, _Node]) -
             record = json.loads(text)
             if record["id"] != name:
                 raise ValueError(name)
-            parents, files = ([], {}) if name.startswith("tag-") else (record["parents"], record["files"])
+            parents, files = ([], {}) if _is_tag(name) else (record["parents"], record["files"])
             # Every hash counts, so one that has changed in a single place loses nothing.
             blobs = {blob["sha256"] for blob in files.values()} | set(_HASH.findall(text))
             return _Node(entry, list(parents), {match.group() for match in ID_PATTERN.finditer(text)}, blobs)
@@ -187,14 +221,6 @@ def _in_force_by_key(promotions: dict[str, Promotion]) -> dict[str, Promotion]:
         for folder, history in histories.items()
         for promotion in in_force(history)
     }
-
-
-def _back_up_promotions(store: Store, entries: list[Entry]) -> None:
-    """For those that the first release wrote, which have no backup."""
-    keys = {entry.key for entry in entries}
-    for entry in _documents(entries, "baselines"):
-        if _is_own(store, entry) and _backup_key(entry.key) not in keys:
-            store.backend.write(_backup_key(entry.key), store.backend.read(entry.key) or b"")
 
 
 def _needed(nodes: dict[str, _Node], roots: Iterable[str]) -> set[str]:

@@ -7,15 +7,11 @@ from __future__ import annotations
 
 import heapq
 import json
-import re
 from bisect import insort
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import datetime, timedelta
-from functools import cache
-
-from pydantic import Field
 
 from airflow_edge_provider.errors import InputError, nearest
 from airflow_edge_provider.records import KINDS, CellKey, Night
@@ -24,8 +20,6 @@ from airflow_edge_provider.store.store import Store, folder_name, time_of
 
 RECENT_NIGHTS = 14
 _REBUILT_FROM = timedelta(days=31)  # other fleets' nights may lie between those of a cell
-# Airflow names a run for its type and its time, unless the user names it.
-_TIME_IN_RUN_ID = re.compile(r"[a-z_]+__(\d{4}-\d\d-\d\dT[\d:.]+[+-]\d\d:\d\d)")
 
 Key = tuple[str, str, str]
 Run = tuple[str | None, str | None]  # a DAG's id and a run's
@@ -38,21 +32,15 @@ class Point(CellSummary):
     night_id: str
     dag_id: str | None = None
     run_id: str | None = None
-    run_at: datetime = Field(default_factory=lambda fields: time_of(fields["night_id"]))
+    run_at: datetime
     findings: list[str] = []  # their kinds
 
 
-def _due_at(night: Row) -> datetime | None:
-    """When the night's run was due. Older nights have no ``run_after``, but most run ids hold it."""
-    named = _TIME_IN_RUN_ID.match(night.get("run_id") or "")
-    with suppress(ValueError):
-        due = datetime.fromisoformat(night.get("run_after") or (named[1] if named else ""))
-        return min(due, time_of(night["id"]))
-    return None
-
-
 def _run_at(night: Row) -> datetime:
-    return night.get("run_at") or _due_at(night) or time_of(night["id"])
+    """When the night's run was due, or else when it was reported."""
+    reported = time_of(night["id"])
+    due = night.get("run_after")
+    return night.get("run_at") or (min(datetime.fromisoformat(due), reported) if due else reported)
 
 
 def run_time(night: Night) -> datetime:
@@ -108,15 +96,8 @@ def nights(store: Store, including: Night | None = None, *, checks: bool = False
     ``checks`` lists the project's checks instead.
     """
 
-    @cache
-    def first_reports() -> dict[Report, str]:
-        return {_report_of(night): night["id"] for night in reports(store, checks=checks)}
-
     def dated(night: Row) -> Row:
-        run_at = _due_at(night)
-        if run_at is None and night.get("run_id"):  # its first report is the best date that there is
-            run_at = time_of(first_reports().get(_report_of(night)) or night["id"])
-        return night | {"run_at": run_at or time_of(night["id"])}
+        return night | {"run_at": _run_at(night)}
 
     rows = _in_run_order(map(dated, _last_reports(store, checks)))
     if including is None:
@@ -147,7 +128,7 @@ def points_of(night: Row, keys: Collection[Key] | None = None) -> Iterator[tuple
     for cell in night["cells"]:
         key = cell[0], cell[1], cell[2]
         if keys is None or key in keys:
-            fields = dict(zip(POINT_KEYS, cell[3:-1], strict=False))
+            fields = dict(zip(POINT_KEYS, cell[3:-1], strict=True))
             yield key, Point(night_id=night["id"], findings=cell[-1], **run, **fields)
 
 
@@ -173,8 +154,7 @@ def _recent_key(store: Store, cell: CellKey) -> str:
 def _read_recent(store: Store, cell: CellKey) -> list[Point] | None:
     with suppress(ValueError, TypeError):
         stored = json.loads(store.backend.read(_recent_key(store, cell)) or b"")
-        if all("run_at" in point for point in stored):  # an older index may hold a run twice
-            return list(map(Point.model_validate, stored))
+        return list(map(Point.model_validate, stored))
     return None
 
 

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 Document = Mapping[str, Any]  # the JSON of a record, or of a change of tags
 S = TypeVar("S")  # what the index keeps of a document
 
-_INDEX_VERSION = 4  # raise it when rows change; older indexes are then rebuilt
+_INDEX_VERSION = 5  # raise it when rows change; an index of another version is rebuilt
 _OPEN_FOR = timedelta(days=2)  # a document may be written a while after it got its id
 _SAVE_AFTER = 20
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 
 from airflow_edge_provider.records import ID_PATTERN
+from airflow_edge_provider.records.migrate import old_mlflow_queue
 from airflow_edge_provider.store.store import Store, folder_name
 
 
@@ -15,10 +15,7 @@ class MlflowQueue:
     def __init__(self, store: Store, experiment: str, dag_id: str | None) -> None:
         self._store = store
         self._root = f"{store.key}/mlflow-queue/{folder_name(json.dumps([experiment, dag_id]))}"
-        # Version 0.1.0 kept the queue in the cache, under this key.
-        self._old_key = hashlib.sha256(
-            json.dumps(["mlflow-pending", experiment, dag_id]).encode()
-        ).hexdigest()
+        self._old_key = old_mlflow_queue(experiment, dag_id)
 
     def add(self, night_id: str) -> None:
         self._store.backend.write(f"{self._root}/{night_id}", b"")

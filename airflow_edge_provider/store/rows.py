@@ -6,6 +6,7 @@ from datetime import datetime
 from typing import Any, Required, TypedDict, cast
 
 from airflow_edge_provider.records import Finding, Value
+from airflow_edge_provider.records.migrate import migrated_record
 from airflow_edge_provider.store.index import Document
 
 _ROW_KEYS = ("id", "name", "tags", "dag_id", "run_id", "task_id", "run_after", "model", "format", "sha256")
@@ -31,7 +32,7 @@ class CellSummary(Value):
     notes: list[str] = []  # the text of its findings of the kind "note"
     commit: str | None = None
     control_id: str | None = None
-    subjects: list[str] | None = None  # the keys of its findings; None before release 0.2
+    subjects: list[str] = []  # the keys of its findings
 
 
 POINT_KEYS = tuple(CellSummary.model_fields)
@@ -57,7 +58,8 @@ class Row(TypedDict, total=False):
     cells: list[list[Any]]  # model, device, variant, the values of POINT_KEYS, the kinds of its findings
 
 
-def summarize(record: Document) -> Row:
+def summarize(stored: Document) -> Row:
+    record = migrated_record(stored)
     row = cast(Row, {key: record[key] for key in _ROW_KEYS if record.get(key)})
     if record.get("device"):
         row["device"] = record["device"]["name"]
@@ -70,7 +72,7 @@ def summarize(record: Document) -> Row:
 def _summarize_cell(cell: Document) -> list[object]:
     findings = cell["findings"]
     notes = [finding["detail"][:_NOTE_CHARS] for finding in findings if finding["kind"] == "note"]
-    subjects = [Finding.model_validate(found).key for found in findings] if "control_id" in cell else None
+    subjects = [Finding.model_validate(found).key for found in findings]
     keys = "model", "device", "variant", *POINT_KEYS
     values = map({**cell, "notes": notes, "subjects": subjects}.get, keys)
     return [*values, [finding["kind"] for finding in findings]]

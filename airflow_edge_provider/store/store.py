@@ -15,7 +15,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
-from airflow_edge_provider.errors import DamagedError, InputError, as_utf8, check_utf8, nearest
+from airflow_edge_provider.errors import DamagedError, InputError, check_utf8, nearest
 from airflow_edge_provider.records import (
     ID_PATTERN,
     KINDS,
@@ -25,6 +25,7 @@ from airflow_edge_provider.records import (
     new_id,
     parse_record,
 )
+from airflow_edge_provider.records.migrate import migrated_tags
 from airflow_edge_provider.store.backend import open_backend
 from airflow_edge_provider.store.files import Files
 from airflow_edge_provider.store.holds import Holds
@@ -208,7 +209,7 @@ class Store:
         rows = (row for row in self.rows(kind="artifact") if row["format"] in formats)
         for row in rows:
             record = self.find(row["id"])  # not open_rows: an older model must not stand in for a damaged one
-            if isinstance(record, Artifact) and not record.details.get("yardstick"):
+            if isinstance(record, Artifact) and not record.details.get("only_for_comparison"):
                 return record.model_copy(update={"tags": row["tags"]})
         raise InputError(
             f"project {self.project!r} has no {' or '.join(formats)} artifact yet",
@@ -230,9 +231,7 @@ class Store:
     def _tag_changes(self) -> dict[str, dict[str, str | None]]:
         changes: dict[str, dict[str, str | None]] = {}
         for record_id, stored in RecordIndex(self.backend, self.key, "tag", _tag_change).rows():
-            # The first release stored tags that are not UTF-8.
-            tags = {as_utf8(key): value and as_utf8(value) for key, value in stored.items()}
-            changes[record_id] = tags | changes.get(record_id, {})
+            changes[record_id] = migrated_tags(stored) | changes.get(record_id, {})
         return changes
 
     def recall(self, key: str, *, check: bool = False) -> Any:

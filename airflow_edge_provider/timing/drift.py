@@ -101,7 +101,7 @@ def changed_facts(before: Profile, after: Profile) -> list[str]:
 
 
 def changed_settings(before: Profile, after: Profile) -> dict[str, str]:
-    """The run options that differ, each in words. One that an older release did not record is left out."""
+    """The run options that differ, each in words. One that only one of the two has is left out."""
     unset: dict[str, object] = {"custom_ops": {}, "cores": "any"}  # recorded only where set
     was, now = {**unset, **before.settings}, {**unset, **after.settings}
     ignored = {*_CHOSEN_BY_DEVICE, *(key for key in now if key.endswith(_VERSION))}

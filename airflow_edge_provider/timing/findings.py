@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from airflow_edge_provider.accuracy.findings import differs
 from airflow_edge_provider.accuracy.gate import (
     ROUNDING,
     AccuracyOptions,
@@ -41,7 +40,7 @@ def of_latency(contrast: Contrast) -> Iterator[Finding]:
         yield finding(
             "inconclusive", f"{words.tail(contrast.tail)}, which could be chance; {_MEASURE_LONGER}"
         )
-    if (outputs := contrast.accuracy) and differs(outputs):
+    if (outputs := contrast.accuracy) and outputs.differs:
         detail = f"its outputs differ from the baseline's: {outputs.reasons[0]}"
         disagrees = (
             outputs.agreement is None or outputs.agreement < AccuracyOptions().min_agreement - ROUNDING

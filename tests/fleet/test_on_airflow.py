@@ -96,6 +96,7 @@ def test_an_unchanged_night_sends_and_builds_nothing_and_new_weights_rebuild(
             "net": {"source": str(model), "calibration": str(images), "recipe": "static", "min_agreement": 0}
         },
         devices={"pi": {"device": "pi", "variants": ["int8"]}},
+        severity={"not_compared": "warning", "answers_changed": "warning"},  # of the new weights
     )
 
     def night():

@@ -6,7 +6,7 @@ import pytest
 
 from airflow_edge_provider.night.cells import CellsStep
 from airflow_edge_provider.night.step import NightStep
-from airflow_edge_provider.records import Pin
+from airflow_edge_provider.records import Pin, parse_record
 from airflow_edge_provider.records.findings import finding
 from airflow_edge_provider.report import formats
 from airflow_edge_provider.report.attention import promote_commands
@@ -63,8 +63,10 @@ def test_the_command_for_an_int8_cell_accepts_the_whole_change(store, tmp_path, 
     command = f"edgebench promote {source.id}"
     assert promote_commands(red.cells, red.cells[1]) == promote_commands(red.cells) == [command]
     assert red.summary.endswith(command) and f"\n    {command}\n" in formats.render(red, "md")
-    as_the_release_wrote = [ran.model_copy(update={"promote_id": None}) for ran in red.cells]
-    assert promote_commands(as_the_release_wrote) == [command]
+    stored = red.to_dict()
+    for old in (stored, *stored["cells"]):
+        old.pop("coded_warnings", None), old.pop("promote_id", None)
+    assert promote_commands(parse_record(stored).cells) == [command]
 
     def accepted(record):
         return [bool(Baselines(store).accepted(ran, record.id)) for ran in record.cells]

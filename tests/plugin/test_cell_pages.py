@@ -72,7 +72,7 @@ def test_a_tile_leads_with_the_outcome_and_has_both_scores_and_what_was_run(stor
 
 
 def test_a_stored_night_does_not_star_a_model_that_had_no_data(store, client):
-    night = Nights(store).add([FP32], {FP32: {"top1_agreement": None}})
+    night = Nights(store).add([FP32], {FP32: {"top1_agreement": None, "agreement": None}})
     assert (night.cells[0].best, night.cells[0].verified) == (True, True)  # as the first release wrote it
     tile = tile_of(pages_of(client, night)[0])
     assert "★" not in tile and "unverified" in tile

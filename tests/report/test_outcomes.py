@@ -10,19 +10,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from airflow_edge_provider.accuracy.findings import of_answers
-from airflow_edge_provider.accuracy.gate import NOTHING_COMPARED
 from airflow_edge_provider.night import judging
 from airflow_edge_provider.night.budget import Budget, over_budget
 from airflow_edge_provider.night.cell import CellSpec, cell_of_profile
 from airflow_edge_provider.night.step import judged
-from airflow_edge_provider.records import Accuracy, Night, Profile, words
+from airflow_edge_provider.records import Accuracy, Code, Night, Profile, message, words
 from airflow_edge_provider.records.findings import finding
 from airflow_edge_provider.report import formats
 from airflow_edge_provider.report.summary import cell_accuracy, cell_row, cell_table
 from airflow_edge_provider.steps.measure.profile import ProfileStep
 from tests.support.cells import QUICK, cell, night_record, run_step
 
-OWN_SOURCE = {"sha256": "a", "source_sha256": "a", "top1_agreement": 1.0, "cosine": 1.0}
+OWN_SOURCE = {"sha256": "a", "source_sha256": "a", "agreement": 1.0, "cosine": 1.0}
 
 
 def test_a_cell_that_lost_accuracy_says_so_first_in_every_table(store, cli):
@@ -50,7 +49,7 @@ def test_a_cell_that_lost_accuracy_says_so_first_in_every_table(store, cli):
 
 def test_a_model_compared_with_itself_shows_only_a_difference():
     assert cell_accuracy(cell(**OWN_SOURCE)) == "no labels"
-    assert cell_accuracy(cell(**OWN_SOURCE | {"top1_agreement": 0.95})) == "95.0% agree with the worker"
+    assert cell_accuracy(cell(**OWN_SOURCE | {"agreement": 0.95})) == "95.0% agree with the worker"
     assert cell_accuracy(cell(**OWN_SOURCE | {"sha256": "b"})) == "100.0% agree with source"
 
 
@@ -96,10 +95,10 @@ def test_a_figure_is_printed_on_its_own_side_of_the_limit(value, limit):
 @pytest.mark.parametrize(
     ("figures", "expected"),
     [
-        ({"top1_agreement": 0.98}, None),
-        ({"passed": False, "reasons": [NOTHING_COMPARED]}, None),
-        ({"top1_agreement": 0.97}, "3.0% of its answers differ"),
-        ({"passed": False, "reasons": ["output 'depth': cosine 0.5"]}, "(output 'depth': cosine 0.5)"),
+        ({"agreement": 0.98}, None),
+        ({"passed": False, "coded_reasons": [message(Code.NOTHING_COMPARED, "nothing")]}, None),
+        ({"agreement": 0.97}, "3.0% of its answers differ"),
+        ({"passed": False, "coded_reasons": ["output 'depth': cosine 0.5"]}, "(output 'depth': cosine 0.5)"),
     ],
 )
 def test_answers_have_changed_once_they_could_hide_too_large_a_fall(figures, expected):

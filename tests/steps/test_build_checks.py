@@ -61,7 +61,9 @@ def test_the_search_spares_the_layer_that_ruins_a_small_part(run_step, data, tmp
 
 
 @pytest.mark.parametrize("remote", [False, True])
-def test_what_an_older_gate_passed_is_checked_again(run_step, request, data, tmp_path, monkeypatch, remote):
+def test_what_another_gate_passed_does_not_come_from_the_cache(
+    run_step, request, data, tmp_path, monkeypatch, remote
+):
     device = request.getfixturevalue("board") if remote else "local"
     sound, ruined = (
         QuantizeStep.of(model=build(tmp_path / f"{build.__name__}.onnx"), calibration=data, recipe="static")
@@ -75,7 +77,7 @@ def test_what_an_older_gate_passed_is_checked_again(run_step, request, data, tmp
     with pytest.raises(RejectedError, match="its part"):
         run_step(ruined, device)
     again = run_step(sound, device)
-    assert (again.cached, again.sha256) == (True, first.sha256)
+    assert (again.cached, again.sha256) == (False, first.sha256)
     assert "part_error" in again.accuracy.outputs["embedding"]
     monkeypatch.setattr(trials.Validator, "check", None)
     assert run_step(sound, device).cached

@@ -7,6 +7,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from airflow_edge_provider.history import History
+from airflow_edge_provider.records import parse_record
 from airflow_edge_provider.store import history
 from tests.support.cells import cell, night_record
 
@@ -21,7 +22,11 @@ def report(store, run, on, ms=1.0, *, stored_as="today", task_id="report", **fie
         names["run_after"] = due
     night = night_record(store, [cell(median_ms=ms)], START + timedelta(days=on, hours=1))
     night = night.model_copy(update={"dag_id": "nightly", "task_id": task_id, **names, **fields})
-    store.put(night)
+    stored = night.to_dict()
+    if stored_as != "today":
+        del stored["run_after"], stored["coded_warnings"]
+    store.index("night").put(stored)
+    night = parse_record(stored)
     store.index("night").forget_month(f"{night.created_at:%Y%m}")  # its index has closed that day
     if stored_as == "today":
         history.index_night(store, night)
@@ -32,7 +37,7 @@ def ids(rows):
     return [row["id"] for row in rows]
 
 
-@pytest.mark.parametrize("stored_as", ["today", "older", "older, with the user's run ids"])
+@pytest.mark.parametrize("stored_as", ["today", "older"])
 def test_a_later_report_takes_the_place_of_its_runs_night(store, stored_as):
     discarded = report(store, 0, 0, 5, stored_as=stored_as)
     second = report(store, 1, 1, 2, stored_as=stored_as)
@@ -51,7 +56,7 @@ def test_a_later_report_takes_the_place_of_its_runs_night(store, stored_as):
     ]
 
 
-def test_an_older_index_that_holds_a_run_twice_is_rebuilt(store):
+def test_a_cells_index_that_cannot_be_read_is_rebuilt(store):
     nights = [report(store, run, on, ms, stored_as="older") for run, on, ms in [(0, 0, 5), (0, 1, 1)]]
     points = [{"night_id": night.id, "status": "ok", "median_ms": 7} for night in nights]
     key = f"{store.key}/index/cells/{history.cell_folder(cell())}.json"

@@ -115,10 +115,11 @@ class Nights:
             mean_diff=0.0,
             cosine=agreement**0.1,
             top1_agreement=agreement,
+            agreement=agreement,
             passed=passed,
             verified=True,
             samples=500,
-            reasons=[] if passed else [f"top-1 agreement is 62.0%, under 90%{self.text}"],
+            coded_reasons=[] if passed else [f"top-1 agreement is 62.0%, under 90%{self.text}"],
         )
 
     def _measured(self, artifact, device):
@@ -188,7 +189,11 @@ class Nights:
             Invocation, **self._measured(artifact, device), uri="", output_specs=[], accuracy=accuracy
         )
         fields |= {"artifact_id": artifact.id, "sha256": artifact.sha256, "size_bytes": artifact.size_bytes}
-        fields |= {"invocation_id": invocation.id, "top1_agreement": accuracy.top1_agreement}
+        fields |= {
+            "invocation_id": invocation.id,
+            "top1_agreement": accuracy.agreement,
+            "agreement": accuracy.agreement,
+        }
         fields |= {"source_sha256": self._artifact(model, "fp32", int(slower)).sha256}
         if event in ("rejected", "failed"):
             cause = accuracy.reasons[0] if accuracy.reasons else f"the runtime crashed{self.text}"
@@ -203,7 +208,7 @@ class Nights:
             self._drift[key] = 1.15
             found.append(finding(event, "the baseline itself slowed; governor performance -> ondemand"))
         if event == "unverified":
-            fields |= {"verified": False, "top1_agreement": None}
+            fields |= {"verified": False, "top1_agreement": None, "agreement": None}
             found.append(finding(event, "its accuracy was never checked on real data"))
         usual_ms = random.Random(f"{model} {device}").uniform(4, 90) * (1 if variant == "fp32" else 0.45)
         usual_ms *= self._drift.get(key, 1) * self._random.gauss(1, 0.008)

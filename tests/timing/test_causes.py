@@ -55,9 +55,9 @@ def test_each_budget_binds_in_its_own_direction_and_an_unmeasured_one_is_broken(
     ("before", "after", "worse"),
     [
         ({"score": 0.9}, {"score": 0.85}, True),
-        ({"score": 0.9, "top1_agreement": 1}, {"score": 0.89, "top1_agreement": 0.5}, False),
-        ({"top1_agreement": 0.99}, {"top1_agreement": 0.91}, True),
-        ({"top1_agreement": 0.95}, {"top1_agreement": 0.92}, False),  # chance, on 200 samples
+        ({"score": 0.9, "agreement": 1}, {"score": 0.89, "agreement": 0.5}, False),
+        ({"agreement": 0.99}, {"agreement": 0.91}, True),
+        ({"agreement": 0.95}, {"agreement": 0.92}, False),  # chance, on 200 samples
         ({"cosine": 0.999}, {"cosine": 0.991}, True),
         ({"cosine": 0.99999}, {"cosine": 0.9999}, False),
         ({"score": 0.9}, {"score": 0.1, "verified": False}, False),

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from airflow_edge_provider.accuracy.heads.base import Detections, Grid, Layout, iou
-from airflow_edge_provider.accuracy.scoring import Scores, like_guessing, near_chance_warning
+from airflow_edge_provider.accuracy.scoring import Scores, like_guessing
 from airflow_edge_provider.accuracy.tasks.base import ClassAgreement, Evaluation, Evaluator, Truth
 from airflow_edge_provider.agent.batches import Feed
 
@@ -162,9 +162,9 @@ class DetectionEvaluator(Evaluator):
                 f"{len(before) - len(by_class)} of the {len(before)} labelled categories are no class of the "
                 "model, and count as 0 in the mAP, so a loss looks smaller; leave them out of the labels"
             )
-        if sum(before.values()) < _CHANCE_MAP * max(len(by_class), 1) or _guesses_classes(ours, labels):
-            warnings.append(near_chance_warning(f"an mAP of {reference:.3f}"))
-        return Scores(reference, candidate, "map", warnings, by_class)
+        guesses = sum(before.values()) < _CHANCE_MAP * max(len(by_class), 1) or _guesses_classes(ours, labels)
+        chance = f"an mAP of {reference:.3f}" if guesses else None
+        return Scores(reference, candidate, "map", warnings, by_class, chance)
 
 
 def _guesses_classes(found: Sequence[Detections], labels: Sequence[Boxes]) -> bool:

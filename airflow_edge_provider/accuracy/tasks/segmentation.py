@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from airflow_edge_provider.accuracy.answers import are_probabilities, as_floats, sigmoid, softmax
-from airflow_edge_provider.accuracy.scoring import Scores, near_chance_warning
+from airflow_edge_provider.accuracy.scoring import Scores
 from airflow_edge_provider.accuracy.tasks.base import ClassAgreement, Evaluation, Evaluator, Truth
 from airflow_edge_provider.agent.batches import Feed
 from airflow_edge_provider.errors import InputError
@@ -158,10 +158,10 @@ class SegmentationEvaluator(Evaluator):
         by_chance = _ious(np.outer(reference.sum(1), reference.sum(0) / reference.sum()))
         rarer = present[present != reference.sum(1).argmax()]
         score = float(before[present].mean())
-        if len(rarer) and np.median((before - by_chance)[rarer]) < _OVER_CHANCE:
-            warnings.append(near_chance_warning(f"a mean IoU of {score:.3f}"))
+        guesses = len(rarer) and np.median((before - by_chance)[rarer]) < _OVER_CHANCE
+        chance = f"a mean IoU of {score:.3f}" if guesses else None
         by_class = {int(c): (float(before[c]), float(after[c]), int(labelled[c])) for c in present}
-        return Scores(score, float(after[present].mean()), "miou", warnings, by_class)
+        return Scores(score, float(after[present].mean()), "miou", warnings, by_class, chance)
 
 
 def is_masks(labels: np.ndarray) -> bool:

@@ -87,7 +87,7 @@ class EmbeddedAirflow:
         kept = local_work_dir() / "logs" / f"{night.id}.log"
         kept.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(self._log, kept)
-        return night.model_copy(update={"warnings": [*night.warnings, f"the tasks' log is {kept}"]})
+        return night.warned(f"the tasks' log is {kept}")
 
     def _query(self, sql: str) -> list[tuple[str, ...]]:
         with (

@@ -12,6 +12,7 @@ from airflow_edge_provider.night.get.findings import CellFinding, findings_of
 from airflow_edge_provider.records import (
     Accuracy,
     Artifact,
+    Code,
     DeviceInfo,
     FilePart,
     Invocation,
@@ -106,7 +107,7 @@ def manifest_of(work: Workspace, artifact: Artifact, warnings: list[str]) -> Man
             *doubts,
             *(str(found) for found in findings if found.severity != "info"),
             *warnings,
-            *(text for text in artifact.warnings if not text.startswith("unverified")),
+            *(warning.text for warning in artifact.coded_warnings if warning.code != Code.UNVERIFIED),
         ],
     )
 

@@ -68,7 +68,7 @@ class GetStep(Step):
             _refuse_failed(store.for_project(artifact.project), manifest)
         folder = open_backend(self.output_dir, store.options_for(self.output_dir), "the output")
         write_model(work, artifact, manifest, folder)
-        return artifact.model_copy(update={"warnings": manifest.warnings}), manifest
+        return artifact.with_warnings(manifest.warnings), manifest
 
 
 def _refuse_failed(store: Store, manifest: Manifest) -> None:

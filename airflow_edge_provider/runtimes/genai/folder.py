@@ -8,7 +8,8 @@ from pathlib import Path
 from pydantic import BaseModel, ConfigDict, PositiveInt
 
 from airflow_edge_provider.errors import InputError
-from airflow_edge_provider.records import Details, ModelFacts
+from airflow_edge_provider.records import ModelFacts
+from airflow_edge_provider.records.details import GenaiFolder
 from airflow_edge_provider.validation import validated
 
 _REBUILD = "copy the whole folder again, or build it: edgebench compile genai"
@@ -56,7 +57,7 @@ def read_folder(config_file: Path) -> ModelFacts:
         if not (folder / name).is_file():
             raise InputError(f"the GenAI folder {folder.name} lacks its weights, {name}", _REBUILD)
     providers = [name for entry in model.decoder.session_options.provider_options for name in entry]
-    details: Details = {
+    details: GenaiFolder = {
         "context_length": model.context_length,
         "vocab_size": model.vocab_size,
         "target": providers[0].lower() if providers else "cpu",

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from airflow_edge_provider.accuracy.gate import ROUNDING
 from airflow_edge_provider.agent.drivers.genai.scoring import Scores
 from airflow_edge_provider.errors import InputError
-from airflow_edge_provider.records import Accuracy, is_quantized
+from airflow_edge_provider.records import Accuracy, Code, is_quantized, message
 from airflow_edge_provider.records.damage import Answer, Damage, SampleDamage
 
 _MIN_TOKENS = 100
@@ -53,12 +53,20 @@ def judge(
         )
     score, reference_score, agreement = perplexity(scores), None, None
     reasons = []
-    if score is None:
-        reasons.append("its logits are NaN or infinite" if scores["tokens"] else "the text gave it no tokens")
+    if not scores["tokens"]:
+        reasons.append(message(Code.INCOMPARABLE, "the text gave it no tokens"))
+    elif score is None:
+        reasons.append(message(Code.NOT_FINITE, "its logits are NaN or infinite"))
     elif vocab_size and score > vocab_size / 2:
-        reasons.append(f"its perplexity of {score:.4g} is that of guessing among {vocab_size} tokens")
+        reasons.append(
+            message(
+                Code.SCORE, f"its perplexity of {score:.4g} is that of guessing among {vocab_size} tokens"
+            )
+        )
     if reference and reference["tokens"] != scores["tokens"]:
-        reasons.append("it splits the text into other tokens than its reference does")
+        reasons.append(
+            message(Code.INCOMPARABLE, "it splits the text into other tokens than its reference does")
+        )
         reference = None
     if reference and scores["tokens"]:
         reference_score = perplexity(reference)
@@ -66,12 +74,19 @@ def judge(
         agreement = statistics.fmean(ours == theirs for ours, theirs in pairs)
         if agreement < limits.min_agreement - ROUNDING:
             reasons.append(
-                f"agreement on the next token is {agreement:.1%}, under {limits.min_agreement:.1%}"
+                message(
+                    Code.AGREEMENT,
+                    f"agreement on the next token is {agreement:.1%}, under {limits.min_agreement:.1%}",
+                )
             )
         if reference_score is None:
-            reasons.append("the reference's logits are NaN or infinite")
+            reasons.append(message(Code.NOT_FINITE, "the reference's logits are NaN or infinite"))
         elif score and (rise := score / reference_score - 1) > limits.max_perplexity_rise + ROUNDING:
-            reasons.append(f"perplexity rose by {rise:.1%}, more than {limits.max_perplexity_rise:.1%}")
+            reasons.append(
+                message(
+                    Code.SCORE, f"perplexity rose by {rise:.1%}, more than {limits.max_perplexity_rise:.1%}"
+                )
+            )
     return Accuracy(
         max_diff=None,
         mean_diff=None,
@@ -84,7 +99,7 @@ def judge(
         passed=not reasons,
         verified=verified,
         samples=len(scores["tokens"]),
-        reasons=reasons,
+        coded_reasons=reasons,
     )
 
 

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from airflow_edge_provider.errors import InputError, require
-from airflow_edge_provider.records import Details, ModelFacts, TensorSpec
+from airflow_edge_provider.records import ModelFacts, TensorSpec
+from airflow_edge_provider.records.details import TfliteFile
 
 _REMEDY = "copy the file again, or make it with edgebench compile tflite"
 _PRECISIONS = {"float32": "fp32", "float16": "fp16", "int8": "int8", "uint8": "int8", "int4": "int4"}
@@ -75,7 +76,7 @@ def _facts(schema: Any, model: Any, size_bytes: int) -> ModelFacts:
             if (scaled := tensor.quantization) and scaled.scale is not None and len(scaled.scale):
                 zero_point = next(iter(_dims(scaled.zeroPoint)), 0)
                 quantization[name] = {"scale": float(scaled.scale[0]), "zero_point": zero_point}
-    details: Details = {"layers": layers, "weight_dequantizes": unpacked, "quantization": quantization}
+    details: TfliteFile = {"layers": layers, "weight_dequantizes": unpacked, "quantization": quantization}
     if len(signatures) > 1:
         details["signatures"] = [(entry.signatureKey or b"").decode() for entry in signatures]
     return ModelFacts(

@@ -16,7 +16,6 @@ from airflow_edge_provider.records import Artifact, DeviceInfo, ModelFacts, RunS
 from airflow_edge_provider.runtimes.base import Reading, RunOptions, Runtime, Setup
 from airflow_edge_provider.runtimes.tensorrt import commands, layers, telemetry
 from airflow_edge_provider.runtimes.tensorrt.installs import (
-    CURRENT_PARSER,
     Version,
     choose,
     installs_of,
@@ -134,11 +133,8 @@ class Tensorrt(Runtime):
         built = target_of(artifact)
         if built is None:
             return True
-        # An old parser may have misread a graph that was neither rewritten for it nor checked afterwards.
-        trusted = built.release >= CURRENT_PARSER or bool(
-            {"rewrites", "checked_by"} & artifact.details.keys()
-        )
-        return trusted and any(install.target == built for install in installs_of(device))
+        installed = any(install.target == built for install in installs_of(device))
+        return installed and not artifact.details.get("needs_rebuild")
 
     def summarize(self, info: RuntimeInfo) -> str:
         installs = ", ".join(f"{found['version']} at {found['path']}" for found in info.details["installs"])

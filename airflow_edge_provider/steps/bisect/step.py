@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from airflow_edge_provider.accuracy.findings import of_accuracy
-from airflow_edge_provider.accuracy.gate import AccuracyOptions, describe_accuracy, near_chance
+from airflow_edge_provider.accuracy.gate import AccuracyOptions, describe_accuracy
 from airflow_edge_provider.engine.step import (
     Data,
     DeviceView,
@@ -168,7 +168,7 @@ class BisectStep(MeasureOptions, AccuracyOptions, Step):
         )
         before, after = work.keep(as_baseline(first)).accuracy, version.accuracy
         assert before and after
-        scored = None not in (before.score, after.score) and not near_chance(before)
+        scored = None not in (before.score, after.score) and not before.near_chance
         artifact = work.get(version.parents[0], Artifact)
         if not (scored or notes.reference or source_of(work, artifact).id != artifact.id):
             raise InputError(

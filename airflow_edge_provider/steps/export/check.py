@@ -15,12 +15,14 @@ from airflow_edge_provider.agent.batches import Feed
 from airflow_edge_provider.agent.task import WorkError
 from airflow_edge_provider.data.shapes import is_batch, show
 from airflow_edge_provider.errors import EdgebenchError, RejectedError
-from airflow_edge_provider.records import Accuracy, Details, TensorSpec
+from airflow_edge_provider.records import Accuracy, TensorSpec
+from airflow_edge_provider.records.details import Exported
 from airflow_edge_provider.runtimes.onnxruntime.session import run_batches
 from airflow_edge_provider.steps.check_options import remedy_in_source
 from airflow_edge_provider.steps.export.process import FrameworkError
 
 Run = Callable[[Feed], Feed]
+DIFFERS_FROM_SOURCE = "the ONNX model differs from its source"
 MAX_CHECK_RUNS = 16
 _WAVEFORM = "input_values"  # what Hugging Face calls it
 
@@ -44,7 +46,7 @@ class Checked:
 
     accuracy: Accuracy | None = None
     warnings: list[str] = field(default_factory=list)
-    details: Details = field(default_factory=Details)
+    details: Exported = field(default_factory=Exported)
 
 
 class SecondSizeError(RejectedError):
@@ -131,8 +133,12 @@ def check_model(
     *,
     verified: bool,
     custom_ops: Sequence[Path] = (),
+    difference: str = DIFFERS_FROM_SOURCE,
 ) -> Accuracy:
-    """The figures over all cases, or ``RejectedError``. The resized cases must come last."""
+    """The figures over all cases, or ``RejectedError``. The resized cases must come last.
+
+    ``difference`` is how the error describes outputs that differ.
+    """
     results = run_batches(
         path, ({name: case.feed[name] for name in input_names} for case in cases), custom_ops
     )
@@ -148,7 +154,7 @@ def check_model(
             if case.resized:
                 raise SecondSizeError(f"the ONNX model fails{where}: {error.cause}", fixed) from error
             raise RejectedError(
-                f"the ONNX model does not run: {error.cause.removeprefix('on the worker: ')}",
+                f"the ONNX model does not run: {error.cause}",
                 "use types and operators that ONNX Runtime has on the CPU, or another opset; "
                 "give the library of a custom operator as custom_ops",
             ) from error
@@ -158,9 +164,9 @@ def check_model(
             if not case.resized and (remedy := remedy_in_source(one, [])):
                 raise RejectedError(f"the ONNX model cannot be checked: {found}", remedy)
             if case.resized:
-                raise SecondSizeError(f"the ONNX model differs from its source{where}: {found}", fixed)
+                raise SecondSizeError(f"{difference}{where}: {found}", fixed)
             raise RejectedError(
-                f"the ONNX model differs from its source: {found}",
+                f"{difference}: {found}",
                 "look for randomness, state or branches on tensor values; raise tolerance if it is rounding",
             )
     return check_equivalence(pairs, tolerance, verified=verified)

@@ -22,7 +22,8 @@ from airflow_edge_provider.engine.workspace import Workspace, cache_key
 from airflow_edge_provider.errors import EdgebenchError, InputError, RejectedError
 from airflow_edge_provider.onnx_graph import canonical, graph, writing
 from airflow_edge_provider.onnx_graph.opsets import check_opset, with_opset
-from airflow_edge_provider.records import Artifact, Details, ModelFacts, TensorSpec
+from airflow_edge_provider.records import Artifact, ModelFacts, TensorSpec
+from airflow_edge_provider.records.details import Exported
 from airflow_edge_provider.steps import artifacts
 from airflow_edge_provider.steps.custom_ops import take_libraries
 from airflow_edge_provider.steps.export.check import (
@@ -225,7 +226,7 @@ def _first_that_passes(
                     f"no output depends on {', '.join(unused)}, so the ONNX model does not take it"
                 )
             log.info("Checked: %s", describe_equivalence(accuracy))
-            details: Details = {
+            details: Exported = {
                 "source": model.about | {"exporter": method},
                 "tolerance": tolerance,
                 "second_sizes": [case.shapes for case in resized],

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import onnx
 import onnxruntime
@@ -20,12 +21,20 @@ from airflow_edge_provider.engine.workspace import Workspace, cache_key
 from airflow_edge_provider.errors import EdgebenchError, InputError
 from airflow_edge_provider.onnx_graph import graph, writing
 from airflow_edge_provider.onnx_graph.opsets import with_opset
-from airflow_edge_provider.records import Artifact, Build, Details, ModelFacts, is_quantized
+from airflow_edge_provider.records import Artifact, Blob, Build, ModelFacts, is_quantized
+from airflow_edge_provider.records.details import Exported
 from airflow_edge_provider.runtimes.base import load_runtime
 from airflow_edge_provider.runtimes.onnxruntime.session import run_batches
 from airflow_edge_provider.steps import artifacts
 from airflow_edge_provider.steps.custom_ops import take_libraries
-from airflow_edge_provider.steps.export.check import MAX_CHECK_RUNS, Case, Checked, check_model, resized_cases
+from airflow_edge_provider.steps.export.check import (
+    DIFFERS_FROM_SOURCE,
+    MAX_CHECK_RUNS,
+    Case,
+    Checked,
+    check_model,
+    resized_cases,
+)
 from airflow_edge_provider.steps.export.options import ExportOptions
 from airflow_edge_provider.steps.export.source import ModelSource
 
@@ -35,37 +44,20 @@ _FRAMEWORK_OPTIONS = ("input_names", "output_names", "compare_speed", "dynamic_a
 
 
 def export_onnx(work: Workspace, step: ExportOptions, source: ModelSource) -> Artifact:
-    for option in _FRAMEWORK_OPTIONS:
-        if getattr(step, option) != type(step).model_fields[option].default:
-            raise InputError(
-                f"{option} does not apply to a model that is ONNX already", f"leave {option} out"
-            )
-    assert step.model is not None
-    parent = None
-    if source.stored:
-        parent = artifacts.resolve(work, step.model, ["onnx"])
-        blob = parent.files["model"]
-        facts = load_runtime("onnxruntime").read_model(work.path(blob))
-    else:
-        blob, facts = artifacts.take_file(work, str(step.model), "onnx")
-    name, parents = source.name or (parent.model if parent else ""), [parent.id] if parent else []
-    specs, hints = facts.input_specs, hints_for(facts, step.batch_axes)
-    check_shapes(specs, step.shapes)
-    data = (
-        load_dataset(work, step.inputs, specs, options=step, shapes=step.shapes, hints=hints)
-        if step.inputs
-        else None
-    )
-    try:
-        data = data or random_dataset(specs, shapes=step.shapes, hints=hints)
-    except InputError as error:
-        no_data = error
+    _refuse_framework_options(step)
+    parent, blob, facts = _take(work, step, source)
+    names: dict[str, Any] = {
+        "model": source.name or (parent.model if parent else ""),
+        "parents": [parent.id] if parent else [],
+    }
+    data, no_data = _examples(work, step, facts)
     libraries = take_libraries(work, step.custom_ops)
     tools = [onnx.__version__, onnxruntime.__version__, *(library.sha256 for library in libraries)]
-    verified = data is not None and not data.synthetic and (parent is None or parent.verified)
-    verified &= not is_quantized(facts.precision) or bool(parent and parent.build)  # not against itself
+    # A file that arrives quantized is not a lossy build of ours, and cannot be verified against itself.
+    came_quantized = is_quantized(facts.precision) and not (parent and parent.build)
+    verified = _is_real(data) and not came_quantized and (parent is None or parent.verified)
     key = cache_key("export", 1, blob.sha256, step.build(), data and data.sha256, verified, tools)
-    if cached := artifacts.cached_artifact(work, key, model=name, parents=parents):
+    if cached := artifacts.cached_artifact(work, key, None, **names):
         return cached
 
     with worker_lock():
@@ -73,34 +65,86 @@ def export_onnx(work: Workspace, step: ExportOptions, source: ModelSource) -> Ar
         rewritten = _rewrite(path, work.folder() / "model.onnx", step, facts)
         if parent and not rewritten:
             return parent
+        if rewritten and no_data:
+            raise InputError(f"the converted model cannot be checked: {no_data.cause}", no_data.remedy)
         result, result_facts = (
             artifacts.take_file(work, str(rewritten), "onnx") if rewritten else (blob, facts)
         )
         checked = Checked()
         if data is not None:
-            custom_ops = [work.path(library) for library in libraries]
+            custom_ops = list(map(work.path, libraries))
             checked = _check(
                 step, path, work.path(result), facts, data, verified, custom_ops, strict=bool(rewritten)
             )
             checked.warnings += data.warnings
-        elif rewritten:
-            raise InputError(f"the converted model cannot be checked: {no_data.cause}", no_data.remedy)
-    details = (parent.details if parent else Details()) | result_facts.details
-    details.pop("yardstick", None)
-    details["source"] = {"framework": "onnx", "sha256": blob.sha256, "opset": facts.details["opset"]}
-    details.pop("data", None)
-    details["tools"] = {"onnx": onnx.__version__, "onnxruntime": onnxruntime.__version__}
+    checked.details.update(_origin(source, blob, facts, data))
+    details = {**_kept_from(parent), **result_facts.details, **checked.details}
+    fields: dict[str, Any] = {
+        **names,
+        **vars(checked),
+        "details": details,
+        "build": Build() if came_quantized else step.build(),
+    }
+    return artifacts.remember_artifact(
+        work, key, artifacts.add_artifact(work, result, result_facts, format="onnx", **fields)
+    )
+
+
+def _refuse_framework_options(step: ExportOptions) -> None:
+    for option in _FRAMEWORK_OPTIONS:
+        if getattr(step, option) != type(step).model_fields[option].default:
+            raise InputError(
+                f"{option} does not apply to a model that is ONNX already", f"leave {option} out"
+            )
+
+
+def _take(
+    work: Workspace, step: ExportOptions, source: ModelSource
+) -> tuple[Artifact | None, Blob, ModelFacts]:
+    """With its record, if it has one."""
+    assert step.model is not None
     if not source.stored:
-        details["source"] = {**details["source"], "name": source.label}
+        return None, *artifacts.take_file(work, str(step.model), "onnx")
+    parent = artifacts.resolve(work, step.model, ["onnx"])
+    return (
+        parent,
+        parent.files["model"],
+        load_runtime("onnxruntime").read_model(work.path(parent.files["model"])),
+    )
+
+
+def _examples(
+    work: Workspace, step: ExportOptions, facts: ModelFacts
+) -> tuple[Dataset | None, InputError | None]:
+    """The user's inputs or random ones; or else why there can be none."""
+    specs, hints = facts.input_specs, hints_for(facts, step.batch_axes)
+    check_shapes(specs, step.shapes)
+    if step.inputs:
+        return load_dataset(work, step.inputs, specs, options=step, shapes=step.shapes, hints=hints), None
+    try:
+        return random_dataset(specs, shapes=step.shapes, hints=hints), None
+    except InputError as error:
+        return None, error
+
+
+def _is_real(data: Dataset | None) -> bool:
+    return data is not None and not data.synthetic
+
+
+def _origin(source: ModelSource, blob: Blob, facts: ModelFacts, data: Dataset | None) -> Exported:
+    name = {} if source.stored else {"name": source.label}
+    details = Exported(
+        source={"framework": "onnx", "sha256": blob.sha256, "opset": facts.details["opset"], **name},
+        tools={"onnx": onnx.__version__, "onnxruntime": onnxruntime.__version__},
+    )
     if used := describe_data(inputs=data):
         details["data"] = used
-    checked.details = details | checked.details
-    # A file that arrives quantized is not a lossy build of ours, so we do not call it unverified.
-    build = Build() if is_quantized(facts.precision) and not (parent and parent.build) else step.build()
-    artifact = artifacts.add_artifact(
-        work, result, result_facts, model=name, format="onnx", parents=parents, build=build, **vars(checked)
-    )
-    return artifacts.remember_artifact(work, key, artifact)
+    return details
+
+
+def _kept_from(parent: Artifact | None) -> dict[str, object]:
+    details = parent.details.items() if parent else ()
+    return {key: value for key, value in details if key not in ("only_for_comparison", "data")}
 
 
 def _rewrite(path: Path, target: Path, step: ExportOptions, facts: ModelFacts) -> Path | None:
@@ -149,13 +193,18 @@ def _check(
     names = [spec.name for spec in facts.input_specs]
     try:
         accuracy = check_model(
-            result, names, [*cases, *resized], tolerance, verified=verified, custom_ops=custom_ops
+            result,
+            names,
+            [*cases, *resized],
+            tolerance,
+            verified=verified,
+            custom_ops=custom_ops,
+            difference=DIFFERS_FROM_SOURCE if strict else "two runs on one input differ",
         )
     except EdgebenchError as error:
         if strict:
             raise
-        found = error.cause.replace("the ONNX model differs from its source", "two runs on one input differ")
-        return Checked(warnings=[f"not checked: {found}"])
+        return Checked(warnings=[f"not checked: {error.cause}"])
     log.info("Checked: %s", describe_equivalence(accuracy))
     second_sizes = [case.shapes for case in resized]
     return Checked(accuracy, warnings, {"tolerance": tolerance, "second_sizes": second_sizes})

@@ -16,7 +16,7 @@ from airflow_edge_provider.engine.step import DeviceView, Plan
 from airflow_edge_provider.engine.workspace import Workspace, cache_key
 from airflow_edge_provider.errors import InputError, agent_errors, require
 from airflow_edge_provider.jobs import Item, JobResult
-from airflow_edge_provider.records import Accuracy, Artifact, Blob, Invocation, is_quantized
+from airflow_edge_provider.records import Accuracy, Artifact, Blob, Code, Invocation, is_quantized, message
 from airflow_edge_provider.records.damage import Damage, as_files
 from airflow_edge_provider.runtimes.genai.gate import UNCHANGED, answers, judge, limits_for
 from airflow_edge_provider.steps.artifacts import resolve
@@ -73,14 +73,14 @@ def answers_file(work: Workspace, damage: Damage) -> dict[str, Blob]:
     return {role: work.add_text(text, f"{role}.json") for role, text in as_files(damage).items()}
 
 
-def plan(step: InvokeStep, work: Workspace, device: DeviceView, artifact: Artifact) -> Plan:
+def plan(step: InvokeStep, work: Workspace, device: DeviceView, artifact: Artifact, python: object) -> Plan:
     reference = None
     if step.reference:
         reference = resolve(work, step.reference, [artifact.format], for_comparison=True)
         runtime_versions()  # a worker that cannot run the reference is refused before the device works
     texts = validation_texts(work, step.inputs, step.text_column)
     data = {"inputs": texts.file, "data_warnings": [] if texts.whole else [PARTLY_READ]}
-    subject = Subject.prepare(work, artifact, step, device, None).model_copy(update=data)
+    subject = Subject.prepare(work, artifact, step, device, None).model_copy(update=data).in_python(python)
     return Plan(
         items=[Item(name=_ITEM, runner="drivers.genai.driver:invoke", args=dict(subject.arguments()))],
         files=subject.files,
@@ -108,7 +108,9 @@ def record(step: InvokeStep, work: Workspace, notes: InvokeNotes, result: JobRes
     subject = Subject.from_note(work, notes.subject)
     artifact, texts, path = subject.artifact, subject.inputs, result.require(_ITEM).folder / SCORES
     assert texts
-    fields = subject.record_fields([] if step.inputs else ["unverified: it read only our sample text"])
+    fields = subject.record_fields(
+        [] if step.inputs else [message(Code.UNVERIFIED, "unverified: it read only our sample text")]
+    )
     reference = work.get(notes.reference, Artifact) if notes.reference else None
     if reference:
         fields["parents"].append(reference.id)

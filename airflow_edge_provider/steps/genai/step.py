@@ -9,8 +9,9 @@ from airflow_edge_provider.accuracy.gate import describe_accuracy
 from airflow_edge_provider.engine.step import DeviceView, Step
 from airflow_edge_provider.engine.workspace import Workspace, cache_key
 from airflow_edge_provider.errors import InputError, RejectedError
-from airflow_edge_provider.records import Artifact, Build, Details
+from airflow_edge_provider.records import Artifact, Build
 from airflow_edge_provider.records.damage import as_files
+from airflow_edge_provider.records.details import GenaiBuilt
 from airflow_edge_provider.runtimes.catalog import GENAI
 from airflow_edge_provider.runtimes.genai.gate import answers, judge, limits_for
 from airflow_edge_provider.steps import artifacts
@@ -43,7 +44,7 @@ class GenaiStep(GenaiOptions, Step):
         built = self._build(work, source, name)
         return self._checked(work, built["int4"], built["fp32"], texts) if "int4" in built else built["fp32"]
 
-    def _origin(self, source: FolderSource | HubSource) -> Details:
+    def _origin(self, source: FolderSource | HubSource) -> GenaiBuilt:
         return {"repository": self.model, "revision": source.revision} if source.revision else {}
 
     def _take(self, work: Workspace, folder: Path, precision: str | None, **fields: Any) -> Artifact:
@@ -88,7 +89,7 @@ class GenaiStep(GenaiOptions, Step):
                 "parents": [parent.id for parent in built.values()],
                 "build": build,
                 "accuracy": None,
-                "warnings": [],
+                "coded_warnings": [],
             }
             if not (artifact := artifacts.cached_artifact(work, key, **fields)):
                 details = {**self._origin(source), "tools": tools}
@@ -102,7 +103,7 @@ class GenaiStep(GenaiOptions, Step):
         self, work: Workspace, model: Artifact, reference: Artifact, texts: Texts | None
     ) -> Artifact:
         if texts is None:
-            return work.keep(model.model_copy(update={"warnings": [UNVERIFIED]}))
+            return work.keep(model.with_warnings([UNVERIFIED]))
         scores, expected = (check.scores_on_worker(work, built, texts.file) for built in (model, reference))
         accuracy = judge(
             scores,
@@ -122,5 +123,5 @@ class GenaiStep(GenaiOptions, Step):
         warnings = [] if texts.whole else [check.PARTLY_READ]
         files = model.files | check.answers_file(work, answers(scores, expected))
         return work.keep(
-            model.model_copy(update={"accuracy": accuracy, "warnings": warnings, "files": files})
+            model.model_copy(update={"accuracy": accuracy, "files": files}).with_warnings(warnings)
         )

@@ -9,9 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import Field, NonNegativeFloat
 
 from airflow_edge_provider.accuracy.gate import (
-    NOTHING_COMPARED,
     NOTHING_COMPARED_REMEDY,
-    WITHOUT_RANDOMNESS,
     AccuracyOptions,
     describe_accuracy,
     randomness_remedy,
@@ -27,10 +25,13 @@ from airflow_edge_provider.records import (
     Accuracy,
     Artifact,
     Blob,
+    Code,
     Invocation,
+    Message,
     TensorSpec,
     Value,
     is_quantized,
+    message,
 )
 from airflow_edge_provider.records.damage import AGAINST_REFERENCE, Damage
 from airflow_edge_provider.runtimes.base import RunOptions, runtime_of
@@ -47,7 +48,9 @@ _ITEM = "invoke"
 RANDOM_CHECK_SAMPLES = 4
 # A few MB of inputs can need gigabytes of activations, which a small board does not have.
 _BATCH_BYTES = 2 << 20
-_AGAINST_ITSELF = "unverified: a quantized file was compared with itself, which does not show what it lost"
+_AGAINST_ITSELF = message(
+    Code.UNVERIFIED, "unverified: a quantized file was compared with itself, which does not show what it lost"
+)
 
 
 class InvokeNotes(Value):
@@ -73,15 +76,16 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
         description="Largest rise in perplexity over the reference's, as a fraction.",
     )
 
-    def plan(self, work: Workspace, device: DeviceView) -> Plan:
+    def plan(self, work: Workspace, device: DeviceView, python: object = None) -> Plan:
+        """``python`` is another interpreter on the device."""
         artifact = resolve(work, self.model)
         if own := runtime_of(artifact, self.runtime).own_check:
-            return own.plan(self, work, device, artifact)
+            return own.plan(self, work, device, artifact, python)
         reference = resolve(work, self.reference, ["onnx"], for_comparison=True) if self.reference else None
         if reference:
             _check_alike(artifact, reference)
         data = self.dataset(work, artifact)
-        subject = Subject.prepare(work, artifact, self, device, data)
+        subject = Subject.prepare(work, artifact, self, device, data).in_python(python)
         total, data = len(data), _first(data, subject.setup.max_samples)
         size = self._batch_size(subject, data)
         if reference and data.label_kind:
@@ -144,13 +148,13 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
                 check = check_outputs(expected.outputs(), actual, self, data=data)
                 files |= add_damage(work, check.damage())
             fields["accuracy"] = accuracy = check.accuracy
-            fields["warnings"] += accuracy.warnings
+            fields["warnings"] += accuracy.coded_warnings
             drawing = (model.details.get("random_operators", []) for model in (subject.artifact, reference))
             if not accuracy.passed and (names := sorted(set().union(*drawing))):
-                fields["warnings"].append(randomness_remedy(names))
+                fields["warnings"].append(message(Code.RANDOM_OPERATORS, randomness_remedy(names)))
         elif data.label_kind or (self.metric and not data.synthetic):
-            fields["accuracy"], warnings = self._own_score(actual, data)
-            fields["warnings"] += warnings
+            fields["accuracy"], remarks = self._own_score(actual, data)
+            fields["warnings"] += remarks
         return work.add(
             Invocation,
             **fields,
@@ -159,7 +163,7 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
             files=files,
         )
 
-    def _own_score(self, outputs: Iterator[Outputs], data: Dataset) -> tuple[Accuracy | None, list[str]]:
+    def _own_score(self, outputs: Iterator[Outputs], data: Dataset) -> tuple[Accuracy | None, list[Message]]:
         """The outputs are what was asked for, so labels that give no score cost only a warning."""
         from airflow_edge_provider.accuracy.check import score_outputs
 
@@ -167,8 +171,8 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
             with worker_lock():
                 accuracy = score_outputs(outputs, self, data)
         except InputError as error:
-            return None, [f"there is no score: {error.cause}; {error.remedy}"]
-        return accuracy, accuracy.warnings
+            return None, [message(Code.LABELS, f"there is no score: {error.cause}; {error.remedy}")]
+        return accuracy, accuracy.coded_warnings
 
     def model_outputs(self, work: Workspace, notes: SavedNotes, result: JobResult) -> ModelOutputs:
         """The device's outputs, with the samples that it ran, to compare with another model's."""
@@ -228,9 +232,11 @@ def rejection_of(invocation: Invocation) -> RejectedError | None:
 
 
 def _remedy(invocation: Invocation) -> str:
-    if invocation.accuracy and NOTHING_COMPARED in invocation.accuracy.reasons:
+    if invocation.accuracy and Code.NOTHING_COMPARED in invocation.accuracy.codes:
         return NOTHING_COMPARED_REMEDY
-    if found := [warning for warning in invocation.warnings if warning.endswith(WITHOUT_RANDOMNESS)]:
+    if found := [
+        warning.text for warning in invocation.coded_warnings if warning.code == Code.RANDOM_OPERATORS
+    ]:
         return found[0]
     if invocation.precision == "fp32":
         return (

@@ -11,7 +11,7 @@ from airflow_edge_provider.engine.step import DeviceView, JoinedNotes, Plan
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import InputError, JobError
 from airflow_edge_provider.jobs import JobResult
-from airflow_edge_provider.records import Accuracy, Artifact
+from airflow_edge_provider.records import Accuracy, Artifact, Code
 from airflow_edge_provider.runtimes.base import runtime_of
 from airflow_edge_provider.steps.measure.invoke import InvokeNotes, InvokeStep
 from airflow_edge_provider.steps.measure.options import TimingOptions
@@ -41,12 +41,9 @@ def plan(work: Workspace, sides: Sequence[Side]) -> tuple[dict[str, Plan], str |
     try:
         if not _same_inputs(work, steps, sides):
             return {}, "the two sides take different inputs"
-        plans = [step.plan(work, side.device) for step, side in zip(steps, sides, strict=True)]
+        plans = [step.plan(work, side.device, side.python) for step, side in zip(steps, sides, strict=True)]
     except InputError as error:
         return {}, error.cause
-    for planned, side in zip(plans, sides, strict=True):
-        if side.python:
-            planned.items[0].args["python"] = str(side.python)
     return dict(zip(_KEYS, plans, strict=True)), None
 
 
@@ -87,7 +84,7 @@ def compare(
         accuracy = compare_outputs(chain([first], expected), renamed, AccuracyOptions(), verified=verified)
     except (InputError, JobError) as error:
         return None, error.cause
-    return (None, NOTHING_COMPARED) if NOTHING_COMPARED in accuracy.reasons else (accuracy, None)
+    return (None, NOTHING_COMPARED) if Code.NOTHING_COMPARED in accuracy.codes else (accuracy, None)
 
 
 def _named_like(feed: Feed, other: Feed) -> Feed:

@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal, Self, TypeVar, cast
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from airflow_edge_provider.accuracy.findings import differs
 from airflow_edge_provider.agent.protocol import MeasureArgs, Measurement
 from airflow_edge_provider.engine.step import DeviceView, JoinedNotes, ModelRef, Plan, SavedNotes, Step
 from airflow_edge_provider.engine.workspace import Workspace
@@ -135,14 +134,24 @@ class ProfileStep(_MeasureStep):
         subjects = [timed_subject(work, artifact, self, device) for artifact in artifacts]
         return self.plan_subjects(subjects, baseline.id if baseline else None, device)
 
-    def plan_subjects(self, subjects: Sequence[Subject], baseline_id: str | None, device: DeviceView) -> Plan:
-        """The model's subject is the last. A baseline has none of its own where it is the same file."""
+    def plan_subjects(
+        self,
+        subjects: Sequence[Subject],
+        baseline_id: str | None,
+        device: DeviceView,
+        alpha: float = latency.ALPHA,
+    ) -> Plan:
+        """The model's subject is the last. A baseline has none of its own where it is the same file.
+
+        ``alpha`` is the chance of a false ``slower`` that the comparison may have.
+        """
         args, runtime = self._args(subjects), subjects[-1].runtime
         if self.rate_hz and not interpreters.runs_in_python(subjects[-1].device, runtime.name):
             raise InputError(
                 f"rate_hz does not apply to {runtime.title} on {device.name}, whose tool sets its own pace",
                 "leave rate_hz out; duration_s alone runs the model flat out",
             )
+        args["alpha"] = alpha
         if self.duration_s:
             args["duration_s"], args["rate_hz"] = self.duration_s, self.rate_hz
         notes = _Notes(subjects=[subject.note() for subject in subjects], baseline=baseline_id)
@@ -260,10 +269,10 @@ class CompareStep(_MeasureStep):
         warnings = [f"the baseline: {text}" for text in base.warnings if text not in profile.warnings]
         if problem:
             warnings.append(f"the outputs were not compared: {problem}")
-        elif accuracy and differs(accuracy):
+        elif accuracy and accuracy.differs:
             warnings.append(f"the outputs differ from the baseline's: {accuracy.reasons[0]}")
         contrast = profile.comparison.model_copy(update={"accuracy": accuracy})
-        return profile.model_copy(update={"comparison": contrast, "warnings": profile.warnings + warnings})
+        return profile.model_copy(update={"comparison": contrast}).warned(*warnings)
 
 
 def _plan(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -15,7 +15,7 @@ from airflow_edge_provider.data.options import Use
 from airflow_edge_provider.engine.step import DeviceView
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import InputError
-from airflow_edge_provider.records import Artifact, Blob, DeviceInfo, Shapes, Value
+from airflow_edge_provider.records import Artifact, Blob, Code, DeviceInfo, Message, Shapes, Value, message
 from airflow_edge_provider.runtimes import catalog
 from airflow_edge_provider.runtimes.base import RunOptions, Runtime, Setup, runtime_of
 from airflow_edge_provider.steps.custom_ops import take_libraries
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from airflow_edge_provider.agent.batches import Feed
     from airflow_edge_provider.data.dataset import Dataset
 
-UNVERIFIED = "unverified: this model's accuracy was never checked on real data"
+UNVERIFIED = message(Code.UNVERIFIED, "unverified: this model's accuracy was never checked on real data")
 
 
 def input_data(
@@ -143,7 +143,7 @@ class Subject(_Prepared):
     def from_note(cls, work: Workspace, note: SubjectNote) -> Subject:
         return cls(**dict(note) | {"artifact": work.get(note.artifact, Artifact)})
 
-    def record_fields(self, warnings: list[str]) -> dict[str, Any]:
+    def record_fields(self, warnings: Sequence[Message | str]) -> dict[str, Any]:
         """What every record of running this subject holds."""
         artifact = self.artifact
         settings = self.setup.settings | {"shapes": self.shapes}

@@ -16,7 +16,7 @@ from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import EdgebenchError, InputError, JobError, from_agent
 from airflow_edge_provider.jobs import Item, JobResult
 from airflow_edge_provider.options import TEMPLATE, Flag
-from airflow_edge_provider.records import Artifact, Sweep, SweepPoint, Value, words
+from airflow_edge_provider.records import Artifact, Message, Sweep, SweepPoint, Value, words
 from airflow_edge_provider.runtimes import catalog
 from airflow_edge_provider.steps.artifacts import resolve
 from airflow_edge_provider.steps.measure import interpreters
@@ -39,7 +39,7 @@ class _Notes(Value):
 class _Ran(NamedTuple):
     subject: Subject
     processes: list[Process]
-    warnings: list[str]
+    warnings: list[Message | str]
 
 
 class SweepStep(TimingOptions, Step):
@@ -174,7 +174,7 @@ def _with_ties(
     ]
 
 
-def _warnings(ran: Mapping[int, _Ran], count: int) -> Iterator[str]:
+def _warnings(ran: Mapping[int, _Ran], count: int) -> Iterator[Message | str]:
     for text in dict.fromkeys(text for run in ran.values() for text in run.warnings):
         indexes = [index for index, run in ran.items() if text in run.warnings]
         yield text if len(indexes) == len(ran) else f"{words.point_numbers(indexes)}: {text}"

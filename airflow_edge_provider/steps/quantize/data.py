@@ -11,7 +11,7 @@ from airflow_edge_provider.data.load import load_dataset
 from airflow_edge_provider.data.options import Use
 from airflow_edge_provider.data.synthetic import random_dataset
 from airflow_edge_provider.engine.workspace import Workspace
-from airflow_edge_provider.records import Artifact
+from airflow_edge_provider.records import Artifact, Code, message
 from airflow_edge_provider.steps.held_out import Split, keep_apart
 from airflow_edge_provider.steps.quantize.options import USES, QuantizeOptions
 
@@ -54,4 +54,4 @@ def _assign(
         "unverified: no calibration or validation data was given, so random data was used. "
         "This model is good for a speed estimate only"
     )
-    return Split(calibration, validation, False, [warning])
+    return Split(calibration, validation, False, [message(Code.UNVERIFIED, warning)])

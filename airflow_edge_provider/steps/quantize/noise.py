@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 
 from airflow_edge_provider.accuracy.answers import agreement_interval
-from airflow_edge_provider.accuracy.gate import AccuracyOptions, agreement_of, fall, part_excess
+from airflow_edge_provider.accuracy.gate import AccuracyOptions, fall, part_excess
 from airflow_edge_provider.records import Accuracy
 
 Measure = Callable[[Accuracy], float]
@@ -19,7 +19,7 @@ def noise_of(accuracy: Accuracy) -> float:
 
 def value_noise(accuracy: Accuracy) -> float:
     """The worst output's error as a share of its energy."""
-    agreement = agreement_of(accuracy)
+    agreement = accuracy.agreement
     # Rows that one model lacks leave no error in the rows that both have.
     if accuracy.relative_error or agreement is None:
         return (accuracy.relative_error or 0) ** 2
@@ -45,7 +45,7 @@ def shortfall(accuracy: Accuracy, gate: AccuracyOptions) -> float:
 
 def is_narrow(accuracy: Accuracy, gate: AccuracyOptions) -> bool:
     """Whether other samples could well fail a candidate that passed on these."""
-    share, samples = agreement_of(accuracy), accuracy.samples
+    share, samples = accuracy.agreement, accuracy.samples
     if share is not None and agreement_interval(share, samples)[0] < gate.min_agreement:
         return True
     if accuracy.cosine is None or not gate.limits_values(accuracy.model_task):
@@ -64,7 +64,7 @@ def value_shortfall(accuracy: Accuracy, gate: AccuracyOptions) -> float:
 def _task_shortfall(accuracy: Accuracy, gate: AccuracyOptions) -> float:
     """Changed answers grow with the square root of the noise."""
     ratios, one_miss = [1.0], 0.5 / max(accuracy.samples, 1)
-    if (agreement := agreement_of(accuracy)) is not None:
+    if (agreement := accuracy.agreement) is not None:
         ratios.append((1 - agreement) / max(1 - gate.min_agreement, one_miss))
     if accuracy.score is not None and accuracy.reference_score is not None:
         lost = fall(accuracy.metric, accuracy.reference_score, accuracy.score)

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any
 
-from airflow_edge_provider.accuracy.gate import NOTHING_COMPARED
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.build import Quantizer
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.recipe import Recipe
 from airflow_edge_provider.agent.task import WorkError
 from airflow_edge_provider.data.dataset import Dataset
-from airflow_edge_provider.records import Details
+from airflow_edge_provider.records import Code
+from airflow_edge_provider.records.details import Searched
 from airflow_edge_provider.steps.quantize.noise import is_narrow, measure_for, noise_of, shortfall
 from airflow_edge_provider.steps.quantize.sensitivity import layer_noise, layer_work
 from airflow_edge_provider.steps.quantize.trials import Backend, Trial, Validator
@@ -84,7 +84,7 @@ class Search:
             default=None,
         )
 
-    def details(self, result: Trial) -> Details:
+    def details(self, result: Trial) -> Searched:
         """What the record says of the search."""
         broken = [recipe.summary() | {"passed": False, "error": str(error)} for recipe, error in self.errors]
         noise = self.noise.get(result.recipe.kind) or next(iter(self.noise.values()), {})
@@ -98,7 +98,7 @@ class Search:
 
     def _in_vain(self) -> bool:
         """No recipe would mend data in which the model finds nothing."""
-        return any(NOTHING_COMPARED in trial.accuracy.reasons for trial in self.trials)
+        return any(Code.NOTHING_COMPARED in trial.accuracy.codes for trial in self.trials)
 
     def _has_time(self, trials: float = 1) -> bool:
         return time.monotonic() + trials * self._trial_s < self.deadline

@@ -6,7 +6,7 @@ import logging
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from airflow_edge_provider.accuracy.gate import GATE_VERSION, name_of
 from airflow_edge_provider.agent.drivers.onnxruntime.driver import is_ort_format
@@ -22,15 +22,14 @@ from airflow_edge_provider.engine.workspace import Workspace, cache_key
 from airflow_edge_provider.errors import InputError, RejectedError, agent_errors
 from airflow_edge_provider.jobs import Item, JobResult
 from airflow_edge_provider.records import (
-    AS_WRITTEN,
     Accuracy,
     Artifact,
     Blob,
-    Details,
     DeviceInfo,
     Value,
     is_quantized,
 )
+from airflow_edge_provider.records.details import Quantized
 from airflow_edge_provider.runtimes.base import load_runtime
 from airflow_edge_provider.runtimes.onnxruntime.session import run_batches, worker_version
 from airflow_edge_provider.steps import artifacts
@@ -56,7 +55,7 @@ class _Notes(Value):
     source: str  # a record id
     key: str
     data: str  # its hash
-    details: Annotated[Details, AS_WRITTEN]
+    details: Quantized
     device: DeviceInfo
     reused: bool  # the job only checks a cached model again
 
@@ -101,7 +100,7 @@ class _Build:
         versions = [worker_version(name) for name in _TOOLS]
         key = self._key(versions)
         earlier = self._recall(key)
-        if earlier and self._verdict_holds(earlier):
+        if earlier and not self.step.runs_user_code:
             return self._reuse(key)
 
         from airflow_edge_provider.steps.quantize import trials, worker
@@ -137,7 +136,7 @@ class _Build:
         hardware = [info.hardware.get(name) for name in ("machine", "cpu")]
         key = self._key([info.name, hardware, installed.version, installed.details["onnx"]])
         earlier = None if anew else self._recall(key)
-        if earlier and self._verdict_holds(earlier):
+        if earlier and not self.step.runs_user_code:
             return self._reuse(key)
 
         self._check_labels()
@@ -181,7 +180,7 @@ class _Build:
         )
         check = check_outputs(reference, outputs, self.step, data=data.validation, verified=data.verified)
         accuracy = check.accuracy
-        key, details = notes.key, notes.details | cast(Details, outcome.value)
+        key, details = notes.key, notes.details | cast(Quantized, outcome.value)
         if notes.reused:
             earlier = artifacts.recall_artifact(self.work, key)
             reused = earlier and self._reuse_checked(key, earlier, accuracy)
@@ -239,20 +238,16 @@ class _Build:
         }
         if self._libraries:
             options["custom_ops"] = [blob.sha256 for blob in self._libraries]
-        return cache_key("quantize", _METHOD_VERSION, self.source.sha256, self._data_hashes, options, tools)
-
-    def _verdict_holds(self, earlier: Artifact) -> bool:
-        """Not where an older gate gave it, or the user's code, which is in no cache key."""
-        return not self.step.runs_user_code and earlier.details.get("gate_version") == GATE_VERSION
+        return cache_key(
+            "quantize", _METHOD_VERSION, GATE_VERSION, self.source.sha256, self._data_hashes, options, tools
+        )
 
     def _reuse_checked(self, key: str, earlier: Artifact, accuracy: Accuracy) -> Artifact | None:
-        """The cached model with its new accuracy, if that is still good enough."""
-        # Another count means that an older release split the data, and calibrated, on the wrong axis.
-        if not (earlier.accuracy and earlier.accuracy.samples == accuracy.samples and _acceptable(accuracy)):
+        """The user's code is in no cache key, so it judges a cached model again."""
+        if not _acceptable(accuracy):
             return None
-        details = earlier.details | {"gate_version": GATE_VERSION}
-        warnings = list(dict.fromkeys(earlier.warnings + accuracy.warnings))
-        return self._reuse(key, accuracy=accuracy, details=details, warnings=warnings)
+        warnings = earlier.warned(*accuracy.coded_warnings).coded_warnings
+        return self._reuse(key, accuracy=accuracy, coded_warnings=warnings)
 
     def _reuse(self, key: str, **fields: Any) -> Artifact:
         log.info("%s is unchanged; its quantized model comes from the cache", self.source.model)
@@ -260,20 +255,20 @@ class _Build:
         assert artifact
         return artifact
 
-    def _choose_recipe(self) -> Details:
+    def _choose_recipe(self) -> Quantized:
         """The search runs on the worker, once for any number of devices."""
         if not self.step.searches:
             return {"recipe": self.step.first_recipe().to_dict()}
         found = dict(self.on_worker(None).details)
-        return cast(Details, {name: found[name] for name in _SEARCH_DETAILS if name in found})
+        return cast(Quantized, {name: found[name] for name in _SEARCH_DETAILS if name in found})
 
     def _recall(self, key: str) -> Artifact | None:
-        if entry := self.work.recall(cache_key("rejected", GATE_VERSION, key)):
+        if entry := self.work.recall(cache_key("rejected", key)):
             log.info("%s is unchanged since it was rejected", self.source.model)
             raise RejectedError(entry["cause"], entry["remedy"], entry.get("files"))
         return artifacts.recall_artifact(self.work, key)
 
-    def _judge(self, key: str, check: Check, details: Details, where: str, searched: bool) -> None:
+    def _judge(self, key: str, check: Check, details: Quantized, where: str, searched: bool) -> None:
         from airflow_edge_provider.records.damage import as_files
 
         if _acceptable(check.accuracy):
@@ -283,20 +278,19 @@ class _Build:
         # The rejection is cached, unless more time or a change in the user's code could give another answer.
         if not (self.step.runs_user_code or details.get("out_of_time")):
             entry = {"cause": error.cause, "remedy": error.remedy, "files": error.files}
-            self.work.remember(cache_key("rejected", GATE_VERSION, key), entry)
+            self.work.remember(cache_key("rejected", key), entry)
         raise error
 
     def _record(
-        self, key: str, path: Path, accuracy: Accuracy, details: Details, device: DeviceInfo | None
+        self, key: str, path: Path, accuracy: Accuracy, details: Quantized, device: DeviceInfo | None
     ) -> Artifact:
         runtime, data = load_runtime(_RUNTIME), self._data
         recipe = Recipe.from_dict(details["recipe"])
         calibrated = recipe.calibrates
         details = details | {"calibration_samples": len(data.calibration) if calibrated else 0}
-        details["gate_version"] = GATE_VERSION
         calibration = data.calibration if calibrated else None
         details["data"] = describe_data(calibration=calibration, validation=data.validation)
-        warnings = data.warnings + warnings_for(
+        warnings = list(data.warnings) + warnings_for(
             self.step, accuracy, details, calibrated and data.calibration.synthetic
         )
         if (size := path.stat().st_size) > self.source.size_bytes:

@@ -16,9 +16,7 @@ import onnxruntime
 from airflow_edge_provider.accuracy.answers import agreement_interval
 from airflow_edge_provider.accuracy.check import Check, check_outputs
 from airflow_edge_provider.accuracy.gate import (
-    NOTHING_COMPARED,
     AccuracyOptions,
-    agreement_of,
     describe_accuracy,
 )
 from airflow_edge_provider.agent.batches import Batches, Feed, write_batches
@@ -27,7 +25,7 @@ from airflow_edge_provider.agent.drivers.onnxruntime.quantize.graph import open_
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.recipe import Recipe
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.run import run_model
 from airflow_edge_provider.data.dataset import Dataset
-from airflow_edge_provider.records import Accuracy
+from airflow_edge_provider.records import Accuracy, Code
 from airflow_edge_provider.steps.quantize.noise import value_shortfall
 
 log = logging.getLogger(__name__)
@@ -136,8 +134,8 @@ class Validator:
         return check_outputs(expected, actual, self.gate, data=self._data.subset(samples), scored=False)
 
     def _hopeless(self, accuracy: Accuracy) -> bool:
-        share, gate = agreement_of(accuracy), self.gate
-        if accuracy.passed or NOTHING_COMPARED in accuracy.reasons:
+        share, gate = accuracy.agreement, self.gate
+        if accuracy.passed or Code.NOTHING_COMPARED in accuracy.codes:
             return False
         too_few = share is not None and agreement_interval(share, accuracy.samples)[1] < gate.min_agreement
         return too_few or value_shortfall(accuracy, gate) > _HOPELESS

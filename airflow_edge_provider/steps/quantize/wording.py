@@ -5,7 +5,8 @@ from __future__ import annotations
 from airflow_edge_provider.accuracy.gate import describe_accuracy
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.recipe import Recipe
 from airflow_edge_provider.errors import RejectedError
-from airflow_edge_provider.records import Accuracy, Artifact, Details
+from airflow_edge_provider.records import Accuracy, Artifact, Message
+from airflow_edge_provider.records.details import Quantized, Searched
 from airflow_edge_provider.steps.check_options import remedy_in_source
 from airflow_edge_provider.steps.held_out import few_samples
 from airflow_edge_provider.steps.quantize.options import QuantizeOptions
@@ -14,15 +15,16 @@ OUT_OF_TIME = "the search ran out of time; a larger time_budget_s may find a bet
 _NAMED_LAYERS = 5
 
 
-def name_worst(details: Details) -> str:
+def name_worst(details: Searched) -> str:
     shares = (f"{layer['name']} ({layer['share']:.0%})" for layer in details["worst_layers"][:_NAMED_LAYERS])
     return f"Worst layers, with their share of the error: {', '.join(shares)}"
 
 
 def warnings_for(
-    step: QuantizeOptions, accuracy: Accuracy, details: Details, random_calibration: bool
-) -> list[str]:
-    found, recipe = list(accuracy.warnings), Recipe.from_dict(details["recipe"])
+    step: QuantizeOptions, accuracy: Accuracy, details: Quantized, random_calibration: bool
+) -> list[Message | str]:
+    found: list[Message | str] = list(accuracy.coded_warnings)
+    recipe = Recipe.from_dict(details["recipe"])
     if accuracy.verified and random_calibration:
         found.append("calibrated on random data; give calibration for a more accurate model")
     found += few_samples(accuracy)
@@ -43,7 +45,7 @@ def warnings_for(
 
 
 def rejection(
-    source: Artifact, accuracy: Accuracy, details: Details, where: str, searched: bool
+    source: Artifact, accuracy: Accuracy, details: Quantized, where: str, searched: bool
 ) -> RejectedError:
     recipe, figures = Recipe.from_dict(details["recipe"]), describe_accuracy(accuracy)
     model, reasons = source.model, "; ".join(accuracy.reasons)

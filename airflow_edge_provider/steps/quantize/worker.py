@@ -11,7 +11,7 @@ from pathlib import Path
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.build import Quantizer
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.graph import layers
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.run import run_model
-from airflow_edge_provider.records import Details
+from airflow_edge_provider.records.details import Quantized
 from airflow_edge_provider.steps.held_out import Split
 from airflow_edge_provider.steps.quantize.options import QuantizeOptions
 from airflow_edge_provider.steps.quantize.search import Search, suitable_kinds
@@ -20,7 +20,7 @@ from airflow_edge_provider.steps.quantize.trials import Backend, Trial, Validato
 
 def build(
     step: QuantizeOptions, source: Path, data: Split, scratch: Path, custom_ops: Sequence[Path]
-) -> tuple[Trial, Details]:
+) -> tuple[Trial, Quantized]:
     """The best candidate, which may have failed the gate, and what the record says of the search."""
     started = time.monotonic()
     recipe = step.first_recipe()
@@ -43,8 +43,9 @@ def build(
         best = search.smallest(wide.first_recipe())
     if not (best := best or search.closest()):
         raise search.errors[0][1]
-    timing: Details = {"worker_speedup": best.speedup, "search_s": round(time.monotonic() - started, 2)}
-    return best, search.details(best) | timing
+    details: Quantized = {"worker_speedup": best.speedup, "search_s": round(time.monotonic() - started, 2)}
+    details.update(search.details(best))
+    return best, details
 
 
 def _other_settings(step: QuantizeOptions, quantizer: Quantizer) -> dict[str, object]:

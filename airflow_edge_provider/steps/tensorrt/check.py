@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from airflow_edge_provider.accuracy.gate import NOTHING_COMPARED, describe_accuracy
+from airflow_edge_provider.accuracy.gate import describe_accuracy
 from airflow_edge_provider.data.options import Use
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import RejectedError
-from airflow_edge_provider.records import Accuracy, Artifact, Shapes
+from airflow_edge_provider.records import Accuracy, Artifact, Code, Shapes
 from airflow_edge_provider.runtimes.tensorrt.shapes import Ranges, check_in_range, largest_batch
 from airflow_edge_provider.steps.measure.invoke import InvokeStep
 
@@ -68,7 +68,7 @@ def judge_random(work: Workspace, engine: Artifact, reference: Artifact, accurac
     from airflow_edge_provider.onnx_graph.graph import load_graph, operator_counts, random_operators
 
     reasons = "; ".join(accuracy.reasons)
-    if accuracy.reasons == [NOTHING_COMPARED]:
+    if Code.NOTHING_COMPARED in accuracy.codes:
         return f"random data cannot check the engine: {reasons}"
     errors = [
         accuracy.outputs.get(spec.name, {}).get("relative_error")

@@ -10,7 +10,7 @@ from airflow_edge_provider.data.files import read_text
 from airflow_edge_provider.engine.locks import worker_lock
 from airflow_edge_provider.engine.workspace import Workspace, cache_key
 from airflow_edge_provider.errors import InputError
-from airflow_edge_provider.records import Artifact, Blob, is_quantized
+from airflow_edge_provider.records import Artifact, Blob, Message, is_quantized
 from airflow_edge_provider.runtimes.tensorrt import calibration
 from airflow_edge_provider.runtimes.tensorrt.commands import strongly_typed
 from airflow_edge_provider.runtimes.tensorrt.installs import CURRENT_PARSER, Target, Version
@@ -32,7 +32,7 @@ class Prepared:
     model: Artifact  # the source, or its Q/DQ form
     cache: Blob | None = None
     converter: str | None = None  # what turns the graph into FP16, where a flag cannot
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[Message | str] = field(default_factory=list)
     held_out: list[int] | None = None  # samples of the calibration data that did not shape the scales
     unseen: list[int] | None = None  # those of the validation data, where some did
     checkable: bool = True  # False where the only sample shaped them
@@ -131,9 +131,9 @@ def _in_precision(work: Workspace, step: TensorrtOptions, source: Artifact, vers
     prepared = Prepared(source, held_out=data.held_out, unseen=data.unseen, checkable=data.verified)
     if needs_cache:
         cache = _calibrated(work, data.calibration, source, version)
-        return replace(prepared, cache=cache, warnings=data.warnings)
+        return replace(prepared, cache=cache, warnings=[*data.warnings])
     quantized = quantize_on_worker(work, source, quantize)
-    warnings = list(quantized.warnings)
+    warnings: list[Message | str] = [*quantized.coded_warnings]
     if unreadable:
         warnings.append(f"TensorRT {version[0]} reads no calibration cache: the scales come from calibration")
     return replace(prepared, model=quantized, warnings=warnings)
@@ -172,7 +172,7 @@ def _from_cache(work: Workspace, location: str, source: Artifact, version: Versi
         raise InputError(f"{path.name} is a folder", "give the calibration cache file itself")
     cache = calibration.parse_cache(read_text(path, path.name), path.name)
     warnings = calibration.check_cache(cache, model_tensors(work.path(source.files["model"])), path.name)
-    return Prepared(source, _cache_file(work, cache.scales, version), warnings=warnings)
+    return Prepared(source, _cache_file(work, cache.scales, version), warnings=[*warnings])
 
 
 def _calibrated(work: Workspace, samples: Dataset, source: Artifact, version: Version) -> Blob:

@@ -22,13 +22,14 @@ from airflow_edge_provider.records import (
     Blob,
     Build,
     DataUsed,
-    Details,
     DeviceInfo,
+    Message,
     ModelFacts,
     Shapes,
     TensorSpec,
     Value,
 )
+from airflow_edge_provider.records.details import TensorrtBuilt
 from airflow_edge_provider.runtimes.base import load_runtime
 from airflow_edge_provider.runtimes.tensorrt import commands, layers
 from airflow_edge_provider.runtimes.tensorrt.installs import Install, Version, choose
@@ -57,10 +58,10 @@ class _EngineFields(Value):
 
     parents: list[str]
     device: DeviceInfo
-    warnings: list[str]
+    warnings: list[Message | str]
     build: Annotated[Build, AS_WRITTEN]
     files: dict[str, Blob]
-    details: Annotated[Details, AS_WRITTEN]
+    details: TensorrtBuilt
 
 
 class _CheckData(Value):
@@ -199,12 +200,14 @@ class TensorrtStep(TensorrtOptions, Step):
             raise rejection
         accuracy = invocation.accuracy
         assert accuracy
-        warnings = [*engine.warnings, *build.data.warnings, *invocation.warnings]
+        warnings: list[Message | str] = [*build.data.warnings, *invocation.coded_warnings]
         if not accuracy.passed:
             warnings.append(judge_random(work, engine, build.reference, accuracy))
-        update = {"warnings": warnings, "details": {**engine.details, "checked_by": invocation.id}}
+        update = {"details": {**engine.details, "checked_by": invocation.id}}
         checked = work.keep(
-            _with_accuracy(engine.model_copy(update=work.stamp("artifact") | update), accuracy)
+            _with_accuracy(
+                engine.model_copy(update=work.stamp("artifact") | update).warned(*warnings), accuracy
+            )
         )
         return remember_artifact(work, build.checked_key, checked) if build.checked_key else checked
 
@@ -257,7 +260,7 @@ class TensorrtStep(TensorrtOptions, Step):
             calibration=without_secrets(self.calibration) if prepared.cache and self.calibration else None,
         )
         files = {f"plugin_{index}": plugin for index, plugin in enumerate(plugins)}
-        details: Details = {
+        details: TensorrtBuilt = {
             "built_for": install.target.to_dict(),
             "shapes": shapes,
             "flags": flags,
@@ -322,8 +325,8 @@ class TensorrtStep(TensorrtOptions, Step):
         """ONNX Runtime lacks a plugin's operators, and random values break some models."""
         if self.validation:
             raise error
-        warnings = [*engine.warnings, f"the engine could not be compared with ONNX Runtime: {error.cause}"]
-        unchecked = engine.model_copy(update=work.stamp("artifact") | {"warnings": warnings})
+        unchecked = engine.model_copy(update=work.stamp("artifact"))
+        unchecked = unchecked.warned(f"the engine could not be compared with ONNX Runtime: {error.cause}")
         return work.keep(_with_accuracy(unchecked, None))
 
     def _invoke(self, build: _Build, engine: Artifact) -> EngineCheck:
@@ -368,9 +371,8 @@ class TensorrtRebuildStep(TensorrtStep):
 
 def _with_accuracy(engine: Artifact, accuracy: Accuracy | None) -> Artifact:
     engine = engine.model_copy(update={"accuracy": accuracy})
-    # An engine from the cache may hold this warning in an earlier wording.
-    warnings = [text for text in dict.fromkeys(engine.warnings) if not text.endswith("checked on real data")]
-    return engine.model_copy(update={"warnings": warnings if engine.verified else [*warnings, UNVERIFIED]})
+    warnings = [warning for warning in engine.coded_warnings if warning != UNVERIFIED]
+    return engine.with_warnings(warnings if engine.verified else [*warnings, UNVERIFIED])
 
 
 def _check_tensors(inputs: list[TensorSpec], outputs: list[TensorSpec], version: Version) -> None:

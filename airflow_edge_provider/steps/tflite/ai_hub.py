@@ -16,7 +16,8 @@ from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import InputError, JobError, agent_errors, require
 from airflow_edge_provider.jobs import Item, JobResult
 from airflow_edge_provider.options import TEMPLATE
-from airflow_edge_provider.records import Accuracy, Artifact, Details, DeviceInfo, Value
+from airflow_edge_provider.records import Accuracy, Artifact, DeviceInfo, Value
+from airflow_edge_provider.records.details import TfliteBuilt
 from airflow_edge_provider.runtimes.litert.model import read_facts
 from airflow_edge_provider.runtimes.litert.tensors import from_file, to_file
 from airflow_edge_provider.steps.tflite.conversion import Conversion
@@ -114,7 +115,7 @@ class AiHubCompileStep(ConversionOptions, Step):
             raise conversion.rejection(
                 accuracy, f"use {wider}; or lower the limits if this loss is acceptable"
             )
-        details: Details = {
+        details: TfliteBuilt = {
             "ai_hub": {"device": noted.device.name, "os": noted.device.os, **outcome.value["ai_hub"]},
             "tools": {"ai_hub": noted.device.runtimes["litert"].version},
         }

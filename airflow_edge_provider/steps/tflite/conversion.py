@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from airflow_edge_provider import __version__
-from airflow_edge_provider.accuracy.gate import GATE_VERSION, NOTHING_COMPARED, AccuracyOptions
+from airflow_edge_provider.accuracy.gate import GATE_VERSION, AccuracyOptions
 from airflow_edge_provider.data.axes import Hints, hints_for
 from airflow_edge_provider.data.load import describe_data, load_dataset
 from airflow_edge_provider.data.options import Use
 from airflow_edge_provider.engine.workspace import Workspace, cache_key
 from airflow_edge_provider.errors import InputError, RejectedError, agent_errors
-from airflow_edge_provider.records import Accuracy, Artifact, Blob, Details, TensorSpec
+from airflow_edge_provider.records import Accuracy, Artifact, Blob, Message, TensorSpec
+from airflow_edge_provider.records.details import TfliteBuilt
 from airflow_edge_provider.runtimes import catalog
 from airflow_edge_provider.runtimes.base import load_runtime
 from airflow_edge_provider.steps.artifacts import add_artifact, cached_artifact, remember_artifact, resolve
@@ -41,7 +42,7 @@ class Conversion:
     calibration: Dataset | None  # for int8
     held_out: list[int]
     verified: bool
-    warnings: list[str]  # about the data
+    warnings: list[Message | str]  # about the data
     checks: list[Check] = field(default_factory=list)  # from which a rejection shows the damage
 
     @classmethod
@@ -56,7 +57,8 @@ class Conversion:
         specs, checked_on = _fixed_inputs(work, options, source, hints)
         calibration = None
         held_out: list[int] = []
-        verified, warnings = not checked_on.synthetic, [*checked_on.warnings]
+        verified = not checked_on.synthetic
+        warnings: list[Message | str] = [*checked_on.warnings]
         if options.precision == "int8" and options.calibration:
             calibration = load_dataset(
                 work, options.calibration, specs, options=options, use="calibration", hints=hints
@@ -117,7 +119,7 @@ class Conversion:
     @staticmethod
     def fails(accuracy: Accuracy) -> bool:
         """Random data that gives nothing to compare is no reason to refuse a file."""
-        return not accuracy.passed and (accuracy.verified or accuracy.reasons != [NOTHING_COMPARED])
+        return not accuracy.passed and (accuracy.verified or accuracy.differs)
 
     def rejection(self, accuracy: Accuracy, remedy: str, more: str = "") -> RejectedError:
         from airflow_edge_provider.records.damage import as_files
@@ -132,7 +134,7 @@ class Conversion:
         path: Path,
         accuracy: Accuracy,
         *,
-        details: Details,
+        details: TfliteBuilt,
         files: Mapping[str, Blob],
         warnings: Sequence[str] = (),
     ) -> Artifact:
@@ -161,7 +163,7 @@ class Conversion:
             build=self.options.build(),
             details=details | {"batch_axes": self.hints.axes},
             files=files,
-            warnings=list(dict.fromkeys([*warnings, *self.warnings, *accuracy.warnings, *few])),
+            warnings=list(dict.fromkeys([*warnings, *self.warnings, *accuracy.coded_warnings, *few])),
         )
         if self.options.runs_user_code or details.get("out_of_time"):
             return artifact

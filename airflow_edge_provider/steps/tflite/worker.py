@@ -11,13 +11,13 @@ from pathlib import Path
 
 from onnx import numpy_helper
 
-from airflow_edge_provider.accuracy.gate import NOTHING_COMPARED
 from airflow_edge_provider.agent.batches import Batches, Feed, write_batches
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.build import Quantizer
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.graph import biased_layers, checksum, layers
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.recipe import Recipe
 from airflow_edge_provider.errors import InputError
-from airflow_edge_provider.records import Accuracy, Details
+from airflow_edge_provider.records import Accuracy, Code
+from airflow_edge_provider.records.details import TfliteBuilt
 from airflow_edge_provider.steps.quantize.search import Search, suitable_kinds
 from airflow_edge_provider.steps.quantize.trials import Backend, RunModel, Trial
 from airflow_edge_provider.steps.quantize.wording import OUT_OF_TIME, name_worst
@@ -34,7 +34,7 @@ _LIMITATIONS = {
 
 def convert(
     conversion: Conversion, converter: Converter, time_budget_s: float
-) -> tuple[Path, Accuracy, Details, list[str]]:
+) -> tuple[Path, Accuracy, TfliteBuilt, list[str]]:
     """The file that passed the gate, with what its record says."""
     folder, source = converter.folder, conversion.onnx_file
     names = [[spec.name for spec in side] for side in (conversion.specs, conversion.source.output_specs)]
@@ -50,13 +50,14 @@ def convert(
     log.info("converting %s with onnx2tf", conversion.source.model)
     path = float32 = folder / "fp32.tflite"
     transposed = converter.call("convert:to_float32", int8.balanced if int8 else source, *example, float32)
-    details: Details = {"mapping": {"transposed_outputs": transposed}}
+    details: TfliteBuilt = {"mapping": {"transposed_outputs": transposed}}
     warnings = []
     if int8:
         trial, search = int8.search(float32, lambda path, _, batches: run(path, batches), time_budget_s)
         path, accuracy, recipe = trial.path, trial.accuracy, trial.recipe
         conversion.checks.append(trial.check)
-        details |= search.details(trial) | {"recipe": recipe.kind, "int8_layers": trial.int8_layers}
+        details.update(search.details(trial))
+        details["recipe"], details["int8_layers"] = recipe.kind, trial.int8_layers
         details["float_layers"] = list(recipe.float_layers)
         if limitation := _LIMITATIONS.get(recipe.kind):
             mixed = f", but for {len(recipe.float_layers)} in float" if recipe.float_layers else ""
@@ -122,7 +123,7 @@ class _Int8:
         start = Recipe("full", reduce_range=False)
         for kind in ("full", "convolutions"):
             static = search.attempt(replace(start, kind=kind))
-            if static and (static.accuracy.passed or NOTHING_COMPARED in static.accuracy.reasons):
+            if static and (static.accuracy.passed or Code.NOTHING_COMPARED in static.accuracy.codes):
                 return static
         convolutional = suitable_kinds(self._quantizer)[0] == "static"
         mixed = search.keep_in_float(static) if static and convolutional else None
