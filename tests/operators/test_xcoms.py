@@ -1,11 +1,14 @@
 """Mapped tasks, and tasks whose state changes while a job runs. The plain cases run in real Airflow."""
 
+from types import SimpleNamespace
+
 import pytest
 from airflow.sdk import DAG
 from airflow.sdk.exceptions import AirflowFailException
 
 from airflow_edge_provider import operators
 from airflow_edge_provider.operators.cells import CellsOperator
+from airflow_edge_provider.operators.gather import Gatherer
 from airflow_edge_provider.operators.xcoms import CurrentXComs
 from tests.operators.test_failed_triggers import TaskState
 
@@ -77,3 +80,26 @@ def test_a_deferred_job_keeps_the_builds_that_it_began_with():
     assert ([cell.model for cell in resumed.cells], resumed.models) == (["b"], ["of b"])
     context["ti"].try_number = 2
     assert task.build_step(context).models == [{"id": "of a"}]
+
+
+@pytest.mark.parametrize(("state", "pulled"), [("success", "old"), ("upstream_failed", "None")])
+def test_a_mapped_tasks_templates_see_only_current_results(state, pulled):
+    with DAG("dag"):
+        partial = operators.ProfileOperator.partial(task_id="profile", model="{{ ti.xcom_pull('build') }}")
+        mapped = partial.expand(inputs=["https://me:mapped-secret@127.0.0.1/data.npz"])
+    context = context_of({("build", -1): (state, "old")}, dag=mapped.dag, dag_run=SimpleNamespace(conf={}))
+    context["ti"].map_index = 0
+    mapped.render_template_fields(context)
+    task = context["task"]
+    assert (task.model, task.inputs) == (pulled, "https://me:mapped-secret@127.0.0.1/data.npz")
+
+
+def test_only_profiles_and_comparisons_become_cells(store):
+    with DAG("dag"):
+        report = operators.FleetReportOperator(task_id="report")
+        operators.ProfileOperator(task_id="profile", model="m") >> report
+        operators.CompareOperator(task_id="compare", baseline="a", candidate="b") >> report
+        operators.BisectOperator(task_id="bisect", models=["a", "b"]) >> report
+    tasks = {(name, -1): ("failed", None) for name in ("profile", "compare", "bisect")}
+    cells = Gatherer(report, context_of(tasks), store).other_cells([])
+    assert [cell.model for cell in cells] == ["profile", "compare"]

@@ -11,6 +11,7 @@ from airflow_edge_provider.devices import channel
 from airflow_edge_provider.devices.address import KINDS
 from airflow_edge_provider.devices.channel import agent_sources
 from airflow_edge_provider.errors import InputError
+from airflow_edge_provider.options import applies_to
 from airflow_edge_provider.records import DeviceInfo, Invocation, Profile
 from airflow_edge_provider.runtimes import catalog
 from airflow_edge_provider.runtimes.base import load_runtime
@@ -37,6 +38,7 @@ devices:
 """
 DAG = """
 from airflow_edge_provider.fleet import fleet_dag
+from airflow_edge_provider.options import applies_to
 from airflow_edge_provider.runtimes import catalog
 from tests.standins.toy_runtime import TOY
 
@@ -106,9 +108,11 @@ def test_a_runtime_refuses_with_a_remedy(name):
     with pytest.raises(InputError, match=f"bare has no usable {runtime.title}") as missing:
         runtime.installed(DeviceInfo(name="bare"))
     assert "install" in missing.value.remedy
-    for option in catalog.RUNTIMES[name].refused_options:
+    refused = [option for option, field in InvokeStep.model_fields.items() if not applies_to(field, name)]
+    assert ("streams" in refused, "shapes" in refused) == (name != "tensorrt", name == "genai")
+    for option in refused:
         with pytest.raises(InputError, match=f"{option} does not apply to {runtime.title}"):
-            runtime.refuse(InvokeStep.model_construct(**{option: 2}))
+            runtime.refuse(InvokeStep.model_construct(model="m", **{option: 2}))
 
 
 @every_runtime
