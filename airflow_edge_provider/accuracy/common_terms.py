@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from airflow_edge_provider.accuracy.answers import as_floats
-from airflow_edge_provider.accuracy.check import Check, check_outputs, read_as
+from airflow_edge_provider.accuracy.compare import GateResult, check_outputs, read_as
 from airflow_edge_provider.accuracy.gate import AccuracyOptions
 from airflow_edge_provider.accuracy.interface import Reading
-from airflow_edge_provider.accuracy.tasks.base import Truth
+from airflow_edge_provider.accuracy.tasks.base import GroundTruth
 from airflow_edge_provider.accuracy.tasks.detection import MAP_FLOOR
 from airflow_edge_provider.accuracy.tasks.segmentation import SegmentationEvaluator, sample_nearest
 from airflow_edge_provider.agent.batches import Feed, Outputs
@@ -63,7 +63,7 @@ class ModelOutputs:
     @cached_property
     def segmenter(self) -> SegmentationEvaluator:
         assert self.reading.evaluator
-        evaluator = self.reading.evaluator(Truth())
+        evaluator = self.reading.evaluator(GroundTruth())
         assert isinstance(evaluator, SegmentationEvaluator)
         return evaluator
 
@@ -111,7 +111,7 @@ class _Classes(NamedTuple):
 
 @dataclass(frozen=True)
 class Meeting:
-    check: Check  # with the baseline as the reference
+    check: GateResult  # with the baseline as the reference
     sure_of_task: bool
     # Where the model has more classes: the two scores on the baseline's.
     shared_scores: tuple[float, float] | None

@@ -10,7 +10,7 @@ from itertools import tee
 
 import numpy as np
 
-from airflow_edge_provider.accuracy.check import compare_outputs
+from airflow_edge_provider.accuracy.compare import compare_outputs
 from airflow_edge_provider.accuracy.gate import AccuracyOptions
 from airflow_edge_provider.agent.batches import Feed
 from airflow_edge_provider.records import Accuracy, Code, message, words

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -25,7 +25,7 @@ from airflow_edge_provider.accuracy.heads.base import (
 from airflow_edge_provider.accuracy.heads.boxes import find_decoded
 from airflow_edge_provider.accuracy.heads.detr import find_detr
 from airflow_edge_provider.accuracy.heads.yolo import find_yolo
-from airflow_edge_provider.accuracy.tasks.base import Evaluator, Truth
+from airflow_edge_provider.accuracy.tasks.base import Evaluator, GroundTruth
 from airflow_edge_provider.accuracy.tasks.detection import DetectionEvaluator
 from airflow_edge_provider.accuracy.tasks.segmentation import (
     MOST_CLASSES,
@@ -75,32 +75,21 @@ class Reading:
     outputs: tuple[str, ...] = ()  # that the task's figures come from
     inferred: str | None = None
     layout: Layout | None = None
-    evaluator: Callable[[Truth], Evaluator] | None = None
+    evaluator: Callable[[GroundTruth], Evaluator] | None = None
     class_outputs: set[str] = field(default_factory=set)  # whose top classes must agree
     unsure: bool = False
 
 
-def read_outputs(runs: Sequence[Feed], options: AccuracyOptions, truth: Truth) -> Reading:
+def read_outputs(runs: Sequence[Feed], options: AccuracyOptions, truth: GroundTruth) -> Reading:
     """From the reference's first runs."""
     runs = [run for run in runs if run.keys() == runs[0].keys()]
     if not runs:
         return Reading()
-    by_labels = {"boxes": "detection", "masks": "segmentation"}.get(truth.label_kind or "")
-    stated = options.model_task or ("detection" if options.decode else None)
-    if stated and by_labels and stated != by_labels:
-        raise InputError(
-            f"model_task is {stated}, but the labels are {truth.label_kind}", "correct one of them"
-        )
+    stated, by_labels = _stated_task(options, truth)
     if wanted := stated or by_labels:
         if reading := _read_as(wanted, runs, options, truth, None if stated else "from the labels"):
             return reading
-        found = ", ".join(f"{name} {array.dtype}{list(array.shape)}" for name, array in runs[0].items())
-        raise InputError(
-            f"the model's outputs ({found}) cannot be read as {options.decode or wanted}",
-            f"set decode to {', '.join(LAYOUTS)}, or to a package.module:function that gives its boxes"
-            if wanted == "detection"
-            else "correct model_task or the labels",
-        )
+        raise _unreadable(runs[0], wanted, options)
     said = (truth.data.stated_task if truth.data is not None else None) or ""
     by_file = next((task for task, pattern in _METADATA.items() if pattern.fullmatch(said)), None)
     return (
@@ -113,8 +102,33 @@ def read_outputs(runs: Sequence[Feed], options: AccuracyOptions, truth: Truth) -
     )
 
 
+def _stated_task(options: AccuracyOptions, truth: GroundTruth) -> tuple[str | None, str | None]:
+    """As the user gave it, and as the kind of the labels implies."""
+    by_labels = {"boxes": "detection", "masks": "segmentation"}.get(truth.label_kind or "")
+    stated = options.model_task or ("detection" if options.decode else None)
+    if stated and by_labels and stated != by_labels:
+        raise InputError(
+            f"model_task is {stated}, but the labels are {truth.label_kind}", "correct one of them"
+        )
+    return stated, by_labels
+
+
+def _unreadable(run: Feed, wanted: str, options: AccuracyOptions) -> InputError:
+    found = ", ".join(f"{name} {array.dtype}{list(array.shape)}" for name, array in run.items())
+    return InputError(
+        f"the model's outputs ({found}) cannot be read as {options.decode or wanted}",
+        f"set decode to {', '.join(LAYOUTS)}, or to a package.module:function that gives its boxes"
+        if wanted == "detection"
+        else "correct model_task or the labels",
+    )
+
+
 def _read_as(
-    wanted: str | None, runs: Sequence[Feed], options: AccuracyOptions, truth: Truth, grounds: str | None
+    wanted: str | None,
+    runs: Sequence[Feed],
+    options: AccuracyOptions,
+    truth: GroundTruth,
+    grounds: str | None,
 ) -> Reading | None:
     """``grounds`` says how the wanted task is known, unless the user gave it."""
     if wanted in ("detection", None) and (layout := _layout(runs, options, truth, known=bool(wanted))):
@@ -126,36 +140,50 @@ def _read_as(
 
     examples = {name: _example(runs, name) for name in runs[0]}
     meanings = {name: sorted(_meanings(name, array, truth)) for name, array in examples.items()}
-    class_outputs = {
-        name
-        for name, found in meanings.items()
-        if any(meaning.task == "classification" and meaning.doubt < _POSSIBLE for meaning in found)
-    }
+    if not (choice := _likeliest(meanings, wanted)):
+        return None
+    (doubt, task, reason), name = choice
+    class_outputs = _class_outputs(meanings, task, name, known=bool(wanted))
+    unsure = not wanted and doubt == _GUESS
+    if not wanted:
+        grounds = f"{_UNSURE}: {reason}" if unsure else reason
+    names = [name]
+    if task == "regression":  # its columns may lie in several outputs
+        others = (other for other in examples if other != name and other not in class_outputs)
+        names += [other for other in others if _holds_columns(examples[other], meanings[other])]
+    evaluator = _evaluator(task, names, examples[name])
+    return Reading(task, tuple(names), grounds, None, evaluator, class_outputs, unsure)
+
+
+def _likeliest(meanings: Mapping[str, Sequence[_Meaning]], wanted: str | None) -> tuple[_Meaning, str] | None:
+    """The model's task, and the output that holds its answers."""
     choices = [
         (meaning, name)
         for name, found in meanings.items()
         for meaning in found
         if meaning.task == wanted or (not wanted and meaning.doubt < _POSSIBLE)
     ]
-    if not choices:
-        return None
     # Among equals, the first output; but a classifier often gives its embedding too.
-    (doubt, task, reason), name = min(
+    return min(
         choices,
         key=lambda choice: (choice[0].doubt == _POSSIBLE, choice[0].task == "embedding", choice[0].doubt),
+        default=None,
     )
+
+
+def _class_outputs(
+    meanings: Mapping[str, Sequence[_Meaning]], task: str, chosen: str, *, known: bool
+) -> set[str]:
+    names = {
+        name
+        for name, found in meanings.items()
+        if any(meaning.task == "classification" and meaning.doubt < _POSSIBLE for meaning in found)
+    }
     if task == "classification":
-        class_outputs.add(name)
-    elif wanted:  # what was only a guess for the other outputs is now a poor one
-        class_outputs = {other for other in class_outputs - {name} if meanings[other][0].doubt < _GUESS}
-    if not wanted:
-        grounds = f"{_UNSURE}: {reason}" if doubt == _GUESS else reason
-    names = [name]
-    if task == "regression":  # its columns may lie in several outputs
-        others = (other for other in examples if other != name and other not in class_outputs)
-        names += [other for other in others if _holds_columns(examples[other], meanings[other])]
-    evaluator, unsure = _evaluator(task, names, examples[name]), not wanted and doubt == _GUESS
-    return Reading(task, tuple(names), grounds, None, evaluator, class_outputs, unsure)
+        return names | {chosen}
+    if known:  # what was only a guess for the other outputs is now a poor one
+        return {name for name in names - {chosen} if meanings[name][0].doubt < _GUESS}
+    return names
 
 
 def _holds_columns(array: np.ndarray, meanings: Sequence[_Meaning]) -> bool:
@@ -163,7 +191,9 @@ def _holds_columns(array: np.ndarray, meanings: Sequence[_Meaning]) -> bool:
     return is_vector and (meanings[0].task == "regression" or meanings[0].doubt >= _GUESS)
 
 
-def _layout(runs: Sequence[Feed], options: AccuracyOptions, truth: Truth, *, known: bool) -> Layout | None:
+def _layout(
+    runs: Sequence[Feed], options: AccuracyOptions, truth: GroundTruth, *, known: bool
+) -> Layout | None:
     """Where the model is ``known`` to be a detector, its values need only allow a layout."""
     decode, count = options.decode, len(truth.class_names) or None
     if callable(decode) or (decode and decode not in LAYOUTS):
@@ -178,7 +208,7 @@ def _example(runs: Sequence[Feed], name: str) -> np.ndarray:
     return np.concatenate([array for array in arrays if array.shape[1:] == arrays[0].shape[1:]])
 
 
-def _meanings(name: str, array: np.ndarray, truth: Truth) -> list[_Meaning]:
+def _meanings(name: str, array: np.ndarray, truth: GroundTruth) -> list[_Meaning]:
     """Every task that could have this output, and how sure that is."""
     sizes = [size for size in array.shape[1:] if size > 1]
     if not array.size:
@@ -190,31 +220,41 @@ def _meanings(name: str, array: np.ndarray, truth: Truth) -> list[_Meaning]:
             [] if sizes else [_Meaning(_LIKELY, "classification", f"from its values: {name!r} holds classes")]
         )
 
-    values, labels = as_floats(array).reshape(len(array), -1), truth.labels
     named = next((task for task, pattern in _NAMES.items() if pattern.search(name)), None)
     found += [_Meaning(_POSSIBLE, task, "") for task in _NAMES]
-    by_name = f"from the name {name!r}"
-    if len(sizes) > 1:
-        for_tokens = named == "embedding" and array.ndim == 3 and array.shape[2] >= _MIN_EMBEDDING
-        if named and (for_tokens or (named == "classification" and class_scores(array) is not None)):
-            found.append(_Meaning(_LIKELY, named, by_name))
-    elif sizes and are_probabilities(values) and not is_whole(values):
-        found.append(_Meaning(_SURE, "classification", f"from its values: those of {name!r} add up to 1"))
-    elif values.shape[1] >= _MIN_EMBEDDING and _are_unit_vectors(values):
-        found.append(_Meaning(_SURE, "embedding", f"from its values: {name!r} holds vectors of length 1"))
-    elif named == "embedding":
-        found.append(_Meaning(_LIKELY if values.shape[1] >= _MIN_EMBEDDING else _POSSIBLE, named, by_name))
-    elif named != "regression" and labels is not None and _are_classes(labels, two=not sizes):
-        found.append(_Meaning(_SURE if sizes else _LIKELY, "classification", "from the labels"))
-    elif named:
-        found.append(_Meaning(_LIKELY, named, by_name))
-    elif labels is not None and _are_targets(labels, values):
-        found.append(_Meaning(_LIKELY, "regression", "from the labels"))
-    elif sizes:  # passing a ruined classifier costs more than failing an embedding
-        found.append(_Meaning(_GUESS, "classification", f"{name!r} may also be an embedding or a regression"))
-    else:
-        found.append(_Meaning(_GUESS, "regression", f"{name!r} may also be a classifier's score"))
+    if len(sizes) <= 1:
+        values = as_floats(array).reshape(len(array), -1)
+        return [*found, _by_values(name, values) or _by_name_or_labels(name, named, values, truth.labels)]
+    for_tokens = named == "embedding" and array.ndim == 3 and array.shape[2] >= _MIN_EMBEDDING
+    if named and (for_tokens or (named == "classification" and class_scores(array) is not None)):
+        found.append(_Meaning(_LIKELY, named, f"from the name {name!r}"))
     return found
+
+
+def _by_values(name: str, rows: np.ndarray) -> _Meaning | None:
+    """Of an output with one vector for each sample."""
+    if rows.shape[1] > 1 and are_probabilities(rows) and not is_whole(rows):
+        return _Meaning(_SURE, "classification", f"from its values: those of {name!r} add up to 1")
+    if rows.shape[1] >= _MIN_EMBEDDING and _are_unit_vectors(rows):
+        return _Meaning(_SURE, "embedding", f"from its values: {name!r} holds vectors of length 1")
+    return None
+
+
+def _by_name_or_labels(name: str, named: str | None, rows: np.ndarray, labels: np.ndarray | None) -> _Meaning:
+    """``named`` is the task that the output's name suggests."""
+    by_name, single = f"from the name {name!r}", rows.shape[1] == 1
+    if named == "embedding":
+        return _Meaning(_LIKELY if rows.shape[1] >= _MIN_EMBEDDING else _POSSIBLE, named, by_name)
+    if named != "regression" and labels is not None and _are_classes(labels, two=single):
+        return _Meaning(_LIKELY if single else _SURE, "classification", "from the labels")
+    if named:
+        return _Meaning(_LIKELY, named, by_name)
+    if labels is not None and _are_targets(labels, rows):
+        return _Meaning(_LIKELY, "regression", "from the labels")
+    if single:
+        return _Meaning(_GUESS, "regression", f"{name!r} may also be a classifier's score")
+    # Passing a ruined classifier costs more than failing an embedding.
+    return _Meaning(_GUESS, "classification", f"{name!r} may also be an embedding or a regression")
 
 
 def _are_classes(labels: np.ndarray, *, two: bool) -> bool:
@@ -240,34 +280,47 @@ def _holds_classes(array: np.ndarray) -> bool:
     return one_channel and (array.dtype.kind != "f" or is_whole(array))
 
 
-def _segmentation(name: str, array: np.ndarray, truth: Truth) -> _Meaning:
-    scores = as_floats(array[:, None] if array.ndim == 3 else np.moveaxis(array, class_axis(array), 1))
-    doubt, reason = _POSSIBLE, ""
+def _segmentation(name: str, array: np.ndarray, truth: GroundTruth) -> _Meaning:
     if truth.labels is not None and is_masks(truth.labels):
-        doubt, reason = _SURE, "from the labels"
-    elif min(scores.shape[2:]) < _MIN_SIDE or scores.shape[1] > MOST_CLASSES:
-        pass
-    elif _holds_classes(array):
-        few = (array.dtype.kind != "f" and not is_byte(array)) or len(np.unique(array)) <= _MASK_CLASSES
-        if few and 0 <= scores.min() <= scores.max() < MOST_CLASSES and _has_regions(scores[:, 0]):
-            doubt, reason = _SURE, f"from its values: {name!r} holds regions of classes"
-    elif scores.shape[1] == 1:
-        # Logits of a foreground. Their cosine hardly moves when a small object is lost.
-        if array.ndim == 4 and np.median(scores) < -2 and scores.max() > 2 and _has_regions(scores[:, 0] > 0):
-            doubt, reason = _GUESS, f"{name!r} may also be a map of amounts"
-    elif np.ptp(top := scores.argmax(1)) and _has_regions(top):
-        if are_probabilities(scores, 1):
-            doubt, reason = _SURE, f"from its values: those of each pixel of {name!r} add up to 1"
-        # A picture or a map of features has regions too, but seldom a clear winner among signed values.
-        elif (
-            scores.min() < 0
-            and np.median(np.ptp(scores, axis=1)) > 2
-            and not _NAMES["embedding"].search(name)
-        ):
-            doubt, reason = _SURE, f"from its values: the top classes of {name!r} form regions"
+        return _Meaning(_SURE, "segmentation", "from the labels")
+    doubt, reason = _segmentation_by_values(name, array) or (_POSSIBLE, "")
     if doubt >= _GUESS and array.ndim == 4 and _NAMES["classification"].search(name):
         doubt, reason = _SURE, f"from the name {name!r}"
     return _Meaning(doubt, "segmentation", reason)
+
+
+def _segmentation_by_values(name: str, array: np.ndarray) -> tuple[int, str] | None:
+    scores = as_floats(array[:, None] if array.ndim == 3 else np.moveaxis(array, class_axis(array), 1))
+    if min(scores.shape[2:]) < _MIN_SIDE or scores.shape[1] > MOST_CLASSES:
+        return None
+    if _holds_classes(array):
+        return (
+            (_SURE, f"from its values: {name!r} holds regions of classes")
+            if _is_class_map(array, scores)
+            else None
+        )
+    if scores.shape[1] == 1:
+        # Logits of a foreground. Their cosine hardly moves when a small object is lost.
+        is_foreground = array.ndim == 4 and np.median(scores) < -2 and scores.max() > 2
+        return (
+            (_GUESS, f"{name!r} may also be a map of amounts")
+            if is_foreground and _has_regions(scores[:, 0] > 0)
+            else None
+        )
+    if not (np.ptp(top := scores.argmax(1)) and _has_regions(top)):
+        return None
+    if are_probabilities(scores, 1):
+        return _SURE, f"from its values: those of each pixel of {name!r} add up to 1"
+    # A picture or a map of features has regions too, but seldom a clear winner among signed values.
+    clear_winner = scores.min() < 0 and np.median(np.ptp(scores, axis=1)) > 2
+    if clear_winner and not _NAMES["embedding"].search(name):
+        return _SURE, f"from its values: the top classes of {name!r} form regions"
+    return None
+
+
+def _is_class_map(array: np.ndarray, scores: np.ndarray) -> bool:
+    few = (array.dtype.kind != "f" and not is_byte(array)) or len(np.unique(array)) <= _MASK_CLASSES
+    return bool(few and 0 <= scores.min() <= scores.max() < MOST_CLASSES and _has_regions(scores[:, 0]))
 
 
 def _has_regions(classes: np.ndarray) -> bool:
@@ -275,7 +328,9 @@ def _has_regions(classes: np.ndarray) -> bool:
     return bool(min(down.mean(), across.mean()) > 0.75)
 
 
-def _evaluator(task: str, names: Sequence[str], example: np.ndarray) -> Callable[[Truth], Evaluator] | None:
+def _evaluator(
+    task: str, names: Sequence[str], example: np.ndarray
+) -> Callable[[GroundTruth], Evaluator] | None:
     name = names[0]
     if task == "segmentation":
         return partial(

@@ -28,7 +28,7 @@ _MORE_NAN = 0.05  # of an output's values
 
 
 @dataclass(frozen=True)
-class Run:
+class ScoredRun:
     """One accuracy check, of tonight or of an earlier night."""
 
     invocation: Invocation
@@ -61,7 +61,7 @@ class Difference:
 
 
 @dataclass(frozen=True)
-class Result:
+class AccuracyResult:
     evidence: Evidence
     findings: list[Finding] = field(default_factory=list)
     baseline: Accuracy | None = None  # with its score on tonight's data
@@ -71,7 +71,7 @@ class Result:
     control_id: str | None = None
 
 
-def _difference(before: Run, after: Run) -> Difference:
+def _difference(before: ScoredRun, after: ScoredRun) -> Difference:
     """A run that was scored keeps its score. ``InputError`` where there is nothing to compare."""
     from airflow_edge_provider.accuracy.common_terms import meet
 
@@ -136,7 +136,7 @@ def _margin(accuracy: Accuracy, limits: AccuracyOptions) -> float:
     return max(limits.max_accuracy_drop, one_sample) + ROUNDING
 
 
-def _control_failure(record: Run, tonight: Run, scored: Accuracy, limits: AccuracyOptions) -> str | None:
+def _control_failure(record: ScoredRun, tonight: ScoredRun, scored: Accuracy, limits: AccuracyOptions) -> str | None:
     """How the baseline differs from its own record on the same data. ``scored`` has its score tonight."""
     if scores := comparable_scores(record.accuracy, scored):
         if abs(fall(scored.metric, *scores)) <= _margin(scored, limits):
@@ -174,25 +174,25 @@ def _may_be_misread(difference: Difference, earlier: Accuracy, limits: AccuracyO
 
 
 @dataclass(frozen=True)
-class Comparison:
+class AccuracyComparison:
     """Tonight's run on real data, and what is known of the baseline."""
 
-    model: Run
+    model: ScoredRun
     limits: AccuracyOptions
-    record: Run | None  # the baseline's, on the same data
+    record: ScoredRun | None  # the baseline's, on the same data
     earlier: Invocation | None  # its newest on any data
     earlier_loss: Loss
     arrays: bool  # whether the data came prepared
     remedy: str
 
-    def of_same_file(self) -> Result:
+    def of_same_file(self) -> AccuracyResult:
         run, record = self.model, self.record
         if record and (failure := _control_failure(record, run, run.accuracy, self.limits)):
             return self.not_compared(failure)
         control = (record or run).invocation.id
-        return Result(evidence.SAME_FILE, baseline=run.accuracy, control_id=control)
+        return AccuracyResult(evidence.SAME_FILE, baseline=run.accuracy, control_id=control)
 
-    def side_by_side(self, baseline: Run) -> Result:
+    def side_by_side(self, baseline: ScoredRun) -> AccuracyResult:
         try:
             difference = _difference(baseline, self.model)
         except InputError as error:
@@ -210,7 +210,7 @@ class Comparison:
         control = (record or baseline).invocation.id
         return self._result(evidence.COMPARED, difference, self.limits.max_accuracy_drop, control)
 
-    def against_record(self, problem: str) -> Result:
+    def against_record(self, problem: str) -> AccuracyResult:
         """For a baseline that gave no outputs to compare tonight."""
         control = self.record.invocation if self.record else self.earlier
         control_id = control.id if control else None
@@ -220,19 +220,19 @@ class Comparison:
             difference = _difference(self.record, self.model)
         except InputError as error:
             reason = f"{problem}, and {error.cause}; {self.remedy}"
-            return Result(evidence.missing(reason), control_id=control_id)
+            return AccuracyResult(evidence.missing(reason), control_id=control_id)
         return self._result(evidence.RECORDED, difference, _margin(difference.after, self.limits), control_id)
 
-    def not_compared(self, reason: str) -> Result:
+    def not_compared(self, reason: str) -> AccuracyResult:
         """The record may still show what was lost."""
         return replace(self.against_record(reason), evidence=evidence.missing(f"{reason}; {self.remedy}"))
 
-    def _result(self, kind: Evidence, difference: Difference, max_drop: float, control: str | None) -> Result:
+    def _result(self, kind: Evidence, difference: Difference, max_drop: float, control: str | None) -> AccuracyResult:
         before, after, meeting = difference.before, difference.after, difference.meeting
         found = _findings(difference, self.limits, max_drop)
         if not any(each.key == "less_accurate" for each in found):
             found += loss.of_summed_accuracy(self.earlier_loss, before, after, max_drop)
-        return Result(
+        return AccuracyResult(
             kind,
             found,
             baseline=before,

@@ -12,7 +12,7 @@ from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import InputError, JobError
 from airflow_edge_provider.jobs import JobResult
 from airflow_edge_provider.night import evidence
-from airflow_edge_provider.night.accuracy import Comparison, Result, Run, of_nan
+from airflow_edge_provider.night.accuracy import AccuracyComparison, AccuracyResult, ScoredRun, of_nan
 from airflow_edge_provider.night.baseline import (
     Baseline,
     input_aliases,
@@ -104,7 +104,7 @@ class Checks:
         options = {**self.baseline_options, "for_baseline": True, "aliases": self.aliases, **changes}
         return check_step(self._work, self._pinned, options, self._held_out)
 
-    def read_model(self, part: Part) -> Run:
+    def read_model(self, part: Part) -> ScoredRun:
         invocation, outputs = self._read(self.step, part)
         self._data = outputs.data if outputs else None
         data = None
@@ -118,12 +118,12 @@ class Checks:
 
     def _run(
         self, invocation: Invocation, outputs: ModelOutputs | None, interface: Interface, data: str | None
-    ) -> Run:
+    ) -> ScoredRun:
         conditions = Conditions(
             interface=interface, data=data, output_axes=outputs.example.axes if outputs else {}
         )
         update = {"conditions": conditions, "nan_outputs": outputs.nan_shares() if outputs else {}}
-        return Run(
+        return ScoredRun(
             self._work.keep(invocation.model_copy(update=update)), (lambda: outputs) if outputs else None
         )
 
@@ -141,7 +141,7 @@ class Checks:
         return is_quantized(self._model.precision) and source_of(self._work, self._model).id == self._model.id
 
     def judge(
-        self, cell: Cell, model: Run, baseline_part: Part | None, problem: str | None, remedy: str
+        self, cell: Cell, model: ScoredRun, baseline_part: Part | None, problem: str | None, remedy: str
     ) -> Cell:
         """``problem`` says why a baseline that is another model has no part in the job."""
         baseline, failure = None, None
@@ -174,19 +174,19 @@ class Checks:
         return adding(cell.model_copy(update=update), found)
 
     def _compare(
-        self, model: Run, baseline: Run | None, failure: str | None, problem: str | None, remedy: str
-    ) -> Result:
+        self, model: ScoredRun, baseline: ScoredRun | None, failure: str | None, problem: str | None, remedy: str
+    ) -> AccuracyResult:
         if not self._baseline:
-            return Result(evidence.NO_BASELINE)
+            return AccuracyResult(evidence.NO_BASELINE)
         if not model.accuracy.on_real_data:
             control = self._earlier[0] if self._earlier else (baseline or model).invocation
             kind = evidence.missing(f"{failure}; {remedy}") if failure else evidence.NO_DATA
-            return Result(kind, control_id=control.id)
+            return AccuracyResult(kind, control_id=control.id)
         same_data = (earlier for earlier in self._earlier if self._on_same_data(earlier, model, baseline))
         record = None
         if stored := next(same_data, None):
-            record = Run(stored, None if self._reads_text else cache(partial(self._stored_outputs, stored)))
-        comparison = Comparison(
+            record = ScoredRun(stored, None if self._reads_text else cache(partial(self._stored_outputs, stored)))
+        comparison = AccuracyComparison(
             model,
             limits=self.step,
             record=record,
@@ -204,7 +204,7 @@ class Checks:
             return comparison.against_record(f"the baseline cannot run ({problem})")
         return comparison.of_same_file()
 
-    def _on_same_data(self, earlier: Invocation, model: Run, baseline: Run | None) -> bool:
+    def _on_same_data(self, earlier: Invocation, model: ScoredRun, baseline: ScoredRun | None) -> bool:
         tonight = model.invocation
         if earlier.format == tonight.format and earlier.settings.get("scoring") != tonight.settings.get(
             "scoring"
@@ -232,7 +232,7 @@ class Checks:
         axes = record.conditions.output_axes if record.conditions else axes
         return ModelOutputs(partial(split_outputs, arrays, axes, len(tonight)), 1, data, step)
 
-    def _remarks(self, model: Run) -> Iterator[Finding]:
+    def _remarks(self, model: ScoredRun) -> Iterator[Finding]:
         accuracy = model.accuracy
         if self._is_ready_quantized:
             detail = f"it came as {self._model.precision}, so no FP32 model shows what quantizing cost it"

@@ -53,7 +53,7 @@ def of_latency(earlier: Loss, total: Loss, threshold: float) -> Iterator[Finding
 def of_summed_accuracy(
     earlier: Loss, before: Accuracy, after: Accuracy, max_drop: float
 ) -> Iterator[Finding]:
-    """The usual rule, against a baseline that is given back what it lost."""
+    """Add the loss from earlier promotions to the baseline's score, then apply the usual limit."""
     falls, restored = dict(earlier.accuracy), {}
     for name, value in {"agreement": before.agreement, "cosine": before.cosine}.items():
         if value is not None:

@@ -10,12 +10,12 @@ from airflow_edge_provider.records.findings import AGAINST_BASELINE
 from airflow_edge_provider.records.words import short_commit
 from airflow_edge_provider.store import Store
 from airflow_edge_provider.store.history import Key, Point, points_of
-from airflow_edge_provider.store.rows import Row
+from airflow_edge_provider.store.rows import IndexRow
 
 _REGRESSIONS = {*AGAINST_BASELINE, "budget", "rejected", "nan_outputs"}
 
 
-def with_origins(store: Store, cells: Sequence[Cell], earlier_nights: Iterator[Row]) -> list[Cell]:
+def with_origins(store: Store, cells: Sequence[Cell], earlier_nights: Iterator[IndexRow]) -> list[Cell]:
     """``earlier_nights`` come newest first, and are read only as far back as a regression goes."""
     keys = {cell.key for cell in cells if any(found.kind in _REGRESSIONS for found in cell.findings)}
     history: Iterator[dict[Key, Point]] = (dict(points_of(night, keys)) for night in earlier_nights)

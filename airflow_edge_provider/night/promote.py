@@ -18,7 +18,7 @@ from airflow_edge_provider.settings import store_flag
 from airflow_edge_provider.steps.artifacts import resolve
 from airflow_edge_provider.steps.builds import is_unchecked_quantized, source_of
 from airflow_edge_provider.store import Store
-from airflow_edge_provider.store.baselines import Baselines, any_cell, in_force
+from airflow_edge_provider.store.baselines import Baselines, Promotion, any_cell, in_force
 from airflow_edge_provider.store.history import points_of
 
 log = logging.getLogger(__name__)
@@ -107,8 +107,20 @@ class PromoteStep(Step):
             )
         if not self.force and (objection := _objection(artifact)):
             raise InputError(f"{artifact.id} {objection}", _FORCE)
+        chosen, refusals = self._choose_cells(work, artifact)
+        measured = {str(cell.artifact_id) for cell in chosen if cell.sha256}
+        _check_files(work, [artifact, *(work.get(record_id, Artifact) for record_id in sorted(measured))])
+        work.commit()
+        for promotion in self._pin(work, artifact, chosen):
+            log.info("the baseline of %s is now %s", promotion.cell.label, promotion.artifact_id)
+        return artifact.warned(
+            *(f"not promoted: {text}" for text in refusals), *self._left_behind(work, artifact)
+        )
+
+    def _choose_cells(self, work: Workspace, artifact: Artifact) -> tuple[list[Cell], list[str]]:
+        """The cells to promote it in, and why others are left out. None where no night has measured it."""
         seen = list(_cells_of(work.store, artifact))
-        cells = [cell for cell in seen if self._covers(cell)]
+        cells = list(filter(self._covers, seen))
         if not cells and (seen or self.devices or self.variants):
             where = ", ".join(cell.label for cell in seen[:5]) or "no cell yet"
             raise InputError(
@@ -116,23 +128,19 @@ class PromoteStep(Step):
             )
         objections = {cell.key: None if self.force else _cell_objection(work.store, cell) for cell in cells}
         chosen = [cell for cell in cells if not objections[cell.key]]
-        reasons = [f"{cell.label} {objections[cell.key]}" for cell in cells if objections[cell.key]]
+        refusals = [f"{cell.label} {objections[cell.key]}" for cell in cells if objections[cell.key]]
         if cells and not chosen:
-            raise InputError("; ".join(reasons), _FORCE)
-        measured = {str(cell.artifact_id) for cell in chosen if cell.sha256}
-        _check_files(work, [artifact, *(work.get(record_id, Artifact) for record_id in sorted(measured))])
-        work.commit()
+            raise InputError("; ".join(refusals), _FORCE)
+        return chosen, refusals
+
+    def _pin(self, work: Workspace, artifact: Artifact, cells: Sequence[Cell]) -> list[Promotion]:
         baselines = Baselines(work.store)
         by = f"{work.labels.dag_id} {work.labels.run_id}" if work.labels.dag_id else "a command"
         reason = f"{'forced' if self.force else 'promoted'} by {by}"
-        made = [baselines.append(cell, pin_of(cell), reason) for cell in chosen]
-        if not made:
-            pin = Pin(artifact_id=artifact.id)
-            made = [baselines.append(any_cell(artifact), pin, reason, unconfirmed=not self.force)]
-        for promotion in made:
-            log.info("the baseline of %s is now %s", promotion.cell.label, promotion.artifact_id)
-        left = [*(f"not promoted: {text}" for text in reasons), *self._left_behind(work, artifact)]
-        return artifact.warned(*left)
+        if cells:
+            return [baselines.append(cell, pin_of(cell), reason) for cell in cells]
+        pin = Pin(artifact_id=artifact.id)
+        return [baselines.append(any_cell(artifact), pin, reason, unconfirmed=not self.force)]
 
     def _left_behind(self, work: Workspace, artifact: Artifact) -> list[str]:
         """Promoting a build leaves the other cells of its source on their old baselines."""

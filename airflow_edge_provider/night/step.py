@@ -23,7 +23,7 @@ from airflow_edge_provider.settings import store_flag
 from airflow_edge_provider.store import Store
 from airflow_edge_provider.store.baselines import Baselines
 from airflow_edge_provider.store.history import Run, index_night, nights, points_of, recent
-from airflow_edge_provider.store.rows import Row
+from airflow_edge_provider.store.rows import IndexRow
 from airflow_edge_provider.store.store import CHECKS
 from airflow_edge_provider.urls import without_secrets
 
@@ -185,7 +185,7 @@ def _marking_unjudged(store: Store, cells: Sequence[Cell]) -> list[Cell]:
     return [adding(cell, [found]) if cell.status == "ok" and not cell.baseline_id else cell for cell in cells]
 
 
-def _other_nights(store: Store, run: Run) -> Iterator[Row]:
+def _other_nights(store: Store, run: Run) -> Iterator[IndexRow]:
     return (row for row in nights(store) if not run[1] or (row.get("dag_id"), row["run_id"]) != run)
 
 

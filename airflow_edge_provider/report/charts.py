@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import pairwise
 from typing import Any
@@ -102,81 +103,127 @@ def history(
     medians = [ms for point in points for ms in (point.median_ms, point.baseline_ms) if ms]
     if not medians:
         return None
-    # One night's wide interval is cut off, rather than flatten a year; and noise never fills the height.
-    ends = [ms for point in points for ms in point.median_ci95 or ()]
-    low = max(min(medians + ends), min(medians) * 0.6, 0)
-    high = min(max(medians + ends), max(medians) * 1.4)
-    room = max((high - low) * 0.12, high * 0.04)
-    bottom, top = max(low - room, 0), high + 2 * room
-    row = (top - bottom) * 0.06  # the height of a row of marks
+    chart = _History(points, cell, links, promoted_at, *_latency_range(points, medians))
     times = sorted(moment.timestamp() for moment in (*(point.run_at for point in points), *promoted_at))
     side = (times[-1] - times[0]) * 0.02 or 3600
-
-    def mark(moment: datetime, height: float, about: str, label: str = "") -> dict[str, object]:
-        labelled = {"label": label} if label else {}
-        return {"value": (moment.timestamp(), height), "tooltip": f"{words.utc(moment)}: {about}", **labelled}
-
-    def dot(point: Point, height: float, about: str, label: str = "") -> dict[str, object]:
-        address = links.cell(point.night_id, cell)
-        return mark(point.run_at, height, about, label) | ({"xlink": {"href": address}} if address else {})
-
-    def baseline(point: Point) -> Any:
-        """A dot too, since one night alone makes no line. It lies under the median's where they agree."""
-        if not point.baseline_ms:
-            return _GAP
-        if len(points) >= _MANY_NIGHTS:
-            return point.run_at.timestamp(), point.baseline_ms
-        return dot(point, point.baseline_ms, f"baseline, {words.ms(point.baseline_ms)}")
-
-    def upright(moment: datetime, start: float, end: float) -> list[Any]:
-        return [(moment.timestamp(), max(start, bottom)), (moment.timestamp(), min(end, top)), _GAP]
-
-    def rules(moments: Sequence[datetime]) -> list[Any]:
-        few = moments if len(moments) <= _MOST_RULES else []
-        return [end for moment in few for end in upright(moment, bottom, top)]
-
-    changed = model_changes(points)
-    model = [point for point in points if point.night_id in changed]
-    device = [point for point in points if {"device_changed", "runtime_changed"} & {*point.findings}]
-    settings = [point for point in points if "settings_changed" in point.findings]
-    timed = [(point, point.median_ms) for point in points if point.median_ms]
-    series = {
-        "rule model": rules([point.run_at for point in model]),
-        "rule device": rules([point.run_at for point in device]),
-        "rule settings": rules([point.run_at for point in settings]),
-        "rule promoted": rules(promoted_at),
-        "interval": [
-            end for point in points if point.median_ci95 for end in upright(point.run_at, *point.median_ci95)
-        ],
-        "baseline": [baseline(point) for point in points],
-        "median": [
-            dot(point, point.median_ms, str(words.ms(point.median_ms))) if point.median_ms else _GAP
-            for point in points
-        ],
-        "mark tonight": [
-            dot(point, ms, f"this night, {words.ms(ms)}", "◯")
-            for point, ms in timed
-            if point.night_id == night_id
-        ],
-        "mark slower": [
-            dot(point, ms, f"slower, {words.ms(ms)}", "▲") for point, ms in timed if point.verdict == "slower"
-        ],
-        "mark model": [dot(point, top, "the model changed", "◆") for point in model],
-        "mark device": [dot(point, top - row, "the device changed", "■") for point in device],
-        "mark settings": [dot(point, top - 2 * row, "the settings changed", "●") for point in settings],
-        "mark promoted": [mark(at, bottom + row, "a new baseline was promoted", "⚑") for at in promoted_at],
-        "mark absent": [
-            dot(point, bottom + row / 3, point.status, "✕") for point in points if not point.median_ms
-        ],
-    }
+    # Later series are drawn over earlier ones.
+    series = chart.rules() | chart.latencies() | chart.verdicts(night_id) | chart.events()
     return _draw(
         series,
         f"Latency over {len(points)} nights, from {words.ms(min(medians))} to {words.ms(max(medians))}",
-        range=(bottom, top),
+        range=(chart.bottom, chart.top),
         xrange=(times[0] - side, times[-1] + side),
         x_labels=_date_labels(times),
         value_formatter=_ms,
     )
+
+
+def _latency_range(points: Sequence[Point], medians: list[float]) -> tuple[float, float]:
+    """One night's wide interval is cut off, rather than flatten a year; and noise never fills the height."""
+    ends = [ms for point in points for ms in point.median_ci95 or ()]
+    low = max(min(medians + ends), min(medians) * 0.6, 0)
+    high = min(max(medians + ends), max(medians) * 1.4)
+    room = max((high - low) * 0.12, high * 0.04)
+    return max(low - room, 0), high + 2 * room
+
+
+_Series = dict[str, list[Any]]
+
+
+@dataclass
+class _History:
+    """The series of a cell's chart, by their CSS classes."""
+
+    points: Sequence[Point]
+    cell: CellKey
+    links: Links
+    promoted_at: Sequence[datetime]
+    bottom: float
+    top: float
+
+    def rules(self) -> _Series:
+        moments = {what: [point.run_at for point in nights] for what, nights in self._changes().items()}
+        return {
+            f"rule {what}": [end for at in found for end in self._upright(at, self.bottom, self.top)]
+            if len(found) <= _MOST_RULES
+            else []
+            for what, found in {**moments, "promoted": self.promoted_at}.items()
+        }
+
+    def latencies(self) -> _Series:
+        spans = ((point.run_at, *point.median_ci95) for point in self.points if point.median_ci95)
+        return {
+            "interval": [end for span in spans for end in self._upright(*span)],
+            "baseline": list(map(self._baseline, self.points)),
+            "median": [
+                self._dot(point, point.median_ms, str(words.ms(point.median_ms))) if point.median_ms else _GAP
+                for point in self.points
+            ],
+        }
+
+    def verdicts(self, night_id: str) -> _Series:
+        timed = [(point, point.median_ms) for point in self.points if point.median_ms]
+        return {
+            "mark tonight": [
+                self._dot(point, ms, f"this night, {words.ms(ms)}", "◯")
+                for point, ms in timed
+                if point.night_id == night_id
+            ],
+            "mark slower": [
+                self._dot(point, ms, f"slower, {words.ms(ms)}", "▲")
+                for point, ms in timed
+                if point.verdict == "slower"
+            ],
+        }
+
+    def events(self) -> _Series:
+        row = (self.top - self.bottom) * 0.06  # the height of a row of marks
+        series: _Series = {
+            f"mark {what}": [
+                self._dot(point, self.top - number * row, f"the {what} changed", symbol) for point in nights
+            ]
+            for number, ((what, nights), symbol) in enumerate(
+                zip(self._changes().items(), "◆■●", strict=True)
+            )
+        }
+        series["mark promoted"] = [
+            _mark(at, self.bottom + row, "a new baseline was promoted", "⚑") for at in self.promoted_at
+        ]
+        absent = (point for point in self.points if not point.median_ms)
+        series["mark absent"] = [
+            self._dot(point, self.bottom + row / 3, point.status, "✕") for point in absent
+        ]
+        return series
+
+    def _changes(self) -> dict[str, list[Point]]:
+        changed = model_changes(self.points)
+        return {
+            "model": [point for point in self.points if point.night_id in changed],
+            "device": [
+                point for point in self.points if {"device_changed", "runtime_changed"} & {*point.findings}
+            ],
+            "settings": [point for point in self.points if "settings_changed" in point.findings],
+        }
+
+    def _dot(self, point: Point, height: float, about: str, label: str = "") -> dict[str, object]:
+        address = self.links.cell(point.night_id, self.cell)
+        return _mark(point.run_at, height, about, label) | ({"xlink": {"href": address}} if address else {})
+
+    def _baseline(self, point: Point) -> Any:
+        """A dot too, since one night alone makes no line. It lies under the median's where they agree."""
+        if not point.baseline_ms:
+            return _GAP
+        if len(self.points) >= _MANY_NIGHTS:
+            return point.run_at.timestamp(), point.baseline_ms
+        return self._dot(point, point.baseline_ms, f"baseline, {words.ms(point.baseline_ms)}")
+
+    def _upright(self, moment: datetime, start: float, end: float) -> list[Any]:
+        return [(moment.timestamp(), max(start, self.bottom)), (moment.timestamp(), min(end, self.top)), _GAP]
+
+
+def _mark(moment: datetime, height: float, about: str, label: str = "") -> dict[str, object]:
+    labelled = {"label": label} if label else {}
+    return {"value": (moment.timestamp(), height), "tooltip": f"{words.utc(moment)}: {about}", **labelled}
 
 
 def distribution(runs: Distribution) -> Markup:

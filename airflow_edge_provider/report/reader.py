@@ -16,7 +16,7 @@ from airflow_edge_provider.records import ID_PATTERN, Cell, Night, Record, Value
 from airflow_edge_provider.store import Store, history
 from airflow_edge_provider.store.baselines import Baselines
 from airflow_edge_provider.store.history import Key, Point
-from airflow_edge_provider.store.rows import Row
+from airflow_edge_provider.store.rows import IndexRow
 from airflow_edge_provider.store.store import age_key
 
 R = TypeVar("R", bound=Record)
@@ -52,7 +52,7 @@ class _Project(NamedTuple):
     store: Store
     may_read: MayRead
 
-    def nights(self, including: Night | None = None, *, checks: bool = False) -> Iterator[Row]:
+    def nights(self, including: Night | None = None, *, checks: bool = False) -> Iterator[IndexRow]:
         rows = history.nights(self.store, including, checks=checks)
         return (row for row in rows if self.may_read(row.get("dag_id")))
 
@@ -65,7 +65,7 @@ class _Project(NamedTuple):
         return ({**row, "home": self} for row in rows if self.may_read(row.get("dag_id")))
 
 
-class ListedRow(Row, total=False):
+class ListedRow(IndexRow, total=False):
     home: _Project
     device_names: set[str]  # the fleets' names for its device
 

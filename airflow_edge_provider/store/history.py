@@ -15,7 +15,7 @@ from datetime import datetime, timedelta
 
 from airflow_edge_provider.errors import InputError, nearest
 from airflow_edge_provider.records import KINDS, CellKey, Night
-from airflow_edge_provider.store.rows import POINT_KEYS, CellSummary, Row, summarize
+from airflow_edge_provider.store.rows import POINT_KEYS, CellSummary, IndexRow, summarize
 from airflow_edge_provider.store.store import Store, folder_name, time_of
 
 RECENT_NIGHTS = 14
@@ -36,7 +36,7 @@ class Point(CellSummary):
     findings: list[str] = []  # their kinds
 
 
-def _run_at(night: Row) -> datetime:
+def _run_at(night: IndexRow) -> datetime:
     """When the night's run was due, or else when it was reported."""
     reported = time_of(night["id"])
     due = night.get("run_after")
@@ -48,25 +48,25 @@ def run_time(night: Night) -> datetime:
     return _run_at(json.loads(night.model_dump_json(include={"id", "run_id", "run_after"})))
 
 
-def _report_of(night: Row) -> Report:
+def _report_of(night: IndexRow) -> Report:
     """The task instance that reported it. A DAG may hold several fleets, each with its own report."""
     return night.get("dag_id"), night.get("task_id"), night.get("run_id") or night["id"]
 
 
-def _same_run(earlier: Row, later: Row) -> bool:
+def _same_run(earlier: IndexRow, later: IndexRow) -> bool:
     # A run's id can be used again once the run is deleted.
     same_time = earlier.get("run_after") in (None, later.get("run_after"))
     return same_time and _report_of(earlier) == _report_of(later)
 
 
-def reports(store: Store, *, checks: bool = False) -> Iterator[Row]:
+def reports(store: Store, *, checks: bool = False) -> Iterator[IndexRow]:
     """Every report of a night, or else of a check, the most recent first."""
     return store.check_rows("night") if checks else store.index("night").rows()
 
 
-def _last_reports(store: Store, checks: bool) -> Iterator[Row]:
+def _last_reports(store: Store, checks: bool) -> Iterator[IndexRow]:
     """Each run's last report, the most recently reported first."""
-    seen: dict[Report, list[Row]] = {}
+    seen: dict[Report, list[IndexRow]] = {}
     for night in reports(store, checks=checks):
         report = _report_of(night)
         if any(_same_run(night, later) for later in seen.setdefault(report, [])):
@@ -75,13 +75,13 @@ def _last_reports(store: Store, checks: bool) -> Iterator[Row]:
         yield night
 
 
-def _order(night: Row) -> tuple[datetime, str]:
+def _order(night: IndexRow) -> tuple[datetime, str]:
     return _run_at(night), night["id"]
 
 
-def _in_run_order(rows: Iterator[Row]) -> Iterator[Row]:
+def _in_run_order(rows: Iterator[IndexRow]) -> Iterator[IndexRow]:
     """No run is due after its report, so the index need not be read to its end to find the newest."""
-    waiting: list[Row] = []
+    waiting: list[IndexRow] = []
     for night in rows:
         while waiting and waiting[-1]["run_at"] >= time_of(night["id"]):
             yield waiting.pop()
@@ -89,14 +89,14 @@ def _in_run_order(rows: Iterator[Row]) -> Iterator[Row]:
     yield from reversed(waiting)
 
 
-def nights(store: Store, including: Night | None = None, *, checks: bool = False) -> Iterator[Row]:
+def nights(store: Store, including: Night | None = None, *, checks: bool = False) -> Iterator[IndexRow]:
     """Index rows with ``run_at``, one for each run's report, the newest run first.
 
     ``including`` takes the place of its run's night, even if it is superseded or not yet stored.
     ``checks`` lists the project's checks instead.
     """
 
-    def dated(night: Row) -> Row:
+    def dated(night: IndexRow) -> IndexRow:
         return night | {"run_at": _run_at(night)}
 
     rows = _in_run_order(map(dated, _last_reports(store, checks)))
@@ -122,7 +122,7 @@ def cell_folder(cell: CellKey) -> str:
     return folder_name(json.dumps(cell.key))
 
 
-def points_of(night: Row, keys: Collection[Key] | None = None) -> Iterator[tuple[Key, Point]]:
+def points_of(night: IndexRow, keys: Collection[Key] | None = None) -> Iterator[tuple[Key, Point]]:
     """The key and the point of these cells, by default of all, in a night's index row."""
     run = {"dag_id": night.get("dag_id"), "run_id": night.get("run_id"), "run_at": _run_at(night)}
     for cell in night["cells"]:
@@ -132,7 +132,7 @@ def points_of(night: Row, keys: Collection[Key] | None = None) -> Iterator[tuple
             yield key, Point(night_id=night["id"], findings=cell[-1], **run, **fields)
 
 
-def find_cell(store: Store, name: str, parts: int) -> tuple[Row, Key]:
+def find_cell(store: Store, name: str, parts: int) -> tuple[IndexRow, Key]:
     """The last night that has the cell ``MODEL/DEVICE/VARIANT``, or with two parts one of ``MODEL/DEVICE``.
 
     The name is matched whole, because each of its parts may hold a slash.

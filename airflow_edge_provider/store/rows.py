@@ -38,7 +38,7 @@ class CellSummary(Value):
 POINT_KEYS = tuple(CellSummary.model_fields)
 
 
-class Row(TypedDict, total=False):
+class IndexRow(TypedDict, total=False):
     """A key is absent where the record has no value for it."""
 
     id: Required[str]
@@ -58,9 +58,9 @@ class Row(TypedDict, total=False):
     cells: list[list[Any]]  # model, device, variant, the values of POINT_KEYS, the kinds of its findings
 
 
-def summarize(stored: Document) -> Row:
+def summarize(stored: Document) -> IndexRow:
     record = migrated_record(stored)
-    row = cast(Row, {key: record[key] for key in _ROW_KEYS if record.get(key)})
+    row = cast(IndexRow, {key: record[key] for key in _ROW_KEYS if record.get(key)})
     if record.get("device"):
         row["device"] = record["device"]["name"]
     if record["kind"] == "night":

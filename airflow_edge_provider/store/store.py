@@ -30,7 +30,7 @@ from airflow_edge_provider.store.backend import open_backend
 from airflow_edge_provider.store.files import Files
 from airflow_edge_provider.store.holds import Holds
 from airflow_edge_provider.store.index import Document, RecordIndex, age_key
-from airflow_edge_provider.store.rows import Row, summarize
+from airflow_edge_provider.store.rows import IndexRow, summarize
 from airflow_edge_provider.urls import without_secrets
 
 log = logging.getLogger(__name__)
@@ -125,7 +125,7 @@ class Store:
         root = self.backend.uri("")
         return f"{self.location}/{url.removeprefix(root)}" if url.startswith(root) else url
 
-    def index(self, kind: str) -> RecordIndex[Row]:
+    def index(self, kind: str) -> RecordIndex[IndexRow]:
         return RecordIndex(self.backend, self.key, kind, summarize)
 
     def put(self, record: Record) -> None:
@@ -171,7 +171,7 @@ class Store:
         tags: Mapping[str, str] | None = None,
         checks: bool = False,
         **equal: str | None,
-    ) -> Iterator[Row]:
+    ) -> Iterator[IndexRow]:
         """Index rows, newest first, with their current tags. ``equal``: model, device, name or dag_id.
 
         ``checks``: whether the records of checks are among them.
@@ -189,10 +189,10 @@ class Store:
                 if all(current.get(key) == value for key, value in (tags or {}).items()):
                     yield {**row, "tags": current}
 
-    def check_rows(self, kind: str | None) -> Iterator[Row]:
+    def check_rows(self, kind: str | None) -> Iterator[IndexRow]:
         return (row for row in self.index(CHECKS).rows() if kind in (None, row["id"].partition("-")[0]))
 
-    def open_rows(self, rows: Iterator[Row], limit: int | None) -> list[Record]:
+    def open_rows(self, rows: Iterator[IndexRow], limit: int | None) -> list[Record]:
         """The rows' records, but for those that are gone or damaged."""
 
         def records() -> Iterator[Record]:

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from airflow_edge_provider.accuracy.answers import agreement_interval
-from airflow_edge_provider.accuracy.check import compare_outputs
+from airflow_edge_provider.accuracy.compare import compare_outputs
 from airflow_edge_provider.accuracy.gate import AccuracyOptions, describe_accuracy
 from airflow_edge_provider.errors import InputError
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from airflow_edge_provider.accuracy.check import compare_outputs
+from airflow_edge_provider.accuracy.compare import compare_outputs
 from airflow_edge_provider.accuracy.gate import AccuracyOptions
 from airflow_edge_provider.errors import InputError
 from tests.support.detections import LAYOUTS, RUINS, scenes

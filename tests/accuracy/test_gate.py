@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from airflow_edge_provider.accuracy import check as comparing
-from airflow_edge_provider.accuracy.check import compare_outputs
+from airflow_edge_provider.accuracy import compare as comparing
+from airflow_edge_provider.accuracy.compare import compare_outputs
 from airflow_edge_provider.accuracy.equivalence import check_equivalence
 from airflow_edge_provider.accuracy.gate import NOTHING_COMPARED, AccuracyOptions
 

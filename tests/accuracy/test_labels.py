@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from airflow_edge_provider.accuracy.check import check_labels, compare_outputs
+from airflow_edge_provider.accuracy.compare import check_labels, compare_outputs
 from airflow_edge_provider.accuracy.gate import AccuracyOptions
 from airflow_edge_provider.errors import InputError
 

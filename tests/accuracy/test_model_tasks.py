@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 from sklearn.metrics import jaccard_score, r2_score
 
-from airflow_edge_provider.accuracy.check import check_outputs, compare_outputs
+from airflow_edge_provider.accuracy.compare import check_outputs, compare_outputs
 from airflow_edge_provider.accuracy.gate import NOTHING_COMPARED, AccuracyOptions, describe_accuracy
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.night import loss

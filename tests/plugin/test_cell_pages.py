@@ -50,7 +50,7 @@ def test_a_cell_that_is_slower_and_over_budget_is_both_and_offers_no_command(sto
     night, cell = pages_of(
         client, Nights(store).add([FP32], {FP32: {"event": "slower", "findings": [OVER_BUDGET]}})
     )
-    assert "1 slower" in night.text and "1 over budget" in night.text
+    assert "1 slower" in night.text and "1 over budget" not in night.text  # a cell counts once
     assert 'data-cell="resnet50 fp32 on pi5 slower over budget"' in night.html
     assert "<h1>resnet50 fp32 on pi5: slower, over budget</h1>" in cell.html
     assert "edgebench promote" not in night.text + cell.text

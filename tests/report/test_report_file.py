@@ -1,5 +1,6 @@
 """The night as files, through ``edgebench report``, and the HTML one in a browser."""
 
+from datetime import UTC, datetime
 import csv
 import io
 import json
@@ -73,6 +74,7 @@ LATENCY = st.sampled_from([1e-4, 0.5, 1.0, 1.0, 3e5]) | st.floats(1e-4, 1e6)
 def test_any_latencies_make_charts_since_a_report_that_fails_loses_its_night(nights, only_ms):
     points = [
         Point(
+            run_at=datetime.now(UTC),
             night_id=new_id("night"),
             status="ok" if median_ms else "offline",
             median_ms=median_ms,

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from airflow_edge_provider.accuracy import check as accuracy
+from airflow_edge_provider.accuracy import compare as accuracy
 from airflow_edge_provider.accuracy.gate import AccuracyOptions
 from airflow_edge_provider.devices.address import open_device
 from airflow_edge_provider.devices.blocking import BlockingDevice

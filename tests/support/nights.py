@@ -194,7 +194,8 @@ class Nights:
             "top1_agreement": accuracy.agreement,
             "agreement": accuracy.agreement,
         }
-        fields |= {"source_sha256": self._artifact(model, "fp32", int(slower)).sha256}
+        source = self._artifact(model, "fp32", int(slower))
+        fields |= {"source_sha256": source.sha256, "promote_id": source.id}
         if event in ("rejected", "failed"):
             cause = accuracy.reasons[0] if accuracy.reasons else f"the runtime crashed{self.text}"
             files = {"log": self.blob("job.log", cause)}

@@ -106,6 +106,16 @@ def _share_rows(run: Feed, names: Sequence[str]) -> bool:
     return all(run[name].shape in (shape, (*shape, 1)) for name in names[1:])
 
 
+def _counts_rows(runs: Sequence[Feed], name: str, table: str) -> bool:
+    """Whether the output could say how many of each sample's rows in the table are no padding."""
+    return runs[0][table].ndim == 3 and all(
+        run[name].size == len(run[table])
+        and is_whole(run[name])
+        and 0 <= run[name].min() <= run[name].max() <= run[table].shape[1]
+        for run in runs
+    )
+
+
 def _decoded_layouts(runs: Sequence[Feed]) -> Iterator[Decoded]:
     """All that the shapes allow, those that use more outputs first."""
     numeric = [name for name, array in runs[0].items() if array.dtype.kind in "fiu" and array.ndim]
@@ -114,12 +124,7 @@ def _decoded_layouts(runs: Sequence[Feed]) -> Iterator[Decoded]:
             continue
         others = [other for other in numeric if all(_share_rows(run, (name, other)) for run in runs)]
         counters = (
-            other
-            for other in numeric
-            if other not in (name, *others)
-            and runs[0][name].ndim == 3
-            and all(run[other].size == len(run[name]) and is_whole(run[other]) for run in runs)
-            and all(0 <= run[other].min() <= run[other].max() <= run[name].shape[1] for run in runs)
+            other for other in numeric if other not in (name, *others) and _counts_rows(runs, other, name)
         )
         counter, width = next(counters, None), runs[0][name].shape[-1]
         for joined in range(min(max(6 - width, 0), len(others)), -1, -1):

@@ -73,23 +73,32 @@ def find_yolo(runs: Sequence[Feed], class_count: int | None, stated: bool) -> La
                 continue
             alike = [run[name] for run in runs if run[name].ndim == 3 and run[name].shape[axis] == width]
             rows = as_floats(np.vstack([np.moveaxis(array, axis, 2).reshape(-1, width) for array in alike]))
-            boxes, scores = rows[:, :4], rows[:, 4:]
-            if not (rows.size and scores.min() >= -0.01 and scores.max() <= 1.01):
+            if not (rows.size and rows[:, 4:].min() >= -0.01 and rows[:, 4:].max() <= 1.01):
                 continue
-            # Where there is no object, YOLOv5's objectness is low but its class scores are not.
-            idle = float(np.median(scores[:, 1:].max(1))) if width > 5 else 0
-            objectness = idle > max(0.05, 5 * np.median(scores[:, 0]))
-            if class_count in (width - 4, width - 5):
-                objectness = class_count == width - 5
-            in_fractions = bool(np.quantile(boxes[:, :2], 0.9) < FRACTIONS)
-            centres = boxes[:, :2] / (1 if in_fractions else np.abs(boxes[:, :2]).max(0).clip(1))
-            # Anchors cover the image, have a size, and mostly hold nothing.
-            if stated or (
-                np.mean(boxes[:, 2:] > 0) > 0.95
-                and (np.abs(centres.mean(0) - 0.5) < 0.2).all()
-                and (centres.std(0) > 0.15).all()
-                and np.median(scores[:, 0] if objectness else scores.max(1)) < 0.2
-                and not are_probabilities(rows)
-            ):
-                return Yolo((name,), axis == 1, bool(objectness), in_fractions, width - 4 - int(objectness))
+            objectness = _has_objectness(rows[:, 4:], class_count)
+            in_fractions = bool(np.quantile(rows[:, :2], 0.9) < FRACTIONS)
+            if stated or _look_like_anchors(rows, objectness, in_fractions):
+                return Yolo((name,), axis == 1, objectness, in_fractions, width - 4 - int(objectness))
     return None
+
+
+def _has_objectness(scores: np.ndarray, class_count: int | None) -> bool:
+    columns = scores.shape[1]
+    if class_count in (columns, columns - 1):
+        return class_count == columns - 1
+    # Where there is no object, YOLOv5's objectness is low but its class scores are not.
+    idle = float(np.median(scores[:, 1:].max(1))) if columns > 1 else 0
+    return bool(idle > max(0.05, 5 * np.median(scores[:, 0])))
+
+
+def _look_like_anchors(rows: np.ndarray, objectness: bool, in_fractions: bool) -> bool:
+    """Anchors cover the image, have a size, and mostly hold nothing."""
+    boxes, scores = rows[:, :4], rows[:, 4:]
+    centres = boxes[:, :2] / (1 if in_fractions else np.abs(boxes[:, :2]).max(0).clip(1))
+    return bool(
+        np.mean(boxes[:, 2:] > 0) > 0.95
+        and (np.abs(centres.mean(0) - 0.5) < 0.2).all()
+        and (centres.std(0) > 0.15).all()
+        and np.median(scores[:, 0] if objectness else scores.max(1)) < 0.2
+        and not are_probabilities(rows)
+    )

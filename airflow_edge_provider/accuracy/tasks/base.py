@@ -20,7 +20,7 @@ WORST_SAMPLES = 4
 
 
 @dataclass(frozen=True)
-class Truth:
+class GroundTruth:
     """What is known of the samples besides the outputs."""
 
     data: Dataset | None = None
@@ -81,7 +81,7 @@ class Evaluation:
 class Evaluator:
     """Running figures of two models' outputs."""
 
-    def __init__(self, truth: Truth) -> None:
+    def __init__(self, truth: GroundTruth) -> None:
         self.truth = truth
         self.worst: list[Changed] = []
 

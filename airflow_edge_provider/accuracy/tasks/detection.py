@@ -12,16 +12,16 @@ import numpy as np
 
 from airflow_edge_provider.accuracy.heads.base import Detections, Grid, Layout, iou
 from airflow_edge_provider.accuracy.scoring import Scores, like_guessing
-from airflow_edge_provider.accuracy.tasks.base import ClassAgreement, Evaluation, Evaluator, Truth
+from airflow_edge_provider.accuracy.tasks.base import ClassAgreement, Evaluation, Evaluator, GroundTruth
 from airflow_edge_provider.agent.batches import Feed
 
 if TYPE_CHECKING:
     from airflow_edge_provider.data.samples import Boxes
 
 THRESHOLD = 0.25  # the score from which a box counts as found
-_HAIR = 0.1  # how far two scores on either side of the threshold may be apart
-_APART = 0.3  # how far any two scores of one box may be apart
-_LONE_HAIR = 0.05  # how far over the threshold a box without a partner may be
+_SCORE_MARGIN = 0.1  # how far two scores on either side of the threshold may be apart
+_MAX_SCORE_GAP = 0.3  # how far any two scores of one box may be apart
+_UNMATCHED_MARGIN = 0.05  # how far over the threshold a box without a partner may be
 _HIGHEST_CUT = 0.7  # a model's own threshold shows as its lowest score, and is not believed beyond this
 _FEW_BOXES = 2
 _OVERLAPS = np.array([0.5, 0.6, 0.7, 0.8, 0.9])
@@ -30,13 +30,13 @@ _CHANCE_MAP = 0.03
 
 
 class DetectionEvaluator(Evaluator):
-    def __init__(self, truth: Truth, layout: Layout) -> None:
+    def __init__(self, truth: GroundTruth, layout: Layout) -> None:
         super().__init__(truth)
         self._layout = layout
         self._scored = truth.label_kind == "boxes"
         self._kept: tuple[list[Detections], list[Detections]] = [], []  # in the original's pixels
         self._credit: dict[int, list[float]] = {}  # by class: for each pair, the share of overlaps it meets
-        self._lone: dict[int, list[float]] = {}  # by class: the scores of boxes without a partner
+        self._unmatched: dict[int, list[float]] = {}  # by class: the scores of boxes without a partner
         self._found: Counter[int] = Counter()
         self._lowest_score = 1.0
         self._error = self._energy = 0.0
@@ -57,7 +57,7 @@ class DetectionEvaluator(Evaluator):
         return np.array([*self._category_ids, -1])[classes.clip(-1, len(self._category_ids))]
 
     def add(self, reference: Feed, candidate: Feed, samples: range) -> None:
-        floor = MAP_FLOOR if self._scored else THRESHOLD - _HAIR
+        floor = MAP_FLOOR if self._scored else THRESHOLD - _SCORE_MARGIN
         sides = (self._layout.decode(run, len(samples), floor) for run in (reference, candidate))
         for sample, (ours, our_grid), (theirs, their_grid) in zip(samples, *sides, strict=True):
             if geometry := self.truth.geometry(sample):
@@ -68,7 +68,7 @@ class DetectionEvaluator(Evaluator):
             # Only a model that decodes its own boxes has a threshold of its own.
             lowest = min(side.scores.min(initial=self._lowest_score) for side in (ours, theirs))
             self._lowest_score = 0.0 if our_grid else float(lowest)
-            ours, theirs = (side.where(side.scores >= THRESHOLD - _HAIR) for side in (ours, theirs))
+            ours, theirs = (side.where(side.scores >= THRESHOLD - _SCORE_MARGIN) for side in (ours, theirs))
             change, lined_up = self._match(ours, theirs)
             self._add_error(*((our_grid, their_grid) if our_grid and their_grid else lined_up))
             self._note(change, sample, *(side.where(side.scores >= THRESHOLD) for side in (ours, theirs)))
@@ -78,7 +78,7 @@ class DetectionEvaluator(Evaluator):
         overlaps = iou(ours.boxes[:, None], theirs.boxes[None])
         found = [side.scores >= THRESHOLD for side in (ours, theirs)]
         both, either = found[0][:, None] & found[1], found[0][:, None] | found[1]
-        close = np.abs(ours.scores[:, None] - theirs.scores) <= np.where(both, _APART, _HAIR)
+        close = np.abs(ours.scores[:, None] - theirs.scores) <= np.where(both, _MAX_SCORE_GAP, _SCORE_MARGIN)
         possible = either & close & (overlaps >= _OVERLAPS[0]) & (ours.classes[:, None] == theirs.classes)
         partners: dict[int, int] = {}
         for row, other in np.argwhere(possible)[np.argsort(-(overlaps + both)[possible])].tolist():
@@ -92,27 +92,31 @@ class DetectionEvaluator(Evaluator):
             self._credit.setdefault(int(ours.classes[row]), []).append(credit)
             change += (1 - credit) * ours.scores[row]
         self._found.update(ours.classes[found[0]].tolist())
-        lone = []
+        unmatched = []
         for side, is_found, taken in zip((ours, theirs), found, paired, strict=True):
             is_found[taken] = False
-            lone.append(side.where(is_found))
-            for number, score in zip(lone[-1].classes.tolist(), lone[-1].scores.tolist(), strict=True):
-                self._lone.setdefault(number, []).append(score)
+            unmatched.append(side.where(is_found))
+            for number, score in zip(
+                unmatched[-1].classes.tolist(), unmatched[-1].scores.tolist(), strict=True
+            ):
+                self._unmatched.setdefault(number, []).append(score)
                 change += score - THRESHOLD
         # A box without a partner is lined up with itself, at a score of 0.
         grids = [
             Grid(
-                np.vstack([side.boxes[taken], *(alone.boxes for alone in lone)]),
-                np.hstack([side.scores[taken], *(alone.scores * (alone is own) for alone in lone)])[:, None],
+                np.vstack([side.boxes[taken], *(alone.boxes for alone in unmatched)]),
+                np.hstack([side.scores[taken], *(alone.scores * (alone is own) for alone in unmatched)])[
+                    :, None
+                ],
             )
-            for side, taken, own in zip((ours, theirs), paired, lone, strict=True)
+            for side, taken, own in zip((ours, theirs), paired, unmatched, strict=True)
         ]
         return change, (grids[0], grids[1])
 
     def _add_error(self, ours: Grid, theirs: Grid) -> None:
         """Of the scores and boxes where either model sees something. The rest would drown them."""
         weights = ours.scores.max(1, initial=0)
-        seen = np.maximum(weights, theirs.scores.max(1, initial=0)) > _HAIR
+        seen = np.maximum(weights, theirs.scores.max(1, initial=0)) > _SCORE_MARGIN
         misplaced = weights[seen] * (1 - iou(ours.boxes[seen], theirs.boxes[seen]))
         self._error += float(
             np.sum((ours.scores[seen] - theirs.scores[seen]) ** 2) + np.sum((2 * misplaced) ** 2)
@@ -120,14 +124,14 @@ class DetectionEvaluator(Evaluator):
         self._energy += float(np.sum(ours.scores[seen] ** 2))
 
     def result(self) -> Evaluation:
-        edge = max(THRESHOLD, min(self._lowest_score, _HIGHEST_CUT)) + _LONE_HAIR
+        edge = max(THRESHOLD, min(self._lowest_score, _HIGHEST_CUT)) + _UNMATCHED_MARGIN
         agreed, boxes = {}, {}
-        for number in self._credit.keys() | self._lone.keys():
-            credits, lone = self._credit.get(number, []), self._lone.get(number, [])
-            by_a_hair = sum(score < edge for score in lone)
-            # Where most boxes of a class are lost by a hair, it is the class that is lost.
-            forgiven = by_a_hair if self._credit and by_a_hair <= max(len(credits), _FEW_BOXES) else 0
-            agreed[number], boxes[number] = 2 * sum(credits), 2 * len(credits) + len(lone) - forgiven
+        for number in self._credit.keys() | self._unmatched.keys():
+            credits, unmatched = self._credit.get(number, []), self._unmatched.get(number, [])
+            borderline = sum(score < edge for score in unmatched)
+            # Where most boxes of a class are lost just above the threshold, it is the class that is lost.
+            forgiven = borderline if self._credit and borderline <= max(len(credits), _FEW_BOXES) else 0
+            agreed[number], boxes[number] = 2 * sum(credits), 2 * len(credits) + len(unmatched) - forgiven
         total = sum(boxes.values())
         return Evaluation(
             agreement=sum(agreed.values()) / total if total else None,

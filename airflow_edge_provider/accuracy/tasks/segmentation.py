@@ -9,7 +9,7 @@ import numpy as np
 
 from airflow_edge_provider.accuracy.answers import are_probabilities, as_floats, sigmoid, softmax
 from airflow_edge_provider.accuracy.scoring import Scores
-from airflow_edge_provider.accuracy.tasks.base import ClassAgreement, Evaluation, Evaluator, Truth
+from airflow_edge_provider.accuracy.tasks.base import ClassAgreement, Evaluation, Evaluator, GroundTruth
 from airflow_edge_provider.agent.batches import Feed
 from airflow_edge_provider.errors import InputError
 
@@ -51,7 +51,7 @@ def sample_nearest(classes: np.ndarray, height: int, width: int, geometry: Geome
 class SegmentationEvaluator(Evaluator):
     """The output holds each pixel's class, a score for each class, or one score for the foreground."""
 
-    def __init__(self, truth: Truth, output: str, example: np.ndarray, *, holds_classes: bool) -> None:
+    def __init__(self, truth: GroundTruth, output: str, example: np.ndarray, *, holds_classes: bool) -> None:
         super().__init__(truth)
         self._output, self._holds_classes = output, holds_classes
         self._axis = class_axis(example) if example.ndim == 4 else None

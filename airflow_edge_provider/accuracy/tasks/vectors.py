@@ -13,20 +13,20 @@ from airflow_edge_provider.accuracy.tasks.base import (
     ClassAgreement,
     Evaluation,
     Evaluator,
-    Truth,
+    GroundTruth,
 )
 from airflow_edge_provider.agent.batches import Feed
 
 MIN_SAMPLES = 8  # fewer have no spread, and no neighbours to speak of
 _MOST_EMBEDDINGS, _NEIGHBOURS = 2048, 10
-_HAIR = 0.25  # in standard deviations of a sample's similarities to the others
+_TIE_MARGIN = 0.25  # in standard deviations of a sample's similarities to the others
 _CONSTANT = 1e-4  # a column's spread, as a share of its size
 
 
 class ClassificationEvaluator(Evaluator):
     """Only the damage. Top classes are gated output by output, since a model may have several heads."""
 
-    def __init__(self, truth: Truth, output: str) -> None:
+    def __init__(self, truth: GroundTruth, output: str) -> None:
         super().__init__(truth)
         self._output = output
         self._given: Counter[int] = Counter()
@@ -61,7 +61,7 @@ class ClassificationEvaluator(Evaluator):
 class EmbeddingEvaluator(Evaluator):
     """Whether each sample keeps its nearest neighbours among the others, by cosine."""
 
-    def __init__(self, truth: Truth, output: str) -> None:
+    def __init__(self, truth: GroundTruth, output: str) -> None:
         super().__init__(truth)
         self._output = output
         self._rows: tuple[list[np.ndarray], list[np.ndarray]] = [], []
@@ -80,13 +80,13 @@ class EmbeddingEvaluator(Evaluator):
         if count < MIN_SAMPLES or len({row.shape for row in self._rows[0]}) > 1:
             return Evaluation()
         ours, theirs = (_similarities(np.stack(rows)) for rows in self._rows)
-        hair = _HAIR * np.nanstd(ours, axis=1, keepdims=True) + 1e-6
+        margin = _TIE_MARGIN * np.nanstd(ours, axis=1, keepdims=True) + 1e-6
         nearest, chosen = (
             np.argsort(-side, axis=1, kind="stable")[:, : min(_NEIGHBOURS, count // 4)]
             for side in (ours, theirs)
         )
         farthest = np.take_along_axis(ours, nearest[:, -1:], 1)
-        kept = (np.take_along_axis(ours, chosen, 1) >= farthest - hair).mean(1)
+        kept = (np.take_along_axis(ours, chosen, 1) >= farthest - margin).mean(1)
         for sample in np.flatnonzero(kept < 1).tolist():
             answers = (
                 f"nearest: {', '.join(map(self.truth.sample_name, side[sample, :3]))}"
@@ -106,7 +106,7 @@ def _similarities(rows: np.ndarray) -> np.ndarray:
 class RegressionEvaluator(Evaluator):
     """Each column's error against that column's spread, so that neither an offset nor a unit hides it."""
 
-    def __init__(self, truth: Truth, outputs: Sequence[str]) -> None:
+    def __init__(self, truth: GroundTruth, outputs: Sequence[str]) -> None:
         super().__init__(truth)
         self._runs: dict[str, list[np.ndarray]] = {name: [] for name in outputs}
 

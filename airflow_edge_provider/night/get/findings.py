@@ -8,7 +8,7 @@ from airflow_edge_provider.records import Artifact, Cell, Finding, Night
 from airflow_edge_provider.store import Store
 from airflow_edge_provider.store.baselines import Baselines, any_cell
 from airflow_edge_provider.store.history import Key, Point, nights, points_of
-from airflow_edge_provider.store.rows import Row
+from airflow_edge_provider.store.rows import IndexRow
 
 
 class CellFinding(Finding):
@@ -56,7 +56,7 @@ def findings_of(store: Store, artifact: Artifact) -> list[CellFinding]:
 
 
 def _last_cells(
-    store: Store, rows: Iterable[Row], matches: Callable[[Point], bool]
+    store: Store, rows: Iterable[IndexRow], matches: Callable[[Point], bool]
 ) -> Iterator[tuple[str, Cell]]:
     """With their nights' ids. A night without a result does not clear what an earlier one found."""
     seen: set[Key] = set()

@@ -78,20 +78,26 @@ class Manifest(Value):
     warnings: list[str]
 
 
-def manifest_of(work: Workspace, artifact: Artifact, warnings: list[str]) -> Manifest:
-    chain = [artifact]
-    while chain[0].parents:
-        chain.insert(0, work.get(chain[0].parents[0], Artifact))
-    store = work.store.for_project(artifact.project)
-    devices, findings = _devices(store, artifact), findings_of(store, artifact)
+def _doubts(work: Workspace, artifact: Artifact, source: Artifact, devices: list[DeviceEntry]) -> list[str]:
+    """Why the file is not verified."""
     checks = [("when it was built", artifact.accuracy)]
     checks += [(f"on {entry.device and entry.device.name}", entry.accuracy) for entry in devices]
     real = [(where, accuracy) for where, accuracy in checks if accuracy and accuracy.verified]
     doubts = [f"it failed its accuracy check {where}" for where, accuracy in real if not accuracy.passed]
     if not real or is_unchecked_quantized(artifact):
         doubts.append(f"unverified: its {'build' if real else 'accuracy'} was never checked on real data")
-    elif is_quantized(chain[0].precision) and not _has_outside_evidence(work, artifact, devices):
+    elif is_quantized(source.precision) and not _has_outside_evidence(work, artifact, devices):
         doubts.append("unverified: it came already quantized, and was only compared with itself")
+    return doubts
+
+
+def manifest_of(work: Workspace, artifact: Artifact, warnings: list[str]) -> Manifest:
+    chain = [artifact]
+    while chain[0].parents:
+        chain.insert(0, work.get(chain[0].parents[0], Artifact))
+    store = work.store.for_project(artifact.project)
+    devices, findings = _devices(store, artifact), findings_of(store, artifact)
+    doubts = _doubts(work, artifact, chain[0], devices)
     if artifact.check:
         warnings = ["a check made it, so its change may never have been merged", *warnings]
     return Manifest(

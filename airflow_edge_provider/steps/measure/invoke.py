@@ -89,7 +89,7 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
         total, data = len(data), _first(data, subject.setup.max_samples)
         size = self._batch_size(subject, data)
         if reference and data.label_kind:
-            from airflow_edge_provider.accuracy.check import check_labels
+            from airflow_edge_provider.accuracy.compare import check_labels
 
             check_labels(data, Reference(work, reference, data, size, subject.libraries).first_batch(), self)
         subject = subject.with_inputs(work, data.batches(size))
@@ -114,7 +114,7 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
 
     def record(self, work: Workspace, notes: SavedNotes, result: JobResult) -> Invocation:
         """The invocation, whether or not it passed its check."""
-        from airflow_edge_provider.accuracy.check import check_outputs
+        from airflow_edge_provider.accuracy.compare import check_outputs
         from airflow_edge_provider.agent.batches import write_npz
         from airflow_edge_provider.data.outputs import join_outputs
 
@@ -165,7 +165,7 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
 
     def _own_score(self, outputs: Iterator[Outputs], data: Dataset) -> tuple[Accuracy | None, list[Message]]:
         """The outputs are what was asked for, so labels that give no score cost only a warning."""
-        from airflow_edge_provider.accuracy.check import score_outputs
+        from airflow_edge_provider.accuracy.compare import score_outputs
 
         try:
             with worker_lock():

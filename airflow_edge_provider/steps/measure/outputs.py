@@ -66,7 +66,7 @@ def compare(
     work: Workspace, sides: Sequence[TimingOptions], notes: JoinedNotes, result: JobResult
 ) -> tuple[Accuracy | None, str | None]:
     """The candidate's outputs against the baseline's, by the gate's usual limits; or else why not."""
-    from airflow_edge_provider.accuracy.check import compare_outputs
+    from airflow_edge_provider.accuracy.compare import compare_outputs
     from airflow_edge_provider.data.outputs import lined_up
 
     noted = [InvokeNotes.model_validate(notes.parts[key]) for key in _KEYS]

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from airflow_edge_provider.accuracy.check import compare_outputs
+from airflow_edge_provider.accuracy.compare import compare_outputs
 from airflow_edge_provider.accuracy.gate import AccuracyOptions
 from airflow_edge_provider.agent.batches import Feed
 from airflow_edge_provider.agent.drivers.onnxruntime.driver import runnable

@@ -38,7 +38,7 @@ from airflow_edge_provider.steps.quantize.options import USES, QuantizeOptions
 from airflow_edge_provider.steps.quantize.wording import rejection, warnings_for
 
 if TYPE_CHECKING:
-    from airflow_edge_provider.accuracy.check import Check
+    from airflow_edge_provider.accuracy.compare import GateResult
     from airflow_edge_provider.steps.held_out import Split
 
 log = logging.getLogger(__name__)
@@ -166,7 +166,7 @@ class _Build:
         )
 
     def read_job(self, device: DeviceView, notes: _Notes, result: JobResult) -> Plan | Artifact:
-        from airflow_edge_provider.accuracy.check import check_outputs
+        from airflow_edge_provider.accuracy.compare import check_outputs
         from airflow_edge_provider.agent.batches import Batches
 
         outcome, data = result.require(_ITEM), self._data
@@ -209,7 +209,7 @@ class _Build:
 
     def _check_labels(self) -> None:
         """Refuse labels that do not fit now, because starting a job stores the model and the data."""
-        from airflow_edge_provider.accuracy.check import check_labels
+        from airflow_edge_provider.accuracy.compare import check_labels
 
         source, data = self._source_file(), self._data.validation
         if data.label_kind:
@@ -268,7 +268,7 @@ class _Build:
             raise RejectedError(entry["cause"], entry["remedy"], entry.get("files"))
         return artifacts.recall_artifact(self.work, key)
 
-    def _judge(self, key: str, check: Check, details: Quantized, where: str, searched: bool) -> None:
+    def _judge(self, key: str, check: GateResult, details: Quantized, where: str, searched: bool) -> None:
         from airflow_edge_provider.records.damage import as_files
 
         if _acceptable(check.accuracy):

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import onnxruntime
 
 from airflow_edge_provider.accuracy.answers import agreement_interval
-from airflow_edge_provider.accuracy.check import Check, check_outputs
+from airflow_edge_provider.accuracy.compare import GateResult, check_outputs
 from airflow_edge_provider.accuracy.gate import (
     AccuracyOptions,
     describe_accuracy,
@@ -44,7 +44,7 @@ class Trial:
     recipe: Recipe
     path: Path
     int8_layers: int
-    check: Check
+    check: GateResult
     speedup: float | None = None
 
     @property
@@ -104,7 +104,7 @@ class Validator:
         log.info("%s: %s", "passes" if trial.accuracy.passed else "fails", describe_accuracy(trial.accuracy))
         return trial
 
-    def check(self, run: Run, *, screen: bool = False) -> Check:
+    def check(self, run: Run, *, screen: bool = False) -> GateResult:
         """With ``screen``, a model that clearly fails on a spread of the samples is mixed the rest."""
         count = len(self._batches)
         early: dict[int, Feed] = {}
@@ -120,7 +120,7 @@ class Validator:
         reference, outputs = data.trim(self.reference), data.trim(everything)
         return check_outputs(reference, outputs, self.gate, data=data, verified=self._verified)
 
-    def _check_some(self, outputs: dict[int, Feed]) -> Check:
+    def _check_some(self, outputs: dict[int, Feed]) -> GateResult:
         """Of these batches alone. The reference's stand in for the others while they are trimmed."""
         every = (outputs.get(index) or self.reference[index] for index in range(len(self._batches)))
         pairs = zip(self._data.trim(self.reference), self._data.trim(every), strict=True)

@@ -24,7 +24,7 @@ from airflow_edge_provider.steps.held_out import few_samples, keep_apart
 from airflow_edge_provider.steps.tflite.options import ConversionOptions
 
 if TYPE_CHECKING:
-    from airflow_edge_provider.accuracy.check import Check
+    from airflow_edge_provider.accuracy.compare import GateResult
     from airflow_edge_provider.data.dataset import Dataset
     from airflow_edge_provider.steps.quantize.trials import Run, Validator
 
@@ -43,7 +43,7 @@ class Conversion:
     held_out: list[int]
     verified: bool
     warnings: list[Message | str]  # about the data
-    checks: list[Check] = field(default_factory=list)  # from which a rejection shows the damage
+    checks: list[GateResult] = field(default_factory=list)  # from which a rejection shows the damage
 
     @classmethod
     def prepare(

@@ -18,7 +18,7 @@ from airflow_edge_provider.accuracy.interface import Reading, read_outputs
 from airflow_edge_provider.accuracy.output_tally import FEW_MISSES, OutputTally, Result
 from airflow_edge_provider.accuracy.pictures import show_damage
 from airflow_edge_provider.accuracy.scoring import LabelScorer, MetricScorer, Scores, TargetScorer
-from airflow_edge_provider.accuracy.tasks.base import Evaluation, Evaluator, Truth
+from airflow_edge_provider.accuracy.tasks.base import Evaluation, Evaluator, GroundTruth
 from airflow_edge_provider.accuracy.tasks.segmentation import is_masks
 from airflow_edge_provider.accuracy.tasks.vectors import MIN_SAMPLES
 from airflow_edge_provider.accuracy.varying_rows import Pair, Tables
@@ -39,7 +39,7 @@ _COLLAPSED = 0.25  # a class that keeps less than this share is lost; retraining
 
 
 @dataclass(frozen=True)
-class Check:
+class GateResult:
     accuracy: Accuracy
     _evaluator: Evaluator | None
     _evaluation: Evaluation
@@ -56,7 +56,7 @@ class Check:
         if not (scores and scores.by_class):
             return {}
         figure, least_score, least_labels = _CLASS_FIGURES[scores.metric]
-        name_of = (evaluator or Evaluator(Truth())).class_name
+        name_of = (evaluator or Evaluator(GroundTruth())).class_name
         return {
             name_of(number): f"the {figure} of {name_of(number)!r} fell from {before:.3f} to {after:.3f}"
             for number, (before, after, count) in scores.by_class.items()
@@ -106,7 +106,7 @@ def check_outputs(
     verified: bool | None = None,
     scored: bool = True,
     by_task: bool = True,
-) -> Check:
+) -> GateResult:
     """Compare every output of the reference, a run at a time. Both sides must be batched alike.
 
     An output has its samples along its first axis, if it has an axis for them, as ``Dataset.trim`` gives it.
@@ -145,7 +145,7 @@ class _Comparison:
         self,
         pairs: _Pairs,
         gate: AccuracyOptions,
-        truth: Truth,
+        truth: GroundTruth,
         verified: bool,
         *,
         scored: bool = True,
@@ -165,7 +165,7 @@ class _Comparison:
         self._tallies: dict[str, OutputTally] = {}
         self._samples = 0
 
-    def run(self) -> Check:
+    def run(self) -> GateResult:
         for pair in self._pairs:
             self._add(pair)
         reasons = self._mismatches()
@@ -191,7 +191,7 @@ class _Comparison:
         others = [
             reason.text for reason in reasons if reason.about in results and reason.about not in covered
         ]
-        return Check(accuracy, evaluator, evaluation, comparable, others)
+        return GateResult(accuracy, evaluator, evaluation, comparable, others)
 
     def _add(self, pair: Pair) -> None:
         if self._scorer:
@@ -367,13 +367,13 @@ def read_as(outputs: Iterable[Feed], gate: AccuracyOptions, data: Dataset) -> Re
     return read_outputs([run for run, _ in first], gate, _truth(data, None))
 
 
-def _truth(data: Dataset | None, labels: np.ndarray | None) -> Truth:
+def _truth(data: Dataset | None, labels: np.ndarray | None) -> GroundTruth:
     if labels is not None:
-        return Truth(data, np.asarray(labels), "values")
-    return Truth() if data is None else Truth(data, data.labels, data.label_kind)
+        return GroundTruth(data, np.asarray(labels), "values")
+    return GroundTruth() if data is None else GroundTruth(data, data.labels, data.label_kind)
 
 
-def _read(runs: list[Feed], gate: AccuracyOptions, truth: Truth, verified: bool) -> Reading:
+def _read(runs: list[Feed], gate: AccuracyOptions, truth: GroundTruth, verified: bool) -> Reading:
     try:
         return read_outputs(runs, gate, truth)
     except InputError:
@@ -383,7 +383,7 @@ def _read(runs: list[Feed], gate: AccuracyOptions, truth: Truth, verified: bool)
 
 
 def _scorer(
-    gate: AccuracyOptions, truth: Truth, reading: Reading
+    gate: AccuracyOptions, truth: GroundTruth, reading: Reading
 ) -> tuple[MetricScorer | LabelScorer | TargetScorer | None, list[str]]:
     """For the scores that the task's evaluator does not give; and a warning where labels go unused."""
     if gate.metric is not None:
