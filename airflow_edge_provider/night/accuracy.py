@@ -136,7 +136,9 @@ def _margin(accuracy: Accuracy, limits: AccuracyOptions) -> float:
     return max(limits.max_accuracy_drop, one_sample) + ROUNDING
 
 
-def _control_failure(record: ScoredRun, tonight: ScoredRun, scored: Accuracy, limits: AccuracyOptions) -> str | None:
+def _control_failure(
+    record: ScoredRun, tonight: ScoredRun, scored: Accuracy, limits: AccuracyOptions
+) -> str | None:
     """How the baseline differs from its own record on the same data. ``scored`` has its score tonight."""
     if scores := comparable_scores(record.accuracy, scored):
         if abs(fall(scored.metric, *scores)) <= _margin(scored, limits):
@@ -227,7 +229,9 @@ class AccuracyComparison:
         """The record may still show what was lost."""
         return replace(self.against_record(reason), evidence=evidence.missing(f"{reason}; {self.remedy}"))
 
-    def _result(self, kind: Evidence, difference: Difference, max_drop: float, control: str | None) -> AccuracyResult:
+    def _result(
+        self, kind: Evidence, difference: Difference, max_drop: float, control: str | None
+    ) -> AccuracyResult:
         before, after, meeting = difference.before, difference.after, difference.meeting
         found = _findings(difference, self.limits, max_drop)
         if not any(each.key == "less_accurate" for each in found):

@@ -174,7 +174,12 @@ class Checks:
         return adding(cell.model_copy(update=update), found)
 
     def _compare(
-        self, model: ScoredRun, baseline: ScoredRun | None, failure: str | None, problem: str | None, remedy: str
+        self,
+        model: ScoredRun,
+        baseline: ScoredRun | None,
+        failure: str | None,
+        problem: str | None,
+        remedy: str,
     ) -> AccuracyResult:
         if not self._baseline:
             return AccuracyResult(evidence.NO_BASELINE)
@@ -185,7 +190,9 @@ class Checks:
         same_data = (earlier for earlier in self._earlier if self._on_same_data(earlier, model, baseline))
         record = None
         if stored := next(same_data, None):
-            record = ScoredRun(stored, None if self._reads_text else cache(partial(self._stored_outputs, stored)))
+            record = ScoredRun(
+                stored, None if self._reads_text else cache(partial(self._stored_outputs, stored))
+            )
         comparison = AccuracyComparison(
             model,
             limits=self.step,

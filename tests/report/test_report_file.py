@@ -1,10 +1,10 @@
 """The night as files, through ``edgebench report``, and the HTML one in a browser."""
 
-from datetime import UTC, datetime
 import csv
 import io
 import json
 import re
+from datetime import UTC, datetime
 from xml.etree import ElementTree
 
 import pytest
