@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import count
 
-from onnx import GraphProto, ModelProto
+from onnx import GraphProto, ModelProto, NodeProto
 
 from airflow_edge_provider.onnx_graph.graph import all_graphs
 from airflow_edge_provider.onnx_graph.pruning import live_nodes
@@ -50,49 +51,64 @@ def renumber(model: ModelProto, names: Mapping[str, str]) -> None:
 
     tf2onnx numbers and orders its nodes differently on every run.
     """
-    values = {"": "", **names}
-    counts: Counter[str] = Counter()
-    taken = set(names.values())
+    _Renumbering(names).rename_graph(model.graph)
 
-    def renamed(name: str) -> str:
-        while name not in values:
-            counts[""] += 1
-            if (fresh := f"value_{counts['']}") not in taken:
-                values[name] = fresh
-        return values[name]
 
-    def visit(graph: GraphProto) -> None:
+class _Renumbering:
+    """The names given out so far, which a graph shares with the bodies of its control flow."""
+
+    def __init__(self, names: Mapping[str, str]) -> None:
+        self._values = {"": "", **names}
+        self._taken = set(names.values())
+        self._fresh = (f"value_{number}" for number in count(1))
+        self._nodes: Counter[str] = Counter()
+
+    def rename_graph(self, graph: GraphProto) -> None:
         nodes = [graph.node[index] for index in live_nodes(graph)]
         graph.name = "graph"
         for value in graph.input:
-            value.name = renamed(value.name)
+            value.name = self._value_name(value.name)
         for node in nodes:
-            own = "" if node.op_type in _PLUMBING_OPS else re.sub(r"__\d+|_\d+(?=(__\d+)?$)", "", node.name)
-            stem = own or node.op_type
-            counts[stem] += 1
-            node.name = stem if counts[stem] == 1 else f"{stem}__{counts[stem]}"
-            node.input[:] = [renamed(name) for name in node.input]
-            node.attribute.sort(key=lambda attribute: attribute.name)
-            for attribute in node.attribute:
-                if attribute.HasField("g"):
-                    visit(attribute.g)
-                elif attribute.HasField("t"):
-                    attribute.t.ClearField("name")
-            node.output[:] = [renamed(name) for name in node.output]
+            self._rename_node(node)
         del graph.node[:]
         graph.node.extend(nodes)
         graph.ClearField("value_info")
         for value in graph.output:
-            value.name = renamed(value.name)
+            value.name = self._value_name(value.name)
+        self._rename_weights(graph)
+        _clear_numbered_axes(graph)
+
+    def _value_name(self, name: str) -> str:
+        if name not in self._values:
+            self._values[name] = next(fresh for fresh in self._fresh if fresh not in self._taken)
+        return self._values[name]
+
+    def _rename_node(self, node: NodeProto) -> None:
+        own = "" if node.op_type in _PLUMBING_OPS else re.sub(r"__\d+|_\d+(?=(__\d+)?$)", "", node.name)
+        stem = own or node.op_type
+        self._nodes[stem] += 1
+        node.name = stem if self._nodes[stem] == 1 else f"{stem}__{self._nodes[stem]}"
+        node.input[:] = [self._value_name(name) for name in node.input]
+        node.attribute.sort(key=lambda attribute: attribute.name)
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                self.rename_graph(attribute.g)
+            elif attribute.HasField("t"):
+                attribute.t.ClearField("name")
+        node.output[:] = [self._value_name(name) for name in node.output]
+
+    def _rename_weights(self, graph: GraphProto) -> None:
+        """Those that no node has read are dropped."""
         for index in reversed(range(len(graph.initializer))):
-            if graph.initializer[index].name in values:
-                graph.initializer[index].name = values[graph.initializer[index].name]
+            if graph.initializer[index].name in self._values:
+                graph.initializer[index].name = self._values[graph.initializer[index].name]
             else:
                 del graph.initializer[index]
         graph.initializer.sort(key=lambda tensor: tensor.name)
-        for value in (*graph.input, *graph.output):
-            for dimension in value.type.tensor_type.shape.dim:
-                if dimension.dim_param.startswith("unk__"):
-                    dimension.ClearField("dim_param")
 
-    visit(model.graph)
+
+def _clear_numbered_axes(graph: GraphProto) -> None:
+    for value in (*graph.input, *graph.output):
+        for dimension in value.type.tensor_type.shape.dim:
+            if dimension.dim_param.startswith("unk__"):
+                dimension.ClearField("dim_param")

@@ -33,58 +33,89 @@ def _names(enum: type) -> dict[int, str]:
 
 def _facts(schema: Any, model: Any, size_bytes: int) -> ModelFacts:
     dtypes = {code: name.lower() for code, name in _names(schema.TensorType).items()}
-    builtins = _names(schema.BuiltinOperator)
-    graph = model.subgraphs[0]
     if any(buffer.offset + buffer.size > size_bytes for buffer in model.buffers):
         raise ValueError("its weights end beyond the file")
-
-    def is_constant(tensor: Any) -> bool:
-        buffer = model.buffers[tensor.buffer]
-        return bool(buffer.size or (buffer.data is not None and len(buffer.data)))
-
-    weights: Counter[str] = Counter()
-    for tensor in filter(is_constant, graph.tensors):
-        if precision := _PRECISIONS.get(dtypes.get(tensor.type, "")):
-            weights[precision] += math.prod(_dims(tensor.shape))
-
-    layers = unpacked = 0
-    for operator in graph.operators or []:
-        code = model.operatorCodes[operator.opcodeIndex]
-        name = builtins.get(max(code.builtinCode, code.deprecatedBuiltinCode))
-        if name == "DEQUANTIZE" and is_constant(graph.tensors[operator.inputs[0]]):
-            unpacked += 1
-        else:
-            layers += 1
-
-    # The first subgraph is the one that runs, so its signature comes first.
-    signatures = sorted(model.signatureDefs or [], key=lambda entry: entry.subgraphIndex)
-    if (signature := next(iter(signatures), None)) and signature.subgraphIndex:
-        raise InputError(
-            "none of the model's signatures is its first subgraph", "convert it with one signature"
-        )
-    specs: dict[str, list[TensorSpec]] = {"inputs": [], "outputs": []}
-    quantization = {}
-    for side, found in specs.items():
-        # A signature has the names that the model's author chose; tensors have the converter's.
-        given = {entry.tensorIndex: entry.name for entry in getattr(signature, side, None) or []}
-        for index in _dims(getattr(graph, side)):
-            tensor = graph.tensors[index]
-            name = (given.get(index) or tensor.name or f"tensor_{index}".encode()).decode()
-            dims = _dims(tensor.shapeSignature) or _dims(tensor.shape)
-            shape: list[int | str | None] = [size if size >= 0 else None for size in dims]
-            found.append(TensorSpec(name=name, dtype=dtypes[tensor.type], shape=shape))
-            if (scaled := tensor.quantization) and scaled.scale is not None and len(scaled.scale):
-                zero_point = next(iter(_dims(scaled.zeroPoint)), 0)
-                quantization[name] = {"scale": float(scaled.scale[0]), "zero_point": zero_point}
-    details: TfliteFile = {"layers": layers, "weight_dequantizes": unpacked, "quantization": quantization}
+    precision = _weight_precision(model, dtypes)
+    layers, dequantizes = _count_layers(model, _names(schema.BuiltinOperator))
+    signatures = _signatures(model)
+    inputs, outputs = (
+        _named_tensors(model.subgraphs[0], next(iter(signatures), None), side)
+        for side in ("inputs", "outputs")
+    )
+    quantization = {name: scaled for name, tensor in inputs + outputs if (scaled := _quantization(tensor))}
+    details: TfliteFile = {"layers": layers, "weight_dequantizes": dequantizes, "quantization": quantization}
     if len(signatures) > 1:
         details["signatures"] = [(entry.signatureKey or b"").decode() for entry in signatures]
     return ModelFacts(
-        precision=weights.most_common(1)[0][0] if weights else "fp32",
-        input_specs=specs["inputs"],
-        output_specs=specs["outputs"],
+        precision=precision,
+        input_specs=[_spec(name, tensor, dtypes) for name, tensor in inputs],
+        output_specs=[_spec(name, tensor, dtypes) for name, tensor in outputs],
         details=details,
     )
+
+
+def _is_constant(model: Any, tensor: Any) -> bool:
+    buffer = model.buffers[tensor.buffer]
+    return bool(buffer.size or (buffer.data is not None and len(buffer.data)))
+
+
+def _weight_precision(model: Any, dtypes: dict[int, str]) -> str:
+    """The precision that most weights have."""
+    weights: Counter[str] = Counter()
+    for tensor in model.subgraphs[0].tensors:
+        if _is_constant(model, tensor) and (precision := _PRECISIONS.get(dtypes.get(tensor.type, ""))):
+            weights[precision] += math.prod(_dims(tensor.shape))
+    return weights.most_common(1)[0][0] if weights else "fp32"
+
+
+def _count_layers(model: Any, builtins: dict[int, str]) -> tuple[int, int]:
+    """How many operators are layers, and how many only dequantize a weight."""
+    graph = model.subgraphs[0]
+    layers = dequantizes = 0
+    for operator in graph.operators or []:
+        code = model.operatorCodes[operator.opcodeIndex]
+        name = builtins.get(max(code.builtinCode, code.deprecatedBuiltinCode))
+        if name == "DEQUANTIZE" and _is_constant(model, graph.tensors[operator.inputs[0]]):
+            dequantizes += 1
+        else:
+            layers += 1
+    return layers, dequantizes
+
+
+def _signatures(model: Any) -> list[Any]:
+    """The first subgraph is the one that runs, so its signature comes first."""
+    signatures = sorted(model.signatureDefs or [], key=lambda entry: entry.subgraphIndex)
+    if signatures and signatures[0].subgraphIndex:
+        raise InputError(
+            "none of the model's signatures is its first subgraph", "convert it with one signature"
+        )
+    return signatures
+
+
+def _named_tensors(graph: Any, signature: Any, side: str) -> list[tuple[str, Any]]:
+    """The graph's ``inputs`` or ``outputs``, each with its name."""
+    # A signature has the names that the model's author chose; tensors have the converter's.
+    given = {entry.tensorIndex: entry.name for entry in getattr(signature, side, None) or []}
+    named = []
+    for index in _dims(getattr(graph, side)):
+        tensor = graph.tensors[index]
+        name = given.get(index) or tensor.name or f"tensor_{index}".encode()
+        named.append((name.decode(), tensor))
+    return named
+
+
+def _spec(name: str, tensor: Any, dtypes: dict[int, str]) -> TensorSpec:
+    dims = _dims(tensor.shapeSignature) or _dims(tensor.shape)
+    return TensorSpec(
+        name=name, dtype=dtypes[tensor.type], shape=[size if size >= 0 else None for size in dims]
+    )
+
+
+def _quantization(tensor: Any) -> dict[str, float] | None:
+    scaled = tensor.quantization
+    if not scaled or scaled.scale is None or not len(scaled.scale):
+        return None
+    return {"scale": float(scaled.scale[0]), "zero_point": next(iter(_dims(scaled.zeroPoint)), 0)}
 
 
 def _dims(vector: Any) -> list[int]:

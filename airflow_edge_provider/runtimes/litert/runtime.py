@@ -12,7 +12,15 @@ from airflow_edge_provider.agent.drivers.litert.benchmark import LiteRTProcess
 from airflow_edge_provider.agent.protocol import MeasuredSubject
 from airflow_edge_provider.errors import InputError, JobError, install_command, nearest
 from airflow_edge_provider.jobs import Outcome
-from airflow_edge_provider.records import Artifact, DeviceInfo, ModelFacts, RunSettings, RuntimeInfo, Shapes
+from airflow_edge_provider.records import (
+    Artifact,
+    DeviceInfo,
+    ModelFacts,
+    RunSettings,
+    RuntimeInfo,
+    Shapes,
+    TensorSpec,
+)
 from airflow_edge_provider.runtimes.base import Reading, RunOptions, Runtime, Setup
 from airflow_edge_provider.runtimes.litert import ai_hub
 from airflow_edge_provider.runtimes.litert.layers import CPU, count_layers, read_placement, read_rows
@@ -190,7 +198,7 @@ def _choose_delegate(
 
 
 def _split(artifact: Artifact, content: bytes) -> Feed:
-    """benchmark_model writes all outputs as one run of bytes. Dynamic dimensions must share one size."""
+    """benchmark_model writes all outputs as one run of bytes."""
     import numpy as np
 
     specs = artifact.output_specs
@@ -199,20 +207,26 @@ def _split(artifact: Artifact, content: bytes) -> Feed:
             "string outputs cannot be read from a phone", "invoke this model on a board or locally"
         )
     dtypes = [np.dtype(file_dtypes(artifact.details).get(spec.name, spec.dtype)) for spec in specs]
-    known = [[size for size in spec.shape or [] if isinstance(size, int)] for spec in specs]
-    unknown = [len(spec.shape or []) - len(sizes) for spec, sizes in zip(specs, known, strict=True)]
-    units = [math.prod(sizes) * dtype.itemsize for sizes, dtype in zip(known, dtypes, strict=True)]
-    scaling = sum(unit for unit, count in zip(units, unknown, strict=True) if count)
-    left = len(content) - (sum(units) - scaling)
-    size = left // scaling if scaling else 0
-    if max(unknown) > 1 or size < 0 or size * scaling != left:
-        raise JobError(
-            f"the phone returned {len(content)} bytes, which do not tell the shapes of the model's outputs",
-            "compile the model with fixed shapes",
-        )
+    size = _dynamic_size(specs, [dtype.itemsize for dtype in dtypes], len(content))
     feed, offset = {}, 0
     for spec, dtype in zip(specs, dtypes, strict=True):
         shape = [fixed if isinstance(fixed, int) else size for fixed in spec.shape or []]
         feed[spec.name] = np.frombuffer(content, dtype, math.prod(shape), offset).reshape(shape)
         offset += feed[spec.name].nbytes
     return feed
+
+
+def _dynamic_size(specs: list[TensorSpec], item_bytes: list[int], total_bytes: int) -> int:
+    """The one size of all dynamic dimensions at which the outputs take this many bytes."""
+    known = [[size for size in spec.shape or [] if isinstance(size, int)] for spec in specs]
+    unknown = [len(spec.shape or []) - len(sizes) for spec, sizes in zip(specs, known, strict=True)]
+    units = [math.prod(sizes) * item for sizes, item in zip(known, item_bytes, strict=True)]
+    scaling = sum(unit for unit, count in zip(units, unknown, strict=True) if count)
+    left = total_bytes - (sum(units) - scaling)
+    size = left // scaling if scaling else 0
+    if max(unknown) > 1 or size < 0 or size * scaling != left:
+        raise JobError(
+            f"the phone returned {total_bytes} bytes, which do not tell the shapes of the model's outputs",
+            "compile the model with fixed shapes",
+        )
+    return size

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from airflow_edge_provider.agent.drivers.onnxruntime.driver import (
     CPU,
@@ -123,44 +123,64 @@ def configure(
 
     Also returns what the model's float32 layers compute in, where that is known.
     """
-    added: dict[str, object] = {}
-    fallbacks: dict[str, dict[str, object]] = {}
-    environment = {}
-    float32_as = "fp32" if provider in (CPU, XNNPACK, *NVIDIA) else None
+    session = _session(options)
+    float32_as = "fp32" if provider in (CPU, XNNPACK) else None
     if provider == XNNPACK:
-        added["intra_op_num_threads"] = str(threads)
+        session = _session({"intra_op_num_threads": str(threads)} | options)
     elif provider in NVIDIA:
-        # From Ampere on, NVIDIA's libraries round float32 to TF32's 10 bits unless they are told not to.
-        has_option = tuple(map(int, version.split(".")[:2])) >= (1, 18)
-        exact: dict[str, object] = {"use_tf32": "0"} if has_option else {}
-        if provider == CUDA:
-            added = exact
-        elif CUDA in available:
-            fallbacks[CUDA] = exact | {key: options[key] for key in options.keys() & {"device_id"}}
-        if _is_on(options.get("use_tf32")):
-            float32_as = "tf32"
-        elif provider == TENSORRT or not has_option:
-            environment["NVIDIA_TF32_OVERRIDE"] = "0"
-        for lower in ("bf16", "fp16", "int8"):
-            if _is_on(options.get(f"trt_{lower}_enable")):
-                float32_as = lower
+        session, float32_as = _without_tf32(provider, options, version, available), _nvidia_precision(options)
     elif provider == _QNN:
         float32_as = "fp16" if compute_unit(provider, options) == "NPU" else None
         if plugin and "backend_type" not in options:  # unlike the built-in provider, it may have no default
-            added["backend_path"] = "libQnnHtp.so"
-    elif provider == plugins.OPENVINO and plugin:
-        options, float32_as = plugins.configure_openvino(plugin, options, precision, threads)
+            session = _session({"backend_path": "libQnnHtp.so"} | options)
     elif provider == plugins.OPENVINO:
-        device, _, suffix = str(options.get("device_type", "")).partition("_")  # GPU_FP16 is the old form
-        if device.startswith("GPU") and not suffix and precision == "fp32":
-            added["precision"] = "FP32"
-        default = "FP16" if device.startswith(("GPU", "NPU")) else ""
-        float32_as = str((added | options).get("precision", suffix or default)).lower()
-        float32_as = float32_as if float32_as in ("fp32", "fp16") else None
-    session = SessionOptions(provider_options=added | options, fallbacks=fallbacks, environment=environment)
+        options, float32_as = (
+            plugins.configure_openvino(plugin, options, precision, threads)
+            if plugin
+            else _configure_built_in_openvino(options, precision)
+        )
+        session = _session(options)
     if plugin:
         session["plugin"] = plugin
     return session, float32_as
+
+
+def _session(options: Mapping[str, object]) -> SessionOptions:
+    return SessionOptions(provider_options=dict(options), fallbacks={}, environment={})
+
+
+def _without_tf32(
+    provider: str, options: dict[str, object], version: str, available: Sequence[str]
+) -> SessionOptions:
+    """From Ampere on, NVIDIA's libraries round float32 to TF32's 10 bits unless they are told not to."""
+    has_option = tuple(map(int, version.split(".")[:2])) >= (1, 18)
+    exact: dict[str, object] = {"use_tf32": "0"} if has_option else {}
+    session = _session(exact | options if provider == CUDA else options)
+    if provider != CUDA and CUDA in available:
+        session["fallbacks"] = {CUDA: exact | {key: options[key] for key in options.keys() & {"device_id"}}}
+    if not _is_on(options.get("use_tf32")) and (provider == TENSORRT or not has_option):
+        session["environment"] = {"NVIDIA_TF32_OVERRIDE": "0"}
+    return session
+
+
+def _nvidia_precision(options: dict[str, object]) -> str:
+    """The lowest that the options allow for float32 layers."""
+    for lower in ("int8", "fp16", "bf16"):
+        if _is_on(options.get(f"trt_{lower}_enable")):
+            return lower
+    return "tf32" if _is_on(options.get("use_tf32")) else "fp32"
+
+
+def _configure_built_in_openvino(
+    options: dict[str, object], precision: str
+) -> tuple[dict[str, object], str | None]:
+    """Its GPU and NPU compute in FP16 by default. The GPU can be kept to FP32."""
+    device, _, suffix = str(options.get("device_type", "")).partition("_")  # GPU_FP16 is the old form
+    if device.startswith("GPU") and not suffix and precision == "fp32":
+        options = {"precision": "FP32"} | options
+    default = "FP16" if device.startswith(("GPU", "NPU")) else ""
+    float32_as = str(options.get("precision", suffix or default)).lower()
+    return options, float32_as if float32_as in ("fp32", "fp16") else None
 
 
 def _is_on(value: object) -> bool:

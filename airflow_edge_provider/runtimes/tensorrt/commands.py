@@ -61,38 +61,50 @@ def build_flags(
 ) -> list[str]:
     check_extra(extra)
     flags = ["--skipInference" if version >= (8, 6) else "--buildOnly", "--profilingVerbosity=detailed"]
-    if not strongly_typed(version):
-        # With INT8 alone, a layer that has no INT8 form would run in FP32.
-        flags += {"fp32": [], "fp16": ["--fp16"], "int8": ["--int8", "--fp16"]}[precision]
-        if precision != "fp32" and any(_name(flag) == "--stronglyTyped" for flag in extra):
-            raise InputError(
-                f"trtexec_args: --stronglyTyped would cancel the precision {precision}", "leave it out"
-            )
+    flags += _precision_flags(version, precision, extra)
     if ranges:
         for end in ENDS:
             flags.append(
                 shapes_flag({name: getattr(span, end) for name, span in ranges.items()}, f"{end}Shapes")
             )
     if dla_core is not None:
-        if (11,) <= version < (11, 4):
-            raise InputError(
-                "TensorRT 11.0 to 11.3 have no DLA support",
-                "leave dla_core out, or pick another install with tensorrt_version",
-            )
-        if precision == "fp32":
-            raise InputError("the DLA does not compute in FP32", "set precision to fp16 or int8")
-        flags += [f"--useDLACore={dla_core}", *(["--allowGPUFallback"] if gpu_fallback else [])]
-    # trtexec takes --memPoolSize once, so the user's DLA pools join our workspace.
+        flags += _dla_flags(version, precision, dla_core, gpu_fallback)
+    flags += _memory_flags(version, workspace_mb, extra)
+    return flags + [flag for flag in extra if _name(flag) != "--memPoolSize"]
+
+
+def _precision_flags(version: Version, precision: str, extra: Sequence[str]) -> list[str]:
+    if strongly_typed(version):
+        return []
+    if precision != "fp32" and any(_name(flag) == "--stronglyTyped" for flag in extra):
+        raise InputError(
+            f"trtexec_args: --stronglyTyped would cancel the precision {precision}", "leave it out"
+        )
+    # With INT8 alone, a layer that has no INT8 form would run in FP32.
+    return {"fp32": [], "fp16": ["--fp16"], "int8": ["--int8", "--fp16"]}[precision]
+
+
+def _dla_flags(version: Version, precision: str, dla_core: int, gpu_fallback: bool) -> list[str]:
+    if (11,) <= version < (11, 4):
+        raise InputError(
+            "TensorRT 11.0 to 11.3 have no DLA support",
+            "leave dla_core out, or pick another install with tensorrt_version",
+        )
+    if precision == "fp32":
+        raise InputError("the DLA does not compute in FP32", "set precision to fp16 or int8")
+    return [f"--useDLACore={dla_core}", *(["--allowGPUFallback"] if gpu_fallback else [])]
+
+
+def _memory_flags(version: Version, workspace_mb: int | None, extra: Sequence[str]) -> list[str]:
+    """trtexec takes --memPoolSize once, so the user's DLA pools join our workspace."""
     pools = [flag.partition("=")[2] for flag in extra if _name(flag) == "--memPoolSize"]
     if version < (8, 4):
         if pools:
             raise InputError("trtexec_args: --memPoolSize needs TensorRT 8.4", "use workspace_mb")
-        flags.append(f"--workspace={workspace_mb or _OLD_WORKSPACE_MB}")
-    elif workspace_mb:
+        return [f"--workspace={workspace_mb or _OLD_WORKSPACE_MB}"]
+    if workspace_mb:
         pools.insert(0, f"workspace:{workspace_mb}")  # a bare number: the versions read units differently
-    if pools:
-        flags.append(f"--memPoolSize={','.join(pools)}")
-    return flags + [flag for flag in extra if _name(flag) != "--memPoolSize"]
+    return [f"--memPoolSize={','.join(pools)}"] if pools else []
 
 
 def check_extra(extra: Sequence[str]) -> None:

@@ -59,20 +59,39 @@ def device_state(raw: Telemetry, gpu_uuid: str | None = None) -> tuple[DeviceSta
         if span[0] != span[1]:
             warnings.append("the GPU clock follows the load; sudo jetson_clocks gives steadier timings")
     samples = parse_tegrastats(raw.get("tegrastats", ""))
-    rows = parse_nvidia_smi(raw.get("nvidia-smi", ""))
-    if len({row.get("uuid") for row in rows}) > 1:  # another card's figures would mislead
-        rows = [row for row in rows if gpu_uuid and row.get("uuid") == gpu_uuid]
-    if rows:
-        columns = ("utilization.gpu", "clocks.current.sm", "temperature.gpu", "power.draw")
-        samples = [Sample(*(_number(r"^(\d+\.?\d*)", row.get(key, "")) for key in columns)) for row in rows]
+    if rows := _rows_of_card(parse_nvidia_smi(raw.get("nvidia-smi", "")), gpu_uuid):
+        samples = list(map(_nvidia_smi_sample, rows))
         state["gpu_driver"] = rows[-1].get("driver_version")
         state["gpu_max_clock_mhz"] = _number(r"^(\d+)", rows[-1].get("clocks.max.sm", ""))
-        masks = [row.get("clocks_event_reasons.active", "") for row in rows]
-        bits = [int(mask, 16) for mask in masks if re.fullmatch(r"0x[0-9A-Fa-f]+", mask)]
-        if reasons := sorted({why for bit, why in _THROTTLES.items() if any(bit & mask for mask in bits)}):
+        if reasons := _throttle_reasons(rows):
             warnings.append(f"the GPU was throttled during the measurement: {', '.join(reasons)}")
+    state |= _summarize(samples)
+    return cast(DeviceState, {key: value for key, value in state.items() if value is not None}), warnings
+
+
+def _rows_of_card(rows: list[dict[str, str]], gpu_uuid: str | None) -> list[dict[str, str]]:
+    """Of several cards, only the one that ran the model: another's figures would mislead."""
+    if len({row.get("uuid") for row in rows}) > 1:
+        return [row for row in rows if gpu_uuid and row.get("uuid") == gpu_uuid]
+    return rows
+
+
+def _nvidia_smi_sample(row: dict[str, str]) -> Sample:
+    columns = ("utilization.gpu", "clocks.current.sm", "temperature.gpu", "power.draw")
+    return Sample(*(_number(r"^(\d+\.?\d*)", row.get(key, "")) for key in columns))
+
+
+def _throttle_reasons(rows: list[dict[str, str]]) -> list[str]:
+    masks = [row.get("clocks_event_reasons.active", "") for row in rows]
+    bits = [int(mask, 16) for mask in masks if re.fullmatch(r"0x[0-9A-Fa-f]+", mask)]
+    return sorted({why for bit, why in _THROTTLES.items() if any(bit & mask for mask in bits)})
+
+
+def _summarize(samples: list[Sample]) -> dict[str, float]:
+    """Medians while the GPU was busy, and peaks over the whole run."""
     # Between processes the GPU idles, which says nothing about the model.
     busy = [sample for sample in samples if sample.load_percent] or samples
+    figures = {}
     for key, values, summarize in (
         ("gpu_load_percent", [sample.load_percent for sample in busy], statistics.median),
         ("gpu_clock_mhz", [sample.clock_mhz for sample in busy], statistics.median),
@@ -81,8 +100,8 @@ def device_state(raw: Telemetry, gpu_uuid: str | None = None) -> tuple[DeviceSta
         ("peak_power_w", [sample.power_w for sample in samples], max),
     ):
         if known := [value for value in values if value is not None]:
-            state[key] = round(summarize(known), 3)
-    return cast(DeviceState, {key: value for key, value in state.items() if value is not None}), warnings
+            figures[key] = round(summarize(known), 3)
+    return figures
 
 
 def states_over_time(raw: Telemetry, ends_s: Sequence[float], gpu_uuid: str | None) -> Iterator[DeviceState]:

@@ -28,6 +28,8 @@ from airflow_edge_provider.steps.export.options import ExportOptions
 
 _INTEGER_NAMES = re.compile(r"(^|_)(ids?|idx|tokens?|indices|lengths?)$|attention_mask")
 
+_NamedShapes = dict[str, list[Dimension]]  # by input; a dynamic axis has a name
+
 
 @dataclass(frozen=True)
 class Signature:
@@ -161,10 +163,31 @@ def _made_up(step: ExportOptions, signature: Signature) -> Feed:
 
 def _guess_specs(step: ExportOptions, signature: Signature, groups: Sequence[Group]) -> list[TensorSpec]:
     """The inputs that this data implies, for a model that declares none."""
-    first = groups[0]
-    keys = [key for key in first.arrays if key != LABELS]
+    keys = _keys_by_input(step, signature, groups[0])
+    examples = _examples_by_input(signature, list(keys))
+    specs, counts = [], []
+    for name, key in keys.items():
+        example = examples.get(name)
+        hint = step.shapes.get(name, None if example is None else example.shape)
+        shapes = _array_shapes(groups, key, hint)
+        shape: list[Dimension] = [
+            sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=False)
+        ]
+        if (axis := _batch_axis(step, name, shape)) is not None:
+            counts.append(shapes[0][axis])
+            shape[axis] = "batch" if counts[-1] == counts[0] else shape[axis]
+        dtype = groups[0].arrays[key].dtype if example is None else example.dtype
+        specs.append(
+            _spec(name, np.dtype("float32") if example is None and dtype == np.float64 else dtype, shape)
+        )
+    return specs
+
+
+def _keys_by_input(step: ExportOptions, signature: Signature, group: Group) -> dict[str, str]:
+    """Which of the data's arrays feeds each input: by position where the arrays have no names."""
+    keys = [key for key in group.arrays if key != LABELS]
     known = signature.names or step.input_names
-    if first.ordered or keys == ["arr_0"]:
+    if group.ordered or keys == ["arr_0"]:
         names = known or list(step.shapes) or signature.parameters or ["input"]
         keyed = dict(zip(names, keys, strict=False))
     elif known and set(known) <= set(keys):
@@ -172,64 +195,75 @@ def _guess_specs(step: ExportOptions, signature: Signature, groups: Sequence[Gro
     else:
         keyed = {name: name for name in keys}
     if not keyed:
-        raise InputError(f"{first.where} holds no inputs", "key each array by its input's name")
+        raise InputError(f"{group.where} holds no inputs", "key each array by its input's name")
+    return keyed
 
-    specs, counts = [], []
-    for place, (name, key) in enumerate(keyed.items()):
-        example = (signature.example or {}).get(name)
-        if example is None and signature.example and len(signature.example) == len(keyed):
-            example = list(signature.example.values())[place]
-        hint = step.shapes.get(name, None if example is None else example.shape)
-        shapes = [group.arrays[key].shape for group in groups if key in group.arrays]
-        if hint is not None:  # the rank is known, so a missing or an extra first axis shows
-            shapes = [((1,) * len(hint) + dims)[len(dims) :] for dims in shapes]
-        shape: list[Dimension] = [
-            sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=False)
-        ]
-        if (axis := _batch_axis(step, name, shape)) is not None:
-            counts.append(shapes[0][axis])
-            shape[axis] = "batch" if counts[-1] == counts[0] else shape[axis]
-        dtype = first.arrays[key].dtype if example is None else example.dtype
-        specs.append(
-            _spec(name, np.dtype("float32") if example is None and dtype == np.float64 else dtype, shape)
-        )
-    return specs
+
+def _examples_by_input(signature: Signature, names: Sequence[str]) -> Feed:
+    """The model's own example arrays: by name, or else by position if there is one for each input."""
+    example = signature.example or {}
+    by_position = dict(zip(names, example.values(), strict=True)) if len(example) == len(names) else {}
+    return by_position | example
+
+
+def _array_shapes(groups: Sequence[Group], key: str, hint: Sequence[int] | None) -> list[tuple[int, ...]]:
+    """The array's shape in each group. With a hint, first axes are added or dropped to match its rank."""
+    shapes = [group.arrays[key].shape for group in groups if key in group.arrays]
+    return shapes if hint is None else [((1,) * len(hint) + dims)[len(dims) :] for dims in shapes]
 
 
 def _layouts(
     step: ExportOptions, signature: Signature, feed: Feed, declared: Sequence[TensorSpec] | None
 ) -> list[list[TensorSpec]]:
-    shapes: dict[str, list[Dimension]] = {name: list(array.shape) for name, array in feed.items()}
-
-    def layout() -> list[TensorSpec]:
-        return [_spec(name, feed[name].dtype, list(shape)) for name, shape in shapes.items()]
-
+    """The inputs' shapes to export with, in the order to try them."""
     if step.dynamic_axes is not None:
         if signature.frozen:
             raise InputError(
                 "an exported program's dynamic axes were settled when it was made",
                 "leave dynamic_axes out; give dynamic_shapes to torch.export.export",
             )
-        for name, axes in step.dynamic_axes.items():
-            if name not in shapes:
-                raise InputError(f"dynamic_axes names {name!r}, which is not an input", nearest(name, shapes))
-            for axis in axes:
-                if not 0 <= axis < len(shapes[name]):
-                    raise InputError(
-                        f"dynamic_axes names axis {axis} of {name!r}, which is {show(feed[name].shape)}",
-                        "count axes from 0",
-                    )
-                shapes[name][axis] = axes[axis] if isinstance(axes, dict) else _axis_name(step, name, axis)
-        return [layout()]
+        choices = [_requested_shapes(step, feed)]
+    elif signature.specs is not None:
+        choices = [_declared_shapes(step, feed, declared or (), fixed_batch=False)]
+    else:
+        fixed = _declared_shapes(step, feed, declared or (), fixed_batch=True)
+        dynamic = _with_dynamic_batch(step, fixed)
+        choices = [dynamic, fixed] if dynamic else [fixed]
+    return [[_spec(name, feed[name].dtype, shape) for name, shape in shapes.items()] for shapes in choices]
 
-    for spec in declared or ():
+
+def _requested_shapes(step: ExportOptions, feed: Feed) -> _NamedShapes:
+    """The example's shapes, with a name for each axis in ``dynamic_axes``."""
+    shapes: _NamedShapes = {name: list(array.shape) for name, array in feed.items()}
+    for name, axes in (step.dynamic_axes or {}).items():
+        if name not in shapes:
+            raise InputError(f"dynamic_axes names {name!r}, which is not an input", nearest(name, shapes))
+        for axis in axes:
+            if not 0 <= axis < len(shapes[name]):
+                raise InputError(
+                    f"dynamic_axes names axis {axis} of {name!r}, which is {show(feed[name].shape)}",
+                    "count axes from 0",
+                )
+            shapes[name][axis] = axes[axis] if isinstance(axes, dict) else _axis_name(step, name, axis)
+    return shapes
+
+
+def _declared_shapes(
+    step: ExportOptions, feed: Feed, declared: Sequence[TensorSpec], *, fixed_batch: bool
+) -> _NamedShapes:
+    """The example's shapes, with a name for each axis that the model or the data leaves open."""
+    shapes: _NamedShapes = {name: list(array.shape) for name, array in feed.items()}
+    for spec in declared:
         for axis, size in enumerate(spec.shape or ()):
-            counts_samples = axis == step.batch_axes.get(spec.name, 0)
-            if not isinstance(size, int) and (signature.specs is not None or not counts_samples):
+            stays_fixed = fixed_batch and axis == step.batch_axes.get(spec.name, 0)
+            if not isinstance(size, int) and not stays_fixed:
                 shapes[spec.name][axis] = size or _axis_name(step, spec.name, axis)
-    fixed_batch = layout()
-    if signature.specs is not None:
-        return [fixed_batch]
+    return shapes
+
+
+def _with_dynamic_batch(step: ExportOptions, fixed: _NamedShapes) -> _NamedShapes | None:
+    """Name each batch axis that has the first one's size. ``None`` if no input has a batch axis."""
+    shapes = {name: list(shape) for name, shape in fixed.items()}
     batched = [
         (shape, at) for name, shape in shapes.items() if (at := _batch_axis(step, name, shape)) is not None
     ]
@@ -237,7 +271,7 @@ def _layouts(
     for shape, at in batched:
         if shape[at] == batch:
             shape[at] = "batch"
-    return [fixed_batch] if batch is None else [layout(), fixed_batch]
+    return shapes if batched else None
 
 
 def _batch_axis(step: ExportOptions, name: str, shape: Sequence[Dimension]) -> int | None:

@@ -77,30 +77,31 @@ def identify(work: Workspace, step: ExportOptions) -> ModelSource:
     path = work.localize(model)
     if path.name == "saved_model.pb":
         path, name = path.parent, work.labels.name or model_name(path.parent)
-    kind: Kind
-    if (
-        (path / "config.json").is_file()
-        and any(path.glob("*.safetensors"))
-        and not (path / "saved_model.pb").exists()
-    ):
-        kind = "huggingface"
-    elif path.is_dir():
-        if not (path / "saved_model.pb").is_file():
-            raise InputError(
-                f"{label} is a folder without saved_model.pb",
-                "name a SavedModel, a model file, or a function that loads it (package.module:function)",
-            )
-        kind = "saved_model"
-    elif suffix in _PICKLES:
-        raise InputError(f"{label} is a pickle, and pickles are never loaded", _FUNCTION_REMEDY)
-    elif suffix == ".safetensors" or label.endswith(".weights.h5"):
-        raise InputError(f"{label} holds weights, but no model", _FUNCTION_REMEDY)
-    elif suffix in _KINDS:
-        kind = _KINDS[suffix]
-    else:
+    kind = _folder_kind(path, label) if path.is_dir() else _file_kind(suffix, label)
+    if kind == "onnx":
         return ModelSource("onnx", name, label)
     _check_size(path, label, archive=suffix in (".pt2", ".keras"))
     return ModelSource(kind, name, label, path)
+
+
+def _folder_kind(path: Path, label: str) -> Kind:
+    if (path / "saved_model.pb").is_file():
+        return "saved_model"
+    if (path / "config.json").is_file() and any(path.glob("*.safetensors")):
+        return "huggingface"
+    raise InputError(
+        f"{label} is a folder without saved_model.pb",
+        "name a SavedModel, a model file, or a function that loads it (package.module:function)",
+    )
+
+
+def _file_kind(suffix: str, label: str) -> Kind:
+    """A file with an unknown suffix is tried as ONNX."""
+    if suffix in _PICKLES:
+        raise InputError(f"{label} is a pickle, and pickles are never loaded", _FUNCTION_REMEDY)
+    if suffix == ".safetensors" or label.endswith(".weights.h5"):
+        raise InputError(f"{label} holds weights, but no model", _FUNCTION_REMEDY)
+    return _KINDS.get(suffix, "onnx")
 
 
 def _code_name(function: str, fallback: str) -> str:

@@ -43,31 +43,9 @@ def layer_noise(
     covariances, model = quantizer.covariances(recipe), quantizer.model
     nodes = [node for node in model.graph.node if node.name in chosen]
     floats = float_activations(model) if recipe.kind != "int4" else set()
-    clamps = {node.input[0]: node for node in model.graph.node if node.op_type in ("Relu", "Clip")}
-    # A Conv also rounds its output, after the clamp that follows it. In TFLite every layer does.
-    ends = {
-        node.name: clamps.get(node.output[0], node)
-        for node in nodes
-        if node.op_type == "Conv" or recipe.kind == "convolutions"
-    }
-    tensors = {
-        node.name: floats & {node.input[0], *(ends[node.name].output if node.name in ends else ())}
-        for node in nodes
-    }
-    used = sorted(set().union(*tensors.values()))
-    ranges: Mapping[str, Range | None] = dict.fromkeys(used)
-    if recipe.has_ranges:
-        known = quantizer.ranges([*nodes, *ends.values()], recipe.calibration_method)
-        ranges = {name: known[name] for name in used}
-
+    tensors, ranges = _rounded_activations(quantizer, recipe, nodes, floats)
     stored = {tensor.name: tensor for tensor in model.graph.initializer}
-    readers = Counter(name for node in model.graph.node for name in node.input)
-    biases = {
-        node.name: node.input[2]
-        for node in biased_layers(nodes if recipe.has_ranges else [])
-        if node.input[2:] and node.input[2] in stored and node.input[0] in floats
-        if readers[node.input[2]] == 1 and len(stored[node.input[2]].dims) == 1
-    }
+    biases = _correctable_biases(model, nodes, floats) if recipe.has_ranges else {}
     weights = [*(node.input[1] for node in nodes), *biases.values()]
     simulator = QuantizationSimulator(model, ranges, recipe.activation_steps, weights, quantizer.custom_ops)
     batches = list(probe.batches())
@@ -81,6 +59,40 @@ def layer_noise(
             changes[name] = bias - shift if shift.shape == bias.shape else bias
         outputs = probe.trim(simulator.run(batches, tensors[node.name], changes))
         yield node.name, measure(compare_outputs(reference, outputs, gate, data=probe, scored=False))
+
+
+def _rounded_activations(
+    quantizer: Quantizer, recipe: Recipe, nodes: Sequence[NodeProto], floats: set[str]
+) -> tuple[dict[str, set[str]], Mapping[str, Range | None]]:
+    """The tensors that each layer rounds, by its name, and each such tensor's calibrated range."""
+    clamps = {node.input[0]: node for node in quantizer.model.graph.node if node.op_type in ("Relu", "Clip")}
+    # A Conv also rounds its output, after the clamp that follows it. In TFLite every layer does.
+    ends = {
+        node.name: clamps.get(node.output[0], node)
+        for node in nodes
+        if node.op_type == "Conv" or recipe.kind == "convolutions"
+    }
+    tensors = {
+        node.name: floats & {node.input[0], *(ends[node.name].output if node.name in ends else ())}
+        for node in nodes
+    }
+    used = sorted(set().union(*tensors.values()))
+    if not recipe.has_ranges:
+        return tensors, dict.fromkeys(used)
+    known = quantizer.ranges([*nodes, *ends.values()], recipe.calibration_method)
+    return tensors, {name: known[name] for name in used}
+
+
+def _correctable_biases(model: ModelProto, nodes: list[NodeProto], floats: set[str]) -> dict[str, str]:
+    """By layer, the bias that bias correction may shift: a stored vector that no other node reads."""
+    vectors = {tensor.name for tensor in model.graph.initializer if len(tensor.dims) == 1}
+    readers = Counter(name for node in model.graph.node for name in node.input)
+    return {
+        node.name: node.input[2]
+        for node in biased_layers(nodes)
+        if node.input[2:] and node.input[2] in vectors and node.input[0] in floats
+        if readers[node.input[2]] == 1
+    }
 
 
 def layer_work(model: ModelProto, kind: str) -> dict[str, float]:
