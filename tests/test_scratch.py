@@ -83,7 +83,7 @@ def test_the_model_builders_full_disk_is_not_blamed_on_the_checkpoint():
 
 def test_a_full_folder_ends_the_search_and_fails_the_task_for_a_retry(cnn, images, store, monkeypatch):
     attempt = Mock(side_effect=WorkError(**problem_of(NO_SPACE)))
-    monkeypatch.setattr(trials.Bench, "attempt", attempt)
+    monkeypatch.setattr(trials.Validator, "attempt", attempt)
     operator = OrtQuantizeOperator(task_id="q", model=str(cnn), calibration=str(images), store=store.location)
     with pytest.raises(AirflowException, match="set TMPDIR") as caught:
         operator.execute({})

@@ -34,7 +34,7 @@ from airflow_edge_provider.records.damage import AGAINST_BASELINE
 from airflow_edge_provider.records.findings import adding, finding
 from airflow_edge_provider.runtimes.base import runtime_of
 from airflow_edge_provider.steps.builds import is_unchecked_quantized, source_of
-from airflow_edge_provider.steps.measure.check import CheckStep, check_step
+from airflow_edge_provider.steps.measure.check import AccuracyCheckStep, accuracy_check_step
 from airflow_edge_provider.steps.measure.invoke import add_damage
 from airflow_edge_provider.steps.measure.profile import as_baseline
 
@@ -62,7 +62,7 @@ class Checks:
     ) -> None:
         self._work, self._model, self._options, self._baseline = work, model, options, baseline
         self._held_out = model.details.get("held_out", [])
-        self.step = check_step(work, model, options, self._held_out)
+        self.step = accuracy_check_step(work, model, options, self._held_out)
         self._reads_text = bool(runtime_of(model, self.step.runtime).own_check)
         self._data: Dataset | None = None
 
@@ -100,9 +100,9 @@ class Checks:
             return self._options
         return own_options(self._options, self._own_interface, self._interface, self.aliases)
 
-    def baseline_step(self, **changes: object) -> CheckStep:
+    def baseline_step(self, **changes: object) -> AccuracyCheckStep:
         options = {**self.baseline_options, "for_baseline": True, "aliases": self.aliases, **changes}
-        return check_step(self._work, self._pinned, options, self._held_out)
+        return accuracy_check_step(self._work, self._pinned, options, self._held_out)
 
     def read_model(self, part: Part) -> ScoredRun:
         invocation, outputs = self._read(self.step, part)
@@ -112,7 +112,7 @@ class Checks:
             data = outputs.data.fingerprint() if outputs else invocation.files["inputs"].sha256
         return self._run(invocation, outputs, self._interface, data)
 
-    def _read(self, step: CheckStep, part: Part) -> tuple[Invocation, ModelOutputs | None]:
+    def _read(self, step: AccuracyCheckStep, part: Part) -> tuple[Invocation, ModelOutputs | None]:
         invocation = step.record(self._work, *part)
         return invocation, None if self._reads_text else step.model_outputs(self._work, *part)
 

@@ -1,4 +1,4 @@
-"""Removing what varies between two exports of one model, so that it keeps its hash."""
+"""Removing what does not affect a model's outputs: dead nodes, and what varies between two exports."""
 
 from __future__ import annotations
 
@@ -9,15 +9,54 @@ from itertools import count
 
 from onnx import GraphProto, ModelProto, NodeProto
 
-from airflow_edge_provider.onnx_graph.graph import all_graphs
-from airflow_edge_provider.onnx_graph.pruning import live_nodes
+from airflow_edge_provider.onnx_graph.graph import all_graphs, bodies
 from airflow_edge_provider.records import TensorSpec
 
 # tf2onnx merges equal nodes, which are mostly these, and the name that survives is left to chance.
-_PLUMBING_OPS = {
+_SHAPE_OPS = {
     "Cast", "Concat", "Constant", "ConstantOfShape", "Expand", "Gather", "Identity",
     "Reshape", "Shape", "Slice", "Squeeze", "Transpose", "Unsqueeze",
 }  # fmt: skip
+
+
+def prune(graph: GraphProto) -> bool:
+    """Drop dead nodes, in the bodies of control flow too, and their weights. True if there were any.
+
+    ONNX Runtime's optimizer keeps such nodes, and runs them.
+    """
+    dead = set(range(len(graph.node))) - set(live_nodes(graph))
+    for index in sorted(dead, reverse=True):
+        del graph.node[index]
+    pruned = [prune(body) for node in graph.node for body in bodies(node)]
+    kept = {name for node in graph.node for name in _reads(node)}
+    kept |= {value.name for value in (*graph.input, *graph.output)}
+    for items in (graph.initializer, graph.value_info):
+        for index in reversed(range(len(items))):
+            if items[index].name not in kept:
+                del items[index]
+    return bool(dead) or any(pruned)
+
+
+def live_nodes(graph: GraphProto) -> list[int]:
+    """The nodes that the outputs depend on, in an order that follows from the graph alone."""
+    makers = {name: index for index, node in enumerate(graph.node) for name in node.output if name}
+    ordered, seen = [], set()
+    stack = [(makers[value.name], False) for value in reversed(graph.output) if value.name in makers]
+    while stack:
+        index, ready = stack.pop()
+        if ready:
+            ordered.append(index)
+        elif index not in seen:
+            seen.add(index)
+            stack.append((index, True))
+            stack += [(makers[name], False) for name in reversed(_reads(graph.node[index])) if name in makers]
+    return ordered
+
+
+def _reads(node: NodeProto) -> list[str]:
+    """A node's inputs, and the outer values that its bodies use."""
+    inner = [name for body in bodies(node) for index in live_nodes(body) for name in _reads(body.node[index])]
+    return [*node.input, *inner, *(value.name for body in bodies(node) for value in body.output)]
 
 
 def strip_traces(model: ModelProto) -> None:
@@ -84,7 +123,7 @@ class _Renumbering:
         return self._values[name]
 
     def _rename_node(self, node: NodeProto) -> None:
-        own = "" if node.op_type in _PLUMBING_OPS else re.sub(r"__\d+|_\d+(?=(__\d+)?$)", "", node.name)
+        own = "" if node.op_type in _SHAPE_OPS else re.sub(r"__\d+|_\d+(?=(__\d+)?$)", "", node.name)
         stem = own or node.op_type
         self._nodes[stem] += 1
         node.name = stem if self._nodes[stem] == 1 else f"{stem}__{self._nodes[stem]}"

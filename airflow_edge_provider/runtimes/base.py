@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple
 
 from pydantic import BeforeValidator, Field, PositiveInt
 
+from airflow_edge_provider.agent.measure import cpus
 from airflow_edge_provider.agent.protocol import MeasuredSubject
 from airflow_edge_provider.data.options import DataOptions
 from airflow_edge_provider.errors import InputError
@@ -30,10 +31,21 @@ from airflow_edge_provider.records import (
     Value,
 )
 from airflow_edge_provider.runtimes import catalog
-from airflow_edge_provider.runtimes.cores import Cores
 
 if TYPE_CHECKING:
     from airflow_edge_provider.agent.batches import Feed
+
+
+CORE_SIZES = ("big", "little")
+
+
+def _cores_as_text(value: object) -> str:
+    """One spelling for each choice, so that [4, 5] and "4-5" are the same setting."""
+    text = ",".join(map(str, value)) if isinstance(value, list | tuple | range) else str(value).lower()
+    return text if text in CORE_SIZES else cpus.format_list(cpus.parse_list(text))
+
+
+Cores = Annotated[str, BeforeValidator(_cores_as_text)]  # big, little, or CPU numbers
 
 
 class RunOptions(DataOptions):

@@ -85,6 +85,21 @@ def take_file(work: Workspace, source: str, model_format: str | None = None) -> 
     return work.add_file(path, f"_{name}" if name in facts.companions else name, facts.companions), facts
 
 
+def take_libraries(work: Workspace, sources: Sequence[str], option: str = "custom_ops") -> list[Blob]:
+    """Add libraries of custom operators, by path or URL, to the workspace. A repeated one counts once."""
+    libraries = {}
+    for source in sources:
+        path = work.localize(source)
+        if path.is_dir() or path.stat().st_size == 0:
+            raise InputError(
+                f"{option}: {path.name} is {'a folder' if path.is_dir() else 'empty'}",
+                "give the shared library itself, such as libmy_ops.so",
+            )
+        blob = work.add_file(path, path.name)
+        libraries[blob.sha256] = blob
+    return list(libraries.values())
+
+
 def add_artifact(
     work: Workspace, blob: Blob, facts: ModelFacts, *, model: str, format: str, **fields: Any
 ) -> Artifact:

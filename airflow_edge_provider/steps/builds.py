@@ -1,14 +1,25 @@
-"""Where an artifact came from, and how to build it again."""
+"""What an artifact's record says of its build: its options, its source, and how to build it again."""
 
 from __future__ import annotations
 
 import pkgutil
+from collections.abc import Collection
+
+from pydantic import BaseModel
 
 from airflow_edge_provider.engine.step import Step
 from airflow_edge_provider.engine.workspace import Workspace
-from airflow_edge_provider.records import Artifact, is_quantized
+from airflow_edge_provider.records import Artifact, Build, is_quantized
 from airflow_edge_provider.runtimes import catalog
 from airflow_edge_provider.urls import without_secrets
+
+
+def record_build(
+    step: str, options: BaseModel, omit: Collection[str] = (), *, defaults: bool = True, **replaced: object
+) -> Build:
+    """The value of ``Artifact.build``. Rebuilds read it, so renaming an option needs a migration."""
+    given = options.model_dump(mode="json", exclude={"model", *omit}, exclude_defaults=not defaults)
+    return {"step": step, "options": given | replaced}
 
 
 def source_of(work: Workspace, artifact: Artifact) -> Artifact:

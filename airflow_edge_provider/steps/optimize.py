@@ -33,11 +33,11 @@ from airflow_edge_provider.records import (
 )
 from airflow_edge_provider.records.details import Optimized
 from airflow_edge_provider.runtimes.base import load_runtime
-from airflow_edge_provider.runtimes.onnxruntime import tied
+from airflow_edge_provider.runtimes.onnxruntime.runtime import optimized_for
 from airflow_edge_provider.steps import artifacts
-from airflow_edge_provider.steps.build_options import record_build
-from airflow_edge_provider.steps.check_options import CheckOptions, Tolerance, remedy_in_source
-from airflow_edge_provider.steps.custom_ops import take_libraries
+from airflow_edge_provider.steps.artifacts import take_libraries
+from airflow_edge_provider.steps.builds import record_build
+from airflow_edge_provider.steps.onnx_model import OnnxModelOptions, Tolerance, remedy_in_source
 
 if TYPE_CHECKING:
     from airflow_edge_provider.agent.batches import Feed
@@ -54,7 +54,7 @@ class _Notes(Value):
     data: Annotated[dict[str, DataUsed], AS_WRITTEN] = {}
 
 
-class OptimizeStep(CheckOptions, Step):
+class OptimizeStep(OnnxModelOptions, Step):
     """Optimize an ONNX graph, and check every output against the source."""
 
     model: ModelRef = Field(
@@ -100,7 +100,7 @@ class OptimizeStep(CheckOptions, Step):
         info = device.describe("onnxruntime") if self.level == "all" else None
         if info:
             load_runtime("onnxruntime").installed(info)
-        tools = tied.identity(info) if info else [onnxruntime.__version__, version("onnx")]
+        tools = optimized_for(info) if info else [onnxruntime.__version__, version("onnx")]
         verified = source.verified and not data.synthetic
         libraries = take_libraries(work, self.custom_ops)
         options = self.build()["options"]
@@ -230,7 +230,7 @@ class OptimizeStep(CheckOptions, Step):
         if notes.data:
             details["data"] = notes.data
         if notes.device:
-            details["tied_to"] = tied.identity(notes.device)
+            details["tied_to"] = optimized_for(notes.device)
         artifact = artifacts.add_artifact(
             work,
             work.add_file(path, MODEL_FILE, facts.companions),
@@ -250,12 +250,12 @@ class OptimizeStep(CheckOptions, Step):
 
 def _pruned(work: Workspace, model: Blob) -> Blob:
     """Without dead nodes, which can keep the optimizer from fusing the nodes that they read from."""
-    from airflow_edge_provider.onnx_graph import graph, pruning, writing
+    from airflow_edge_provider.onnx_graph import canonical, graph, writing
 
-    if not pruning.prune(graph.load_graph(work.path(model)).graph):
+    if not canonical.prune(graph.load_graph(work.path(model)).graph):
         return model
     proto, path = writing.load_with_weights(work.path(model)), work.folder() / MODEL_FILE
-    pruning.prune(proto.graph)
+    canonical.prune(proto.graph)
     writing.save(proto, path, external_weights=len(model.parts) > 1)
     return work.add_file(path, path.name, graph.read_facts(path).companions)
 

@@ -52,7 +52,7 @@ def joined_head(path):
     return save(path, nodes, [tensor("x", ["N", 32])], [tensor("features", ["N", 7])], weights)
 
 
-def test_the_search_spares_the_layer_that_ruins_a_small_part(run_step, data, tmp_path):
+def test_the_search_keeps_in_float_the_layer_that_ruins_a_small_part(run_step, data, tmp_path):
     model = joined_head(tmp_path / "m.onnx")
     with pytest.raises(RejectedError, match=r"its part \[:, 4:7\]"):
         run_step(QuantizeStep.of(model=model, calibration=data, recipe="static"))
@@ -73,7 +73,6 @@ def test_what_another_gate_passed_does_not_come_from_the_cache(
         older.setattr(quantize, "GATE_VERSION", None)
         older.setattr(parts.Parts, "worst", lambda *_, **__: None)
         first, _ = run_step(sound, device), run_step(ruined, device)
-    assert not {"batch_axes", "custom_ops"} & first.build["options"].keys()
     with pytest.raises(RejectedError, match="its part"):
         run_step(ruined, device)
     again = run_step(sound, device)

@@ -1,16 +1,20 @@
-"""What a .tflite file says about itself."""
+"""What a .tflite file says about itself, and arrays in the types that its tensors take."""
 
 from __future__ import annotations
 
 import math
 import struct
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from airflow_edge_provider.errors import InputError, require
-from airflow_edge_provider.records import ModelFacts, TensorSpec
+from airflow_edge_provider.records import Details, ModelFacts, TensorSpec
 from airflow_edge_provider.records.details import TfliteFile
+
+if TYPE_CHECKING:
+    from airflow_edge_provider.agent.batches import Feed
 
 _REMEDY = "copy the file again, or make it with edgebench compile tflite"
 _PRECISIONS = {"float32": "fp32", "float16": "fp16", "int8": "int8", "uint8": "int8", "int4": "int4"}
@@ -120,3 +124,35 @@ def _quantization(tensor: Any) -> dict[str, float] | None:
 
 def _dims(vector: Any) -> list[int]:
     return [] if vector is None else [int(size) for size in vector]
+
+
+def file_dtypes(details: Details) -> dict[str, str]:
+    """The tensors whose type in the file is not the one in the specs, which are the ONNX model's."""
+    return details.get("mapping", {}).get("dtypes", {})
+
+
+def to_file(feeds: Iterable[Feed], details: Details) -> Iterator[Feed]:
+    return _converted(feeds, file_dtypes(details), details)
+
+
+def from_file(feeds: Iterable[Feed], details: Details, specs: Iterable[TensorSpec]) -> Iterator[Feed]:
+    dtypes = {spec.name: spec.dtype for spec in specs if spec.name in file_dtypes(details)}
+    return _converted(feeds, dtypes, details)
+
+
+def _converted(feeds: Iterable[Feed], dtypes: dict[str, str], details: Details) -> Iterator[Feed]:
+    scales = details.get("quantization", {})
+    for feed in feeds:
+        yield feed | {name: _as(feed[name], dtypes[name], scales.get(name)) for name in dtypes.keys() & feed}
+
+
+def _as(array: Any, dtype: str, scaled: dict[str, float] | None) -> Any:
+    import numpy as np
+
+    is_float, wants_float = array.dtype.kind == "f", np.dtype(dtype).kind == "f"
+    if scaled and is_float and not wants_float:
+        limits = np.iinfo(dtype)
+        array = np.clip(np.rint(array / scaled["scale"]) + scaled["zero_point"], limits.min, limits.max)
+    elif scaled and wants_float and not is_float:
+        array = (array.astype(dtype) - scaled["zero_point"]) * scaled["scale"]
+    return array.astype(dtype, copy=False)

@@ -24,8 +24,7 @@ from airflow_edge_provider.records import (
 from airflow_edge_provider.runtimes.base import Reading, RunOptions, Runtime, Setup
 from airflow_edge_provider.runtimes.litert import ai_hub
 from airflow_edge_provider.runtimes.litert.layers import CPU, count_layers, read_placement, read_rows
-from airflow_edge_provider.runtimes.litert.model import read_facts
-from airflow_edge_provider.runtimes.litert.tensors import file_dtypes, from_file, to_file
+from airflow_edge_provider.runtimes.litert.model import file_dtypes, from_file, read_facts, to_file
 
 if TYPE_CHECKING:
     from airflow_edge_provider.agent.batches import Feed

@@ -19,7 +19,7 @@ from airflow_edge_provider.records import (
     Shapes,
 )
 from airflow_edge_provider.runtimes.base import Diagnostic, Reading, RunOptions, Runtime, Setup
-from airflow_edge_provider.runtimes.onnxruntime import plugins, targets, tied
+from airflow_edge_provider.runtimes.onnxruntime import plugins, targets
 from airflow_edge_provider.runtimes.tensorrt import telemetry
 
 
@@ -40,7 +40,7 @@ class OnnxRuntime(Runtime):
             words = "{cpu} ({machine}) with ONNX Runtime {onnxruntime}".format_map
             raise InputError(
                 f"{artifact.model} was optimized at level all for {words(artifact.details['tied_to'])}; "
-                f"{device.name} is {words(tied.identity(device))}",
+                f"{device.name} is {words(optimized_for(device))}",
                 "optimize its source on this device, or at the level basic or extended",
             )
         installed = self.installed(device)
@@ -113,7 +113,7 @@ class OnnxRuntime(Runtime):
         return name_layers(reading, source())
 
     def fits(self, artifact: Artifact, device: DeviceInfo) -> bool:
-        return artifact.details.get("tied_to") in (None, tied.identity(device))
+        return artifact.details.get("tied_to") in (None, optimized_for(device))
 
     def summarize(self, info: RuntimeInfo) -> str:
         names = [*info.details["providers"], *(found["provider"] for found in plugins.devices_of(info))]
@@ -124,3 +124,13 @@ class OnnxRuntime(Runtime):
         onnx = info.details["onnx"]
         remedy = None if onnx else "only quantizing on the device needs it: python3 -m pip install onnx"
         return [Diagnostic("onnx", bool(onnx), onnx or "not found", remedy), *plugins.diagnostics(info)]
+
+
+def optimized_for(device: DeviceInfo) -> dict[str, str]:
+    """A graph saved at full optimization holds operators for one kind of CPU and one runtime version."""
+    runtime = device.runtimes.get("onnxruntime")
+    return {
+        "cpu": str(device.hardware.get("cpu")),
+        "machine": str(device.hardware.get("machine")),
+        "onnxruntime": str(runtime and runtime.version),
+    }

@@ -28,7 +28,7 @@ from airflow_edge_provider.steps.artifacts import resolve
 from airflow_edge_provider.steps.bisect.search import Search, is_under_half, latency_verdict
 from airflow_edge_provider.steps.bisect.stored import StoredCell
 from airflow_edge_provider.steps.builds import source_of
-from airflow_edge_provider.steps.measure.check import check_step
+from airflow_edge_provider.steps.measure.check import accuracy_check_step
 from airflow_edge_provider.steps.measure.invoke import InvokeStep
 from airflow_edge_provider.steps.measure.profile import CompareStep, MeasureOptions, as_baseline
 from airflow_edge_provider.urls import without_secrets
@@ -75,7 +75,7 @@ class BisectStep(MeasureOptions, AccuracyOptions, Step):
         if self.reference:
             reference = resolve(work, self.reference, ["onnx"], for_comparison=True)
             notes = notes.model_copy(update={"reference": reference.id})
-        return self._go_on(work, device, notes)
+        return self._plan_next(work, device, notes)
 
     def _of_models(self, work: Workspace) -> _Notes:
         versions = []
@@ -100,7 +100,7 @@ class BisectStep(MeasureOptions, AccuracyOptions, Step):
         settings = {key: value for key, value in cell.settings().items() if key not in given}
         return _Notes(versions=cell.versions(), settings=settings)
 
-    def _go_on(self, work: Workspace, device: DeviceView, notes: _Notes) -> Plan | Bisection:
+    def _plan_next(self, work: Workspace, device: DeviceView, notes: _Notes) -> Plan | Bisection:
         search = Search(notes.versions, notes.comparisons)
         index = search.next_index()
         if index is None:
@@ -113,7 +113,7 @@ class BisectStep(MeasureOptions, AccuracyOptions, Step):
             )
             return Plan.join({key: step.plan(work, device) for key, step in steps.items()}, notes)
         except InputError as error:
-            return self._after(work, device, notes, _skipped(notes, error))
+            return self._add_comparison(work, device, notes, _skipped(notes, error))
 
     def read(
         self, work: Workspace, device: DeviceView, notes: SavedNotes, result: JobResult
@@ -126,13 +126,15 @@ class BisectStep(MeasureOptions, AccuracyOptions, Step):
                 done = self._read_accuracy(work, noted, result)
         except (InputError, JobError) as error:
             done = _skipped(noted, error)
-        return self._after(work, device, noted, done)
+        return self._add_comparison(work, device, noted, done)
 
-    def _after(
+    def _add_comparison(
         self, work: Workspace, device: DeviceView, notes: _Notes, done: VersionComparison
     ) -> Plan | Bisection:
         log.info("%s is %s: %s", notes.versions[done.index].label, done.verdict, done.detail)
-        return self._go_on(work, device, notes.model_copy(update={"comparisons": [*notes.comparisons, done]}))
+        return self._plan_next(
+            work, device, notes.model_copy(update={"comparisons": [*notes.comparisons, done]})
+        )
 
     def _compare_step(self, notes: _Notes) -> CompareStep:
         options = {key: getattr(self, key) for key in MeasureOptions.model_fields} | notes.settings
@@ -158,7 +160,7 @@ class BisectStep(MeasureOptions, AccuracyOptions, Step):
         options = {key: value for key, value in self if key != "reference"} | notes.settings
         checks: dict[str, InvokeStep] = {}
         for key, index in (("first", 0), ("version", notes.index)):
-            step = check_step(work, work.get(notes.versions[index].artifact_id, Artifact), options)
+            step = accuracy_check_step(work, work.get(notes.versions[index].artifact_id, Artifact), options)
             checks[key] = step.model_copy(update={"reference": notes.reference or step.reference})
         return checks
 

@@ -18,8 +18,8 @@ from airflow_edge_provider.errors import EdgebenchError, RejectedError
 from airflow_edge_provider.records import Accuracy, TensorSpec
 from airflow_edge_provider.records.details import Exported
 from airflow_edge_provider.runtimes.onnxruntime.session import run_batches
-from airflow_edge_provider.steps.check_options import remedy_in_source
 from airflow_edge_provider.steps.export.process import FrameworkError
+from airflow_edge_provider.steps.onnx_model import remedy_in_source
 
 Run = Callable[[Feed], Feed]
 DIFFERS_FROM_SOURCE = "the ONNX model differs from its source"

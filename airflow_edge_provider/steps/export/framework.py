@@ -25,7 +25,7 @@ from airflow_edge_provider.onnx_graph.opsets import check_opset, with_opset
 from airflow_edge_provider.records import Artifact, ModelFacts, TensorSpec
 from airflow_edge_provider.records.details import Exported
 from airflow_edge_provider.steps import artifacts
-from airflow_edge_provider.steps.custom_ops import take_libraries
+from airflow_edge_provider.steps.artifacts import take_libraries
 from airflow_edge_provider.steps.export.check import (
     Case,
     Checked,
@@ -36,8 +36,7 @@ from airflow_edge_provider.steps.export.check import (
     with_random_floats,
 )
 from airflow_edge_provider.steps.export.exporters.exporter import Exporter
-from airflow_edge_provider.steps.export.huggingface import image_size
-from airflow_edge_provider.steps.export.inputs import Examples, Signature, choose_examples
+from airflow_edge_provider.steps.export.inputs import Examples, Signature, choose_examples, image_size
 from airflow_edge_provider.steps.export.options import DEFAULT_OPSET, ExportOptions
 from airflow_edge_provider.steps.export.process import (
     ExporterClient,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,8 @@ from airflow_edge_provider.agent.batches import Feed
 from airflow_edge_provider.data.axes import Hints, named_axes
 from airflow_edge_provider.data.dataset import Dataset
 from airflow_edge_provider.data.files import locate
+from airflow_edge_provider.data.hub import model_config
+from airflow_edge_provider.data.images.recipe import recipe_of
 from airflow_edge_provider.data.labels import LABELS
 from airflow_edge_provider.data.layout import Group, cast
 from airflow_edge_provider.data.readers import Request, kind_of, read
@@ -22,7 +25,7 @@ from airflow_edge_provider.data.synthetic import random_dataset
 from airflow_edge_provider.data.tokens import TOKEN_INPUTS
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import InputError, nearest
-from airflow_edge_provider.records import TensorSpec
+from airflow_edge_provider.records import Shapes, TensorSpec
 from airflow_edge_provider.steps.export.check import MAX_CHECK_RUNS, resize
 from airflow_edge_provider.steps.export.options import ExportOptions
 
@@ -59,7 +62,7 @@ class Examples:
 
 def choose_examples(work: Workspace, step: ExportOptions, signature: Signature) -> Examples:
     if not step.inputs:
-        feed = _made_up(step, signature)
+        feed = _example_without_data(step, signature)
         return Examples([feed], _layouts(step, signature, feed, signature.specs))
     data = read(_request(work, step, step.inputs, signature))
     specs = data.inputs
@@ -80,6 +83,16 @@ def choose_examples(work: Workspace, step: ExportOptions, signature: Signature) 
     ]
     data = data.refitted(pinned, {})
     return Examples([feed, *data.batches()[1:MAX_CHECK_RUNS]], layouts, data)
+
+
+def image_size(work: Workspace, model: str, shapes: Shapes) -> tuple[int, ...] | None:
+    """The height and width to export a Hugging Face model for: from ``shapes``, or its image processor."""
+    if stated := [shape for shape in shapes.values() if len(shape) == 4]:
+        return tuple(stated[0][2:])
+    if config := model_config(work, model, "preprocessor_config.json"):
+        with suppress(InputError):  # the model's own configuration may state a size
+            return recipe_of(config, model).default_size
+    return None
 
 
 def _request(work: Workspace, step: ExportOptions, source: str, signature: Signature) -> Request:
@@ -126,7 +139,7 @@ def _at_batch_of(example: np.ndarray, spec: TensorSpec, hints: Hints) -> list[Di
     return [example.shape[axis] if axis == batch else size for axis, size in enumerate(spec.shape or ())]
 
 
-def _made_up(step: ExportOptions, signature: Signature) -> Feed:
+def _example_without_data(step: ExportOptions, signature: Signature) -> Feed:
     if signature.example is not None:
         specs = signature.specs or [
             _spec(name, array.dtype, [None] * array.ndim) for name, array in signature.example.items()

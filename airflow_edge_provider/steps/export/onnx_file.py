@@ -26,7 +26,7 @@ from airflow_edge_provider.records.details import Exported
 from airflow_edge_provider.runtimes.base import load_runtime
 from airflow_edge_provider.runtimes.onnxruntime.session import run_batches
 from airflow_edge_provider.steps import artifacts
-from airflow_edge_provider.steps.custom_ops import take_libraries
+from airflow_edge_provider.steps.artifacts import take_libraries
 from airflow_edge_provider.steps.export.check import (
     DIFFERS_FROM_SOURCE,
     MAX_CHECK_RUNS,

@@ -10,13 +10,13 @@ from pydantic import Field, model_validator
 from airflow_edge_provider.engine.step import Data, Interpreter, ModelRef
 from airflow_edge_provider.options import Flag, InputShapes
 from airflow_edge_provider.records import Build
-from airflow_edge_provider.steps.build_options import record_build
-from airflow_edge_provider.steps.check_options import CheckOptions, Tolerance
+from airflow_edge_provider.steps.builds import record_build
+from airflow_edge_provider.steps.onnx_model import OnnxModelOptions, Tolerance
 
 DEFAULT_OPSET = 17
 
 
-class ExportOptions(CheckOptions):
+class ExportOptions(OnnxModelOptions):
     model: Annotated[ModelRef | None, Flag(form="argument")] = Field(
         None,
         description="package.module:function; a .pt2, .keras, .h5 or .onnx file; a SavedModel; or a Hugging"

@@ -1,4 +1,4 @@
-"""The accuracy check of a night and of a bisection: a model against its source, on the best data given."""
+"""The accuracy check of a night, a bisection or an engine: a model against its source."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ if TYPE_CHECKING:
     from airflow_edge_provider.data.dataset import Dataset
 
 
-class CheckStep(InvokeStep):
+class AccuracyCheckStep(InvokeStep):
     """An accuracy check that can leave out the samples that calibrated the model."""
 
-    held_out: list[int] = []
+    held_out: list[int] = []  # the samples to check on; by default, all
     on_validation: bool = True
     # A baseline is fed the data of the model that follows it, and the night scores the two together.
     for_baseline: bool = False
@@ -44,13 +44,15 @@ def options_for(kind: type[Step], options: Mapping[str, object]) -> dict[str, ob
     return {key: value for key, value in options.items() if key in kind.model_fields}
 
 
-def check_step(
+def accuracy_check_step(
     work: Workspace, model: Artifact, options: Mapping[str, Any], held_out: Sequence[int] = ()
-) -> CheckStep:
+) -> AccuracyCheckStep:
     """Checks a model against its source. ``held_out`` are the calibration samples that did not calibrate."""
     data = options.get("validation") or options.get("calibration") or options.get("inputs")
     held_out = [] if options.get("validation") else held_out
     # The sizes to profile at say nothing about the sizes of the validation data.
-    chosen = options_for(CheckStep, {**options, "inputs": data, **({"shapes": {}} if data else {})})
+    chosen = options_for(AccuracyCheckStep, {**options, "inputs": data, **({"shapes": {}} if data else {})})
     chosen["on_validation"] = bool(options.get("validation"))
-    return CheckStep.of(model=model.id, reference=source_of(work, model).id, held_out=held_out, **chosen)
+    return AccuracyCheckStep.of(
+        model=model.id, reference=source_of(work, model).id, held_out=held_out, **chosen
+    )

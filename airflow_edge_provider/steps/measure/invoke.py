@@ -149,8 +149,10 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
                 files |= add_damage(work, check.damage())
             fields["accuracy"] = accuracy = check.accuracy
             fields["warnings"] += accuracy.coded_warnings
-            drawing = (model.details.get("random_operators", []) for model in (subject.artifact, reference))
-            if not accuracy.passed and (names := sorted(set().union(*drawing))):
+            random_operators = (
+                model.details.get("random_operators", []) for model in (subject.artifact, reference)
+            )
+            if not accuracy.passed and (names := sorted(set().union(*random_operators))):
                 fields["warnings"].append(message(Code.RANDOM_OPERATORS, randomness_remedy(names)))
         elif data.label_kind or (self.metric and not data.synthetic):
             fields["accuracy"], remarks = self._own_score(actual, data)

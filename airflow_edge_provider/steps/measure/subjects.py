@@ -9,17 +9,17 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 from airflow_edge_provider.agent import protocol
+from airflow_edge_provider.agent.measure import cpus
 from airflow_edge_provider.data.axes import hints_for
 from airflow_edge_provider.data.load import load_dataset
 from airflow_edge_provider.data.options import Use
 from airflow_edge_provider.engine.step import DeviceView
 from airflow_edge_provider.engine.workspace import Workspace
-from airflow_edge_provider.errors import InputError
+from airflow_edge_provider.errors import InputError, agent_errors
 from airflow_edge_provider.records import Artifact, Blob, Code, DeviceInfo, Message, Shapes, Value, message
 from airflow_edge_provider.runtimes import catalog
-from airflow_edge_provider.runtimes.base import RunOptions, Runtime, Setup, runtime_of
-from airflow_edge_provider.steps.custom_ops import take_libraries
-from airflow_edge_provider.steps.measure.pinning import set_up_pinned
+from airflow_edge_provider.runtimes.base import CORE_SIZES, RunOptions, Runtime, Setup, runtime_of
+from airflow_edge_provider.steps.artifacts import take_libraries
 
 if TYPE_CHECKING:
     from airflow_edge_provider.agent.batches import Feed
@@ -99,7 +99,7 @@ class Subject(_Prepared):
             artifact=artifact,
             runtime_name=options.runtime,
             device=info,
-            setup=set_up_pinned(runtime, artifact, options, info, shapes),
+            setup=_set_up_pinned(runtime, artifact, options, info, shapes),
             shapes=shapes,
             libraries=take_libraries(work, options.custom_ops),
             samples=data.example_size if data else None,
@@ -169,3 +169,29 @@ class Subject(_Prepared):
                 *warnings,
             ],
         }
+
+
+def _set_up_pinned(
+    runtime: Runtime, artifact: Artifact, options: RunOptions, device: DeviceInfo, shapes: Shapes
+) -> Setup:
+    """The runtime's setup, on the CPUs that ``cores`` names, and by default with one thread for each."""
+    if not options.cores:
+        return runtime.set_up(artifact, options, device, shapes)
+    details = runtime.installed(device).details
+    if "cpus" not in device.hardware and details.get("phone"):
+        # Only the job sees a rented phone's CPUs, and it makes the same checks.
+        chosen = [] if options.cores in CORE_SIZES else cpus.parse_list(options.cores)
+    else:
+        with agent_errors(device.name):
+            chosen = cpus.choose(options.cores, cast(cpus.Layout, device.hardware))
+    threads = options.threads or min(len(chosen), device.hardware.get("cores") or len(chosen)) or None
+    setup = runtime.set_up(artifact, options.model_copy(update={"threads": threads}), device, shapes)
+    cores = cpus.format_list(chosen) or options.cores
+    crowded = chosen and threads and threads > len(chosen)
+    return setup.model_copy(
+        update={
+            "args": setup.args | {"cores": cores, "cpus": chosen},
+            "settings": setup.settings | {"cores": cores},
+            "warnings": setup.warnings + [f"{threads} threads share the CPUs {cores}"] * bool(crowded),
+        }
+    )

@@ -12,13 +12,13 @@ from airflow_edge_provider.data.options import Use
 from airflow_edge_provider.engine.step import Data, ModelRef
 from airflow_edge_provider.options import TEMPLATE, InputShapes
 from airflow_edge_provider.records import Build
-from airflow_edge_provider.steps.build_options import record_build
-from airflow_edge_provider.steps.check_options import CheckOptions
+from airflow_edge_provider.steps.builds import record_build
+from airflow_edge_provider.steps.onnx_model import OnnxModelOptions
 
 USES: tuple[Use, ...] = ("calibration", "validation")
 
 
-class QuantizeOptions(AccuracyOptions, CheckOptions):
+class QuantizeOptions(AccuracyOptions, OnnxModelOptions):
     model: ModelRef = Field(
         description="An FP32 ONNX model: a task's output, a path or URL, a record id, or latest."
     )

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 _SAME_SPEED = 1.03  # closer than this, timing cannot tell two candidates apart, and accuracy decides
 # The share of the noise that another setting must get under.
-_WORTH_IT = {"tune_dense": 0.8, "calibration_method": 0.95}
+_MAX_NOISE_RATIO = {"tune_dense": 0.8, "calibration_method": 0.95}
 _TRIALS_FOR_LAYERS = 6  # other settings are tried only while this many trials would still fit
 _PROBE_SHARE, _MAX_PROBE_BATCHES = 0.15, 16  # of the time left, for ranking layers
 _MAX_HALVINGS = 3
@@ -54,13 +54,13 @@ class Search:
     def fastest(self, start: Recipe, settings: Mapping[str, Any]) -> Trial | None:
         """The fastest that passes with 8-bit activations. ``settings`` are other values to try."""
         first = [self._try(replace(start, kind=kind)) for kind in suitable_kinds(self.quantizer)]
-        if self._in_vain():
+        if self._nothing_compared():
             return None
         time_of = self.validator.time
         passed = [trial for trial in first if trial and trial.accuracy.passed]
         for trial in sorted(filter(None, first), key=lambda trial: noise_of(trial.accuracy)):
             if trial.accuracy.passed:
-                passed += [] if self._safe(trial) else [self._vary(trial, settings)]
+                passed += [] if self._passes_with_margin(trial) else [self._vary(trial, settings)]
             # Keeping layers in float only slows a candidate, so skip one that is not faster already.
             elif not passed or time_of(trial) > max(map(time_of, passed)) * _SAME_SPEED:
                 passed += filter(None, [self.keep_in_float(self._vary(trial, settings))])
@@ -70,7 +70,7 @@ class Search:
 
     def smallest(self, start: Recipe) -> Trial | None:
         """This recipe with few layers in float. It is for size or for an NPU, so speed here has no say."""
-        trial = None if self._in_vain() else self._try(start)
+        trial = None if self._nothing_compared() else self._try(start)
         if trial := trial and self.keep_in_float(trial):
             self.validator.time(trial)
         return trial
@@ -96,7 +96,7 @@ class Search:
             "out_of_time": self.out_of_time,
         }
 
-    def _in_vain(self) -> bool:
+    def _nothing_compared(self) -> bool:
         """No recipe would mend data in which the model finds nothing."""
         return any(Code.NOTHING_COMPARED in trial.accuracy.codes for trial in self.trials)
 
@@ -138,7 +138,7 @@ class Search:
                 return trial
             if trial and not best.accuracy.passed:
                 measure = measure_for(best.accuracy, self.validator.gate)
-                if measure(trial.accuracy) < _WORTH_IT[name] * measure(best.accuracy):
+                if measure(trial.accuracy) < _MAX_NOISE_RATIO[name] * measure(best.accuracy):
                     best = trial
         return best
 
@@ -146,7 +146,7 @@ class Search:
         """Keep ever more of the noisiest layers in float, until the gate is met."""
         if base.accuracy.passed:
             return base
-        if self._in_vain() or len(layer_work(self.quantizer.model, base.recipe.kind)) < 2:
+        if self._nothing_compared() or len(layer_work(self.quantizer.model, base.recipe.kind)) < 2:
             return None
         noise = self._rank(base)
         work = layer_work(self.quantizer.model, base.recipe.kind)
@@ -172,21 +172,21 @@ class Search:
             if (trial := attempt(count)) is None:
                 return None
             best = trial
-        if not self._safe(best):
+        if not self._passes_with_margin(best):
             # Cutting closer would only find a candidate that was lucky on these samples.
             trial = attempt(enough(count, 3)) if count < len(order) - 1 else None
-            return trial if trial and self._safe(trial) else best
+            return trial if trial and self._passes_with_margin(trial) else best
         for _ in range(_MAX_HALVINGS):
             middle = (failing + count) // 2
             if count - failing < 2 or (trial := attempt(middle)) is None:
                 break
-            if self._safe(trial):
+            if self._passes_with_margin(trial):
                 best, count = trial, middle
             else:
                 failing = middle
         return best
 
-    def _safe(self, trial: Trial) -> bool:
+    def _passes_with_margin(self, trial: Trial) -> bool:
         return trial.accuracy.passed and not is_narrow(trial.accuracy, self.validator.gate)
 
     def _rank(self, base: Trial) -> dict[str, float]:

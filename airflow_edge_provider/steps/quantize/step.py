@@ -33,9 +33,9 @@ from airflow_edge_provider.records.details import Quantized
 from airflow_edge_provider.runtimes.base import load_runtime
 from airflow_edge_provider.runtimes.onnxruntime.session import run_batches, worker_version
 from airflow_edge_provider.steps import artifacts
-from airflow_edge_provider.steps.custom_ops import take_libraries
+from airflow_edge_provider.steps.artifacts import take_libraries
+from airflow_edge_provider.steps.quantize.messages import rejection, warnings_for
 from airflow_edge_provider.steps.quantize.options import USES, QuantizeOptions
-from airflow_edge_provider.steps.quantize.wording import rejection, warnings_for
 
 if TYPE_CHECKING:
     from airflow_edge_provider.accuracy.compare import GateResult

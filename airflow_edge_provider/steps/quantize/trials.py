@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 _SCREEN_BATCHES = 32
 _SCREEN_FROM_S = 3.0  # a shorter check is not worth cutting short
-_HOPELESS = 1.5  # times the noise that the gate allows
+_CLEAR_FAILURE = 1.5  # times the noise that the gate allows
 _MIN_ROUNDS, _MAX_ROUNDS, _TIMING_S = 5, 200, 0.3
 
 Run = Callable[[Iterable[Feed]], Iterable[Feed]]  # from batches of inputs to those of outputs
@@ -111,7 +111,7 @@ class Validator:
         if screen and count >= 2 * _SCREEN_BATCHES and self.pass_s > _SCREEN_FROM_S:
             picked = [index * count // _SCREEN_BATCHES for index in range(_SCREEN_BATCHES)]
             early = dict(zip(picked, run(self._batches[index] for index in picked), strict=True))
-            if self._hopeless((first := self._check_some(early)).accuracy):
+            if self._clearly_fails((first := self._check_some(early)).accuracy):
                 return first
 
         rest = iter(run(self._batches[index] for index in range(count) if index not in early))
@@ -133,12 +133,12 @@ class Validator:
             start += reference.samples
         return check_outputs(expected, actual, self.gate, data=self._data.subset(samples), scored=False)
 
-    def _hopeless(self, accuracy: Accuracy) -> bool:
+    def _clearly_fails(self, accuracy: Accuracy) -> bool:
         share, gate = accuracy.agreement, self.gate
         if accuracy.passed or Code.NOTHING_COMPARED in accuracy.codes:
             return False
         too_few = share is not None and agreement_interval(share, accuracy.samples)[1] < gate.min_agreement
-        return too_few or value_shortfall(accuracy, gate) > _HOPELESS
+        return too_few or value_shortfall(accuracy, gate) > _CLEAR_FAILURE
 
     def time(self, trial: Trial) -> float:
         """Its speed as a multiple of the float model's.

@@ -5,12 +5,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from airflow_edge_provider.accuracy.gate import describe_accuracy
-from airflow_edge_provider.data.options import Use
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import RejectedError
 from airflow_edge_provider.records import Accuracy, Artifact, Code, Shapes
 from airflow_edge_provider.runtimes.tensorrt.shapes import Ranges, check_in_range, largest_batch
-from airflow_edge_provider.steps.measure.invoke import InvokeStep
 
 if TYPE_CHECKING:
     from airflow_edge_provider.data.dataset import Dataset
@@ -21,7 +19,7 @@ MAX_CALIBRATION_SAMPLES = 256
 # Rounding does not explain a relative error above this, even on random data.
 _GROSS_ERROR = 0.5
 # After these, the least rounding can give another answer on random data.
-_CHOOSING = {
+_DISCONTINUOUS_OPS = {
     "ArgMax",
     "ArgMin",
     "TopK",
@@ -37,21 +35,6 @@ _CHOOSING = {
     "Less",
     "LessOrEqual",
 }
-
-
-class EngineCheck(InvokeStep):
-    """A check on some of the data's samples; by default on all."""
-
-    samples: list[int] = []
-    on_calibration: bool = False
-
-    @property
-    def data_use(self) -> Use:
-        return "calibration" if self.on_calibration else "validation"
-
-    def dataset(self, work: Workspace, artifact: Artifact) -> Dataset:
-        data = super().dataset(work, artifact)
-        return data.subset(self.samples) if self.samples else data
 
 
 def first_shapes(data: Dataset, ranges: Ranges, axes: Axes) -> Shapes:
@@ -78,7 +61,7 @@ def judge_random(work: Workspace, engine: Artifact, reference: Artifact, accurac
     # INT8 scales are made for real data. An output of the wrong shape has no error figure.
     if engine.precision != "int8" and any(error is None or error > _GROSS_ERROR for error in errors):
         graph = load_graph(work.path(reference.files["model"]))
-        if not (_CHOOSING & operator_counts(graph).keys() or random_operators(graph)):
+        if not (_DISCONTINUOUS_OPS & operator_counts(graph).keys() or random_operators(graph)):
             raise RejectedError(
                 f"the engine of {engine.model} does not match its ONNX model: {reasons} "
                 f"({describe_accuracy(accuracy)})",

@@ -35,17 +35,18 @@ from airflow_edge_provider.runtimes.tensorrt import commands, layers
 from airflow_edge_provider.runtimes.tensorrt.installs import Install, Version, choose
 from airflow_edge_provider.runtimes.tensorrt.runtime import PLUGIN_FOLDER
 from airflow_edge_provider.runtimes.tensorrt.shapes import Ranges, build_ranges, engine_specs
-from airflow_edge_provider.steps.artifacts import add_artifact, cached_artifact, remember_artifact, resolve
-from airflow_edge_provider.steps.build_options import record_build
-from airflow_edge_provider.steps.custom_ops import take_libraries
+from airflow_edge_provider.steps.artifacts import (
+    add_artifact,
+    cached_artifact,
+    remember_artifact,
+    resolve,
+    take_libraries,
+)
+from airflow_edge_provider.steps.builds import record_build
+from airflow_edge_provider.steps.measure.check import AccuracyCheckStep
 from airflow_edge_provider.steps.measure.invoke import rejection_of
 from airflow_edge_provider.steps.measure.subjects import UNVERIFIED
-from airflow_edge_provider.steps.tensorrt.check import (
-    MAX_CALIBRATION_SAMPLES,
-    EngineCheck,
-    first_shapes,
-    judge_random,
-)
+from airflow_edge_provider.steps.tensorrt.check import MAX_CALIBRATION_SAMPLES, first_shapes, judge_random
 from airflow_edge_provider.steps.tensorrt.options import TensorrtOptions
 from airflow_edge_provider.steps.tensorrt.precision import Prepared, check_precision, graph_file, prepare
 from airflow_edge_provider.urls import without_secrets
@@ -329,14 +330,14 @@ class TensorrtStep(TensorrtOptions, Step):
         unchecked = unchecked.warned(f"the engine could not be compared with ONNX Runtime: {error.cause}")
         return work.keep(_with_accuracy(unchecked, None))
 
-    def _invoke(self, build: _Build, engine: Artifact) -> EngineCheck:
+    def _invoke(self, build: _Build, engine: Artifact) -> AccuracyCheckStep:
         inputs = (self.validation or self.calibration) if build.data.sha256 else None
-        return EngineCheck.of(
+        return AccuracyCheckStep.of(
             model=engine,
             reference=build.reference,
             inputs=inputs,
-            samples=build.data.samples,
-            on_calibration=bool(inputs and not self.validation),
+            held_out=build.data.samples,
+            on_validation=bool(self.validation or not inputs),
             shapes=build.data.shapes,
             **self.data_options(),
             # On noise the top class is a coin toss, but a wrong engine still shows in the values.

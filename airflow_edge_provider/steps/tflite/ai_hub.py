@@ -18,8 +18,7 @@ from airflow_edge_provider.jobs import Item, JobResult
 from airflow_edge_provider.options import TEMPLATE
 from airflow_edge_provider.records import Accuracy, Artifact, DeviceInfo, Value
 from airflow_edge_provider.records.details import TfliteBuilt
-from airflow_edge_provider.runtimes.litert.model import read_facts
-from airflow_edge_provider.runtimes.litert.tensors import from_file, to_file
+from airflow_edge_provider.runtimes.litert.model import from_file, read_facts, to_file
 from airflow_edge_provider.steps.tflite.conversion import Conversion
 from airflow_edge_provider.steps.tflite.options import ConversionOptions
 

@@ -11,7 +11,7 @@ from airflow_edge_provider.data.options import DataOptions
 from airflow_edge_provider.engine.step import Data, Interpreter, ModelRef
 from airflow_edge_provider.options import TEMPLATE, InputShapes
 from airflow_edge_provider.records import Build
-from airflow_edge_provider.steps.build_options import record_build
+from airflow_edge_provider.steps.builds import record_build
 from airflow_edge_provider.urls import without_secrets
 
 

@@ -18,9 +18,9 @@ from airflow_edge_provider.agent.drivers.onnxruntime.quantize.recipe import Reci
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.records import Accuracy, Code
 from airflow_edge_provider.records.details import TfliteBuilt
+from airflow_edge_provider.steps.quantize.messages import OUT_OF_TIME, name_worst
 from airflow_edge_provider.steps.quantize.search import Search, suitable_kinds
 from airflow_edge_provider.steps.quantize.trials import Backend, RunModel, Trial
-from airflow_edge_provider.steps.quantize.wording import OUT_OF_TIME, name_worst
 from airflow_edge_provider.steps.tflite.conversion import Conversion
 from airflow_edge_provider.steps.tflite.converter import Converter
 
@@ -49,7 +49,7 @@ def convert(
     int8 = _Int8(conversion, converter) if conversion.calibration else None
     log.info("converting %s with onnx2tf", conversion.source.model)
     path = float32 = folder / "fp32.tflite"
-    transposed = converter.call("convert:to_float32", int8.balanced if int8 else source, *example, float32)
+    transposed = converter.call("convert:to_float32", int8.equalized if int8 else source, *example, float32)
     details: TfliteBuilt = {"mapping": {"transposed_outputs": transposed}}
     warnings = []
     if int8:
@@ -83,7 +83,7 @@ def convert(
 
 
 class _Int8:
-    """The ONNX model is balanced and converted once. Every candidate is made from that file."""
+    """The ONNX model is converted once, after cross-layer equalization. Every candidate is made from that."""
 
     def __init__(self, conversion: Conversion, converter: Converter) -> None:
         assert conversion.calibration
@@ -93,8 +93,8 @@ class _Int8:
         self._quantizer = Quantizer(conversion.onnx_file, self._batches, converter.folder)
         self._layers = layers(self._quantizer.model, "convolutions")
         self._quantizer.tune({node.input[0] for node in biased_layers(self._layers)})
-        self.balanced = converter.folder / "balanced.onnx"
-        self.balanced.write_bytes(self._quantizer.model.SerializeToString())
+        self.equalized = converter.folder / "equalized.onnx"
+        self.equalized.write_bytes(self._quantizer.model.SerializeToString())
 
     def search(self, float32: Path, run: RunModel, time_budget_s: float) -> tuple[Trial, Search]:
         converter = self._converter

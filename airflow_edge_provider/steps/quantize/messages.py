@@ -7,8 +7,8 @@ from airflow_edge_provider.agent.drivers.onnxruntime.quantize.recipe import Reci
 from airflow_edge_provider.errors import RejectedError
 from airflow_edge_provider.records import Accuracy, Artifact, Message
 from airflow_edge_provider.records.details import Quantized, Searched
-from airflow_edge_provider.steps.check_options import remedy_in_source
 from airflow_edge_provider.steps.held_out import few_samples
+from airflow_edge_provider.steps.onnx_model import remedy_in_source
 from airflow_edge_provider.steps.quantize.options import QuantizeOptions
 
 OUT_OF_TIME = "the search ran out of time; a larger time_budget_s may find a better model"
@@ -32,9 +32,11 @@ def warnings_for(
         found.append(
             f"on the worker this {recipe.precision} model runs at {speedup:.2f} times the speed of FP32"
         )
-    spared, quantized = len({*recipe.float_layers} - {*step.exclude_nodes}), details["int8_layers"]
-    if spared > quantized:
-        found.append(f"the gate needed {spared} layers in float, so {recipe.precision} has only {quantized}")
+    in_float, quantized = len({*recipe.float_layers} - {*step.exclude_nodes}), details["int8_layers"]
+    if in_float > quantized:
+        found.append(
+            f"the gate needed {in_float} layers in float, so {recipe.precision} has only {quantized}"
+        )
     if recipe.activations == "int16" and not step.activations:
         found.append(
             "nothing passed with 8-bit activations, so these have 16 bits, which not every NPU takes"

@@ -1,4 +1,4 @@
-"""What export, optimize and quantize need to run an ONNX model for their checks."""
+"""What export, optimize and quantize share to run an ONNX model and compare its outputs."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _TOLERANCE_HELP = "Allowed difference, absolute plus relative. Default: 0.001, o
 Tolerance = Annotated[float | None, Field(ge=0, allow_inf_nan=False, description=_TOLERANCE_HELP)]
 
 
-class CheckOptions(DataOptions):
+class OnnxModelOptions(DataOptions):
     custom_ops: list[Source] = Field(
         [], description="Libraries of custom operators that the model needs, as paths or URLs."
     )
