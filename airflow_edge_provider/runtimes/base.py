@@ -109,6 +109,11 @@ class Reading:
     generation: Generation | None = None
     details: dict[str, object] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    fallback_warnings: list[str] = field(default_factory=list)  # they name layers, so they follow a renaming
+
+    @property
+    def all_warnings(self) -> list[str]:
+        return [*self.warnings, *self.fallback_warnings]
 
 
 class Diagnostic(NamedTuple):

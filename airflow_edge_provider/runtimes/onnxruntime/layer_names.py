@@ -41,8 +41,11 @@ _HASHED_BYTES = 4096
 _BODIES = (AttributeProto.GRAPH, AttributeProto.GRAPHS)
 
 
-def name_layers(reading: Reading, source: Path) -> Reading:
-    """Name each layer after its node in the source. Layers that come from one node become one."""
+def name_layers(reading: Reading, source: Path) -> tuple[Reading, dict[str, str]]:
+    """Name each layer after its node in the source. Layers that come from one node become one.
+
+    Also returns each layer's new name, by its old one.
+    """
     assert reading.layers
     graph = _Graph(load_outline(source), reading.layers)
     nodes = [graph.find(layer) for layer in reading.layers]
@@ -57,19 +60,13 @@ def name_layers(reading: Reading, source: Path) -> Reading:
         merged[name, layer.compute_unit] = layer.model_copy(update={"name": name})
     fallen = dict.fromkeys(renamed[name] for name in reading.cpu_fallback_layers)
     found = sorted({node for node in nodes if node is not None})
-    return replace(
+    named = replace(
         reading,
         layers=list(merged.values()),
         cpu_fallback_layers=list(fallen),
-        warnings=[_with_names(warning, renamed) for warning in reading.warnings],
         layer_digests={graph.name(node): graph.digests(node, source.parent) for node in found},
     )
-
-
-def _with_names(warning: str, renamed: dict[str, str]) -> str:
-    """A warning that ends in a list of layers, with their new names."""
-    text, colon, names = warning.partition(": ")
-    return text + colon + ", ".join(renamed.get(name, name) for name in names.split(", "))
+    return named, renamed
 
 
 def _generated_name(layer: Layer) -> str:

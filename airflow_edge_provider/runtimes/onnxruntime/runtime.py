@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from airflow_edge_provider.agent.drivers.onnxruntime.driver import NVIDIA, cpu_fallback
+from airflow_edge_provider.agent.drivers.onnxruntime.driver import NVIDIA, NodeTime, cpu_fallback
 from airflow_edge_provider.agent.protocol import MeasuredSubject
 from airflow_edge_provider.errors import InputError, agent_errors
 from airflow_edge_provider.jobs import Outcome
@@ -21,6 +22,14 @@ from airflow_edge_provider.records import (
 from airflow_edge_provider.runtimes.base import Diagnostic, Reading, RunOptions, Runtime, Setup
 from airflow_edge_provider.runtimes.onnxruntime import plugins, targets
 from airflow_edge_provider.runtimes.tensorrt import telemetry
+
+
+@dataclass(frozen=True, kw_only=True)
+class _TracedReading(Reading):
+    """With the profiler's rows, from which ``fallback_warnings`` are written again under new names."""
+
+    rows: list[NodeTime]
+    provider: str
 
 
 class OnnxRuntime(Runtime):
@@ -100,17 +109,23 @@ class OnnxRuntime(Runtime):
             )
             for row in rows
         ]
-        return Reading(
+        return _TracedReading(
+            rows=rows,
+            provider=provider,
             layers=layers,
             cpu_fallback_layers=fallen,
             device_state=state,
-            warnings=warnings + fallback_warnings,
+            warnings=warnings,
+            fallback_warnings=fallback_warnings,
         )
 
     def name_layers(self, reading: Reading, source: Callable[[], Path]) -> Reading:
         from airflow_edge_provider.runtimes.onnxruntime.layer_names import name_layers
 
-        return name_layers(reading, source())
+        assert isinstance(reading, _TracedReading)
+        named, names = name_layers(reading, source())
+        rows = [row | {"name": names[row["name"]]} for row in reading.rows]
+        return replace(named, fallback_warnings=cpu_fallback(rows, reading.provider)[1])
 
     def fits(self, artifact: Artifact, device: DeviceInfo) -> bool:
         return artifact.details.get("tied_to") in (None, optimized_for(device))

@@ -162,7 +162,9 @@ def add_profile(
     state = measurement["state"]
     return work.add(
         Profile,
-        **subject.record_fields([*measurement["warnings"], *measured.get("warnings", []), *reading.warnings]),
+        **subject.record_fields(
+            [*measurement["warnings"], *measured.get("warnings", []), *reading.all_warnings]
+        ),
         **figures,
         files=files,
         fps=1000 / median_ms,

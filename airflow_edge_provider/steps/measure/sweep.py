@@ -125,10 +125,8 @@ class SweepStep(TimingOptions, Step):
                 points[index] = SweepPoint(settings=settings, error=_in_words(error))
             else:
                 points[index] = SweepPoint(settings=settings, **figures_of(subject, measured, reading))
-                warnings = subject.record_fields([*measured.get("warnings", []), *reading.warnings])[
-                    "warnings"
-                ]
-                ran[index] = _Ran(subject, measured["processes"], warnings)
+                fields = subject.record_fields([*measured.get("warnings", []), *reading.all_warnings])
+                ran[index] = _Ran(subject, measured["processes"], fields["warnings"])
         if not ran:
             raise errors[0]
         median_ms = {index: point.latency_ms.median for index, point in enumerate(points) if point.latency_ms}
