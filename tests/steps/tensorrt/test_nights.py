@@ -7,7 +7,7 @@ import pytest
 
 from airflow_edge_provider.night.cells import CellsStep
 from airflow_edge_provider.night.step import NightStep
-from airflow_edge_provider.records import Artifact, CellKey, Pin, Profile, new_id
+from airflow_edge_provider.records import Artifact, CellKey, Pin, Profile, new_id, parse_record
 from airflow_edge_provider.store import Store
 from airflow_edge_provider.store.baselines import Baselines
 from tests.standins import trtexec
@@ -96,7 +96,9 @@ def test_a_cell_is_timed_at_opt_and_checked_in_the_largest_batches(jetson):
 
 def pin_as_the_release_stored_it(jetson, engine):
     details = {key: value for key, value in engine.details.items() if key not in ("rewrites", "checked_by")}
-    old = engine.model_copy(update={"id": new_id("artifact"), "details": details, "accuracy": None})
+    stored = engine.to_dict() | {"id": new_id("artifact"), "details": details, "accuracy": None}
+    del stored["coded_warnings"]
+    old = parse_record(stored)
     jetson.store.put(old)
     Baselines(jetson.store).append(
         CellKey(model="net", device="orin", variant=old.precision), Pin(artifact_id=old.id), "test"
