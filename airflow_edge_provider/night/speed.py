@@ -149,9 +149,9 @@ def against_record(work: Workspace, cell: Cell, baseline: Baseline, profile: Pro
 
 
 def _other_settings(recorded: Profile, profile: Profile) -> Sequence[str]:
-    """The names and the layout of the inputs belong to the model, and so does what prepares them."""
+    """The names and the layout of the inputs belong to the model, as do its operators."""
     changes = drift.changed_settings(recorded, profile)
-    own = {"preprocess", "custom_ops", "signature", "scoring"}
+    own = {"custom_ops", "signature"}
     if _sizes(recorded.settings.get("shapes", {})) == _sizes(profile.settings.get("shapes", {})):
         own.add("shapes")
     return [text for key, text in changes.items() if key not in own]

@@ -18,6 +18,7 @@ _SPREADS = 4
 
 # A profile's settings also hold what the device made of the options. ``target`` stands for these.
 _CHOSEN_BY_DEVICE = ("provider", "delegate")
+_OF_THE_MODEL = ("preprocess", "scoring")  # the accuracy check compares what these change
 _VERSION = "_version"  # a setting such as tensorrt_version names the install that was really used
 _OPTION_NAMES = {"provider_options": "target_options"}
 
@@ -104,7 +105,7 @@ def changed_settings(before: Profile, after: Profile) -> dict[str, str]:
     """The run options that differ, each in words. One that only one of the two has is left out."""
     unset: dict[str, object] = {"custom_ops": {}, "cores": "any"}  # recorded only where set
     was, now = {**unset, **before.settings}, {**unset, **after.settings}
-    ignored = {*_CHOSEN_BY_DEVICE, *(key for key in now if key.endswith(_VERSION))}
+    ignored = {*_CHOSEN_BY_DEVICE, *_OF_THE_MODEL, *(key for key in now if key.endswith(_VERSION))}
     if all(
         run.device and run.settings.get("threads") == run.device.hardware.get("cores")
         for run in (before, after)

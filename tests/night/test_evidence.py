@@ -226,6 +226,7 @@ def test_a_baseline_keeps_what_its_preprocessors_configuration_said(store, tmp_p
     assert tonight(Net(), 8).score == 1
     retrained = tonight(Net(scale=1, side=12, worse=True), 12)
     assert (retrained.baseline_score, retrained.accuracy_evidence) == (1, evidence.COMPARED)
+    assert "settings_changed" not in kinds(retrained)
 
 
 @pytest.mark.parametrize(
