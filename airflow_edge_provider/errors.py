@@ -124,11 +124,13 @@ def as_utf8(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-def nearest(word: str, choices: Iterable[str]) -> str:
-    """A remedy for a misspelt name: the closest valid one, or else all of them."""
+def nearest(word: str, choices: Iterable[str], *, list_all: bool = False) -> str:
+    """A remedy for a misspelt name: the closest valid one, or else all of them. ``list_all`` gives both."""
     names = sorted(choices)
     close = difflib.get_close_matches(word, names, n=1, cutoff=0.5)
-    return f"did you mean {close[0]!r}?" if close else f"use one of: {', '.join(names)}"
+    if not close:
+        return f"use one of: {', '.join(names)}"
+    return f"did you mean {close[0]!r}?" + (f" The choices are {', '.join(names)}" if list_all else "")
 
 
 def install_command(extra: str) -> str:

@@ -49,7 +49,9 @@ def explain(kind: type[BaseModel], errors: Sequence[ErrorDetails]) -> Complaint:
         return Complaint(path, message)
     if first["type"] == "literal_error":
         choices = first["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
-        return Complaint(path, f"{redact_argument(given)!r} is not valid", nearest(str(given), choices))
+        return Complaint(
+            path, f"{redact_argument(given)!r} is not valid", nearest(str(given), choices, list_all=True)
+        )
     return Complaint(path, f"{message} (got {str(redact_argument(given))[:80]!r})")
 
 

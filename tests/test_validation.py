@@ -26,7 +26,11 @@ class Options(BaseModel):
     [
         ({"sources": []}, "source: it is missing", "add it"),
         ({"sorce": "a"}, "sorce: unknown key", "did you mean 'source'?"),
-        ({"source": "a", "level": "basik"}, "level: 'basik' is not valid", "did you mean 'basic'?"),
+        (
+            {"source": "a", "level": "basik"},
+            "level: 'basik' is not valid",
+            "did you mean 'basic'? The choices are basic, extended",
+        ),
         ({"limits": [{"latency": 1}]}, "limits.0.latency: unknown key", "did you mean 'latency_ms'?"),
         (
             {"source": "a", "threads": "https://me:hunter2@host/x"},

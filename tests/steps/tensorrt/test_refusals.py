@@ -27,7 +27,10 @@ def refused(jetson, **options):
         ({"shapes": {"image": {"min": [1, 3, 8, 8], "max": [2, 3, 8, 8]}}}, "lacks opt"),
         ({"shapes": {"image": {"min": [4], "opt": [2], "max": [8]}}}, "min <= opt <= max"),
         ({"precision": "int8"}, "INT8 needs scales"),
-        ({"precision": "fp8"}, "'fp8' is not valid\nRemedy: did you mean 'fp32'? fp32, fp16 or int8"),
+        (
+            {"precision": "fp8"},
+            "'fp8' is not valid\nRemedy: did you mean 'fp32'? The choices are fp16, fp32, int8",
+        ),
         ({"calibration_cache": "scales.cache"}, "set precision to int8"),
         ({"trtexec_args": ["--int8"]}, "repeats or contradicts"),
         ({"trtexec_args": "--noTF32 --stronglyTyped"}, "would cancel the precision"),
