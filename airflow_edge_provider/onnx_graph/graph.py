@@ -21,7 +21,7 @@ from airflow_edge_provider.records.details import OnnxFile
 MAX_FILE_BYTES = 2**31 - 1  # protobuf's own limit
 DEFAULT_DOMAINS = ("", "ai.onnx")
 
-_INTEGER_OPS = ("QLinear", "QGemm", "QAttention", "DynamicQuantize", "MatMulInteger", "ConvInteger")
+INTEGER_OPS = ("QLinear", "QGemm", "QAttention", "DynamicQuantize", "MatMulInteger", "ConvInteger")
 _QDQ_OPS = {"QuantizeLinear", "DequantizeLinear"}
 _RANDOM_OPS = ("Random", "Bernoulli", "Multinomial")
 _PACKED_OPS = {"MatMulNBits", "MatMulBnb4", "MatMulFpQ4", "GatherBlockQuantized"}
@@ -253,7 +253,7 @@ def _precision(model: ModelProto, operators: Counter[str]) -> str:
     bits += [4 for tensor in all_tensors(model) if tensor.data_type in _NARROW_TYPES]
     if bits:
         return f"int{min(bits)}"
-    if any(name in _QDQ_OPS or name.startswith(_INTEGER_OPS) for name in operators):
+    if any(name in _QDQ_OPS or name.startswith(INTEGER_OPS) for name in operators):
         return "int8"
     sizes: Counter[int] = Counter()
     for tensor in all_tensors(model):

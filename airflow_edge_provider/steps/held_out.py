@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 _MOST_RECORDED = 256  # the indices go into a record, which travels through XCom
 _FEW_SAMPLES = 30
+# On random data the top class is a coin toss, but a wrong build still shows in the values.
+GATE_FOR_RANDOM_DATA: dict[str, object] = {"min_agreement": 0, "metric": None}
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,11 @@ from onnx import TensorProto, numpy_helper
 
 from airflow_edge_provider.agent.batches import Feed
 from airflow_edge_provider.errors import InputError, agent_errors
-from airflow_edge_provider.onnx_graph.graph import all_graphs, all_nodes, load_graph
+from airflow_edge_provider.onnx_graph.graph import INTEGER_OPS, all_graphs, all_nodes, load_graph
 from airflow_edge_provider.runtimes.tensorrt.calibration import ModelTensors
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16)
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
-_INTEGER_OPS = ("QLinear", "QGemm", "QAttention", "DynamicQuantize", "MatMulInteger", "ConvInteger")
 _ASYMMETRIC_TYPES: dict[int, str] = {TensorProto.UINT8: "uint8", TensorProto.INT32: "int32"}
 
 
@@ -47,7 +46,7 @@ def check_quantized(path: Path, name: str) -> None:
 
 
 def _flaw(node: onnx.NodeProto, stored: dict[str, TensorProto]) -> str | None:
-    if node.op_type.startswith(_INTEGER_OPS):
+    if node.op_type.startswith(INTEGER_OPS):
         return f"is a {node.op_type}"
     if node.op_type not in ("QuantizeLinear", "DequantizeLinear"):
         return None

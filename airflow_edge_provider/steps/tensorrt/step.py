@@ -43,6 +43,7 @@ from airflow_edge_provider.steps.artifacts import (
     take_libraries,
 )
 from airflow_edge_provider.steps.builds import record_build
+from airflow_edge_provider.steps.held_out import GATE_FOR_RANDOM_DATA
 from airflow_edge_provider.steps.measure.check import AccuracyCheckStep
 from airflow_edge_provider.steps.measure.invoke import rejection_of
 from airflow_edge_provider.steps.measure.subjects import UNVERIFIED
@@ -340,8 +341,7 @@ class TensorrtStep(TensorrtOptions, Step):
             on_validation=bool(self.validation or not inputs),
             shapes=build.data.shapes,
             **self.data_options(),
-            # On noise the top class is a coin toss, but a wrong engine still shows in the values.
-            **self.gate | ({} if inputs else {"min_agreement": 0, "metric": None}),
+            **self.gate | ({} if inputs else GATE_FOR_RANDOM_DATA),
         )
 
 

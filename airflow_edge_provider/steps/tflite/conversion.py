@@ -20,7 +20,7 @@ from airflow_edge_provider.records.details import TfliteBuilt
 from airflow_edge_provider.runtimes import catalog
 from airflow_edge_provider.runtimes.base import load_runtime
 from airflow_edge_provider.steps.artifacts import add_artifact, cached_artifact, remember_artifact, resolve
-from airflow_edge_provider.steps.held_out import few_samples, keep_apart
+from airflow_edge_provider.steps.held_out import GATE_FOR_RANDOM_DATA, few_samples, keep_apart
 from airflow_edge_provider.steps.tflite.options import ConversionOptions
 
 if TYPE_CHECKING:
@@ -105,9 +105,8 @@ class Conversion:
         from airflow_edge_provider.steps.quantize.trials import Validator
 
         gate, data = self.options, self.checked_on
-        # On noise the top class is a coin toss, but a wrong conversion shows in the values.
         if data.synthetic:
-            gate = gate.model_copy(update={"min_agreement": 0, "metric": None})
+            gate = gate.model_copy(update=GATE_FOR_RANDOM_DATA)
         with agent_errors():
             return Validator(self.onnx_file, data, gate, self.work.folder(), verified=self.verified)
 
