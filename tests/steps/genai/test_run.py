@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, processors
 
 from airflow_edge_provider.agent.drivers.genai import driver
 from airflow_edge_provider.errors import GateError, InputError, RejectedError
-from airflow_edge_provider.records import Profile
+from airflow_edge_provider.records import Profile, new_id
 from airflow_edge_provider.report.pages import render_report
 from airflow_edge_provider.steps.measure.invoke import InvokeStep
 from airflow_edge_provider.steps.measure.profile import CompareStep, ProfileStep
@@ -205,7 +205,9 @@ def test_over_ssh_one_more_layer_is_slower_and_damaged_weights_are_rejected(tiny
 
     # As if the build had gone wrong, or the device's kernels did.
     ruined = artifact_of(store, damaged(tiny.folder, tmp_path / "ruined", OUTPUT_LAYER, shuffle))
-    (rejected,) = run(ruined.model_copy(update={"build": tiny.int4.build, "parents": [tiny.fp32.id]})).cells
+    lineage = {"id": new_id("artifact"), "build": tiny.int4.build, "parents": [tiny.fp32.id]}
+    store.put(ruined := ruined.model_copy(update=lineage))
+    (rejected,) = run(ruined).cells
     assert rejected.status == "rejected" and "agreement on the next token" in rejected.findings[0].detail
 
 
