@@ -11,6 +11,7 @@ from airflow_edge_provider.records import (
     Artifact,
     Bisection,
     Cell,
+    Code,
     Comparison,
     Contrast,
     Failure,
@@ -234,5 +235,6 @@ def print_record(record: Record, as_json: bool) -> None:
             layers = record.slowest_layers
             rows = [(layer.name, layer.op_type, layer.compute_unit, words.ms(layer.ms)) for layer in layers]
             print_table(("slowest layers", "operator", "unit", "time"), rows)
-    for warning in record.warnings:
-        print_line(f"Warning: {warning}", "yellow", stderr=True)
+    for warning in record.coded_warnings:
+        if warning.code != Code.FINDING:
+            print_line(f"Warning: {warning}", "yellow", stderr=True)

@@ -16,7 +16,17 @@ from airflow_edge_provider.night import evidence, judging
 from airflow_edge_provider.night.false_alarms import control_false_alarms
 from airflow_edge_provider.night.origins import with_origins
 from airflow_edge_provider.night.promote import mark_first_baselines, pin_baselines
-from airflow_edge_provider.records import Cell, CellKey, Finding, Night, Severity, parse_record, words
+from airflow_edge_provider.records import (
+    Cell,
+    CellKey,
+    Code,
+    Finding,
+    Night,
+    Severity,
+    message,
+    parse_record,
+    words,
+)
 from airflow_edge_provider.records.findings import Kind, adding, finding
 from airflow_edge_provider.report.summary import summarize
 from airflow_edge_provider.settings import store_flag
@@ -66,7 +76,10 @@ class NightStep(Step):
             "run_after": self.run_after,
         }
         if not work.labels.check and (removed := self._removed(work, due)):
-            fields |= {"findings": [removed], "warnings": [f"{removed.kind}: {removed.detail}"]}
+            fields |= {
+                "findings": [removed],
+                "warnings": [message(Code.FINDING, f"{removed.kind}: {removed.detail}")],
+            }
         commits = {cell.commit for cell in cells if cell.commit}
         if len(commits) == 1 and not work.labels.commit:
             fields["commit"] = commits.pop()

@@ -106,6 +106,7 @@ class Code(StrEnum):
     UNPROVEN = "unproven"  # what a passed check did not cover
     UNVERIFIED = "unverified"
     RANDOM_OPERATORS = "random_operators"
+    FINDING = "finding"  # one of a night's own findings, which its summary has too
     NOTE = "note"  # only for people to read
 
 

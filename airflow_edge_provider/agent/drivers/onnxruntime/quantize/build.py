@@ -22,9 +22,9 @@ from onnxruntime.quantization.quant_utils import add_infer_metadata
 
 from ....batches import Feed
 from ....task import WorkError
-from .balance import balance_channels, find_spans
 from .channels import float_values, scale_per_channel
 from .dense import DenseSurvey
+from .equalization import equalize_channels, find_spans
 from .graph import LAYER_OPS, biased_layers, float_activations, layers, prepare, tidy_versions, with_glue
 from .int4 import pack_layers
 from .ranges import Observed, Survey, observe, require_finite, watch
@@ -136,7 +136,7 @@ class Quantizer:
                 survey.add(results)
                 if index % every == 0:
                     patches.add(results)
-            divisors = balance_channels(self.model, spans, survey.observed)
+            divisors = equalize_channels(self.model, spans, survey.observed)
             for name in watched & divisors.keys():
                 survey.observed[name].divide(divisors[name])
             self.observed, self._covariances = survey.observed, patches.covariances(divisors)

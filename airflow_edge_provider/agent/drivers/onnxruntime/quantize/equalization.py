@@ -35,7 +35,7 @@ class Span:
     readers: list[NodeProto] = field(default_factory=list)
 
 
-def balance_channels(model: ModelProto, spans: Sequence[Span], observed: Mapping[str, Observed]) -> Feed:
+def equalize_channels(model: ModelProto, spans: Sequence[Span], observed: Mapping[str, Observed]) -> Feed:
     """Change the weights, and return what each tensor's channels are now divided by."""
     divisors = {}
     stored = {tensor.name: tensor for tensor in model.graph.initializer}
