@@ -146,7 +146,7 @@ def test_a_night_is_a_run_with_its_report_and_a_run_for_each_cell(mlflow, store,
     assert len(mlflow.runs("whole")) == 1 + len(CELLS)
     parent = mlflow.client.get_run(parent_id)
     assert (parent.info.status, parent.data.params["project"]) == ("FAILED", "default")
-    assert parent.data.metrics == {"passed": 0, "cells": 4, "cells_with_errors": 1, "cells_with_warnings": 1}
+    assert parent.data.metrics == {"passed": 0, "cells": 4, "cells_with_errors": 2, "cells_with_warnings": 0}
     report = mlflow.client.download_artifacts(parent_id, "report.html")
     assert night.id in Path(report).read_text() and night.cells[0].label in Path(report).read_text()
     assert len(mlflow.client.list_artifacts(parent_id)) == len(night.files)

@@ -252,6 +252,8 @@ class Nights:
         self._run = run_id or f"scheduled__{self._at.isoformat()}"
         made = judging.mark_best([self._cell(key, (events or {}).get(key), detailed) for key in cells])
         self._task = self.report
-        night = judged(self._make(Night, status="passed", report_uri="", cells=made), {}, self.store)
+        due = self._run.removeprefix("scheduled__") if self._run.startswith("scheduled__2") else None
+        night = self._make(Night, status="passed", report_uri="", cells=made, run_after=due)
+        night = judged(night, {}, self.store)
         self.store.put(night)
         return night

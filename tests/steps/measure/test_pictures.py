@@ -19,6 +19,7 @@ from airflow_edge_provider.steps.measure.invoke import InvokeStep
 from airflow_edge_provider.steps.quantize.step import QuantizeStep
 from tests.support import shapes
 from tests.support.cells import QUICK, kinds, night
+from tests.support.steady import SteadyDevice
 
 NO_CLOCK = QUICK | {"severity": dict.fromkeys(("device_changed", "inconclusive", "slower"), "info")}
 
@@ -107,10 +108,14 @@ def test_a_wrong_class_order_is_said_and_verifies_nothing(run_step, tmp_path_fac
 def test_a_night_shows_what_a_new_model_lost(store, trained, tmp_path):
     names = ["<b>ground</b>"] * (trained.labels.suffix != ".json") + shapes.NAMES
     options = NO_CLOCK | trained.options() | {"classes": names}
-    (first,) = night(store, trained.model, data=options).cells
+    (first,) = night(store, trained.model, data=options, device=SteadyDevice()).cells
     # The mean alone would pass this limit.
     worse = night(
-        store, shapes.damaged(trained, "lost", tmp_path / "b.onnx"), data=options, max_accuracy_drop=0.5
+        store,
+        shapes.damaged(trained, "lost", tmp_path / "b.onnx"),
+        data=options,
+        max_accuracy_drop=0.5,
+        device=SteadyDevice(),
     )
     (cell,) = worse.cells
     assert (worse.status, kinds(cell, "error"), cell.baseline_score) == (
