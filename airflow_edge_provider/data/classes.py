@@ -12,6 +12,7 @@ import numpy as np
 
 from airflow_edge_provider.data.files import read_text
 from airflow_edge_provider.data.tables import unquoted
+from airflow_edge_provider.data.ultralytics import is_data_yaml, read_names
 from airflow_edge_provider.errors import InputError, nearest
 from airflow_edge_provider.records import TensorSpec
 
@@ -19,6 +20,8 @@ GIVE_CLASSES = "give classes: the model's class names in order, as a list or a f
 
 
 def read_classes(path: Path, name: str) -> list[str]:
+    if is_data_yaml(name):
+        return read_names(path, name)
     lines = (
         unquoted(line.strip().rstrip(",;").strip()).strip() for line in read_text(path, name).split("\n")
     )
@@ -75,13 +78,18 @@ def class_indexes(names: Sequence[str], classes: Sequence[str], where: str) -> n
 
 
 def category_ids(
-    categories: Mapping[int, str], count: int | None, classes: Sequence[str] | None
+    categories: Mapping[int, str], count: int | None, classes: Sequence[str] | None, unused_zero: bool = False
 ) -> list[int]:
-    """For each of a detector's classes, its id in a COCO file; -1 where the file lacks it."""
+    """For each of a detector's classes, its id in a COCO file; -1 where the file lacks it.
+
+    Roboflow adds a category 0 without boxes (``unused_zero``), which a model may or may not have.
+    """
     ids = sorted(categories)
+    if unused_zero and count == len(ids) - 1:
+        ids.remove(0)
     if classes and count in (None, len(classes), len(classes) + 1):  # the last may be "no object"
         found = find_classes(set(categories.values()), classes)
-        # Roboflow lists a category without boxes first, which may have the name of a real one.
+        # Of two categories with one name, the first is Roboflow's unused one.
         by_index = {found[categories[id_]]: id_ for id_ in ids if categories[id_] in found}
         # Some names may be spelt otherwise, while the others show that the order is the same.
         in_order = count == len(ids) and all(

@@ -45,7 +45,8 @@ class Dataset:
     # For images and text.
     samples: list[Sample] | None = None
     contents: Sequence[object] | None = None  # JSON that tells the files or sentences, and label files, apart
-    categories: dict[int, str] = field(default_factory=dict)  # a COCO file's, by id
+    categories: dict[int, str] = field(default_factory=dict)  # a COCO file's or a data.yaml's, by id
+    unused_zero: bool = False  # whether category 0 is listed, and has no box
     preprocess: str | dict[str, Any] | None = None  # as it was given
     recipe: dict[str, Any] | None = None  # what a preprocessor's configuration said
 
@@ -181,7 +182,9 @@ class Dataset:
 
     def category_ids(self, count: int | None, names: Sequence[str] | None = None) -> list[int] | None:
         """The category of each of a detector's classes; ``None`` where the labels use the model's numbers."""
-        return category_ids(self.categories, count, self.classes or names) if self.categories else None
+        if not self.categories:
+            return None
+        return category_ids(self.categories, count, self.classes or names, self.unused_zero)
 
     def _block_of(self, indices: np.ndarray) -> Block:
         return self.blocks[self._locate(indices[:1])[0]]

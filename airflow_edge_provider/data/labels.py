@@ -198,7 +198,7 @@ def from_subfolders(
                 f"and has no class for {first_few(unknown)}",
                 f"name the subfolders as the model does ({first_few(stated)}), or {GIVE_CLASSES}",
             )
-        if all(map(str.isdecimal, classes)) and classes != sorted(classes, key=int):
+        if classes != sorted(classes, key=natural_key):
             warn(
                 f"the folders of {where} are in the order {first_few(classes)}, as torchvision and Keras "
                 "sort them; give classes if the model has another"
@@ -210,6 +210,12 @@ def from_subfolders(
             GIVE_CLASSES,
         )
     return class_indexes(own, classes, where), list(map(as_utf8, classes))
+
+
+def natural_key(name: str) -> list[object]:
+    """Sorts class_2 before class_10."""
+    pieces = re.split(r"([0-9]+)", name)
+    return [[int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], name]
 
 
 def first_few(names: Sequence[str]) -> str:

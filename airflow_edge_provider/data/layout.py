@@ -143,7 +143,7 @@ def arrange(columns: list[Column], where: str, hints: Hints) -> Block:
             if column.count != size:
                 raise _uneven([column, *runs], where)
         if _fixed(column) not in (None, column.count):
-            raise _wrong_shape(column.spec, tuple(column.run_shape(column.count)), where)
+            raise _not_batched(column, rows, where)
         return replace(column, kind="shared", count=1, item_shape=(column.count, *column.item_shape))
 
     columns = [settled(column) for column in columns]
@@ -242,6 +242,21 @@ def _wrong_shape(spec: TensorSpec, shape: tuple[int, ...], where: str) -> InputE
     return InputError(
         cause, "save it in the model's shape; if the samples are not on the first axis, give batch_axes"
     )
+
+
+def _not_batched(column: Column, rows: Sequence[Column], where: str) -> InputError:
+    """For an input with more or fewer rows than its fixed size, where another input set the batch."""
+    # Beside an image of a fixed batch, a dynamic vector more likely holds settings, such as sizes.
+    for other in rows:
+        if _fixed(other) is None and len(other.item_shape) < len(column.item_shape):
+            name = other.spec.name
+            return InputError(
+                f"input {name!r} is {show(other.spec.shape)}, and its {other.count} values in {where} were "
+                f"taken for samples; but {column.spec.name!r} takes {_fixed(column)} at a time",
+                f"if {name!r} has no sample axis, give batch_axes {name}=none; for one value in each run, "
+                "also save it with one more leading axis",
+            )
+    return _wrong_shape(column.spec, tuple(column.run_shape(column.count)), where)
 
 
 def _uneven(columns: Sequence[Column], where: str) -> InputError:

@@ -90,13 +90,15 @@ class DataOptions(BaseModel):
         NOT_FOR_GENAI,
     ] = Field(
         None,
-        description="For images: a COCO .json, a folder of YOLO .txt files or of masks; or none.",
+        description="For images: a COCO .json, an Ultralytics data.yaml, a folder of YOLO .txt files or of "
+        "masks; or none.",
     )
     classes: Annotated[
         str | list[str] | None, BeforeValidator(_as_text), Location(), Flag("names"), NOT_FOR_GENAI
     ] = Field(
         None,
-        description="The model's classes in order: a list, or a text file with one on each line.",
+        description="The model's classes in order: a list, a text file with one on each line, or an "
+        "Ultralytics data.yaml.",
     )
     text_column: str | None = Field(None, description="The column of sentences. Default: text or sentence.")
     label_column: str | None = Field(None, description="The column of labels. Default: label.")

@@ -19,6 +19,11 @@ log = logging.getLogger(__name__)
 _JSON_LINES = (".jsonl", ".ndjson")
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", *_JSON_LINES)
 _TEXT_COLUMNS, _LABEL_COLUMNS = ("text", "sentence"), ("label", "labels")
+# Columns that are known to hold something else than labels.
+_NO_LABELS = re.compile(
+    r"(.*[ _])?(id|idx|index|no|number|date|time|timestamp|url|split)|unnamed.*|#|"
+    r"(text|sentence)(_pair|_?[12])?|query|passage|title|"
+)
 _DELIMITERS = ",;\t|"
 _ONE_COLUMN = "\x1f"  # a delimiter that no line holds
 _MAX_TITLE_LINES = 20
@@ -51,6 +56,21 @@ def read_sentences(
     if not any(row.text for row in rows):
         raise InputError(f"{name} holds no text", "give at least one sentence")
     return rows
+
+
+def likely_label_columns(path: Path, name: str, text_column: str | None = None) -> list[str]:
+    """For a table that ``read_sentences`` has read: its columns that might hold labels."""
+    lines = read_text(path, name, log.debug).lstrip().split("\n", _MAX_TITLE_LINES)
+    texts = [text_column] if text_column else _TEXT_COLUMNS
+    if path.suffix.lower() in _JSON_LINES:
+        columns = list(json.loads(lines[0].strip()))
+    else:
+        columns = _header(lines[:1] if path.suffix.lower() == ".txt" else lines, texts)[2]
+    return [
+        as_utf8(column.strip())
+        for column in columns
+        if _column([column], texts) is None and not _NO_LABELS.fullmatch(column.strip().casefold())
+    ]
 
 
 def unquoted(cell: str) -> str:

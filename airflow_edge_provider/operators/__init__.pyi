@@ -49,10 +49,10 @@ class AiHubCompileOperator(RemoteOperator):
         Not for genai.
     :param preprocess: For images and text: imagenet, yolo, a Hugging Face model id or folder, a mapping, or
         package.module:function. Not for genai.
-    :param labels: For images: a COCO .json, a folder of YOLO .txt files or of masks; or none. Not for
-        genai.
-    :param classes: The model's classes in order: a list, or a text file with one on each line. Not for
-        genai.
+    :param labels: For images: a COCO .json, an Ultralytics data.yaml, a folder of YOLO .txt files or of
+        masks; or none. Not for genai.
+    :param classes: The model's classes in order: a list, a text file with one on each line, or an
+        Ultralytics data.yaml. Not for genai.
     :param text_column: The column of sentences. Default: text or sentence.
     :param label_column: The column of labels. Default: label.
     :param min_agreement: Lowest agreement with the reference: in top classes, boxes, masks or neighbours. A
@@ -158,10 +158,10 @@ class AiHubProfileOperator(RemoteOperator):
         Not for genai.
     :param preprocess: For images and text: imagenet, yolo, a Hugging Face model id or folder, a mapping, or
         package.module:function. Not for genai.
-    :param labels: For images: a COCO .json, a folder of YOLO .txt files or of masks; or none. Not for
-        genai.
-    :param classes: The model's classes in order: a list, or a text file with one on each line. Not for
-        genai.
+    :param labels: For images: a COCO .json, an Ultralytics data.yaml, a folder of YOLO .txt files or of
+        masks; or none. Not for genai.
+    :param classes: The model's classes in order: a list, a text file with one on each line, or an
+        Ultralytics data.yaml. Not for genai.
     :param text_column: The column of sentences. Default: text or sentence.
     :param label_column: The column of labels. Default: label.
     :param deferrable: Wait in the triggerer, holding no worker slot. ``local`` never defers.
@@ -262,10 +262,10 @@ class BisectOperator(DeviceOperator):
         Not for genai.
     :param preprocess: For images and text: imagenet, yolo, a Hugging Face model id or folder, a mapping, or
         package.module:function. Not for genai.
-    :param labels: For images: a COCO .json, a folder of YOLO .txt files or of masks; or none. Not for
-        genai.
-    :param classes: The model's classes in order: a list, or a text file with one on each line. Not for
-        genai.
+    :param labels: For images: a COCO .json, an Ultralytics data.yaml, a folder of YOLO .txt files or of
+        masks; or none. Not for genai.
+    :param classes: The model's classes in order: a list, a text file with one on each line, or an
+        Ultralytics data.yaml. Not for genai.
     :param text_column: The column of sentences. Default: text or sentence.
     :param label_column: The column of labels. Default: label.
     :param min_agreement: Lowest agreement with the reference: in top classes, boxes, masks or neighbours. A
@@ -383,10 +383,10 @@ class CompareOperator(DeviceOperator):
         Not for genai.
     :param preprocess: For images and text: imagenet, yolo, a Hugging Face model id or folder, a mapping, or
         package.module:function. Not for genai.
-    :param labels: For images: a COCO .json, a folder of YOLO .txt files or of masks; or none. Not for
-        genai.
-    :param classes: The model's classes in order: a list, or a text file with one on each line. Not for
-        genai.
+    :param labels: For images: a COCO .json, an Ultralytics data.yaml, a folder of YOLO .txt files or of
+        masks; or none. Not for genai.
+    :param classes: The model's classes in order: a list, a text file with one on each line, or an
+        Ultralytics data.yaml. Not for genai.
     :param text_column: The column of sentences. Default: text or sentence.
     :param label_column: The column of labels. Default: label.
     :param device: ``"local"``, or the id of an Airflow ``ssh`` connection.
@@ -499,10 +499,10 @@ class DeviceFarmProfileOperator(RemoteOperator):
         Not for genai.
     :param preprocess: For images and text: imagenet, yolo, a Hugging Face model id or folder, a mapping, or
         package.module:function. Not for genai.
-    :param labels: For images: a COCO .json, a folder of YOLO .txt files or of masks; or none. Not for
-        genai.
-    :param classes: The model's classes in order: a list, or a text file with one on each line. Not for
-        genai.
+    :param labels: For images: a COCO .json, an Ultralytics data.yaml, a folder of YOLO .txt files or of
+        masks; or none. Not for genai.
+    :param classes: The model's classes in order: a list, a text file with one on each line, or an
+        Ultralytics data.yaml. Not for genai.
     :param text_column: The column of sentences. Default: text or sentence.
     :param label_column: The column of labels. Default: label.
     :param deferrable: Wait in the triggerer, holding no worker slot. ``local`` never defers.
@@ -601,10 +601,10 @@ class ExportOnnxOperator(StepOperator):
         Not for genai.
     :param preprocess: For images and text: imagenet, yolo, a Hugging Face model id or folder, a mapping, or
         package.module:function. Not for genai.
-    :param labels: For images: a COCO .json, a folder of YOLO .txt files or of masks; or none. Not for
-        genai.
-    :param classes: The model's classes in order: a list, or a text file with one on each line. Not for
-        genai.
+    :param labels: For images: a COCO .json, an Ultralytics data.yaml, a folder of YOLO .txt files or of
+        masks; or none. Not for genai.
+    :param classes: The model's classes in order: a list, a text file with one on each line, or an
+        Ultralytics data.yaml. Not for genai.
     :param text_column: The column of sentences. Default: text or sentence.
     :param label_column: The column of labels. Default: label.
     :param project: The project in the store. Default: ``[edgebench] project``.
@@ -804,10 +804,10 @@ class InvokeOperator(DeviceOperator):
         Not for genai.
     :param preprocess: For images and text: imagenet, yolo, a Hugging Face model id or folder, a mapping, or
         package.module:function. Not for genai.
-    :param labels: For images: a COCO .json, a folder of YOLO .txt files or of masks; or none. Not for
-        genai.
-    :param classes: The model's classes in order: a list, or a text file with one on each line. Not for
-        genai.
+    :param labels: For images: a COCO .json, an Ultralytics data.yaml, a folder of YOLO .txt files or of
+        masks; or none. Not for genai.
+    :param classes: The model's classes in order: a list, a text file with one on each line, or an
+        Ultralytics data.yaml. Not for genai.
     :param text_column: The column of sentences. Default: text or sentence.
     :param label_column: The column of labels. Default: label.
     :param min_agreement: Lowest agreement with the reference: in top classes, boxes, masks or neighbours. A
@@ -896,10 +896,10 @@ class OptimizeOnnxOperator(DeviceOperator):
         Not for genai.
     :param preprocess: For images and text: imagenet, yolo, a Hugging Face model id or folder, a mapping, or
         package.module:function. Not for genai.
-    :param labels: For images: a COCO .json, a folder of YOLO .txt files or of masks; or none. Not for
-        genai.
-    :param classes: The model's classes in order: a list, or a text file with one on each line. Not for
-        genai.
+    :param labels: For images: a COCO .json, an Ultralytics data.yaml, a folder of YOLO .txt files or of
+        masks; or none. Not for genai.
+    :param classes: The model's classes in order: a list, a text file with one on each line, or an
+        Ultralytics data.yaml. Not for genai.
     :param text_column: The column of sentences. Default: text or sentence.
     :param label_column: The column of labels. Default: label.
     :param device: ``"local"``, or the id of an Airflow ``ssh`` connection.
@@ -986,10 +986,10 @@ class OrtQuantizeOperator(DeviceOperator):
         Not for genai.
     :param preprocess: For images and text: imagenet, yolo, a Hugging Face model id or folder, a mapping, or
         package.module:function. Not for genai.
-    :param labels: For images: a COCO .json, a folder of YOLO .txt files or of masks; or none. Not for
-        genai.
-    :param classes: The model's classes in order: a list, or a text file with one on each line. Not for
-        genai.
+    :param labels: For images: a COCO .json, an Ultralytics data.yaml, a folder of YOLO .txt files or of
+        masks; or none. Not for genai.
+    :param classes: The model's classes in order: a list, a text file with one on each line, or an
+        Ultralytics data.yaml. Not for genai.
     :param text_column: The column of sentences. Default: text or sentence.
     :param label_column: The column of labels. Default: label.
     :param device: ``"local"``, or the id of an Airflow ``ssh`` connection.
@@ -1082,10 +1082,10 @@ class ProfileOperator(DeviceOperator):
         Not for genai.
     :param preprocess: For images and text: imagenet, yolo, a Hugging Face model id or folder, a mapping, or
         package.module:function. Not for genai.
-    :param labels: For images: a COCO .json, a folder of YOLO .txt files or of masks; or none. Not for
-        genai.
-    :param classes: The model's classes in order: a list, or a text file with one on each line. Not for
-        genai.
+    :param labels: For images: a COCO .json, an Ultralytics data.yaml, a folder of YOLO .txt files or of
+        masks; or none. Not for genai.
+    :param classes: The model's classes in order: a list, a text file with one on each line, or an
+        Ultralytics data.yaml. Not for genai.
     :param text_column: The column of sentences. Default: text or sentence.
     :param label_column: The column of labels. Default: label.
     :param device: ``"local"``, or the id of an Airflow ``ssh`` connection.
@@ -1250,10 +1250,10 @@ class SweepOperator(DeviceOperator):
         Not for genai.
     :param preprocess: For images and text: imagenet, yolo, a Hugging Face model id or folder, a mapping, or
         package.module:function. Not for genai.
-    :param labels: For images: a COCO .json, a folder of YOLO .txt files or of masks; or none. Not for
-        genai.
-    :param classes: The model's classes in order: a list, or a text file with one on each line. Not for
-        genai.
+    :param labels: For images: a COCO .json, an Ultralytics data.yaml, a folder of YOLO .txt files or of
+        masks; or none. Not for genai.
+    :param classes: The model's classes in order: a list, a text file with one on each line, or an
+        Ultralytics data.yaml. Not for genai.
     :param text_column: The column of sentences. Default: text or sentence.
     :param label_column: The column of labels. Default: label.
     :param device: ``"local"``, or the id of an Airflow ``ssh`` connection.
@@ -1329,10 +1329,10 @@ class TfliteCompileOperator(StepOperator):
         Not for genai.
     :param preprocess: For images and text: imagenet, yolo, a Hugging Face model id or folder, a mapping, or
         package.module:function. Not for genai.
-    :param labels: For images: a COCO .json, a folder of YOLO .txt files or of masks; or none. Not for
-        genai.
-    :param classes: The model's classes in order: a list, or a text file with one on each line. Not for
-        genai.
+    :param labels: For images: a COCO .json, an Ultralytics data.yaml, a folder of YOLO .txt files or of
+        masks; or none. Not for genai.
+    :param classes: The model's classes in order: a list, a text file with one on each line, or an
+        Ultralytics data.yaml. Not for genai.
     :param text_column: The column of sentences. Default: text or sentence.
     :param label_column: The column of labels. Default: label.
     :param min_agreement: Lowest agreement with the reference: in top classes, boxes, masks or neighbours. A
@@ -1417,10 +1417,10 @@ class TrtexecCompileOperator(DeviceOperator):
         Not for genai.
     :param preprocess: For images and text: imagenet, yolo, a Hugging Face model id or folder, a mapping, or
         package.module:function. Not for genai.
-    :param labels: For images: a COCO .json, a folder of YOLO .txt files or of masks; or none. Not for
-        genai.
-    :param classes: The model's classes in order: a list, or a text file with one on each line. Not for
-        genai.
+    :param labels: For images: a COCO .json, an Ultralytics data.yaml, a folder of YOLO .txt files or of
+        masks; or none. Not for genai.
+    :param classes: The model's classes in order: a list, a text file with one on each line, or an
+        Ultralytics data.yaml. Not for genai.
     :param text_column: The column of sentences. Default: text or sentence.
     :param label_column: The column of labels. Default: label.
     :param min_agreement: Lowest agreement with the reference: in top classes, boxes, masks or neighbours. A

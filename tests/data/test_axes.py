@@ -156,3 +156,11 @@ def test_random_data_does_not_shrink_a_sequence_to_one_step():
 def test_a_random_mask_never_hides_every_token(name, dtype, row):
     feed = random_dataset([TensorSpec(name=name, dtype=dtype, shape=[2, 3])]).example()
     assert feed[name].tolist() == [row, row]
+
+
+def test_a_vector_without_samples_is_blamed_and_not_the_fixed_batch_beside_it(load, tmp_path):
+    np.savez(tmp_path / "a.npz", image=counting((5, 3, 4, 4)), sizes=counting((2,)))
+    inputs = {"image": [1, 3, 4, 4], "sizes": ["n"]}
+    with pytest.raises(InputError, match=r"^input 'sizes' is \[n\]") as caught:
+        load(tmp_path / "a.npz", inputs)
+    assert "sizes=none" in caught.value.remedy

@@ -59,13 +59,13 @@ def test_every_kind_of_image_gives_the_colour_that_a_viewer_shows(load, tmp_path
     (folder := tmp_path / "photos [2]").mkdir()
     for name, image in kinds.items():
         image.save(folder / name)
-    for litter in (".DS_Store", "Thumbs.db", "._alpha.png", "desktop.ini", "phone.HEIC"):
+    for litter in (".DS_Store", "Thumbs.db", "._alpha.png", "desktop.ini", "phone.dng"):
         (folder / litter).write_bytes(b"\0\1")
     data = load(folder, preprocess=RAW)
     assert names(data) == list(kinds)
     colours = data.batches(None)[0]["image"].mean((2, 3))
     assert np.abs(colours - ([[200, 100, 50]] * 4 + [[100] * 3] * 3)).max() <= 2
-    assert data.warnings == [f"left out of {folder}, as not of a known image type: phone.HEIC"]
+    assert data.warnings == [f"left out of {folder}, as not of a known image type: phone.dng"]
 
 
 def test_exif_rotation_is_applied(load, tmp_path):
@@ -160,10 +160,11 @@ class TestClasses:
         assert data.labels.tolist() == [1, 0]
         assert data.classes == ["n01440764 tench, Tinca tinca", "Crème brûlée", "owl"]
 
-    def test_numbered_folders_that_sort_out_of_order_get_a_warning(self, load, pictures):
-        data = load(pictures("1/a.png", "2/a.png", "10/a.png"), preprocess=RAW)
-        assert data.classes == ["1", "10", "2"]
-        assert "in the order 1, 10, 2" in data.warnings[0]
+    @pytest.mark.parametrize("name", ["", "class_"])
+    def test_numbered_folders_that_sort_out_of_order_get_a_warning(self, load, pictures, name):
+        data = load(pictures(*(f"{name}{number}/a.png" for number in (1, 2, 10))), preprocess=RAW)
+        assert data.classes == [f"{name}{number}" for number in (1, 10, 2)]
+        assert f"in the order {name}1, {name}10, {name}2" in data.warnings[0]
 
     def test_a_detectors_subfolders_are_not_classes(self, load, pictures):
         data = load(pictures("day/1.png", "night/1.png"), None, {"out": [1, 6, 100]}, preprocess=RAW)
@@ -288,3 +289,18 @@ def test_steps_record_the_data_and_cache_by_it(run_step, cnn, pictures, board):
     assert run_step(OptimizeStep.of(model=cnn, **data)).details["data"]["inputs"]["name"] == str(folder)
     quick = {"runs": 3, "processes": 1, "layers": False, "settle_s": 0}
     assert run_step(ProfileStep.of(model=cnn, **data, **quick)).settings["preprocess"] == "imagenet"
+
+
+def test_heic_photos_are_named(load, pictures, tmp_path):
+    (tmp_path / "photos").mkdir()
+    (tmp_path / "photos" / "IMG_1.HEIC").write_bytes(b"\0\0\0\x18ftypheic")
+    with pytest.raises(InputError, match="holds HEIC photos"):
+        load(tmp_path / "photos", preprocess=RAW)
+    assert "HEIC photos cannot be read" in load(pictures("a.png"), preprocess=RAW).warnings[0]
+
+
+def test_a_photo_that_is_too_large_is_not_called_damaged(load, pictures):
+    folder = pictures("a.png")
+    (folder / "huge.pgm").write_bytes(b"P5 20000 10000 255\n")
+    with pytest.raises(InputError, match=r"huge\.pgm is too large: over 179 megapixels"):
+        load(folder, preprocess=RAW)

@@ -79,7 +79,7 @@ def test_an_image_that_the_file_lacks_is_left_out_with_a_warning(coco, pictures)
     pictures("new.jpg")
     data = coco()
     assert len(data) == 2
-    assert data.warnings[0].endswith("lacks them: new.jpg")
+    assert data.warnings[-1].endswith("lacks them: new.jpg")
 
 
 @pytest.mark.parametrize(
@@ -125,17 +125,89 @@ def test_yolo_files_of_other_images_are_refused(yolo):
         yolo("0 .5 .5 .1 .1", name="other.txt")
 
 
+def test_labelled_images_that_the_folder_lacks_are_counted(coco, yolo, labelled, tmp_path):
+    assert "only 2 of the 3 images" in coco().warnings[0]
+    yolo("0 .5 .5 .1 .1")
+    assert yolo("cat", name="classes.txt").warnings == []
+    assert yolo("", name="gone.txt").warnings[0].endswith("it lacks gone")
+    for file in ("val/Café.txt", "train/other.txt"):
+        (tmp_path / "splits" / file).parent.mkdir(parents=True)
+        (tmp_path / "splits" / file).touch()
+    assert labelled(labels=tmp_path / "splits").warnings == []
+
+
+def test_roboflows_unused_category_is_skipped_for_a_model_without_it(coco):
+    data = coco(COCO | {"categories": [{"id": 0, "name": "things"}, *COCO["categories"]]})
+    assert (data.category_ids(2), data.category_ids(3)) == ([1, 5], [0, 1, 5])
+
+
+class TestDataYaml:
+    @pytest.fixture
+    def read(self, load, pictures, tmp_path):
+        def read(text, option="labels", images="set/images/val", labels="set/labels/val"):
+            folder = pictures("a.jpg", size=(40, 20), folder=images)
+            (tmp_path / labels).mkdir(parents=True, exist_ok=True)
+            (tmp_path / labels / "a.txt").write_text("1 .5 .5 .5 .5")
+            (tmp_path / "data.yaml").write_text(text)
+            options = {option: tmp_path / "data.yaml"}
+            return load(folder, None, {"out": [1, 6, 100]}, preprocess="yolo", **options)
+
+        return read
+
+    @pytest.mark.parametrize("text", ["nc: 2\nnames: [no, 010]", "val: x\nnames:\n  1: 010\n  0: 'no' # a"])
+    def test_it_names_the_classes(self, read, text):
+        assert read(text, "classes").classes == ["no", "010"]
+
+    @pytest.mark.parametrize(
+        ("images", "labels"),
+        [("images/x/images/val", "images/x/labels/val"), ("valid/images", "valid/labels"), ("flat", "flat")],
+    )
+    def test_it_stands_for_the_labels_that_match_the_images(self, read, images, labels):
+        data = read("names: [cat, dog]", images=images, labels=labels)
+        assert data.samples[0].boxes.xyxy.tolist() == [[10, 5, 30, 15]]
+        assert data.category_ids(2, ["dog", "cat"]) == [1, 0]
+
+    @pytest.mark.parametrize(
+        ("text", "message"),
+        [
+            ("names: {1: cat, 2: dog}", "does not name every class"),
+            ("- cat", "does not name every class"),
+            ("names: [cat, dog", "not valid YAML"),
+            ("nc: 3\nnames: [cat, dog]", "another number as nc"),
+            ("names: [cat]", "line 1 of .* has the class 1"),
+        ],
+    )
+    def test_a_file_that_does_not_fit_is_refused(self, read, text, message):
+        with pytest.raises(InputError, match=message):
+            read(text)
+
+    def test_labels_that_lie_elsewhere_are_refused(self, read):
+        with pytest.raises(InputError, match=r"looked for in .*set/labels/val"):
+            read("names: [cat, dog]", labels="set/labels/train")
+
+
+def test_cityscapes_masks_meet_their_images(load, pictures, tmp_path):
+    folder, masks = pictures("ulm/ulm_1_leftImg8bit.png"), tmp_path / "gtFine" / "ulm"
+    masks.mkdir(parents=True)
+    Image.new("L", (8, 8), 26).save(masks / "ulm_1_gtFine_labelIds.png")
+    with pytest.raises(InputError, match="labelTrainIds"):
+        load(folder, preprocess="imagenet", labels=masks.parent)
+    Image.new("L", (8, 8), 13).save(masks / "ulm_1_gtFine_labelTrainIds.png")
+    data = load(folder, preprocess="imagenet", labels=masks.parent)
+    assert (data.samples[0].mask().max(), data.warnings) == (13, [])
+
+
 class TestMasks:
     VALUES = np.tile(np.array([0, 1, 2, 255], np.uint8), (20, 10))
 
     @pytest.fixture
     def masks(self, labelled, tmp_path):
-        def read(image):
+        def read(image, **options):
             folder = tmp_path / "photos" / "masks"  # among the images, which they must not join
             folder.mkdir(exist_ok=True)
             for name in ("Café", "empty"):
                 image.save(folder / f"{name}.png")
-            return labelled(labels=folder)
+            return labelled(labels=folder, **options)
 
         return read
 
@@ -144,6 +216,12 @@ class TestMasks:
         data = masks(Image.fromarray(self.VALUES).convert(mode))
         assert (len(data), data.label_kind) == (2, "masks")
         assert np.array_equal(data.samples[1].mask(), self.VALUES)
+
+    @pytest.mark.parametrize("key", ["do_reduce_labels", "reduce_labels"])
+    def test_a_processor_that_reduces_labels_shifts_them(self, masks, tmp_path, key):
+        (tmp_path / "preprocessor_config.json").write_text(json.dumps({key: True}))
+        data = masks(Image.fromarray(self.VALUES), preprocess=tmp_path)
+        assert data.samples[0].mask()[0, :4].tolist() == [255, 0, 1, 255]
 
     def test_black_and_white_are_two_classes(self, masks):
         white = self.VALUES == 1

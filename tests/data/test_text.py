@@ -195,3 +195,18 @@ def test_a_sentence_in_both_files_does_not_both_calibrate_and_check(table):
         "one",
         "two",
     ]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "mentioned"),
+    [
+        ("a.csv", "id;text;sentiment\n1;good;2\n", True),
+        ("a.jsonl", '\n{"text": "good", "sentiment": 2}\n', True),
+        ("a.csv", ",review_id,text\n0,7,good\n", False),
+        ("a.txt", "good, sentiment\n", False),
+    ],
+)
+def test_a_likely_label_column_under_another_name_is_mentioned(load, tmp_path, name, content, mentioned):
+    (tmp_path / name).write_text(content)
+    warnings = load(tmp_path / name, {"text": ("string", ["N"])}).warnings
+    assert ["(sentiment), name it in label_column" in warning for warning in warnings] == [True] * mentioned

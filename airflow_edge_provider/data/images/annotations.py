@@ -16,6 +16,7 @@ from pydantic import BaseModel, FiniteFloat, ValidationError
 
 from airflow_edge_provider.data.files import read_text
 from airflow_edge_provider.data.images.folder import Folder, is_image, open_image
+from airflow_edge_provider.data.labels import first_few
 from airflow_edge_provider.data.samples import Boxes, Geometry, LabelKind, Sample
 from airflow_edge_provider.errors import InputError
 
@@ -23,7 +24,10 @@ _YOLO_LINE = (
     "write each object as: class, centre x, centre y, width, height, as shares of the image from 0 to 1"
 )
 _YOLO_SLACK = 0.05  # tools round, and let boxes overhang a little
-_MASK_ENDINGS = ("", "_mask", "_label", "_seg")
+_MASK_ENDINGS = ("", "_mask", "_label", "_seg", "_gtFine_labelTrainIds", "_gtCoarse_labelTrainIds")
+_CITYSCAPES_IMAGE = "_leftImg8bit"
+_NOT_OF_AN_IMAGE = ("classes", "labels", "train", "val", "test")  # lists that tools put among YOLO's files
+_IGNORED = 255
 
 
 @dataclass
@@ -35,10 +39,19 @@ class Annotations:
     name: str
     categories: dict[int, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    unused_zero: bool = False  # whether category 0 is listed, and has no box
 
     def attach(self, files: Sequence[str], samples: Sequence[Sample]) -> tuple[list[Sample], list[object]]:
         """The samples with their labels, and what to hash of these."""
         raise NotImplementedError
+
+    def note_absent(self, absent: Sequence[str], found: int) -> None:
+        """``absent`` are labelled, but not in the folder of images."""
+        if absent:
+            self.warnings.append(
+                f"the folder has only {found:,} of the {found + len(absent):,} images that {self.name} "
+                f"labels, so the score is not that of the whole set; it lacks {first_few(absent)}"
+            )
 
 
 def _key(file: str) -> str:
@@ -78,6 +91,13 @@ def _pair(images: dict[str, str], labelled: Iterable[str], name: str) -> dict[st
                 "give each image a name of its own, or name labels by the image's whole path",
             )
     return pairs
+
+
+def _unpaired(wanted: dict[str, str], pairs: dict[str, str], labelled: Iterable[str]) -> list[str]:
+    """The labelled paths without an image. Those of another split, as in train/ beside val/, do not count."""
+    roots = tuple({path[: max(0, len(path) - len(wanted[file]))] for file, path in pairs.items()})
+    taken = set(pairs.values())
+    return [path for path in labelled if path not in taken and path.startswith(roots)]
 
 
 def _boxes(rows: Sequence[Sequence[float]]) -> Boxes:
@@ -155,6 +175,8 @@ class Coco(Annotations):
         pairs = _pair({file: file for file in images}, by_name, name)
         self._images = {file: by_name[path] for file, path in pairs.items()}
         super().__init__("boxes", list(pairs), name, categories)
+        self.unused_zero = 0 in categories and all(found.category_id for found in coco.annotations)
+        self.note_absent(sorted(by_name.keys() - pairs.values()), len(pairs))
 
     def attach(self, files: Sequence[str], samples: Sequence[Sample]) -> tuple[list[Sample], list[object]]:
         images = [self._images[file] for file in files]
@@ -182,7 +204,8 @@ class Yolo(Annotations):
             self._read(self._paths[file], sample.geometry) if file in self._paths and sample.geometry else []
             for file, sample in zip(files, samples, strict=True)
         ]
-        return _with_boxes(samples, rows), [rows]
+        names = [sorted(self.categories.items())] if self.categories else []
+        return _with_boxes(samples, rows), [rows, *names]
 
     def _read(self, file: str, geometry: Geometry) -> list[list[float]]:
         rows, name = [], f"{self.name}/{file}"
@@ -200,6 +223,12 @@ class Yolo(Annotations):
                     raise ValueError(line)
             except ValueError:
                 raise InputError(f"line {number} of {name} is {line.strip()[:80]!r}", _YOLO_LINE) from None
+            if self.categories and category not in self.categories:
+                raise InputError(
+                    f"line {number} of {name} has the class {category:g}, "
+                    f"but only {len(self.categories)} classes have names",
+                    "give the data.yaml of these labels; classes count from 0",
+                )
             points *= (geometry.width, geometry.height)
             # More than two points are an outline.
             size = points[1] if len(points) == 2 else np.ptp(points, axis=0)
@@ -213,11 +242,12 @@ class Masks(Annotations):
         super().__init__("masks", list(paths), folder.name)
         self._root, self._folder, self._paths = root, folder, paths
         self._black_and_white = False
+        self.reduce_labels = False  # as in ADE20K: classes count from 1, and 0 is unlabelled
 
     def attach(self, files: Sequence[str], samples: Sequence[Sample]) -> tuple[list[Sample], list[object]]:
         paths, two_values = [self._paths[file] for file in files], True
         for path, sample in zip(paths, samples, strict=True):
-            mask = self._read(path)
+            mask = self._stored(path)
             _check_size(sample, (mask.shape[1], mask.shape[0]), f"the mask {self.name}/{path}")
             two_values = two_values and bool(((mask == 0) | (mask == 255)).all())
         # Read as "ignore", 255 would leave nothing but background to score.
@@ -226,9 +256,16 @@ class Masks(Annotations):
             replace(sample, mask=partial(self._read, path))
             for sample, path in zip(samples, paths, strict=True)
         ]
-        return masked, list(map(self._folder.version, paths))
+        versions: list[object] = list(map(self._folder.version, paths))
+        return masked, [*versions, "reduced"] if self.reduce_labels else versions
 
     def _read(self, path: str) -> np.ndarray:
+        mask = self._stored(path)
+        if self._black_and_white:
+            return mask // 255
+        return np.where((mask == 0) | (mask == _IGNORED), _IGNORED, mask - 1) if self.reduce_labels else mask
+
+    def _stored(self, path: str) -> np.ndarray:
         name = f"{self.name}/{path}"
         with open_image(self._root / path, name) as image:
             lossy, values = image.format == "JPEG", np.asarray(ImageOps.exif_transpose(image))
@@ -238,16 +275,34 @@ class Masks(Annotations):
                 f"the mask {name} is {'a JPEG' if lossy else 'a picture'}, not class numbers",
                 "save masks as grey or palette PNG, with each pixel its class and 255 for none",
             )
-        mask = colours[..., 0].astype(np.int32)
-        return mask // 255 if self._black_and_white else mask
+        return colours[..., 0].astype(np.int32)
 
 
 def read_label_folder(root: Path, folder: Folder, images: Sequence[str]) -> Annotations:
     texts = {_stem(file): file for file in folder.files if file.lower().endswith(".txt")}
-    if pairs := _pair({file: _stem(file) for file in images}, texts, folder.name):
-        return Yolo(root, folder.name, images, {file: texts[stem] for file, stem in pairs.items()})
+    stems = {file: _stem(file) for file in images}
+    if not (pairs := _pair(stems, texts, folder.name)):
+        return _masks(root, folder, stems)
+    found = Yolo(root, folder.name, images, {file: texts[stem] for file, stem in pairs.items()})
+    of_images = (stem for stem in texts if stem.rpartition("/")[2].lower() not in _NOT_OF_AN_IMAGE)
+    found.note_absent(_unpaired(stems, pairs, of_images), len(images))
+    return found
+
+
+def _masks(root: Path, folder: Folder, stems: dict[str, str]) -> Masks:
     masks = {_stem(file): file for file in folder.files if is_image(file)}
     for ending in _MASK_ENDINGS:
-        if pairs := _pair({file: _stem(file) + ending for file in images}, masks, folder.name):
+        wanted = {
+            file: stem.removesuffix(_CITYSCAPES_IMAGE) + ending if ending else stem
+            for file, stem in stems.items()
+        }
+        if pairs := _pair(wanted, masks, folder.name):
             break
-    return Masks(root, folder, {file: masks[stem] for file, stem in pairs.items()})
+    if not pairs and any(stem.endswith("_labelIds") for stem in masks):
+        raise InputError(
+            f"{folder.name} has Cityscapes' labelIds masks, which do not hold the classes that models learn",
+            "make the labelTrainIds masks with csCreateTrainIdLabelImgs, from the package cityscapesscripts",
+        )
+    found = Masks(root, folder, {file: masks[stem] for file, stem in pairs.items()})
+    found.note_absent(_unpaired(wanted, pairs, (stem for stem in masks if stem.endswith(ending))), len(pairs))
+    return found

@@ -73,6 +73,11 @@ def open_image(source: Path | IO[bytes], name: str) -> Iterator[Image.Image]:
             yield image
     except InputError:
         raise
+    except Image.DecompressionBombError as error:
+        limit = 2 * (Image.MAX_IMAGE_PIXELS or 0) / 1e6
+        raise InputError(
+            f"{name} is too large: over {limit:.0f} megapixels", "save a smaller copy"
+        ) from error
     except Exception as error:  # each of Pillow's decoders has exceptions of its own
         reason = "it is not an image" if isinstance(error, Image.UnidentifiedImageError) else error
         raise InputError(f"{name} is damaged or unreadable: {reason}", "remove or replace it") from error
@@ -80,6 +85,11 @@ def open_image(source: Path | IO[bytes], name: str) -> Iterator[Image.Image]:
 
 def is_image(file: str) -> bool:
     return file.lower().endswith(IMAGE_SUFFIXES)
+
+
+def is_heic(file: str) -> bool:
+    """A phone's photo that Pillow cannot read."""
+    return file.lower().endswith((".heic", ".heif", ".hif"))
 
 
 def is_hidden(file: str) -> bool:

@@ -100,6 +100,8 @@ class Recipe(BaseModel):
     scale: Annotated[float, BeforeValidator(_fraction), Field(gt=0)] = 1 / 255
     mean: Annotated[list[float], BeforeValidator(_listed)] = [0.0]
     std: Annotated[list[Annotated[float, Field(gt=0)]], BeforeValidator(_listed)] = [1.0]
+    # For masks that count classes from 1. It does not shape the arrays, which are shared by their repr.
+    reduce_labels: bool = Field(False, repr=False)
 
     @model_validator(mode="before")
     @classmethod
@@ -132,6 +134,8 @@ def recipe_of(config: Mapping[str, Any], name: str) -> Recipe:
     fields["scale"] = given.get("rescale_factor", 1 / 255) if given.get("do_rescale", True) else 1
     if given.get("do_normalize", True):
         fields |= {"mean": given.get("image_mean", 0.5), "std": given.get("image_std", 0.5)}
+    if given.get("do_reduce_labels") or given.get("reduce_labels"):
+        fields["reduce_labels"] = True
     return validated(Recipe, fields, f"the preprocessing of {name}", remedy)
 
 

@@ -107,8 +107,7 @@ def _by_number(named: dict[str, Array], where: str, input_names: Sequence[str]) 
 
 def _natural(path: Path) -> list[Any]:
     """Puts 2.npy before 10.npy, which is the order that labels and outputs are expected in."""
-    pieces = re.split(r"([0-9]+)", path.name)
-    return [[int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], path.name]
+    return labels.natural_key(path.name)
 
 
 def _within_limits(groups: Iterable[Group], where: str) -> list[Group]:

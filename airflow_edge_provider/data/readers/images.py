@@ -13,8 +13,8 @@ from PIL.Image import Image
 from airflow_edge_provider.data.dataset import Dataset
 from airflow_edge_provider.data.files import Files
 from airflow_edge_provider.data.hub import model_config
-from airflow_edge_provider.data.images.annotations import Annotations, Coco, read_label_folder
-from airflow_edge_provider.data.images.folder import Folder, is_image, local_folder, remote_folder
+from airflow_edge_provider.data.images.annotations import Annotations, Coco, Masks, read_label_folder
+from airflow_edge_provider.data.images.folder import Folder, is_heic, is_image, local_folder, remote_folder
 from airflow_edge_provider.data.images.pixels import image_input
 from airflow_edge_provider.data.images.recipe import PRESETS, Recipe, recipe_of
 from airflow_edge_provider.data.labels import first_few, from_subfolders
@@ -27,11 +27,13 @@ from airflow_edge_provider.data.readers.prepared import (
 )
 from airflow_edge_provider.data.readers.request import Request
 from airflow_edge_provider.data.samples import Geometry, Prepared, Sample
+from airflow_edge_provider.data.ultralytics import is_data_yaml, labels_of, read_names
 from airflow_edge_provider.errors import InputError, as_utf8
 from airflow_edge_provider.urls import is_url, local_path, without_secrets
 
 _INPUT_SAMPLES = 16  # for profiling, and for the checks of export and optimize
 _SIDECARS = (".txt", ".json", ".xml", ".yaml", ".md", ".cache", ".npy", ".aae", ".xmp")
+_CONVERT_HEIC = "convert them to JPEG, as with heif-convert or sips"
 
 
 def image_folder(request: Request) -> Folder | None:
@@ -57,7 +59,13 @@ def _list(work: Files, source: str, preprocess: bool) -> Folder | None:
         and not are_arrays(file.name for file in path.glob("*"))
     ):
         folder = local_folder(path, source.rstrip("/"), work.hash)
-    return folder if folder and any(map(is_image, folder.files)) and not are_arrays(folder.files) else None
+    if folder is None or are_arrays(folder.files):
+        return None
+    if any(map(is_image, folder.files)):
+        return folder
+    if any(map(is_heic, folder.files)):
+        raise InputError(f"{folder.name} holds HEIC photos, which cannot be read", _CONVERT_HEIC)
+    return None
 
 
 def read_images(request: Request) -> Dataset:
@@ -75,13 +83,21 @@ def read_images(request: Request) -> Dataset:
     chosen = request.sample(files, subfolders, _INPUT_SAMPLES)
     files = [files[index] for index in chosen]
     versions = [[file, folder.version(file)] for file in files]
-    data = _prepared(request, folder, files, versions)
+    recipe = None if user_function(request) else _recipe(request)
+    data = _prepared(request, recipe, folder, files, versions)
     data = data.changed(classes=classes or data.classes, warnings=warnings)
     if not annotations:
         return labelled(data, None if labels is None else labels[chosen], versions)
+    if recipe and isinstance(annotations, Masks):
+        annotations.reduce_labels = recipe.reduce_labels
     samples, label_files = annotations.attach(files, data.samples or [])
     data = labelled(data, None, versions, label_files)
-    return data.changed(samples=samples, label_kind=annotations.kind, categories=annotations.categories)
+    return data.changed(
+        samples=samples,
+        label_kind=annotations.kind,
+        categories=annotations.categories,
+        unused_zero=annotations.unused_zero,
+    )
 
 
 def _choose_files(
@@ -138,11 +154,17 @@ def _inside(labels: str, source: str) -> str | None:
 
 def _left_out(folder: Folder, files: list[str]) -> list[str]:
     unread = [file for file in files if not file.lower().endswith(_SIDECARS) or file.lower() == "labels.txt"]
-    return [f"left out of {folder.name}, as not of a known image type: {first_few(unread)}"] if unread else []
+    by_reason = {
+        f"as HEIC photos cannot be read ({_CONVERT_HEIC})": list(filter(is_heic, unread)),
+        "as not of a known image type": [file for file in unread if not is_heic(file)],
+    }
+    return [f"left out of {folder.name}, {why}: {first_few(some)}" for why, some in by_reason.items() if some]
 
 
 def _annotations(request: Request, place: str, files: list[str]) -> Annotations:
     path, name = request.work.localize(place), without_secrets(place).rstrip("/")
+    if is_data_yaml(place):
+        return _named_annotations(request, read_names(path, name), name, files)
     if path.is_dir():
         found = read_label_folder(path, local_folder(path, name, request.work.hash), files)
     else:
@@ -160,6 +182,21 @@ def _annotations(request: Request, place: str, files: list[str]) -> Annotations:
     return found
 
 
+def _named_annotations(request: Request, names: list[str], name: str, files: list[str]) -> Annotations:
+    """The labels that a data.yaml stands for."""
+    place = labels_of(request.source)
+    try:
+        found = _annotations(request, place, files)
+    except InputError as error:
+        raise InputError(
+            f"with {name}, the labels of {request.name} are looked for in {without_secrets(place)}: "
+            f"{error.cause}",
+            "give one split's images, such as images/val; or the labels' folder as labels, and it as classes",
+        ) from error
+    found.categories = dict(enumerate(names))
+    return found
+
+
 def _recipe(request: Request) -> Recipe:
     given = request.options.preprocess
     if not isinstance(given, str) or given in PRESETS:
@@ -172,12 +209,14 @@ def _recipe(request: Request) -> Recipe:
     return recipe_of(config, name)
 
 
-def _prepared(request: Request, folder: Folder, files: list[str], versions: list[list[str]]) -> Dataset:
+def _prepared(
+    request: Request, recipe: Recipe | None, folder: Folder, files: list[str], versions: list[list[str]]
+) -> Dataset:
     prepare: Callable[[Image, str], Prepared]
     if function := user_function(request):
-        prepare, how, recipe = partial(_by_function, request, function), function_key(request, function), None
+        prepare, how = partial(_by_function, request, function), function_key(request, function)
     else:
-        recipe = _recipe(request)
+        assert recipe
         target = image_input(recipe, request.required, request.shapes, request.hints.quantization)
         prepare, how = target.prepare, [repr(target)]
     names = (f"{folder.name}/{as_utf8(file)}" for file in files)

@@ -19,7 +19,7 @@ from airflow_edge_provider.data.readers.prepared import (
 )
 from airflow_edge_provider.data.readers.request import Request
 from airflow_edge_provider.data.samples import Prepared, Sample
-from airflow_edge_provider.data.tables import Sentence, read_sentences
+from airflow_edge_provider.data.tables import Sentence, likely_label_columns, read_sentences
 from airflow_edge_provider.data.tokens import Tokenizer
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.urls import without_secrets
@@ -38,8 +38,14 @@ def read_table(request: Request) -> Dataset:
 def _rows_with_text(request: Request, warnings: list[str]) -> list[Sentence]:
     options, name, path = request.options, request.name, request.work.localize(request.source)
     rows = read_sentences(path, name, options.text_column, options.label_column, warnings.append)
-    if request.needs_labels and options.label_column and all(row.label is None for row in rows):
-        raise InputError(f"{name} has no column {options.label_column!r}", "correct label_column")
+    if request.needs_labels and all(row.label is None for row in rows):
+        if options.label_column:
+            raise InputError(f"{name} has no column {options.label_column!r}", "correct label_column")
+        if others := likely_label_columns(path, name, options.text_column):
+            warnings.append(
+                f"{name} has no column 'label', so there is no score; if the labels are in another "
+                f"({labels.first_few(others)}), name it in label_column"
+            )
     if empty := [row.line for row in rows if not row.text]:
         warnings.append(f"left out of {name}: {len(empty)} rows without text, from line {empty[0]}")
     return [row for row in rows if row.text]
