@@ -28,6 +28,8 @@ class Hints:
     tokenizer: str | None = None  # the Hugging Face model that it was exported from
     stated_task: str | None = None  # also from the metadata
     aliases: Mapping[str, str] = field(default_factory=dict)  # by input: another name that the data may use
+    stated_head: str | None = None
+    image_size: Sequence[int] | None = None  # the usual height and width, from the metadata
 
 
 def hints_for(
@@ -58,7 +60,14 @@ def hints_for(
     details = model.details
     said = details.get("quantization", {}), details.get("class_names", []), details.get("tokenizer")
     return Hints(
-        axes, frozenset(stated), model.output_specs, optional, *said, stated_task=details.get("stated_task")
+        axes,
+        frozenset(stated),
+        model.output_specs,
+        optional,
+        *said,
+        stated_task=details.get("stated_task"),
+        stated_head=details.get("stated_head"),
+        image_size=details.get("image_size"),
     )
 
 

@@ -54,7 +54,9 @@ def _checked(preprocess: str | dict[str, Any] | None) -> str | dict[str, Any] | 
             recipe = validated(Recipe, preprocess)
         except InputError as error:
             raise ValueError(f"{error.cause}; {error.remedy}") from None
-        return recipe.model_dump(mode="json", exclude_unset=True)
+        # What the preset adds is left to it, since it may depend on the model.
+        added = PRESETS.get(recipe.preset or "", {}).keys() - preprocess.keys()
+        return recipe.model_dump(mode="json", exclude_unset=True, exclude=added)
     if preprocess and preprocess not in PRESETS and is_hub_id(preprocess):
         for preset in difflib.get_close_matches(preprocess.lower(), PRESETS, n=1, cutoff=0.75):
             raise ValueError(f"did you mean {preset!r}?")
@@ -80,8 +82,8 @@ class DataOptions(BaseModel):
         NOT_FOR_GENAI,
     ] = Field(
         None,
-        description="For images and text: imagenet, yolo, a Hugging Face model id or folder, a mapping, or "
-        "package.module:function.",
+        description="For images and text: imagenet, torchvision, yolo, a Hugging Face model id or folder, a "
+        "mapping, or package.module:function.",
     )
     labels: Annotated[
         str | None,

@@ -58,6 +58,16 @@ def check_shapes(specs: Sequence[TensorSpec], shapes: Shapes) -> None:
             )
 
 
+def usual_shapes(specs: Sequence[TensorSpec], image_size: Sequence[int] | None) -> Shapes:
+    """For a model that takes one image of any size, and states its usual height and width."""
+    shape = specs[0].shape if len(specs) == 1 else None
+    if not (image_size and shape and len(shape) == 4 and isinstance(shape[1], int)):
+        return {}
+    if any(isinstance(side, int) for side in shape[2:]):
+        return {}
+    return {specs[0].name: [shape[0] if isinstance(shape[0], int) else 1, shape[1], *image_size]}
+
+
 def resolve_shapes(specs: Sequence[TensorSpec], shapes: Shapes, axes: Axes) -> Shapes:
     """A full shape for every input. A named dimension has one size everywhere; an unstated batch is 1."""
     check_shapes(specs, shapes)

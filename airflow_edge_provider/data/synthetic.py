@@ -15,7 +15,7 @@ import numpy as np
 from airflow_edge_provider.data.axes import Hints, input_axes, named_axes
 from airflow_edge_provider.data.dataset import Dataset
 from airflow_edge_provider.data.layout import Block, Column, arrange, numpy_type
-from airflow_edge_provider.data.shapes import resolve_shapes
+from airflow_edge_provider.data.shapes import resolve_shapes, usual_shapes
 from airflow_edge_provider.records import Shapes, TensorSpec
 
 _WORDS = np.array(["red", "green", "blue", "small", "large", "fast", "slow", "edge"])
@@ -35,7 +35,7 @@ def random_dataset(
     name = "random data"
     hints = hints or Hints(named_axes(specs))
     types = [numpy_type(spec) for spec in specs]  # first, since no shape would make a sequence feedable
-    resolved = resolve_shapes(specs, shapes or {}, hints.axes)
+    resolved = resolve_shapes(specs, shapes or usual_shapes(specs, hints.image_size), hints.axes)
     axes = input_axes(specs, resolved, hints, None)
 
     def column(index: int, spec: TensorSpec, kind: Any, count: int, item: Sequence[int], axis: int) -> Column:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import math
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -222,6 +223,10 @@ def _stated(model: ModelProto) -> OnnxFile:
         names = ast.literal_eval(metadata["names"][:_MAX_NAMES_CHARACTERS])  # a longer one does not parse
         if isinstance(names, list | dict) and names:
             details["class_names"] = [as_utf8(str(names[index])) for index in range(len(names))]
+    if head := metadata.get("head"):
+        details["stated_head"] = head[:100]
+    if size := re.fullmatch(r"\[([1-9]\d{0,3}), *([1-9]\d{0,3})\]", metadata.get("imgsz", "")):
+        details["image_size"] = [int(size[1]), int(size[2])]
     return details
 
 

@@ -47,8 +47,8 @@ class AiHubCompileOperator(RemoteOperator):
         those of the data, at batch 1.
     :param batch_axes: The axis that counts samples, or none, by input or output name. Default: inferred.
         Not for genai.
-    :param preprocess: For images and text: imagenet, yolo, a Hugging Face model id or folder, a mapping, or
-        package.module:function. Not for genai.
+    :param preprocess: For images and text: imagenet, torchvision, yolo, a Hugging Face model id or folder,
+        a mapping, or package.module:function. Not for genai.
     :param labels: For images: a COCO .json, an Ultralytics data.yaml, a folder of YOLO .txt files or of
         masks; or none. Not for genai.
     :param classes: The model's classes in order: a list, a text file with one on each line, or an
@@ -156,8 +156,8 @@ class AiHubProfileOperator(RemoteOperator):
     :param new_tokens: How many tokens one run generates. Default: 64. Only for genai.
     :param batch_axes: The axis that counts samples, or none, by input or output name. Default: inferred.
         Not for genai.
-    :param preprocess: For images and text: imagenet, yolo, a Hugging Face model id or folder, a mapping, or
-        package.module:function. Not for genai.
+    :param preprocess: For images and text: imagenet, torchvision, yolo, a Hugging Face model id or folder,
+        a mapping, or package.module:function. Not for genai.
     :param labels: For images: a COCO .json, an Ultralytics data.yaml, a folder of YOLO .txt files or of
         masks; or none. Not for genai.
     :param classes: The model's classes in order: a list, a text file with one on each line, or an
@@ -260,8 +260,8 @@ class BisectOperator(DeviceOperator):
     :param new_tokens: How many tokens one run generates. Default: 64. Only for genai.
     :param batch_axes: The axis that counts samples, or none, by input or output name. Default: inferred.
         Not for genai.
-    :param preprocess: For images and text: imagenet, yolo, a Hugging Face model id or folder, a mapping, or
-        package.module:function. Not for genai.
+    :param preprocess: For images and text: imagenet, torchvision, yolo, a Hugging Face model id or folder,
+        a mapping, or package.module:function. Not for genai.
     :param labels: For images: a COCO .json, an Ultralytics data.yaml, a folder of YOLO .txt files or of
         masks; or none. Not for genai.
     :param classes: The model's classes in order: a list, a text file with one on each line, or an
@@ -381,8 +381,8 @@ class CompareOperator(DeviceOperator):
     :param new_tokens: How many tokens one run generates. Default: 64. Only for genai.
     :param batch_axes: The axis that counts samples, or none, by input or output name. Default: inferred.
         Not for genai.
-    :param preprocess: For images and text: imagenet, yolo, a Hugging Face model id or folder, a mapping, or
-        package.module:function. Not for genai.
+    :param preprocess: For images and text: imagenet, torchvision, yolo, a Hugging Face model id or folder,
+        a mapping, or package.module:function. Not for genai.
     :param labels: For images: a COCO .json, an Ultralytics data.yaml, a folder of YOLO .txt files or of
         masks; or none. Not for genai.
     :param classes: The model's classes in order: a list, a text file with one on each line, or an
@@ -497,8 +497,8 @@ class DeviceFarmProfileOperator(RemoteOperator):
     :param new_tokens: How many tokens one run generates. Default: 64. Only for genai.
     :param batch_axes: The axis that counts samples, or none, by input or output name. Default: inferred.
         Not for genai.
-    :param preprocess: For images and text: imagenet, yolo, a Hugging Face model id or folder, a mapping, or
-        package.module:function. Not for genai.
+    :param preprocess: For images and text: imagenet, torchvision, yolo, a Hugging Face model id or folder,
+        a mapping, or package.module:function. Not for genai.
     :param labels: For images: a COCO .json, an Ultralytics data.yaml, a folder of YOLO .txt files or of
         masks; or none. Not for genai.
     :param classes: The model's classes in order: a list, a text file with one on each line, or an
@@ -599,8 +599,8 @@ class ExportOnnxOperator(StepOperator):
     :param custom_ops: Libraries of custom operators that the model needs, as paths or URLs.
     :param batch_axes: The axis that counts samples, or none, by input or output name. Default: inferred.
         Not for genai.
-    :param preprocess: For images and text: imagenet, yolo, a Hugging Face model id or folder, a mapping, or
-        package.module:function. Not for genai.
+    :param preprocess: For images and text: imagenet, torchvision, yolo, a Hugging Face model id or folder,
+        a mapping, or package.module:function. Not for genai.
     :param labels: For images: a COCO .json, an Ultralytics data.yaml, a folder of YOLO .txt files or of
         masks; or none. Not for genai.
     :param classes: The model's classes in order: a list, a text file with one on each line, or an
@@ -802,8 +802,8 @@ class InvokeOperator(DeviceOperator):
     :param new_tokens: How many tokens one run generates. Default: 64. Only for genai.
     :param batch_axes: The axis that counts samples, or none, by input or output name. Default: inferred.
         Not for genai.
-    :param preprocess: For images and text: imagenet, yolo, a Hugging Face model id or folder, a mapping, or
-        package.module:function. Not for genai.
+    :param preprocess: For images and text: imagenet, torchvision, yolo, a Hugging Face model id or folder,
+        a mapping, or package.module:function. Not for genai.
     :param labels: For images: a COCO .json, an Ultralytics data.yaml, a folder of YOLO .txt files or of
         masks; or none. Not for genai.
     :param classes: The model's classes in order: a list, a text file with one on each line, or an
@@ -894,8 +894,8 @@ class OptimizeOnnxOperator(DeviceOperator):
     :param custom_ops: Libraries of custom operators that the model needs, as paths or URLs.
     :param batch_axes: The axis that counts samples, or none, by input or output name. Default: inferred.
         Not for genai.
-    :param preprocess: For images and text: imagenet, yolo, a Hugging Face model id or folder, a mapping, or
-        package.module:function. Not for genai.
+    :param preprocess: For images and text: imagenet, torchvision, yolo, a Hugging Face model id or folder,
+        a mapping, or package.module:function. Not for genai.
     :param labels: For images: a COCO .json, an Ultralytics data.yaml, a folder of YOLO .txt files or of
         masks; or none. Not for genai.
     :param classes: The model's classes in order: a list, a text file with one on each line, or an
@@ -984,8 +984,8 @@ class OrtQuantizeOperator(DeviceOperator):
     :param custom_ops: Libraries of custom operators that the model needs, as paths or URLs.
     :param batch_axes: The axis that counts samples, or none, by input or output name. Default: inferred.
         Not for genai.
-    :param preprocess: For images and text: imagenet, yolo, a Hugging Face model id or folder, a mapping, or
-        package.module:function. Not for genai.
+    :param preprocess: For images and text: imagenet, torchvision, yolo, a Hugging Face model id or folder,
+        a mapping, or package.module:function. Not for genai.
     :param labels: For images: a COCO .json, an Ultralytics data.yaml, a folder of YOLO .txt files or of
         masks; or none. Not for genai.
     :param classes: The model's classes in order: a list, a text file with one on each line, or an
@@ -1080,8 +1080,8 @@ class ProfileOperator(DeviceOperator):
     :param new_tokens: How many tokens one run generates. Default: 64. Only for genai.
     :param batch_axes: The axis that counts samples, or none, by input or output name. Default: inferred.
         Not for genai.
-    :param preprocess: For images and text: imagenet, yolo, a Hugging Face model id or folder, a mapping, or
-        package.module:function. Not for genai.
+    :param preprocess: For images and text: imagenet, torchvision, yolo, a Hugging Face model id or folder,
+        a mapping, or package.module:function. Not for genai.
     :param labels: For images: a COCO .json, an Ultralytics data.yaml, a folder of YOLO .txt files or of
         masks; or none. Not for genai.
     :param classes: The model's classes in order: a list, a text file with one on each line, or an
@@ -1248,8 +1248,8 @@ class SweepOperator(DeviceOperator):
     :param new_tokens: How many tokens one run generates. Default: 64. Only for genai.
     :param batch_axes: The axis that counts samples, or none, by input or output name. Default: inferred.
         Not for genai.
-    :param preprocess: For images and text: imagenet, yolo, a Hugging Face model id or folder, a mapping, or
-        package.module:function. Not for genai.
+    :param preprocess: For images and text: imagenet, torchvision, yolo, a Hugging Face model id or folder,
+        a mapping, or package.module:function. Not for genai.
     :param labels: For images: a COCO .json, an Ultralytics data.yaml, a folder of YOLO .txt files or of
         masks; or none. Not for genai.
     :param classes: The model's classes in order: a list, a text file with one on each line, or an
@@ -1327,8 +1327,8 @@ class TfliteCompileOperator(StepOperator):
         those of the data, at batch 1.
     :param batch_axes: The axis that counts samples, or none, by input or output name. Default: inferred.
         Not for genai.
-    :param preprocess: For images and text: imagenet, yolo, a Hugging Face model id or folder, a mapping, or
-        package.module:function. Not for genai.
+    :param preprocess: For images and text: imagenet, torchvision, yolo, a Hugging Face model id or folder,
+        a mapping, or package.module:function. Not for genai.
     :param labels: For images: a COCO .json, an Ultralytics data.yaml, a folder of YOLO .txt files or of
         masks; or none. Not for genai.
     :param classes: The model's classes in order: a list, a text file with one on each line, or an
@@ -1415,8 +1415,8 @@ class TrtexecCompileOperator(DeviceOperator):
         are refused, as are those that change the layout of inputs and outputs.
     :param batch_axes: The axis that counts samples, or none, by input or output name. Default: inferred.
         Not for genai.
-    :param preprocess: For images and text: imagenet, yolo, a Hugging Face model id or folder, a mapping, or
-        package.module:function. Not for genai.
+    :param preprocess: For images and text: imagenet, torchvision, yolo, a Hugging Face model id or folder,
+        a mapping, or package.module:function. Not for genai.
     :param labels: For images: a COCO .json, an Ultralytics data.yaml, a folder of YOLO .txt files or of
         masks; or none. Not for genai.
     :param classes: The model's classes in order: a list, a text file with one on each line, or an

@@ -23,6 +23,8 @@ class DataUsed(TypedDict, total=False):
 class OnnxFile(TypedDict, total=False):
     stated_task: str  # from the file's metadata, as are the class names
     class_names: list[str]
+    stated_head: str  # Ultralytics' name for its last module
+    image_size: list[int]  # the usual height and width, for a file that takes any
     opset: int | None
     ir_version: int
     nodes: int

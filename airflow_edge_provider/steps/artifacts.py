@@ -73,7 +73,7 @@ def take_file(work: Workspace, source: str, model_format: str | None = None) -> 
         facts = runtime.read_model(path)
         return work.add_file(path, path.name, facts.companions), facts
     # Parsing a large model costs more than hashing it, so the facts are remembered by content.
-    key = cache_key("facts", 2, model_format, work.hash(path))
+    key = cache_key("facts", 3, model_format, work.hash(path))
     if known := work.recall(key):
         facts = ModelFacts.model_validate(known)
     else:
@@ -131,9 +131,8 @@ def _inherited(work: Workspace, parents: list[str]) -> Details:
     """Converters drop a file's metadata, but a build must read labels and text as its source does."""
     parent = work.find(parents[0]) if parents else None
     details = parent.details.items() if isinstance(parent, Artifact) else ()
-    return cast(
-        Details, {key: value for key, value in details if key in ("class_names", "stated_task", "tokenizer")}
-    )
+    kept = ("class_names", "stated_task", "stated_head", "image_size", "tokenizer")
+    return cast(Details, {key: value for key, value in details if key in kept})
 
 
 def cached_artifact(

@@ -164,3 +164,41 @@ def test_preprocessing_that_does_not_fit_the_model_is_refused(load, noise, input
 def test_a_mistake_in_the_option_is_refused_before_any_file_is_read(preprocess, message):
     with pytest.raises(ValidationError, match=message):
         DataOptions(preprocess=preprocess)
+
+
+@pytest.mark.parametrize(
+    ("size", "resized", "left"), [((333, 250), (340, 256), 58), ((335, 250), (343, 256), 60)]
+)
+def test_torchvision_resizes_bilinearly_and_rounds_its_crop(load, tmp_path, size, resized, left):
+    image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (*size[::-1], 3), np.uint8))
+    image.save(tmp_path / "a.bmp")
+    pixels = np.asarray(image.resize(resized, Image.Resampling.BILINEAR))[16:240, left : left + 224]
+    expected = (pixels / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
+    (got,) = load(tmp_path, ANY_SIZE, preprocess="torchvision").example()["pixel_values"]
+    np.testing.assert_allclose(got.transpose(1, 2, 0), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("details", "preprocess", "place"),
+    [
+        ({"stated_task": "detect"}, "yolo", (0.5, 0.5, 0, 8)),
+        ({"stated_task": "classify"}, "yolo", (1, 1, -16, 0)),
+        ({"stated_task": "classify"}, {"preset": "yolo", "size": 32}, (1, 1, -16, 0)),
+        ({"stated_task": "detect", "stated_head": "RTDETRDecoder"}, "yolo", (0.5, 1, 0, 0)),
+        ({"stated_head": "RTDETRDecoder"}, {"preset": "yolo", "resize": "letterbox"}, (0.5, 0.5, 0, 8)),
+    ],
+)
+def test_yolo_follows_the_files_metadata(load, pictures, details, preprocess, place):
+    details = details | {"image_size": [32, 32]}
+    data = load(pictures("a.png", size=(64, 32)), ANY_SIZE, details=details, preprocess=preprocess)
+    found = data.samples[0].geometry
+    assert (found.scale_x, found.scale_y, found.left, found.top) == place
+
+
+@pytest.mark.parametrize(
+    ("kind", "side", "said"), [("Detr", 32, "stretched"), ("ViT", 32, "makes 224 by 224"), ("ViT", 224, None)]
+)
+def test_a_fixed_size_that_departs_from_the_processor_is_said(load, pictures, tmp_path, kind, side, said):
+    (tmp_path / "preprocessor_config.json").write_text(f'{{"image_processor_type": "{kind}ImageProcessor"}}')
+    warnings = load(pictures("a.png"), {"x": [1, 3, side, side]}, preprocess=tmp_path).warnings
+    assert [said in warning for warning in warnings] == [True] * bool(said)

@@ -163,6 +163,8 @@ def _placed(
     canvas = Image.new("RGB", size[::-1] if size else image.size, _GREY)
     # An odd pixel is padded, or cut, at the right and the bottom.
     left, top = int((canvas.width - width) / 2), int((canvas.height - height) / 2)
+    if recipe.centre == "nearest":
+        left, top = round((canvas.width - width) / 2), round((canvas.height - height) / 2)
     canvas.paste(image, (left, top))
     return canvas, Geometry(*original, *canvas.size, width / original[0], height / original[1], left, top)
 

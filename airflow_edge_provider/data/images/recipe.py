@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from airflow_edge_provider.data.axes import Hints
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.validation import validated
 
@@ -22,6 +23,13 @@ PRESETS: dict[str, dict[str, object]] = {
         "resize": "crop",
         "crop_pct": 0.875,
         "interpolation": "bicubic",
+        **IMAGENET,
+    },
+    "torchvision": {
+        "default_size": 224,
+        "resize": "crop",
+        "crop_pct": 0.875,
+        "centre": "nearest",
         **IMAGENET,
     },
     "yolo": {"default_size": 640, "resize": "letterbox", "antialias": False},
@@ -85,11 +93,13 @@ class Recipe(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True, allow_inf_nan=False)
 
-    preset: Literal["imagenet", "yolo"] | None = None  # which the other keys change
+    preset: Literal["imagenet", "torchvision", "yolo"] | None = None  # which the other keys change
     size: _Size | None = None
     default_size: _Size | None = None  # where the model and shapes leave it open
     resize: Literal["stretch", "crop", "letterbox", "shortest"] = "stretch"
     crop_pct: float = Field(1, gt=0.1, le=1)  # the share of the resized image's side that is kept
+    # Where a crop cannot be centred, transformers rounds its offset down, and torchvision to an even number.
+    centre: Literal["down", "nearest"] = "down"
     max_size: _Side | None = None  # of the longer side, for shortest
     interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"] = "bilinear"
     antialias: bool = True  # Pillow and torchvision smooth what they shrink; OpenCV and TensorFlow do not
@@ -117,6 +127,34 @@ class Recipe(BaseModel):
         if not self.antialias and self.interpolation not in ("nearest", "bilinear", "bicubic"):
             raise ValueError(f"{self.interpolation} cannot be used without antialias")
         return self
+
+
+def recipe_for(given: str | Mapping[str, Any], hints: Hints) -> Recipe:
+    """A preset or a mapping. Ultralytics' models differ in their steps, and their metadata tells which."""
+    values = {"preset": given} if isinstance(given, str) else given
+    own: dict[str, object] = {}
+    if values.get("preset") == "yolo":
+        if hints.stated_task == "classify":
+            own = {"default_size": 224, "resize": "crop", "centre": "nearest", "antialias": True}
+        elif "rtdetr" in (hints.stated_head or "").lower():
+            own = {"resize": "stretch"}
+        if hints.image_size:
+            own["default_size"] = hints.image_size
+    return Recipe.model_validate({**own, **values})
+
+
+def departure(recipe: Recipe, size: tuple[int, int] | None) -> str | None:
+    """How images of this fixed height and width differ from what the model's own processor makes."""
+    if size is None:
+        return None
+    if recipe.resize == "shortest":
+        return (
+            f"images are stretched to a fixed {size[0]} by {size[1]}, but the model's preprocessing keeps "
+            "their aspect ratio; that can cost accuracy, so leave height and width dynamic where you can"
+        )
+    if not (recipe.preset or recipe.size) and (own := recipe.default_size) and own != size:
+        return f"images are made {size[0]} by {size[1]}, but the model's processor makes {own[0]} by {own[1]}"
+    return None
 
 
 def recipe_of(config: Mapping[str, Any], name: str) -> Recipe:

@@ -16,7 +16,7 @@ from airflow_edge_provider.data.hub import model_config
 from airflow_edge_provider.data.images.annotations import Annotations, Coco, Masks, read_label_folder
 from airflow_edge_provider.data.images.folder import Folder, is_heic, is_image, local_folder, remote_folder
 from airflow_edge_provider.data.images.pixels import image_input
-from airflow_edge_provider.data.images.recipe import PRESETS, Recipe, recipe_of
+from airflow_edge_provider.data.images.recipe import PRESETS, Recipe, departure, recipe_for, recipe_of
 from airflow_edge_provider.data.labels import first_few, from_subfolders
 from airflow_edge_provider.data.readers.prepared import (
     call_function,
@@ -74,7 +74,8 @@ def read_images(request: Request) -> Dataset:
     if not request.options.preprocess:
         raise InputError(
             f"{folder.name} holds images, and preprocess does not say how they become the model's input",
-            "set preprocess to imagenet, yolo, a Hugging Face model id, a mapping or package.module:function",
+            "set preprocess to imagenet, torchvision, yolo, a Hugging Face model id, a mapping or "
+            "package.module:function",
         )
     warnings: list[str] = []
     files, annotations = _choose_files(request, folder, warnings)
@@ -85,7 +86,7 @@ def read_images(request: Request) -> Dataset:
     versions = [[file, folder.version(file)] for file in files]
     recipe = None if user_function(request) else _recipe(request)
     data = _prepared(request, recipe, folder, files, versions)
-    data = data.changed(classes=classes or data.classes, warnings=warnings)
+    data = data.changed(classes=classes or data.classes, warnings=[*warnings, *data.warnings])
     if not annotations:
         return labelled(data, None if labels is None else labels[chosen], versions)
     if recipe and isinstance(annotations, Masks):
@@ -200,7 +201,7 @@ def _named_annotations(request: Request, names: list[str], name: str, files: lis
 def _recipe(request: Request) -> Recipe:
     given = request.options.preprocess
     if not isinstance(given, str) or given in PRESETS:
-        return Recipe.model_validate({"preset": given} if isinstance(given, str) else given)
+        return recipe_for(given or {}, request.hints)
     name = without_secrets(given)
     if (config := model_config(request.work, given, "preprocessor_config.json")) is None:
         raise InputError(
@@ -213,16 +214,18 @@ def _prepared(
     request: Request, recipe: Recipe | None, folder: Folder, files: list[str], versions: list[list[str]]
 ) -> Dataset:
     prepare: Callable[[Image, str], Prepared]
+    warning = None
     if function := user_function(request):
         prepare, how = partial(_by_function, request, function), function_key(request, function)
     else:
         assert recipe
         target = image_input(recipe, request.required, request.shapes, request.hints.quantization)
-        prepare, how = target.prepare, [repr(target)]
+        prepare, how, warning = target.prepare, [repr(target)], departure(recipe, target.size)
     names = (f"{folder.name}/{as_utf8(file)}" for file in files)
     samples = [Sample(as_utf8(file), image=partial(folder.image, file)) for file in files]
     arrays = map(prepare, folder.images(files), names)
     data = prepared_dataset(request, samples, arrays, [versions, PIL.__version__, *how])
+    data = data.changed(warnings=[warning] if warning else [])
     if recipe and isinstance(given := request.options.preprocess, str) and given not in PRESETS:
         return data.changed(recipe=recipe.model_dump(mode="json", exclude_unset=True))
     return data

@@ -15,6 +15,7 @@ import onnxruntime
 from airflow_edge_provider.accuracy.equivalence import default_tolerance, describe_equivalence
 from airflow_edge_provider.agent.batches import Feed
 from airflow_edge_provider.data.axes import hints_for
+from airflow_edge_provider.data.images.recipe import Recipe, departure
 from airflow_edge_provider.data.load import describe_data
 from airflow_edge_provider.data.shapes import is_batch, show
 from airflow_edge_provider.engine.locks import worker_lock
@@ -36,7 +37,13 @@ from airflow_edge_provider.steps.export.check import (
     with_random_floats,
 )
 from airflow_edge_provider.steps.export.exporters.exporter import Exporter
-from airflow_edge_provider.steps.export.inputs import Examples, Signature, choose_examples, image_size
+from airflow_edge_provider.steps.export.inputs import (
+    Examples,
+    Signature,
+    choose_examples,
+    own_recipe,
+    stated_image_size,
+)
 from airflow_edge_provider.steps.export.options import DEFAULT_OPSET, ExportOptions
 from airflow_edge_provider.steps.export.process import (
     ExporterClient,
@@ -52,11 +59,24 @@ log = logging.getLogger(__name__)
 
 def export_framework(work: Workspace, step: ExportOptions, source: ModelSource) -> Artifact:
     check_opset(step.opset or DEFAULT_OPSET)
+    recipe = own_recipe(work, source.place) if source.kind == "huggingface" else Recipe()
+    if recipe.resize == "shortest" and not stated_image_size(step.shapes) and step.dynamic_axes is None:
+        try:
+            return _export_source(work, step, source, recipe, any_size=True)
+        except (InputError, RejectedError) as error:
+            log.info("Height and width must be fixed, since with dynamic ones: %s", error.cause)
+    return _export_source(work, step, source, recipe, any_size=False)
+
+
+def _export_source(
+    work: Workspace, step: ExportOptions, source: ModelSource, recipe: Recipe, *, any_size: bool
+) -> Artifact:
+    """``recipe`` is a Hugging Face model's own, and ``any_size`` leaves its images' size dynamic."""
     here = nullcontext(ExporterClient(Exporter().call, None))  # a factory exists only in this process
     opened = here if source.kind == "factory" else exporter_process(step.python, work.folder())
     with worker_lock(), opened as exporter:
         log.info("Loading %s", source.label)
-        model = _Model(work, exporter, step, source)
+        model = _Model(exporter, step, source, recipe, any_size)
         examples = choose_examples(work, step, model.signature)
         versions = exporter.call("versions") | {"onnxruntime": onnxruntime.__version__}
         tools = versions | {"onnx here": onnx.__version__}
@@ -65,7 +85,7 @@ def export_framework(work: Workspace, step: ExportOptions, source: ModelSource) 
         custom_ops = [work.path(library) for library in libraries]
         content = source.content_hash()
         cacheable = content and not step.compare_speed
-        key = cache_key("export", 1, content, step.build(), examples.sha256, tools)
+        key = cache_key("export", 2, content, any_size, step.build(), examples.sha256, tools)
         if cacheable and (cached := artifacts.cached_artifact(work, key, model=source.name)):
             return cached
         path, facts, checked = _first_that_passes(work, step, model, examples, custom_ops)
@@ -77,6 +97,7 @@ def export_framework(work: Workspace, step: ExportOptions, source: ModelSource) 
         if examples.data:
             checked.details["data"] = describe_data(inputs=examples.data)
             checked.warnings += examples.data.warnings
+        checked.warnings += [text for text in _departures(recipe, facts) if text not in checked.warnings]
         if step.dynamic_axes is None and model.signature.specs is None:
             checked.warnings += fixed_length_warning(examples.feeds[0], facts.input_specs, model.run)
         if step.compare_speed:
@@ -95,11 +116,23 @@ def export_framework(work: Workspace, step: ExportOptions, source: ModelSource) 
     return artifacts.remember_artifact(work, key, artifact) if cacheable else artifact
 
 
+def _departures(recipe: Recipe, facts: ModelFacts) -> Iterator[str]:
+    for spec in facts.input_specs:
+        match spec.shape:
+            case [_, _, int(height), int(width)] if text := departure(recipe, (height, width)):
+                yield text
+
+
 class _Model:
     """The loaded source, addressed by the input and output names that the ONNX file will have."""
 
     def __init__(
-        self, work: Workspace, exporter: ExporterClient, step: ExportOptions, source: ModelSource
+        self,
+        exporter: ExporterClient,
+        step: ExportOptions,
+        source: ModelSource,
+        recipe: Recipe,
+        any_size: bool,
     ) -> None:
         self._exporter, self._step, self.label = exporter, step, source.label
         with self.explaining("cannot be loaded", "check that it loads under the interpreter that exports"):
@@ -108,8 +141,8 @@ class _Model:
             elif source.kind == "function":
                 loaded = exporter.call("load_function", name=step.model, search_path=search_path())
             elif source.kind == "huggingface":
-                size = image_size(work, source.place, step.shapes)
-                loaded = exporter.call("load_huggingface", name=source.place, size=size)
+                size = stated_image_size(step.shapes) or recipe.default_size
+                loaded = exporter.call("load_huggingface", name=source.place, size=size, any_size=any_size)
             else:
                 loaded = exporter.call("load_file", kind=source.kind, path=str(source.path))
         self.methods: list[str] = exporter.call("methods", opset=step.opset or DEFAULT_OPSET)

@@ -16,7 +16,7 @@ from airflow_edge_provider.data.axes import Hints, named_axes
 from airflow_edge_provider.data.dataset import Dataset
 from airflow_edge_provider.data.files import locate
 from airflow_edge_provider.data.hub import model_config
-from airflow_edge_provider.data.images.recipe import recipe_of
+from airflow_edge_provider.data.images.recipe import Recipe, recipe_of
 from airflow_edge_provider.data.labels import LABELS
 from airflow_edge_provider.data.layout import Group, cast
 from airflow_edge_provider.data.readers import Request, kind_of, read
@@ -85,14 +85,16 @@ def choose_examples(work: Workspace, step: ExportOptions, signature: Signature) 
     return Examples([feed, *data.batches()[1:MAX_CHECK_RUNS]], layouts, data)
 
 
-def image_size(work: Workspace, model: str, shapes: Shapes) -> tuple[int, ...] | None:
-    """The height and width to export a Hugging Face model for: from ``shapes``, or its image processor."""
-    if stated := [shape for shape in shapes.values() if len(shape) == 4]:
-        return tuple(stated[0][2:])
+def own_recipe(work: Workspace, model: str) -> Recipe:
+    """What a Hugging Face model's image processor does. It is empty where that is not known."""
     if config := model_config(work, model, "preprocessor_config.json"):
         with suppress(InputError):  # the model's own configuration may state a size
-            return recipe_of(config, model).default_size
-    return None
+            return recipe_of(config, model)
+    return Recipe()
+
+
+def stated_image_size(shapes: Shapes) -> tuple[int, int] | None:
+    return next(((shape[2], shape[3]) for shape in shapes.values() if len(shape) == 4), None)
 
 
 def _request(work: Workspace, step: ExportOptions, source: str, signature: Signature) -> Request:

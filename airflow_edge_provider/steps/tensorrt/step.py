@@ -11,6 +11,7 @@ from airflow_edge_provider.accuracy.gate import GATE_VERSION, AccuracyOptions
 from airflow_edge_provider.agent.drivers.tensorrt.driver import ENGINE, LAYER_INFO, LOG, BuildArgs
 from airflow_edge_provider.data.axes import Hints, hints_for
 from airflow_edge_provider.data.load import load_dataset
+from airflow_edge_provider.data.shapes import usual_shapes
 from airflow_edge_provider.engine.step import DeviceView, Plan, SavedNotes, Step
 from airflow_edge_provider.engine.workspace import Workspace, cache_key
 from airflow_edge_provider.errors import InputError, JobError
@@ -34,7 +35,7 @@ from airflow_edge_provider.runtimes.base import load_runtime
 from airflow_edge_provider.runtimes.tensorrt import commands, layers
 from airflow_edge_provider.runtimes.tensorrt.installs import Install, Version, choose
 from airflow_edge_provider.runtimes.tensorrt.runtime import PLUGIN_FOLDER
-from airflow_edge_provider.runtimes.tensorrt.shapes import Ranges, build_ranges, engine_specs
+from airflow_edge_provider.runtimes.tensorrt.shapes import Ranges, ShapeRange, build_ranges, engine_specs
 from airflow_edge_provider.steps.artifacts import (
     add_artifact,
     cached_artifact,
@@ -105,7 +106,9 @@ class TensorrtStep(TensorrtOptions, Step):
         source = resolve(work, self.model, ["onnx"])
         check_precision(self, source)
         commands.check_extra(self.trtexec_args)
-        ranges = build_ranges(source.input_specs, self.shapes)
+        stated = usual_shapes(source.input_specs, source.details.get("image_size"))
+        shapes = self.shapes or {name: ShapeRange.model_validate(shape) for name, shape in stated.items()}
+        ranges = build_ranges(source.input_specs, shapes)
         inputs, outputs = engine_specs(source.input_specs, source.output_specs, ranges)
         info = device.describe("tensorrt")
         load_runtime("tensorrt").installed(info)

@@ -13,6 +13,7 @@ from airflow_edge_provider.accuracy.gate import GATE_VERSION, AccuracyOptions
 from airflow_edge_provider.data.axes import Hints, hints_for
 from airflow_edge_provider.data.load import describe_data, load_dataset
 from airflow_edge_provider.data.options import Use
+from airflow_edge_provider.data.shapes import usual_shapes
 from airflow_edge_provider.engine.workspace import Workspace, cache_key
 from airflow_edge_provider.errors import InputError, RejectedError, agent_errors
 from airflow_edge_provider.records import Accuracy, Artifact, Blob, Message, TensorSpec
@@ -189,8 +190,10 @@ def _fixed_inputs(
         if data
         else random_dataset(free, shapes=options.shapes, hints=hints)
     )
-    example = sample.example()
-    specs = [spec.model_copy(update={"shape": list(example[spec.name].shape)}) for spec in free]
+    shapes = {name: list(array.shape) for name, array in sample.example().items()}
+    if sample.samples and len(sample.blocks) > 1:  # each photo has its own size, and the first is arbitrary
+        shapes |= usual_shapes(free, hints.image_size)
+    specs = [spec.model_copy(update={"shape": shapes[spec.name]}) for spec in free]
     if data:
         return specs, load_dataset(work, data, specs, options=options, use=use, hints=hints)
     return specs, random_dataset(specs, hints=hints, samples=RANDOM_SAMPLES)

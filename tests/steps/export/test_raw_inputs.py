@@ -5,6 +5,8 @@ import pytest
 from PIL import Image
 
 from airflow_edge_provider.agent.blobs import file_hash
+from airflow_edge_provider.data.axes import hints_for
+from airflow_edge_provider.data.synthetic import random_dataset
 from airflow_edge_provider.steps.export.step import ExportStep
 from airflow_edge_provider.steps.quantize.step import QuantizeStep
 
@@ -58,3 +60,15 @@ def test_a_hugging_face_model_brings_its_tokenizer_and_its_classes(run_step, tmp
         ["sad", "glad"],
         str(folder),
     )
+
+
+def test_a_processor_that_keeps_the_aspect_ratio_leaves_the_size_dynamic(run_step, tmp_path):
+    import transformers
+
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1])
+    transformers.ResNetForImageClassification(config).save_pretrained(tmp_path)
+    (tmp_path / "preprocessor_config.json").write_text('{"image_processor_type": "Detr", "size": 32}')
+    free = run_step(ExportStep.of(model=tmp_path))
+    assert (free.input_specs[0].shape, free.warnings) == (["batch", 3, "height", "width"], [])
+    example = random_dataset(free.input_specs, hints=hints_for(free)).example()
+    assert example["pixel_values"].shape == (1, 3, 32, 32)

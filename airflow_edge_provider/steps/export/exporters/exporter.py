@@ -57,11 +57,11 @@ class Exporter:
             return self._take(tensorflow.keras.models.load_model(path, compile=False))
         return self._take(tensorflow.saved_model.load(path))
 
-    def load_huggingface(self, name: str, size: Sequence[int] | None) -> dict[str, object]:
+    def load_huggingface(self, name: str, size: Sequence[int] | None, any_size: bool) -> dict[str, object]:
         need("torch", "torch")
         from .huggingface_source import HuggingFaceSource
 
-        self._source = source = HuggingFaceSource(name, size)
+        self._source = source = HuggingFaceSource(name, size, any_size)
         return self._described() | {"about": source.about, "metadata": source.metadata}
 
     def load_function(self, name: str, search_path: list[str]) -> dict[str, object]:

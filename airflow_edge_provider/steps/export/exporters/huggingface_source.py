@@ -33,7 +33,8 @@ class _Answers(torch.nn.Module):
 
 
 class HuggingFaceSource(TorchSource):
-    def __init__(self, name: str, size: Sequence[int] | None) -> None:
+    def __init__(self, name: str, size: Sequence[int] | None, any_size: bool) -> None:
+        """With ``any_size``, an image's height and width stay dynamic, and ``size`` is the usual one."""
         transformers = need("transformers", "genai")
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         architecture = (config.architectures or ["AutoModel"])[0]
@@ -47,6 +48,10 @@ class HuggingFaceSource(TorchSource):
         if missing := sorted(report["missing_keys"]):  # transformers would fill them with random values
             raise SourceError(f"{name} lacks weights for {', '.join(missing[:3])}", _FUNCTION)
         example, dimensions = _example(model, name, size)
+        self.metadata = {"task": architecture}
+        if any_size and size and "pixel_values" in example:
+            dimensions[2:] = "height", "width"
+            self.metadata["imgsz"] = json.dumps(list(size))
         super().__init__(_Answers(model.float(), list(example)))
         self.example = {key: tensor.numpy() for key, tensor in example.items()}
         self.specs = [
@@ -54,7 +59,6 @@ class HuggingFaceSource(TorchSource):
             for key, array in self.example.items()
         ]
         self.about = {"revision": getattr(config, "_commit_hash", None)}
-        self.metadata = {"task": architecture}
         labels = [str(label) for _, label in sorted((config.id2label or {}).items())]
         if labels and not labels[0].startswith("LABEL_"):
             self.metadata["names"] = json.dumps(labels)
