@@ -107,8 +107,8 @@ class TensorrtStep(TensorrtOptions, Step):
         check_precision(self, source)
         commands.check_extra(self.trtexec_args)
         stated = usual_shapes(source.input_specs, source.details.get("image_size"))
-        shapes = self.shapes or {name: ShapeRange.model_validate(shape) for name, shape in stated.items()}
-        ranges = build_ranges(source.input_specs, shapes)
+        wanted = self.shapes or {name: ShapeRange.model_validate(shape) for name, shape in stated.items()}
+        ranges = build_ranges(source.input_specs, wanted)
         inputs, outputs = engine_specs(source.input_specs, source.output_specs, ranges)
         info = device.describe("tensorrt")
         load_runtime("tensorrt").installed(info)
