@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Sequence
 
 CHUNK_BYTES = 1 << 20
+# The file names of a data set's chunks, and of an index that lists their hashes. See chunks.py.
+CHUNK_NAME, INDEX_NAME = "samples.bin", "chunks.json"
 
 
 def file_hash(path: Path) -> str:

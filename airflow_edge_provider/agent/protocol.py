@@ -109,6 +109,8 @@ class Invoked(TypedDict, total=False):
 
     warnings: list[str]
     raw_outputs: list[str]  # from a phone: one file for each batch
+    parts: list[str]  # for data in chunks: one file of batches for each
+    reduced: bool
 
 
 class MeasureArgs(TypedDict):

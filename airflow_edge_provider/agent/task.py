@@ -11,6 +11,8 @@ A driver is the module ``drivers/<runtime>/driver.py``. With the types of ``prot
     Runs in a process of its own.
 ``invoke(task, subject) -> Invoked``
     A runner: run every batch of ``subject["inputs"]`` and write the outputs under ``task.out``.
+``open_runner(subject) -> Callable[[Feed], Feed]`` (optional)
+    Loads the model, for a runtime that takes its data in chunks. See ``chunked.py``.
 ``layers(task, subject) -> Any``
     Raw per-layer figures from a separate, profiled pass.
 ``prepare`` and ``open_session``, or ``time_process``
@@ -34,7 +36,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
-from typing import IO, Any, Callable, Iterator, Sequence, TypeVar, cast
+from typing import IO, Any, Callable, Iterator, Protocol, Sequence, TypeVar, cast
 
 from .interpreter import Interpreter
 from .protocol import ItemResult, ItemSpec, ProblemKind, ProblemSpec, Settings, Subject
@@ -181,6 +183,16 @@ class Worker(Interpreter):
         return reply["value"]
 
 
+class Supply(Protocol):
+    """Brings a job's chunks to the device while the job runs."""
+
+    def room_bytes(self) -> int:
+        """What the disk would have free, were the cache to keep only the job's other files."""
+
+    def fetch(self, hashes: Sequence[str], output_bytes: float) -> int:
+        """Get the first of these chunks, and say how many. Others may go, to leave room for the outputs."""
+
+
 @dataclass
 class Task:
     """One item of a running job. A subclass overrides ``run`` and ``driver`` to run it on another machine."""
@@ -190,6 +202,7 @@ class Task:
     out: Path  # what is written here is fetched
     log: Path | None
     settings: Settings
+    supply: Supply | None = field(default=None, init=False)
     kept: list[str] = field(default_factory=list, init=False)
     call_share: float = field(default=0, init=False)  # for its workers
     _python: str | None = field(default=None, init=False)

@@ -117,7 +117,7 @@ def check_size(size_bytes: int, where: str) -> None:
     if size_bytes > MAX_DATA_BYTES:
         raise InputError(
             f"{where} holds {size_bytes / 2**30:.1f} GiB; the limit is {MAX_DATA_BYTES / 2**30:g} GiB",
-            "use fewer samples; a few hundred are enough to calibrate or validate",
+            "use fewer samples, as max_samples does for images and text; a few hundred are often enough",
         )
 
 
@@ -138,15 +138,18 @@ def plain_array(value: Any, where: str) -> np.ndarray:
     )
 
 
+def read_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """A ``.npy`` file's shape, whether it is in Fortran's order, and its type."""
+    if np.lib.format.read_magic(stream) == (1, 0):
+        return np.lib.format.read_array_header_1_0(stream)
+    return np.lib.format.read_array_header_2_0(stream)
+
+
 def open_arrays(path: Path, scratch: Path, where: str) -> dict[str, Array]:
     """A file's arrays by name, from their headers alone. A ``.npy`` file's is called ``arr_0``."""
 
     def described(stream: IO[bytes], size: int, member: zipfile.ZipInfo | None, what: str) -> StoredArray:
-        version = np.lib.format.read_magic(stream)
-        read = (
-            np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
-        )
-        shape, fortran_order, dtype = read(stream)
+        shape, fortran_order, dtype = read_header(stream)
         if dtype.hasobject:
             raise InputError(
                 f"{what} holds pickled Python objects, which are never loaded",

@@ -14,7 +14,9 @@ from typing import Any
 import numpy as np
 
 from airflow_edge_provider.agent.batches import Feed, Outputs
+from airflow_edge_provider.agent.chunks import Chunk
 from airflow_edge_provider.data.axes import Hints, output_axis, rows_may_vary
+from airflow_edge_provider.data.chunks import Packed
 from airflow_edge_provider.data.classes import category_ids
 from airflow_edge_provider.data.layout import Block, Column, Group, fit_group
 from airflow_edge_provider.data.samples import LabelKind, Sample
@@ -44,6 +46,7 @@ class Dataset:
     warnings: list[str] = field(default_factory=list)
     # For images and text.
     samples: list[Sample] | None = None
+    packed: Packed | None = None
     contents: Sequence[object] | None = None  # JSON that tells the files or sentences, and label files, apart
     categories: dict[int, str] = field(default_factory=dict)  # a COCO file's or a data.yaml's, by id
     unused_zero: bool = False  # whether category 0 is listed, and has no box
@@ -75,6 +78,44 @@ class Dataset:
         A model's fixed batch overrides ``size``, and a short batch is filled up with its own samples.
         """
         return _Batches(self, self._cut(size))
+
+    def batch_sizes(self, size: int | None = 1) -> Iterator[tuple[int, int]]:
+        """For each of ``batches(size)``: its samples, and their number once it is filled up."""
+        for indices in self._cut(size):
+            yield len(indices), self._block_of(indices).fixed_batch or len(indices)
+
+    @property
+    def size_bytes(self) -> int:
+        """Of the samples as the model gets them."""
+        counts = np.bincount(self._locate(self._indices), minlength=len(self.blocks)).tolist()
+        return sum(count * block.run_bytes(1) for count, block in zip(counts, self.blocks, strict=True))
+
+    def pixel_chunks(self) -> list[Chunk] | None:
+        """The chunks of its images, where stacking them in order and looking them up gives the batches."""
+        packed = self.packed
+        if not (packed and packed.tables and (np.diff(self._indices) > 0).all()):
+            return None
+        stacked = (
+            column.kind == "rows" and column.array.shape[1:] == column.item_shape and not column.axis
+            for block in self.blocks
+            for column in block.columns
+        )
+        return packed.chunks_of(self._indices) if all(stacked) else None
+
+    def hash_batches(self, size: int | None = 1) -> str:
+        """Equal for the same ``batches(size)``, whatever the labels."""
+        digest = hashlib.sha256()
+        if self.packed:  # their values need not be read
+            shapes = [
+                [column.run_shape(block.fixed_batch or 0) for column in block.columns]
+                for block in self.blocks
+            ]
+            digest.update(repr((self.packed.sha256, shapes, size)).encode() + self._indices.tobytes())
+            return digest.hexdigest()
+        for number, feed in enumerate(self.batches(size)):
+            for name, array in feed.items():
+                digest.update(repr((number, name, array.dtype.str, array.shape)).encode() + array.tobytes())
+        return digest.hexdigest()
 
     @property
     def example_size(self) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -39,13 +39,16 @@ def load_dataset(
     use: Use = "inputs",
     shapes: Shapes | None = None,
     hints: Hints | None = None,
+    any_size: Callable[[], bool] = bool,
 ) -> Dataset:
     """The samples at a path, a URL or ``package.module:function``, checked against a model's inputs."""
     from airflow_edge_provider.data.readers import Request, read
 
     check_shapes(specs, shapes or {})
     hints = hints or Hints(named_axes(specs))
-    return read(Request(work, source, specs, shapes or {}, hints, options or DataOptions(), use))
+    return read(
+        Request(work, source, specs, shapes or {}, hints, options or DataOptions(), use, any_size=any_size)
+    )
 
 
 def known_by_bytes(options: DataOptions, path: Path) -> bool:

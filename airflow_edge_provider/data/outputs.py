@@ -2,78 +2,152 @@
 
 from __future__ import annotations
 
+import gzip
 import math
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+import zipfile
+from collections.abc import Container, Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, NamedTuple, cast
 
 import numpy as np
 
-from airflow_edge_provider.agent.batches import Feed, Outputs
-from airflow_edge_provider.data.arrays import Array, SamplesFirst
+from airflow_edge_provider.agent.batches import Outputs, open_member, write_array
+from airflow_edge_provider.data.arrays import Array, SamplesFirst, StoredArray, read_header
 from airflow_edge_provider.errors import InputError
+from airflow_edge_provider.records import TensorSpec
 
-_SMALL_BYTES = 1024
+_IN_MEMORY_BYTES = 1 << 20
 
 
-def join_outputs(batches: Iterable[Outputs]) -> Feed:
-    """One array for each output, in the model's layout. Where its shape varies: ``<name>/<batch number>``."""
-    batches = _on_disk(batches)
-    joined = {}
-    for name in dict.fromkeys(name for batch in batches for name in batch):
-        axes = {number: batch.axes[name] or 0 for number, batch in enumerate(batches) if name in batch}
-        arrays = {number: batches[number][name] for number in axes}
-        arrays |= {number: np.moveaxis(arrays[number], 0, axis) for number, axis in axes.items() if axis}
-        if len(batches) == 1:
-            joined[name] = arrays[0]
-        elif len(axes) == len(batches) and len(set(axes.values())) == 1 and _regular(batches, name):
-            joined[name] = _concatenate([np.atleast_1d(array) for array in arrays.values()], axes[0])
+class _Form(NamedTuple):
+    """Of one output in one batch."""
+
+    shape: tuple[int, ...]  # with the samples first
+    dtype: np.dtype
+    axis: int  # where the model has them
+    samples: int
+
+
+class _Spool:
+    """One output's batches, on disk: a segmenter's outputs for a folder do not fit in memory."""
+
+    def __init__(self, file: IO[bytes], compress: bool) -> None:
+        self._file, self.compress = file, compress
+        self._stream = cast(IO[bytes], gzip.GzipFile("", "wb", 1, file)) if compress else file
+        self.forms: dict[int, _Form] = {}  # by batch
+        self._distinct: dict[_Form, _Form] = {}
+
+    def add(self, number: int, array: np.ndarray, axis: int, samples: int) -> None:
+        array = array.astype(str) if array.dtype == object else array
+        form = _Form(array.shape, array.dtype, axis, samples)
+        self.forms[number] = self._distinct.setdefault(form, form)
+        self._stream.write(array.tobytes())
+
+    def arrays(self) -> Iterator[np.ndarray]:
+        """Each batch, in the model's layout. Nothing can be added afterwards."""
+        if self.compress:
+            self._stream.close()
+        self._file.seek(0)
+        stream = gzip.GzipFile("", "rb", fileobj=self._file) if self.compress else self._file
+        for shape, dtype, axis, _ in self.forms.values():
+            array = np.ndarray(shape, dtype, stream.read(math.prod(shape) * dtype.itemsize))
+            yield np.moveaxis(array, 0, axis) if axis else array
+
+    def is_regular(self) -> bool:
+        """Whether every sample, or every batch, has equally many rows, so that joining hides no boundary."""
+        forms = [form._replace(shape=form.shape or (1,)) for form in self._distinct]
+        per_sample = {form.shape[0] / form.samples for form in forms}
+        alike = len({(form.shape[1:], form.axis) for form in forms}) == 1
+        return alike and 1 in (len(per_sample), len({form.shape for form in forms}))
+
+    def write_joined(self, archive: zipfile.ZipFile, name: str) -> TensorSpec:
+        first, dtype = self.forms[0], np.result_type(*{form.dtype for form in self._distinct})
+        shape, axis = list(first.shape[1:]), first.axis
+        shape.insert(axis, sum((form.shape or (1,))[0] for form in self.forms.values()))
+        if axis and math.prod(shape):
+            with tempfile.TemporaryFile() as file:
+                joined, start = np.memmap(file, dtype, "w+", shape=tuple(shape)), 0
+                for array in self.arrays():
+                    joined[(slice(None),) * axis + (slice(start, start + array.shape[axis]),)] = array
+                    start += array.shape[axis]
+                write_array(archive, name, joined, self.compress)
         else:
-            joined.update({f"{name}/{number}": array for number, array in arrays.items()})
-    return joined
+            with open_member(archive, name, self.compress) as member:
+                header = {"descr": dtype.str, "fortran_order": False, "shape": tuple(shape)}
+                np.lib.format.write_array_header_1_0(member, header)
+                for array in self.arrays():
+                    member.write(array.astype(dtype, copy=False).tobytes())
+        return _spec(name, dtype, shape)
 
 
-def _is_large(array: np.ndarray) -> bool:
-    return array.dtype.kind in "biuf" and array.nbytes > _SMALL_BYTES
-
-
-def _on_disk(batches: Iterable[Outputs]) -> list[Outputs]:
-    """With large arrays mapped from a file, since a segmenter's outputs for a folder do not fit in memory."""
-    kept, stored = [], []
-    with tempfile.TemporaryFile() as file:
-        for batch in batches:
-            kept.append(own := Outputs(batch, batch.axes, batch.samples))
+def write_outputs(
+    path: Path, batches: Iterable[Outputs], compressed: Container[str] = ()
+) -> list[TensorSpec]:
+    """One array for each output, in the model's layout. Where its shape varies: ``<name>/<batch number>``."""
+    spools: dict[str, _Spool] = {}
+    specs, count = [], 0
+    with ExitStack() as stack, zipfile.ZipFile(path, "w") as archive:
+        for count, batch in enumerate(batches, 1):
             for name, array in batch.items():
-                if _is_large(array):
-                    stored.append((own, name, array.shape, array.dtype, file.tell()))
-                    file.write(array.tobytes())
-                    own[name] = np.empty(0)
-        file.flush()
-        content = np.memmap(file, mode="r") if stored else None
-    for own, name, shape, dtype, offset in stored:
-        own[name] = np.ndarray(shape, dtype, content, offset)
-    return kept
+                if name not in spools:
+                    file = stack.enter_context(tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES))
+                    spools[name] = _Spool(file, name in compressed)
+                spools[name].add(count - 1, array, batch.axes[name] or 0, batch.samples)
+        for name, spool in spools.items():
+            if 1 < count == len(spool.forms) and spool.is_regular():
+                specs.append(spool.write_joined(archive, name))
+                continue
+            for number, array in zip(spool.forms, spool.arrays(), strict=True):
+                key = name if count == 1 else f"{name}/{number}"
+                write_array(archive, key, array, spool.compress)
+                specs.append(_spec(key, array.dtype, array.shape))
+    return specs
 
 
-def _concatenate(arrays: list[np.ndarray], axis: int) -> np.ndarray:
-    if not _is_large(arrays[0]):
-        return np.concatenate(arrays, axis)
-    shape = list(arrays[0].shape)
-    shape[axis] = sum(array.shape[axis] for array in arrays)
-    with tempfile.TemporaryFile() as file:
-        return np.concatenate(arrays, axis, out=np.memmap(file, arrays[0].dtype, "w+", shape=tuple(shape)))
+def _spec(name: str, dtype: np.dtype, shape: Iterable[int]) -> TensorSpec:
+    return TensorSpec(name=name, dtype="string" if dtype.kind == "U" else dtype.name, shape=list(shape))
 
 
-def _regular(batches: list[Outputs], name: str) -> bool:
-    """Whether every sample, or every batch, has equally many rows, so that joining hides no boundary."""
-    shapes = [batch[name].shape or (1,) for batch in batches]
-    per_sample = {shape[0] / batch.samples for shape, batch in zip(shapes, batches, strict=True)}
-    return len({shape[1:] for shape in shapes}) == 1 and 1 in (len(per_sample), len(set(shapes)))
+@dataclass(frozen=True)
+class _Member:
+    """A compressed array in a file of outputs. It is never unpacked whole, so it is best read in order."""
+
+    stream: IO[bytes]
+    header_bytes: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    def read(self, start: int, count: int) -> np.ndarray:
+        self.stream.seek(self.header_bytes + start * self.dtype.itemsize)
+        return np.frombuffer(self.stream.read(count * self.dtype.itemsize), self.dtype)
+
+
+def open_outputs(path: Path) -> dict[str, Array]:
+    """The arrays of a file from ``write_outputs``, whatever their size."""
+    arrays: dict[str, Array] = {}
+    with zipfile.ZipFile(path) as archive:  # its open members keep the file open
+        for member in archive.infolist():
+            stream = archive.open(member)
+            shape, _, dtype = read_header(stream)
+            name = member.filename.removesuffix(".npy")
+            if member.compress_type == zipfile.ZIP_STORED:
+                where = "the stored outputs"
+                arrays[name] = StoredArray(
+                    path, member, stream.tell(), shape, dtype, False, path.parent, where
+                )
+                stream.close()
+            else:
+                arrays[name] = _Member(stream, stream.tell(), shape, dtype)
+    return arrays
 
 
 def split_outputs(
     arrays: Mapping[str, Array], axes: Mapping[str, int | None], samples: int
 ) -> Iterator[Outputs]:
-    """The file of ``join_outputs``, a sample at a time. ``axes`` are those of ``Outputs``."""
+    """The file of ``write_outputs``, a sample at a time. ``axes`` are those of ``Outputs``."""
     for index in range(samples):
         yield Outputs(
             {name: _sample(arrays, name, axis, index, samples) for name, axis in axes.items()}, dict(axes), 1

@@ -11,6 +11,7 @@ import json
 import shutil
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -31,6 +32,8 @@ from airflow_edge_provider.urls import redact
 R = TypeVar("R", bound=Record)
 T = TypeVar("T")
 Stamp = dict[str, Any]  # the fields that every new record has, as keyword arguments
+
+_AT_ONCE = 8
 
 
 class Labels(Value):
@@ -67,6 +70,14 @@ def _is_link(path: Path, home: Path) -> bool:
     return path.resolve() != home.resolve() / path.relative_to(home) or path.stat().st_nlink > 1
 
 
+def _in_threads(function: Callable[[Blob], T], blobs: Sequence[Blob]) -> list[T]:
+    """A data set has many chunks, and an object store is slow to answer."""
+    if len(blobs) <= _AT_ONCE:
+        return list(map(function, blobs))
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        return list(pool.map(function, blobs))
+
+
 class Workspace:
     def __init__(self, store: Store, scratch: Path, labels: Labels | None = None) -> None:
         self.store = store
@@ -79,7 +90,7 @@ class Workspace:
         self._cache: dict[str, Mapping[str, object]] = {}
         self._registered: dict[str, Path] = {}
         self._made: dict[str, Any] = {}
-        self._hashes: dict[tuple[Path, int, int], str] = {}
+        self._hashes: dict[str, str] = {}
 
     def folder(self) -> Path:
         """A new empty folder that lasts as long as the step."""
@@ -105,25 +116,24 @@ class Workspace:
         """The ids of the DAG and of its run."""
         return self.labels.dag_id, self.labels.run_id
 
-    def shared_file(self, key: Sequence[object], make: Callable[[], Blob]) -> Blob:
+    def shared_files(self, key: Sequence[object], make: Callable[[], list[Blob]]) -> list[Blob]:
         """What ``make`` gave for this key in any task. The key must be JSON, and cover all that shapes it."""
         from airflow_edge_provider.engine.locks import worker_lock
 
         name = cache_key(*key)
 
-        def recall() -> Blob | None:
-            blob = Blob.model_validate(saved) if (saved := self.store.recall(name)) else None
-            return blob if blob and self.has(blob) else None
+        def recall() -> list[Blob]:
+            blobs = [Blob.model_validate(blob) for blob in (self.store.recall(name) or {}).get("files", [])]
+            return blobs if all(_in_threads(self.has, blobs)) else []
 
-        def share() -> Blob:
-            if blob := recall():
-                return blob
+        def share() -> list[Blob]:
+            if blobs := recall():
+                return blobs
             with worker_lock():  # cells start together, and only the first should do the work
-                blob = recall() or make()
-                paths = [self.part_path([blob], f"{blob.sha256}/{part.name}") for part in blob.parts]
-                self.store.files.put(blob, paths)
-                self.store.remember(name, blob.to_dict())
-                return blob
+                if not (blobs := recall()):
+                    self._put(blobs := make())
+                    self.store.remember(name, {"files": [blob.to_dict() for blob in blobs]})
+                return blobs
 
         # A command writes to the store only once its input is known to be good.
         return self.once(name, share if self.labels.run_id else make)
@@ -140,7 +150,7 @@ class Workspace:
     def hash(self, path: Path) -> str:
         """Read once in a step, unless the file changes. Storing and sending check it again."""
         stat = path.stat()
-        key = path, stat.st_size, stat.st_ctime_ns
+        key = f"{stat.st_size} {stat.st_ctime_ns} {path}"  # small, since a folder may have 100,000 files
         if key not in self._hashes:
             self._hashes[key] = file_hash(path)
         return self._hashes[key]
@@ -235,16 +245,23 @@ class Workspace:
     def remember(self, key: str, value: Mapping[str, Any]) -> None:
         self._cache[key] = redact(dict(value))
 
+    def _put(self, blobs: Sequence[Blob]) -> None:
+        """Store those that this step made."""
+
+        def put(blob: Blob) -> None:
+            self.store.files.put(blob, [self._paths[f"{blob.sha256}/{part.name}"] for part in blob.parts])
+            del self._blobs[blob.ref]
+
+        new = {blob.ref: blob for blob in blobs if blob.ref in self._blobs and blob.ref not in self._intact}
+        _in_threads(put, list(new.values()))
+
     def commit(self, files: Sequence[Blob] = ()) -> None:
         """Write the records, the files that they name, and these further files.
 
         Files go first and cache entries last, so nothing in the store ever points at a gap.
         """
         named = [blob for record in self._records.values() for blob in record.files.values()]
-        for blob in [*named, *files]:
-            if blob.ref in self._blobs and blob.ref not in self._intact:
-                self.store.files.put(blob, [self._paths[f"{blob.sha256}/{p.name}"] for p in blob.parts])
-                del self._blobs[blob.ref]
+        self._put([*named, *files])
         for record in list(self._records.values()):
             self.store.put(record)
             del self._records[record.id]

@@ -35,7 +35,7 @@ from airflow_edge_provider.records.findings import adding, finding
 from airflow_edge_provider.runtimes.base import runtime_of
 from airflow_edge_provider.steps.builds import is_unchecked_quantized, source_of
 from airflow_edge_provider.steps.measure.check import AccuracyCheckStep, accuracy_check_step
-from airflow_edge_provider.steps.measure.invoke import add_damage
+from airflow_edge_provider.steps.measure.invoke import add_damage, fed_the_same
 from airflow_edge_provider.steps.measure.profile import as_baseline
 
 if TYPE_CHECKING:
@@ -219,12 +219,12 @@ class Checks:
             return False  # its score was made by another method
         if earlier.conditions and tonight.conditions:
             return earlier.conditions.data == tonight.conditions.data
-        return earlier.files["inputs"] == (baseline or model).invocation.files["inputs"]
+        run = baseline or model
+        return fed_the_same(self._work, earlier, run.invocation, run.outputs)
 
     def _stored_outputs(self, record: Invocation) -> ModelOutputs:
         from airflow_edge_provider.accuracy.common_terms import ModelOutputs
-        from airflow_edge_provider.data.arrays import open_arrays
-        from airflow_edge_provider.data.outputs import split_outputs
+        from airflow_edge_provider.data.outputs import open_outputs, split_outputs
 
         work, tonight = self._work, self._data
         assert tonight is not None
@@ -234,7 +234,7 @@ class Checks:
         data = tonight.changed(classes=self._own_interface.classes)
         if any(sample.geometry for sample in tonight.samples or ()):  # it saw the images in its own way
             data = step.dataset(work, self._pinned).subset(range(len(tonight)))
-        arrays = open_arrays(work.path(record.files["outputs"]), work.folder(), "its stored outputs")
+        arrays = open_outputs(work.path(record.files["outputs"]))
         axes: Mapping[str, int | None] = {spec.name: 0 for spec in self._pinned.output_specs}
         axes = record.conditions.output_axes if record.conditions else axes
         return ModelOutputs(partial(split_outputs, arrays, axes, len(tonight)), 1, data, step)

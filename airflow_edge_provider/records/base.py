@@ -71,6 +71,10 @@ class Blob(Value):
     sha256: str
     parts: list[FilePart]
 
+    @classmethod
+    def of_file(cls, name: str, sha256: str, size_bytes: int) -> Blob:
+        return cls(sha256=sha256, parts=[FilePart(name=name, sha256=sha256, size_bytes=size_bytes)])
+
     @property
     def size_bytes(self) -> int:
         return sum(part.size_bytes for part in self.parts)

@@ -161,17 +161,26 @@ class Runtime(ABC):
         """Input shapes to use where the user gives neither shapes nor data."""
         return {}
 
+    def takes_chunks(self, device: DeviceInfo) -> bool:
+        """Whether its driver has ``open_runner`` there. Otherwise all inputs go up in one file."""
+        return False
+
+    def device_feeds(self, artifact: Artifact, batches: Iterable[Feed]) -> Iterable[Feed]:
+        """The batches as the model's file takes them."""
+        return batches
+
     def write_inputs(self, artifact: Artifact, setup: Setup, batches: Iterable[Feed], path: Path) -> None:
         """Write the file that the driver reads its inputs from."""
         from airflow_edge_provider.agent.batches import write_batches
 
-        write_batches(path, batches)
+        write_batches(path, self.device_feeds(artifact, batches))
 
     def read_outputs(self, artifact: Artifact, setup: Setup, outcome: Outcome) -> Iterator[Feed]:
         """The outputs of the driver's ``invoke``, a batch at a time."""
         from airflow_edge_provider.agent.batches import Batches
 
-        return iter(Batches(outcome.folder / "outputs.npz"))
+        for name in outcome.value.get("parts", ["outputs.npz"]):
+            yield from Batches(outcome.folder / name)
 
     def fits(self, artifact: Artifact, device: DeviceInfo) -> bool:
         """False where the artifact is tied to other software or hardware, and needs a rebuild."""

@@ -5,6 +5,7 @@ Whatever says what is needed must be read whole first: anything unreadable stops
 
 from __future__ import annotations
 
+import hashlib
 import json
 import logging
 import re
@@ -15,6 +16,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import PurePosixPath
 from typing import NamedTuple, TypeVar
 
+from airflow_edge_provider.agent.blobs import INDEX_NAME
 from airflow_edge_provider.errors import DamagedError, StoreError
 from airflow_edge_provider.records import ID_PATTERN, Value, new_id
 from airflow_edge_provider.store.backend import Backend, Entry
@@ -59,7 +61,7 @@ def prune(store: Store, older_than_days: float, *, dry_run: bool = False) -> Pru
     kept = _kept_records(store, contents, active.values(), cutoff)
     # A record goes before those that it needs.
     doomed = sorted(contents.nodes.keys() - kept, key=age_key, reverse=True)
-    unused = _unused_files(contents, kept, active.values())
+    unused = _unused_files(store.backend, contents, kept, active.values())
     garbage = [
         *(contents.nodes[name].entry for name in doomed),
         *_expired(store, contents, active, cutoff),
@@ -106,11 +108,24 @@ def _kept_records(store: Store, contents: _Contents, holds: Iterable[Hold], cuto
     return kept | {name for name in tags if name not in own or nodes[name].mentions & kept}
 
 
-def _unused_files(contents: _Contents, kept: set[str], holds: Iterable[Hold]) -> list[Entry]:
+def _unused_files(
+    backend: Backend, contents: _Contents, kept: set[str], holds: Iterable[Hold]
+) -> list[Entry]:
     live = {blob for name in kept for blob in contents.nodes[name].blobs}
     live |= {blob for hold in holds for blob in hold.blobs}
     live |= {blob for entry, blob in contents.files.items() if time.time() - entry.modified < GRACE_S}
+    for entry, blob in contents.files.items():
+        if blob in live and PurePosixPath(entry.key).name == INDEX_NAME:
+            live |= _chunks_of(backend, entry, blob)
     return [entry for entry, blob in contents.files.items() if blob not in live or _is_abandoned(entry)]
+
+
+def _chunks_of(backend: Backend, index: Entry, sha256: str) -> set[str]:
+    """Records name only the index of a data set's chunks."""
+    content = backend.read(index.key)
+    if content is not None and hashlib.sha256(content).hexdigest() != sha256:
+        raise _damaged(backend, index)
+    return set(_HASH.findall((content or b"").decode()))
 
 
 def _expired(store: Store, contents: _Contents, active: Container[Entry], cutoff: datetime) -> list[Entry]:

@@ -6,12 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from airflow_edge_provider.data.axes import hints_for
-from airflow_edge_provider.data.outputs import join_outputs
 from airflow_edge_provider.data.synthetic import random_dataset
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.records import TensorSpec
 from airflow_edge_provider.runtimes.base import ModelFacts
-from tests.support.data import loaded
+from tests.support.data import join_outputs, loaded
 
 
 def model(inputs, outputs=None):

@@ -10,11 +10,10 @@ from hypothesis import strategies as st
 
 from airflow_edge_provider.data import arrays
 from airflow_edge_provider.data.functions import is_function
-from airflow_edge_provider.data.outputs import join_outputs
 from airflow_edge_provider.data.synthetic import random_dataset
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.records import TensorSpec
-from tests.support.data import loaded
+from tests.support.data import join_outputs, loaded
 
 ROWS = np.arange(15, dtype=np.float32).reshape(5, 3)
 

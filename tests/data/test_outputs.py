@@ -5,8 +5,8 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from airflow_edge_provider.agent.batches import Outputs, write_npz
-from airflow_edge_provider.data.outputs import join_outputs
+from airflow_edge_provider.agent.batches import Outputs
+from airflow_edge_provider.data.outputs import write_outputs
 
 SHAPE = (1, 4, 128, 128)
 
@@ -23,7 +23,7 @@ def test_large_outputs_are_joined_and_written_without_being_held_in_memory(tmp_p
         for n in range(200)
     )
     tracemalloc.start()
-    write_npz(tmp_path / "outputs.npz", join_outputs(batches).items())
+    write_outputs(tmp_path / "outputs.npz", batches)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 200 * first.nbytes * 0.75  # numpy writes 16 MiB at a time

@@ -5,9 +5,10 @@ from __future__ import annotations
 import shutil
 import time
 from pathlib import Path
+from typing import Sequence
 
-from ..blobs import file_hash
-from ..protocol import JobSpec, PartSpec
+from ..blobs import CHUNK_NAME, file_hash
+from ..protocol import BlobSpec, JobSpec, PartSpec
 from ..task import WorkError
 from .jobdir import JobDir, modified, touch
 
@@ -17,6 +18,35 @@ HEADROOM_BYTES = 256 << 20  # for what a job writes
 
 def parts_of(job: JobSpec) -> dict[str, PartSpec]:
     return {f"{blob['sha256']}/{part['name']}": part for blob in job["files"] for part in blob["parts"]}
+
+
+def is_chunk(blob: BlobSpec) -> bool:
+    """Unlike its other files, a job's chunks need not all be there at once."""
+    return blob["parts"][0]["name"] == CHUNK_NAME
+
+
+def size_of(blob: BlobSpec) -> int:
+    return sum(part["size_bytes"] for part in blob["parts"])
+
+
+def room_bytes(work_dir: Path, files: Sequence[BlobSpec]) -> int:
+    """What the disk would have free if the cache held these files, and no others."""
+    return shutil.disk_usage(work_dir).free + _size(work_dir / "files") - sum(map(size_of, files))
+
+
+def chunks_that_fit(
+    work_dir: Path, limit_bytes: float, files: Sequence[BlobSpec], chunks: Sequence[BlobSpec], reserved: float
+) -> int:
+    """How many of the chunks can lie beside the files, with ``reserved`` bytes left free. At least one."""
+    room = room_bytes(work_dir, files) - reserved
+    left = min(limit_bytes - sum(map(size_of, files)), max(room - HEADROOM_BYTES, room / 2))
+    seen = set()
+    for count, chunk in enumerate(chunks):
+        left -= 0 if chunk["sha256"] in seen else size_of(chunk)
+        seen.add(chunk["sha256"])
+        if left < 0:
+            return max(count, 1)
+    return len(chunks)
 
 
 def path_of(work_dir: Path, ref: str) -> Path:
@@ -37,14 +67,14 @@ def _size(path: Path) -> int:
     return sum(file.stat().st_size for file in [path, *path.rglob("*")] if file.is_file())
 
 
-def evict(work_dir: Path, limit_bytes: float, job: JobSpec, spare: bool) -> None:
+def evict(work_dir: Path, limit_bytes: float, job: JobSpec, spare: bool, reserved: float = 0) -> None:
     """Remove the least recently used entries, down to the limit.
 
-    With ``spare``, the job's files count and stay, and the disk too must have room for them.
+    With ``spare``, the job's files count and stay, and the disk too must have room for them and ``reserved``.
     """
     root = work_dir / "files"
     root.mkdir(exist_ok=True)
-    needed = {blob["sha256"]: sum(part["size_bytes"] for part in blob["parts"]) for blob in job["files"]}
+    needed = {blob["sha256"]: size_of(blob) for blob in job["files"]}
     for name in needed:
         if spare and (root / name).exists():
             touch(root / name)
@@ -52,7 +82,8 @@ def evict(work_dir: Path, limit_bytes: float, job: JobSpec, spare: bool) -> None
     total = sum(sizes.values()) + (sum(needed.values()) if spare else 0)
     if spare:
         coming = sum(max(0, size - _size(root / name)) for name, size in needed.items())
-        limit_bytes = min(limit_bytes, total + shutil.disk_usage(root).free - coming - HEADROOM_BYTES)
+        free = shutil.disk_usage(root).free - coming - reserved - HEADROOM_BYTES
+        limit_bytes = min(limit_bytes, total + free)
     for entry in sorted(sizes, key=modified):
         if total <= limit_bytes:
             break

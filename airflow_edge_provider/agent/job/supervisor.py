@@ -8,11 +8,12 @@ import shutil
 import signal
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Callable, Iterable
+from typing import IO, TYPE_CHECKING, Callable, Sequence
 
 from ..blobs import file_hash
-from ..protocol import ItemResult, ItemSpec, JobSpec
+from ..protocol import BlobSpec, ItemResult, ItemSpec, JobSpec
 from ..task import Task, WorkError, problem_of, run_item
 from . import attendance, cache
 from .jobdir import JobDir, modified, read_json, write_json
@@ -40,6 +41,9 @@ class Supervisor:
         self.limit_bytes = self.job["settings"]["cache_gb"] * 1e9
         self.overdue = WorkError("")
         self.phone: AttachedPhone | None = None
+        self.files = [blob for blob in self.job["files"] if not cache.is_chunk(blob)]
+        self.chunks = {blob["sha256"]: blob for blob in self.job["files"] if cache.is_chunk(blob)}
+        self.checked: set[str] = set()  # the files that were found whole since the lock was taken
 
     def run(self) -> None:
         reserve = self.folder.path / "reserve"  # so that a full disk can still be reported
@@ -52,7 +56,7 @@ class Supervisor:
             )
             if "unattended_s" in self.job["settings"]:
                 attendance.watch(self.folder.attended, self.job["settings"]["unattended_s"], self._abandon)
-            self._acquire()
+            self._acquire(list(self.chunks.values()))
             if self.job["settings"].get("adb_serial") is not None:
                 from .attached_phone import AttachedPhone
 
@@ -100,19 +104,33 @@ class Supervisor:
             return False
         return True
 
-    def _acquire(self) -> None:
-        """Return holding the lock, with every file in place."""
-        work_dir, parts = self.folder.work_dir, cache.parts_of(self.job)
-        lease_s = self.job["settings"]["lease_s"]
+    def room_bytes(self) -> int:
+        return cache.room_bytes(self.folder.work_dir, self.files)
+
+    def fetch(self, hashes: Sequence[str], output_bytes: float) -> int:
+        count = self._acquire([self.chunks[sha256] for sha256 in hashes], output_bytes)
+        write_json(self.folder.state, {"state": "running"})
+        return count
+
+    def _acquire(self, chunks: Sequence[BlobSpec], reserved: float = 0) -> int:
+        """Return holding the lock, with every file in place. Of the chunks, so are as many as it returns."""
+        work_dir, lease_s = self.folder.work_dir, self.job["settings"]["lease_s"]
         while True:
             if not self._try_lock():
                 print("waiting for the device's lock", flush=True)
                 fcntl.flock(self.lock, fcntl.LOCK_EX)
             cache.sweep(work_dir)
-            cache.drop_damaged(work_dir, parts)
-            cache.evict(work_dir, self.limit_bytes, self.job, spare=True)
-            if self._transfer(lambda: self._ask_for_missing(parts), lease_s):
-                return
+            count = len(chunks) and cache.chunks_that_fit(
+                work_dir, self.limit_bytes, self.files, chunks, reserved
+            )
+            needed: JobSpec = {**self.job, "files": [*self.files, *chunks[:count]]}
+            parts = cache.parts_of(needed)
+            cache.drop_damaged(work_dir, {ref: parts[ref] for ref in parts.keys() - self.checked})
+            cache.evict(work_dir, self.limit_bytes, needed, spare=True, reserved=reserved)
+            if self._transfer(partial(self._ask_for_missing, list(parts)), lease_s):
+                self.checked.update(parts)
+                return count
+            self.checked.clear()
             write_json(self.folder.state, {"state": "waiting"})
             fcntl.flock(self.lock, fcntl.LOCK_UN)
             seen = modified(self.folder.polled)
@@ -121,12 +139,12 @@ class Supervisor:
             # The controller is slow, not gone. Where every worker is late, equal turns would all lapse.
             lease_s *= 2
 
-    def _ask_for_missing(self, refs: Iterable[str]) -> bool:
-        """Whether any of the files is still missing. The job's state then names those."""
-        missing = [ref for ref in refs if not cache.path_of(self.folder.work_dir, ref).exists()]
-        if missing and missing != (read_json(self.folder.state) or {}).get("needs"):
-            write_json(self.folder.state, {"state": "needs_files", "needs": missing})
-        return bool(missing)
+    def _ask_for_missing(self, refs: list[str]) -> bool:
+        """Whether any of the files is still missing. The job's state names those, and ``refs`` keeps them."""
+        refs[:] = [ref for ref in refs if not cache.path_of(self.folder.work_dir, ref).exists()]
+        if refs and refs != (read_json(self.folder.state) or {}).get("needs"):
+            write_json(self.folder.state, {"state": "needs_files", "needs": refs})
+        return bool(refs)
 
     def _transfer(self, under_way: Callable[[], bool], lease_s: float) -> bool:
         """Keep the lock during a transfer, so that it disturbs nobody's measurement. False if it stalls.
@@ -150,6 +168,7 @@ class Supervisor:
             log=self.folder.log,
             settings=self.job["settings"],
         )
+        task.supply = self
         if self.phone:
             end = time.monotonic() + signal.getitimer(signal.ITIMER_REAL)[0]
             return self.phone.run_item(task, item, end, len(self.job["items"]) - index)

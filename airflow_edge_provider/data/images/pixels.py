@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from PIL import Image
 
+from airflow_edge_provider.agent.chunks import Table, table_of
 from airflow_edge_provider.data.images.recipe import Recipe
 from airflow_edge_provider.data.layout import cast
 from airflow_edge_provider.data.samples import Geometry, Prepared
@@ -34,7 +36,21 @@ class ImageInput:
     quantization: tuple[float, float] | None  # an integer input's scale and zero point
     mask: TensorSpec | None  # without its batch axis
 
+    @cached_property
+    def tables(self) -> dict[str, Table]:
+        """By input: the model's value for each byte. Empty where some byte has none, as in a narrow type."""
+        every_byte = np.arange(256, dtype=np.uint8)
+        try:
+            values = self._values(np.repeat(every_byte[:, None], self.channels, 1))
+        except InputError:
+            return {}
+        tables = {self.spec.name: table_of(values.T, -3 if self.layout == "chw" else -1)}
+        if self.mask and self.mask.shape:
+            tables[self.mask.name] = table_of(every_byte.astype(self.mask.dtype))
+        return tables
+
     def prepare(self, image: Image.Image, name: str) -> Prepared:
+        """The image's bytes, for ``tables``; without those, the model's values."""
         resized = _resized_size(image.width, image.height, self.recipe, self.size)
         if math.prod(resized) > _MAX_RESIZED_PIXELS:
             raise InputError(
@@ -42,13 +58,14 @@ class ImageInput:
             )
         image, geometry = _placed(image, resized, self.recipe, self.size)
         pixels = np.asarray(image.convert("L"))[..., None] if self.channels == 1 else np.asarray(image)
-        values = self._values(pixels[..., ::-1] if self.recipe.color == "bgr" else pixels)
+        pixels = pixels[..., ::-1] if self.recipe.color == "bgr" else pixels
+        values = pixels if self.tables else self._values(pixels)
         layouts = {"chw": values.transpose(2, 0, 1), "hwc": values, "hw": values[..., 0]}
         feed = {self.spec.name: layouts[self.layout] if self.layout in layouts else values.ravel()}
         if self.mask and self.mask.shape:
             sides = zip(self.mask.shape, pixels.shape, strict=False)
             shape = [side if isinstance(side, int) else own for side, own in sides]
-            feed[self.mask.name] = np.ones(shape, self.mask.dtype)
+            feed[self.mask.name] = np.ones(shape, np.uint8 if self.tables else self.mask.dtype)
         return feed, geometry
 
     def _values(self, pixels: np.ndarray) -> np.ndarray:

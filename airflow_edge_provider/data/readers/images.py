@@ -214,17 +214,18 @@ def _prepared(
     request: Request, recipe: Recipe | None, folder: Folder, files: list[str], versions: list[list[str]]
 ) -> Dataset:
     prepare: Callable[[Image, str], Prepared]
-    warning = None
+    warning, tables = None, {}
     if function := user_function(request):
         prepare, how = partial(_by_function, request, function), function_key(request, function)
     else:
         assert recipe
         target = image_input(recipe, request.required, request.shapes, request.hints.quantization)
         prepare, how, warning = target.prepare, [repr(target)], departure(recipe, target.size)
+        tables = target.tables
     names = (f"{folder.name}/{as_utf8(file)}" for file in files)
     samples = [Sample(as_utf8(file), image=partial(folder.image, file)) for file in files]
     arrays = map(prepare, folder.images(files), names)
-    data = prepared_dataset(request, samples, arrays, [versions, PIL.__version__, *how])
+    data = prepared_dataset(request, samples, arrays, [versions, PIL.__version__, *how], tables)
     data = data.changed(warnings=[warning] if warning else [])
     if recipe and isinstance(given := request.options.preprocess, str) and given not in PRESETS:
         return data.changed(recipe=recipe.model_dump(mode="json", exclude_unset=True))

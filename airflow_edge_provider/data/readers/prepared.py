@@ -1,4 +1,4 @@
-"""Preprocessed images and sentences. On disk they are one file of raw values for each input, and an index."""
+"""Preprocessed images and sentences. On disk they are chunks, and an index."""
 
 from __future__ import annotations
 
@@ -6,21 +6,23 @@ import hashlib
 import inspect
 import json
 import logging
-import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import astuple, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydantic import BaseModel
 
 from airflow_edge_provider.agent.batches import Feed
-from airflow_edge_provider.data.arrays import Array, StoredArray, check_size, plain_array
+from airflow_edge_provider.agent.blobs import INDEX_NAME
+from airflow_edge_provider.agent.chunks import Table
+from airflow_edge_provider.data.arrays import MAX_DATA_BYTES, check_size, plain_array
+from airflow_edge_provider.data.chunks import Packed, blob_of, write_chunks
 from airflow_edge_provider.data.dataset import Dataset
 from airflow_edge_provider.data.functions import is_function, load_function
-from airflow_edge_provider.data.layout import Group, cast
+from airflow_edge_provider.data.layout import cast
 from airflow_edge_provider.data.readers.request import Request
 from airflow_edge_provider.data.samples import Geometry, Prepared, Sample
 from airflow_edge_provider.errors import EdgebenchError, InputError
@@ -28,41 +30,74 @@ from airflow_edge_provider.records import Blob
 
 log = logging.getLogger(__name__)
 
-_INDEX = "index.json"
-_VERSION = 1  # raise it when the same files and options would give other arrays
-
-
-class _Run(BaseModel):
-    """Neighbouring samples of one shape."""
-
-    count: int = 0
-    arrays: dict[str, tuple[str, tuple[int, ...]]]  # by input: its type and shape
-
-
-class _Index(BaseModel):
-    runs: list[_Run] = []
-    geometries: list[Geometry | None] = []
+_VERSION = 2  # raise it when the same files and options would give other arrays
 
 
 def prepared_dataset(
-    request: Request, samples: Sequence[Sample], arrays: Iterable[Prepared], key: Sequence[object] | None
+    request: Request,
+    samples: Sequence[Sample],
+    arrays: Iterable[Prepared],
+    key: Sequence[object] | None,
+    tables: dict[str, Table] | None = None,
 ) -> Dataset:
-    """Without labels. Tasks share the arrays under ``key``, so ``arrays`` should be lazy."""
-    work = request.work
+    """Without labels. Tasks share the arrays under ``key``, so ``arrays`` should be lazy.
 
-    def write() -> Blob:
-        folder = work.folder()
+    Inputs that have one of the ``tables`` come as bytes.
+    """
+    work, known = request.work, tables or {}
+
+    def write() -> list[Blob]:
         log.info("Preprocessing %d samples of %s", len(samples), request.name)
-        _write(folder, arrays, len(samples), request.name)
-        return work.add_file(folder / _INDEX, _INDEX, [path.name for path in folder.glob("*.bin")])
+        geometries: dict[Geometry | None, int] = {}  # many images share one
+        places: list[int] = []
 
-    blob = write() if key is None else work.shared_file(["prepared", _VERSION, *key], write)
-    groups, geometries = _read(work.path(blob), request.name)
-    return request.dataset(groups).changed(
+        def feeds() -> Iterator[Feed]:
+            for feed, geometry in arrays:
+                places.append(geometries.setdefault(geometry, len(geometries)))
+                yield feed
+
+        chunks = write_chunks(work, _within_limits(request, feeds(), len(samples), known))
+        index = {"chunks": chunks, "tables": known, "places": places}
+        index["geometries"] = [geometry and astuple(geometry) for geometry in geometries]
+        path = work.folder() / INDEX_NAME
+        path.write_text(json.dumps(index), encoding="utf-8")
+        return [work.add_file(path, path.name), *map(blob_of, chunks)]
+
+    blob, *_ = write() if key is None else work.shared_files(["prepared", _VERSION, *key], write)
+    index = json.loads(work.path(blob).read_bytes())
+    packed = Packed(blob.sha256, index["chunks"], index["tables"])
+    geometries = [values and Geometry(*values) for values in index["geometries"]]
+    return request.dataset(packed.groups(work, f"{request.name} (preprocessed)")).changed(
         sha256=blob.sha256,
-        samples=[replace(one, geometry=place) for one, place in zip(samples, geometries, strict=True)],
+        packed=packed,
+        samples=[
+            replace(one, geometry=geometries[at]) for one, at in zip(samples, index["places"], strict=True)
+        ],
         preprocess=request.options.preprocess,
     )
+
+
+def _within_limits(
+    request: Request, feeds: Iterable[Feed], count: int, tables: Mapping[str, Table]
+) -> Iterator[Feed]:
+    """Refuse a set that will be too large as soon as its first samples show it."""
+    where = f"{request.name}, once its {count:,} samples are preprocessed,"
+    widths = {name: np.dtype(table["dtype"]).itemsize for name, table in tables.items()}
+    free_bytes = shutil.disk_usage(request.work.folder()).free
+    stored = fed = 0
+    any_size = False
+    for done, feed in enumerate(feeds, 1):
+        stored += sum(array.nbytes for array in feed.values())
+        fed += sum(array.nbytes * widths.get(name, 1) for name, array in feed.items())
+        if not any_size and fed * count // done > MAX_DATA_BYTES and not (any_size := request.any_size()):
+            check_size(fed * count // done, where)
+        if 0 < free_bytes < stored * count // done:
+            raise InputError(
+                f"{where} takes {stored * count / done / 1e6:,.0f} MB, and the temporary folder has room for "
+                f"{free_bytes / 1e6:,.0f} MB",
+                "set TMPDIR to a folder on a larger disk, or use fewer samples with max_samples",
+            )
+        yield feed
 
 
 def labelled(
@@ -72,36 +107,6 @@ def labelled(
     key = json.dumps([data.sha256, None if labels is None else labels.tolist(), data.classes, label_files])
     sha256 = hashlib.sha256(key.encode()).hexdigest()
     return data.with_labels(labels).changed(sha256=sha256, contents=[contents, label_files])
-
-
-def _write(folder: Path, samples: Iterable[Prepared], count: int, name: str) -> None:
-    index, size_bytes = _Index(), 0
-    for done, (feed, geometry) in enumerate(samples, 1):
-        size_bytes += sum(array.nbytes for array in feed.values())
-        check_size(size_bytes * count // done, f"{name}, once its {count:,} samples are preprocessed,")
-        arrays = {key: (array.dtype.str, array.shape) for key, array in feed.items()}
-        if not index.runs or list(index.runs[-1].arrays.items()) != list(arrays.items()):
-            index.runs.append(_Run(arrays=arrays))
-        index.runs[-1].count += 1
-        index.geometries.append(geometry)
-        for number, array in enumerate(feed.values()):
-            with (folder / f"{number}.bin").open("ab") as file:
-                file.write(array.tobytes())
-    (folder / _INDEX).write_text(index.model_dump_json(), encoding="utf-8")
-
-
-def _read(path: Path, name: str) -> tuple[list[Group], list[Geometry | None]]:
-    index = _Index.model_validate_json(path.read_bytes())
-    groups, offsets = [], dict[int, int]()
-    for run in index.runs:
-        arrays: dict[str, Array] = {}
-        for number, (key, (kind, sample)) in enumerate(run.arrays.items()):
-            shape, dtype, offset = (run.count, *sample), np.dtype(kind), offsets.get(number, 0)
-            file = path.with_name(f"{number}.bin")
-            arrays[key] = StoredArray(file, None, offset, shape, dtype, False, path.parent, name)
-            offsets[number] = offset + math.prod(shape) * dtype.itemsize
-        groups.append(Group(f"{name} (preprocessed)", arrays))
-    return groups, index.geometries
 
 
 def user_function(request: Request) -> Callable[[Any], Any] | None:

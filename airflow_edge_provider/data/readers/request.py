@@ -37,6 +37,8 @@ class Request:
     use: Use
     # For a model that declares no inputs: they follow from the arrays. ``inputs`` then has what is known.
     guess_inputs: Callable[[Sequence[Group]], Sequence[TensorSpec]] | None = None
+    # Whether the step can do without the limit on a preprocessed set's size. Asked only of a larger one.
+    any_size: Callable[[], bool] = bool
 
     @property
     def name(self) -> str:

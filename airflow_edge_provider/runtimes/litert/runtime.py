@@ -136,8 +136,12 @@ class LiteRT(Runtime):
             warnings=warnings,
         )
 
-    def write_inputs(self, artifact: Artifact, setup: Setup, batches: Iterable[Feed], path: Path) -> None:
-        super().write_inputs(artifact, setup, to_file(batches, artifact.details), path)
+    def takes_chunks(self, device: DeviceInfo) -> bool:
+        details = self.installed(device).details
+        return not (details.get("phone") or details.get("ai_hub"))
+
+    def device_feeds(self, artifact: Artifact, batches: Iterable[Feed]) -> Iterable[Feed]:
+        return to_file(batches, artifact.details)
 
     def read_outputs(self, artifact: Artifact, setup: Setup, outcome: Outcome) -> Iterator[Feed]:
         feeds = (

@@ -38,6 +38,9 @@ class OnnxRuntime(Runtime):
         "connection's python extra"
     )
 
+    def takes_chunks(self, device: DeviceInfo) -> bool:
+        return True
+
     def read_model(self, path: Path) -> ModelFacts:
         from airflow_edge_provider.onnx_graph.graph import facts_of
         from airflow_edge_provider.runtimes.onnxruntime.ort_format import load_outline

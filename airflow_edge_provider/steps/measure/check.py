@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from airflow_edge_provider.data.options import Use
-from airflow_edge_provider.engine.step import Step
+from airflow_edge_provider.engine.step import DeviceView, Step
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.records import Artifact
 from airflow_edge_provider.steps.builds import source_of
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 class AccuracyCheckStep(InvokeStep):
     """An accuracy check that can leave out the samples that calibrated the model."""
 
+    reduce_from_bytes: ClassVar[int | None] = 2**30  # every night stores its outputs
+
     held_out: list[int] = []  # the samples to check on; by default, all
     on_validation: bool = True
     # A baseline is fed the data of the model that follows it, and the night scores the two together.
@@ -31,9 +33,9 @@ class AccuracyCheckStep(InvokeStep):
         """Calibration images are sampled, and ``held_out`` counts within that sample."""
         return "validation" if self.on_validation else "calibration"
 
-    def dataset(self, work: Workspace, artifact: Artifact) -> Dataset:
+    def dataset(self, work: Workspace, artifact: Artifact, device: DeviceView | None = None) -> Dataset:
         data = input_data(
-            work, artifact, self.inputs, self, RANDOM_CHECK_SAMPLES, self.data_use, self.aliases
+            work, artifact, self.inputs, self, RANDOM_CHECK_SAMPLES, self.data_use, self.aliases, device
         )
         if self.for_baseline:
             data = data.changed(labels=None, label_kind=None)

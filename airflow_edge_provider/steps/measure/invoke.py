@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, cast
 
 from pydantic import Field, NonNegativeFloat
 
@@ -14,11 +16,12 @@ from airflow_edge_provider.accuracy.gate import (
     describe_accuracy,
     randomness_remedy,
 )
+from airflow_edge_provider.agent.blobs import INDEX_NAME
 from airflow_edge_provider.data.options import Use
 from airflow_edge_provider.engine.locks import worker_lock
 from airflow_edge_provider.engine.step import Data, DeviceView, ModelRef, Plan, SavedNotes, Step
 from airflow_edge_provider.engine.workspace import Workspace
-from airflow_edge_provider.errors import InputError, RejectedError
+from airflow_edge_provider.errors import InputError, JobError, RejectedError
 from airflow_edge_provider.jobs import Item, JobResult, Outcome
 from airflow_edge_provider.options import OnlyFor
 from airflow_edge_provider.records import (
@@ -28,7 +31,6 @@ from airflow_edge_provider.records import (
     Code,
     Invocation,
     Message,
-    TensorSpec,
     Value,
     is_quantized,
     message,
@@ -42,12 +44,15 @@ from airflow_edge_provider.steps.measure.subjects import Subject, SubjectNote, i
 if TYPE_CHECKING:
     from airflow_edge_provider.accuracy.common_terms import ModelOutputs
     from airflow_edge_provider.agent.batches import Outputs
+    from airflow_edge_provider.agent.reduce import Reduction
     from airflow_edge_provider.data.dataset import Dataset
 
 _ITEM = "invoke"
 RANDOM_CHECK_SAMPLES = 4
 # A few MB of inputs can need gigabytes of activations, which a small board does not have.
 _BATCH_BYTES = 2 << 20
+_ONE_FILE_BYTES = 16 << 20  # larger inputs go in chunks
+_FEW_OUTPUT_BYTES = 64 << 20  # larger outputs are checked against the device's disk, and may be reduced
 _AGAINST_ITSELF = message(
     Code.UNVERIFIED, "unverified: a quantized file was compared with itself, which does not show what it lost"
 )
@@ -59,10 +64,16 @@ class InvokeNotes(Value):
     size: int  # of a batch
     data: str  # its hash
     total: int  # samples in the data; a device may run fewer
+    index: Blob | None = None  # of its chunks
+    reduction: dict[str, Any] | None = None  # that the device may apply
 
 
 class InvokeStep(RunOptions, AccuracyOptions, Step):
     """Run a model on a device and fetch its outputs; check them against a reference or labels."""
+
+    may_reduce: ClassVar[bool] = True
+    # Smaller outputs, or with None any, are reduced only where the device's disk has no room for them.
+    reduce_from_bytes: ClassVar[int | None] = None
 
     model: ModelRef = Field(description="A task's output, a path or URL, a record id, or latest.")
     inputs: Data | None = Field(None, description="The data to run, such as an .npz file. Default: random.")
@@ -78,13 +89,15 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
 
     def plan(self, work: Workspace, device: DeviceView, python: object = None) -> Plan:
         """``python`` is another interpreter on the device."""
+        from airflow_edge_provider.data.arrays import check_size
+
         artifact = resolve(work, self.model)
         if own := runtime_of(artifact, self.runtime).own_check:
             return own.plan(self, work, device, artifact, python)
         reference = resolve(work, self.reference, ["onnx"], for_comparison=True) if self.reference else None
         if reference:
             _check_alike(artifact, reference)
-        data = self.dataset(work, artifact)
+        data = self.dataset(work, artifact, device)
         subject = Subject.prepare(work, artifact, self, device, data).in_python(python)
         total, data = len(data), _first(data, subject.setup.max_samples)
         size = self._batch_size(subject, data)
@@ -92,19 +105,54 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
             from airflow_edge_provider.accuracy.compare import check_labels
 
             check_labels(data, Reference(work, reference, data, size, subject.libraries).first_batch(), self)
-        subject = subject.with_inputs(work, data.batches(size))
-        runner = f"drivers.{subject.runtime.name}.driver:invoke"
+        notes: dict[str, Any] = {
+            "reference": reference and reference.id,
+            "size": size,
+            "data": data.sha256,
+            "total": total,
+        }
+        batches, runtime = data.batches(size), subject.runtime
+        is_large = data.size_bytes > _ONE_FILE_BYTES or _has_large_outputs(artifact, data, len(batches))
+        if not (is_large and len(batches) > 1 and runtime.takes_chunks(subject.device)):
+            check_size(data.size_bytes, data.name)
+            subject = subject.with_inputs(work, batches)
+            runner, args, files = f"drivers.{runtime.name}.driver:invoke", {}, []
+        else:
+            from airflow_edge_provider.steps.measure.chunked import in_chunks
+
+            subject = subject.with_inputs(work, batches[:1])
+            index, chunks = in_chunks(work, subject, data, size)
+            reduction = self._reduction(work, subject, reference, data, size)
+            notes |= {"index": index, "reduction": reduction}
+            runner, files = "chunked:invoke", [index, *chunks]
+            args = {
+                "index": index.ref,
+                "batches": len(batches),
+                "reduction": reduction,
+                "reduce_from_bytes": self.reduce_from_bytes,
+            }
         return Plan(
-            items=[Item(name=_ITEM, runner=runner, args=dict(subject.arguments()))],
-            files=subject.files,
-            notes=InvokeNotes(
-                subject=subject.note(),
-                reference=reference.id if reference else None,
-                size=size,
-                data=data.sha256,
-                total=total,
-            ),
+            items=[Item(name=_ITEM, runner=runner, args={**subject.arguments(), **args})],
+            files=[*subject.files, *files],
+            notes=InvokeNotes(subject=subject.note(), **notes),
         )
+
+    def _reduction(
+        self, work: Workspace, subject: Subject, reference: Artifact | None, data: Dataset, size: int
+    ) -> Reduction | None:
+        """Only for a check or a score; otherwise the outputs themselves are what was asked for."""
+        artifact = subject.artifact
+        if not (self.may_reduce and (reference or data.label_kind) and artifact.format == "onnx"):
+            return None  # other formats' outputs have their own layouts and types on the device
+        if not _has_large_outputs(artifact, data, len(data.batches(size)), unknown=True):
+            return None
+        from airflow_edge_provider.steps.measure.reduction import choose_reduction
+
+        # Where the worker cannot run the model, the outputs stay whole.
+        with worker_lock(), suppress(InputError, JobError):
+            outputs = Reference(work, reference or artifact, data, size, subject.libraries).run()
+            return choose_reduction(outputs, self, data)
+        return None
 
     def read(self, work: Workspace, device: DeviceView, notes: SavedNotes, result: JobResult) -> Invocation:
         invocation = self.record(work, notes, result)
@@ -115,18 +163,22 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
     def record(self, work: Workspace, notes: SavedNotes, result: JobResult) -> Invocation:
         """The invocation, whether or not it passed its check."""
         from airflow_edge_provider.accuracy.compare import check_outputs
-        from airflow_edge_provider.agent.batches import write_npz
-        from airflow_edge_provider.data.outputs import join_outputs
+        from airflow_edge_provider.data.outputs import write_outputs
 
         noted = InvokeNotes.model_validate(notes)
         if own := Subject.from_note(work, noted.subject).runtime.own_check:
             return own.record(self, work, noted, result)
         subject, outcome, data = self._finished(work, noted, result)
-        joined = join_outputs(_outputs(subject, outcome, data, noted.size))
+        reduction = cast("Reduction", noted.reduction) if outcome.value.get("reduced") else None
         path = work.folder() / "outputs.npz"
-        write_npz(path, joined.items())
+        compressed = [reduction["output"]] if reduction else []
+        specs = write_outputs(path, _outputs(subject, outcome, data, noted.size), compressed)
         blob = work.add_file(path, path.name)
         warnings = list(outcome.value.get("warnings", []))
+        if reduction:
+            from airflow_edge_provider.steps.measure.reduction import warning_of
+
+            warnings.append(warning_of(reduction))
         if data.synthetic:
             warnings.append(
                 "the inputs were random" + (", so the check is unverified" if self.reference else "")
@@ -134,12 +186,16 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
         if len(data) < noted.total:
             warnings.append(f"only the first {len(data)} of {noted.total} samples were run on this device")
         fields = subject.record_fields(warnings)
-        files = {"outputs": blob, "inputs": subject.inputs, "log": work.add_file(result.log, "job.log")}
+        files = {
+            "outputs": blob,
+            "inputs": noted.index or subject.inputs,
+            "log": work.add_file(result.log, "job.log"),
+        }
         actual = _outputs(subject, outcome, data, noted.size)
         if noted.reference:
             fields["parents"].append(noted.reference)
             reference = work.get(noted.reference, Artifact)
-            expected = Reference(work, reference, data, noted.size, subject.libraries)
+            expected = Reference(work, reference, data, noted.size, subject.libraries, reduction)
             if is_quantized(reference.precision) and reference.sha256 == subject.artifact.sha256:
                 fields["verified"] = False
                 fields["warnings"].append(_AGAINST_ITSELF)
@@ -161,7 +217,7 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
             Invocation,
             **fields,
             uri=work.uri(blob),
-            output_specs=[_spec(name, array) for name, array in joined.items()],
+            output_specs=specs,
             files=files,
         )
 
@@ -188,9 +244,9 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
     def data_use(self) -> Use:
         return "validation"
 
-    def dataset(self, work: Workspace, artifact: Artifact) -> Dataset:
+    def dataset(self, work: Workspace, artifact: Artifact, device: DeviceView | None = None) -> Dataset:
         samples = RANDOM_CHECK_SAMPLES if self.reference else 1
-        return input_data(work, artifact, self.inputs, self, samples, self.data_use)
+        return input_data(work, artifact, self.inputs, self, samples, self.data_use, device=device)
 
     def _finished(
         self, work: Workspace, noted: InvokeNotes, result: JobResult
@@ -256,9 +312,37 @@ def _first(data: Dataset, most: int | None) -> Dataset:
     return data.subset(range(most)) if most and len(data) > most else data
 
 
-def _spec(name: str, array: Any) -> TensorSpec:
-    dtype = "string" if array.dtype.kind in "UO" else array.dtype.name
-    return TensorSpec(name=name, dtype=dtype, shape=list(array.shape))
+def _has_large_outputs(artifact: Artifact, data: Dataset, batches: int, unknown: bool = False) -> bool:
+    """By the model's own word. ``unknown`` is the answer where it leaves sizes open."""
+    shapes = [spec.shape or [] for spec in artifact.output_specs]
+    if unknown and any(not isinstance(size, int) for shape in shapes for size in shape[1:]):
+        return True
+    values = sum(
+        math.prod(size for size in shape if isinstance(size, int))
+        * (batches if all(isinstance(size, int) for size in shape) else len(data))
+        for shape in shapes
+    )
+    return values * 4 > _FEW_OUTPUT_BYTES
+
+
+def fed_the_same(
+    work: Workspace, earlier: Invocation, now: Invocation, outputs: Callable[[], ModelOutputs] | None
+) -> bool:
+    """For an earlier record that has only its file of inputs to tell its data by."""
+    before, inputs = earlier.files["inputs"], now.files["inputs"]
+    if outputs and inputs.parts[0].name == INDEX_NAME != before.parts[0].name:
+        from airflow_edge_provider.agent.batches import write_batches
+        from airflow_edge_provider.data.arrays import MAX_DATA_BYTES
+
+        run, artifact = outputs(), work.get(now.parents[0], Artifact)
+        if run.data.size_bytes > MAX_DATA_BYTES:
+            return False
+        path = work.folder() / "inputs.npz"
+        write_batches(path, runtime_of(artifact).device_feeds(artifact, run.data.batches(run.batch_size)))
+        same = work.hash(path) == before.sha256
+        path.unlink()
+        return same
+    return before == inputs
 
 
 def _check_alike(artifact: Artifact, reference: Artifact) -> None:

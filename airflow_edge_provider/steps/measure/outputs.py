@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import chain
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from airflow_edge_provider.accuracy.gate import NOTHING_COMPARED, AccuracyOptions
 from airflow_edge_provider.engine.step import DeviceView, JoinedNotes, Plan
@@ -30,9 +30,13 @@ class Side(NamedTuple):
     python: object
 
 
+class _WholeOutputsStep(InvokeStep):
+    may_reduce: ClassVar[bool] = False  # the two sides are compared value by value
+
+
 def _step(artifact_id: str, options: TimingOptions) -> InvokeStep:
     shared = InvokeStep.model_fields.keys() & TimingOptions.model_fields.keys()
-    return InvokeStep.of(model=artifact_id, **{name: getattr(options, name) for name in shared})
+    return _WholeOutputsStep.of(model=artifact_id, **{name: getattr(options, name) for name in shared})
 
 
 def plan(work: Workspace, sides: Sequence[Side]) -> tuple[dict[str, Plan], str | None]:

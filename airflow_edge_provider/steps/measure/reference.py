@@ -5,7 +5,6 @@ They are known by the model and the very arrays that it is fed, so variants, dev
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -13,26 +12,39 @@ from typing import TYPE_CHECKING
 from airflow_edge_provider.data.axes import hints_for
 from airflow_edge_provider.engine.locks import worker_lock
 from airflow_edge_provider.engine.workspace import Workspace, cache_key
+from airflow_edge_provider.errors import agent_errors
 from airflow_edge_provider.records import Artifact, Blob
 from airflow_edge_provider.runtimes.onnxruntime.session import run_batches, worker_version
 
 if TYPE_CHECKING:
     from airflow_edge_provider.agent.batches import Feed, Outputs
+    from airflow_edge_provider.agent.reduce import Reduction
     from airflow_edge_provider.data.dataset import Dataset
 
 
 class Reference:
     def __init__(
-        self, work: Workspace, model: Artifact, data: Dataset, size: int, libraries: Sequence[Blob]
+        self,
+        work: Workspace,
+        model: Artifact,
+        data: Dataset,
+        size: int,
+        libraries: Sequence[Blob],
+        reduction: Reduction | None = None,
     ) -> None:
         self._work, self._model, self._data, self._size, self._libraries = work, model, data, size, libraries
+        self._reduction = reduction
 
     def first_batch(self) -> Outputs:
         """Without running the others."""
         if self._stored:
             return next(self.outputs())
         with worker_lock():
-            return next(self._data.trim(self._run(), self._size))
+            return next(self.run())
+
+    def run(self) -> Iterator[Outputs]:
+        """Anew, for as many batches as are taken. The caller holds the worker's lock."""
+        return self._data.trim(self._run(), self._size)
 
     def outputs(self) -> Iterator[Outputs]:
         from airflow_edge_provider.agent.batches import Batches
@@ -51,21 +63,21 @@ class Reference:
 
     @cached_property
     def _key(self) -> str:
-        digest = hashlib.sha256()
-        for number, feed in enumerate(self._feeds()):
-            for name, array in feed.items():
-                digest.update(repr((number, name, array.dtype.str, array.shape)).encode())
-                digest.update(repr(array.tolist()).encode() if array.dtype == object else array.tobytes())
+        inputs = self._data.hash_batches(self._size)
         libraries = [blob.sha256 for blob in self._libraries]
         version = worker_version("onnxruntime")
-        return cache_key("reference", self._model.sha256, digest.hexdigest(), libraries, version)
+        return cache_key("reference", self._model.sha256, inputs, libraries, version, self._reduction)
 
     def _compute(self) -> Blob:
         from airflow_edge_provider.agent.batches import write_batches
+        from airflow_edge_provider.agent.reduce import reduced
 
         path = self._work.folder() / "reference.npz"
-        with worker_lock():
-            write_batches(path, self._run())
+        outputs, reduction = self._run(), self._reduction
+        if reduction:
+            outputs = (reduced(run, reduction, number) for number, run in enumerate(outputs))
+        with worker_lock(), agent_errors():
+            write_batches(path, outputs, [reduction["output"]] if reduction else [])
         blob = self._work.add_file(path, path.name)
         self._work.remember(self._key, {"file": blob.to_dict()})
         return blob

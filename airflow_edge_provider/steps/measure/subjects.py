@@ -36,8 +36,12 @@ def input_data(
     samples: int = 1,
     use: Use = "inputs",
     aliases: Mapping[str, str] | None = None,
+    device: DeviceView | None = None,
 ) -> Dataset:
-    """The user's data, or else seeded random data. ``aliases`` are the data's own names for inputs."""
+    """The user's data, or else seeded random data. ``aliases`` are the data's own names for inputs.
+
+    With a ``device``, a set that is too large for it is refused before it is preprocessed.
+    """
     from airflow_edge_provider.data.synthetic import random_dataset
 
     if not artifact.input_specs:
@@ -46,11 +50,19 @@ def input_data(
             "pass the record of the step that built it, not its file",
         )
     shapes = options.shapes
-    tuned = runtime_of(artifact, options.runtime).default_shapes(artifact)
+    runtime = runtime_of(artifact, options.runtime)
+    tuned = runtime.default_shapes(artifact)
     hints = replace(hints_for(artifact, options.batch_axes, override_defaults=True), aliases=aliases or {})
     if source is None:
         return random_dataset(artifact.input_specs, shapes=tuned | shapes, hints=hints, samples=samples)
-    load = partial(load_dataset, work, source, artifact.input_specs, options=options, use=use, hints=hints)
+
+    def any_size() -> bool:
+        return device is None or runtime.takes_chunks(device.describe(runtime.name))
+
+    specs = artifact.input_specs
+    load = partial(
+        load_dataset, work, source, specs, options=options, use=use, hints=hints, any_size=any_size
+    )
     if tuned and not shapes:
         with suppress(InputError):  # samples of another size run as they are
             data = load(shapes=tuned)

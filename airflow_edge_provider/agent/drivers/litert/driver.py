@@ -140,10 +140,14 @@ def open_session(subject: LiteRTSubject, feed: Feed) -> Callable[[], object]:
     return session.interpreter.invoke
 
 
+def open_runner(subject: LiteRTSubject) -> Callable[[Feed], Feed]:
+    return Session(subject).run
+
+
 def run_batches(subject: LiteRTSubject, target: str) -> None:
     from ...batches import Batches, write_batches
 
-    write_batches(Path(target), map(Session(subject).run, Batches(Path(subject["inputs"]))))
+    write_batches(Path(target), map(open_runner(subject), Batches(Path(subject["inputs"]))))
 
 
 def invoke(task: Task, subject: LiteRTSubject) -> Invoked:

@@ -210,12 +210,19 @@ def _arrays(name: str, value: Any) -> Feed:
     return {f"{name}.{index}": np.asarray(item) for index, item in enumerate(value)} or {name: np.zeros(0)}
 
 
-def run_batches(subject: SessionArgs, batches: Iterable[Feed]) -> Iterator[Feed]:
+def open_runner(subject: SessionArgs) -> Callable[[Feed], Feed]:
     session = new_session(subject)
     names = [output.name for output in session.get_outputs()]
-    for feed in batches:
+
+    def run(feed: Feed) -> Feed:
         values = zip(names, _run(session, runnable(feed)))
-        yield {key: array for name, value in values for key, array in _arrays(name, value).items()}
+        return {key: array for name, value in values for key, array in _arrays(name, value).items()}
+
+    return run
+
+
+def run_batches(subject: SessionArgs, batches: Iterable[Feed]) -> Iterator[Feed]:
+    yield from map(open_runner(subject), batches)
 
 
 def prepare(subject: OrtSubject) -> Feed:
