@@ -1,4 +1,4 @@
-"""``inspect``: what an ONNX model takes, gives and is made of. It writes nothing to the store."""
+"""``inspect``: what an ONNX or TFLite model takes, gives and is made of. It writes nothing to the store."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import require
 from airflow_edge_provider.onnx_graph import graph
 from airflow_edge_provider.records import Artifact
+from airflow_edge_provider.runtimes.litert.model import read_contents
 from airflow_edge_provider.scratch import scratch_folder
 from airflow_edge_provider.settings import open_store
 from airflow_edge_provider.steps.artifacts import resolve
@@ -27,18 +28,18 @@ from airflow_edge_provider.steps.artifacts import resolve
 
 def inspect(
     model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="An ONNX file or URL, a record id, or latest.")
+        str, typer.Argument(metavar="MODEL", help="An ONNX or TFLite file or URL, a record id, or latest.")
     ],
     netron: Annotated[bool, typer.Option("--netron", help="Open the graph in Netron, until Ctrl-C.")] = False,
     store: StoreOption = None,
     project: ProjectOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Show an ONNX model's inputs, outputs, opset, parameters and operators."""
+    """Show a model's inputs, outputs, opset, parameters and operators."""
     viewer = require("netron", "netron") if netron else None
     with scratch_folder() as scratch:
         work = Workspace(open_store(store, project), scratch)
-        artifact = resolve(work, model, ["onnx"])
+        artifact = resolve(work, model, ["onnx", "tflite"])
         summary = _summary(artifact, work.path(artifact.files["model"]))
         if as_json:
             print_json(summary)
@@ -49,10 +50,13 @@ def inspect(
 
 
 def _summary(artifact: Artifact, path: Path) -> dict[str, Any]:
+    known = {"model", "precision", "sha256", "size_bytes", "input_specs", "output_specs"}
+    summary = artifact.model_dump(mode="json", include=known)
+    if artifact.format == "tflite":
+        return summary | read_contents(path) | {"quantization": artifact.details["quantization"]}
     model = graph.load_graph(path)
     operators = graph.operator_counts(model)
-    known = {"model", "precision", "sha256", "size_bytes", "input_specs", "output_specs"}
-    return artifact.model_dump(mode="json", include=known) | {
+    return summary | {
         "opset": graph.opset_of(model),
         "opsets": {opset.domain or "ai.onnx": opset.version for opset in model.opset_import},
         "ir_version": model.ir_version,
@@ -65,15 +69,17 @@ def _summary(artifact: Artifact, path: Path) -> dict[str, Any]:
 
 
 def _print(artifact: Artifact, summary: dict[str, Any]) -> None:
-    opsets = (f"{name} {version}".removeprefix("ai.onnx ") for name, version in summary["opsets"].items())
+    opsets = (
+        f"{name} {version}".removeprefix("ai.onnx ") for name, version in summary.get("opsets", {}).items()
+    )
     print_pairs(
         {
             "model": artifact.model,
             "precision": artifact.precision,
             "size": f"{artifact.size_bytes / 1e6:,.2f} MB",
-            "external weights": ", ".join(summary["external_weights"]),
+            "external weights": ", ".join(summary.get("external_weights", [])),
             "opset": ", ".join(opsets),
-            "IR version": summary["ir_version"],
+            "IR version": summary.get("ir_version"),
             "producer": summary["producer"],
             "parameters": f"{summary['parameters']:,}",
             "nodes": f"{summary['nodes']:,}",
@@ -82,6 +88,10 @@ def _print(artifact: Artifact, summary: dict[str, Any]) -> None:
     for title, specs in (("input", artifact.input_specs), ("output", artifact.output_specs)):
         print_line("")
         print_table((title, "type", "shape"), ((spec.name, spec.dtype, show(spec.shape)) for spec in specs))
+    if scales := summary.get("quantization"):
+        print_line("")
+        rows = ((name, f"{steps['scale']:.6g}", steps["zero_point"]) for name, steps in scales.items())
+        print_table(("quantized", "scale", "zero point"), rows)
     print_line("")
     print_table(("operator", "count"), summary["operators"].items())
 

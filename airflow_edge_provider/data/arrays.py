@@ -9,7 +9,7 @@ import tempfile
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -81,6 +81,27 @@ class StoredArray:
         with self.path.open("rb") as file:
             file.seek(member.header_offset + 26)
             return self.path, member.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
+
+
+@dataclass(frozen=True)
+class Transposed:
+    """An array with its last axes in another order. Reads are whole samples."""
+
+    array: Array
+    order: Sequence[int]  # of a sample's axes
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape, rank = self.array.shape, len(self.order)
+        return *shape[:-rank], *(shape[-rank:][axis] for axis in self.order)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.array.dtype
+
+    def read(self, start: int, count: int) -> np.ndarray:
+        samples = self.array.read(start, count).reshape(-1, *self.array.shape[-len(self.order) :])
+        return samples.transpose(0, *(axis + 1 for axis in self.order)).ravel()
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from airflow_edge_provider.data.quantized import real_specs
 from airflow_edge_provider.data.shapes import Axes, Dimension, fits, is_time, named_batch_axis, show
 from airflow_edge_provider.errors import InputError, nearest
-from airflow_edge_provider.records import Artifact, ModelFacts, TensorSpec
+from airflow_edge_provider.records import Artifact, ModelFacts, Shapes, TensorSpec
 
 # Names that exporters make up. They say nothing about what a dimension counts.
 _GENERATED = re.compile(r"unk__\d+|[su]\d+|.*_dim_\d+|.*dynamic.*|none", re.IGNORECASE)
@@ -23,11 +24,12 @@ class Hints:
     stated: frozenset[str] = frozenset()  # the tensors whose axis the user gave
     outputs: Sequence[TensorSpec] = ()
     optional: Sequence[TensorSpec] = ()  # inputs that are fed only where the data has them
-    quantization: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # of integer tensors
     class_names: Sequence[str] = ()  # from the file's metadata
     tokenizer: str | None = None  # the Hugging Face model that it was exported from
     stated_task: str | None = None  # also from the metadata
     aliases: Mapping[str, str] = field(default_factory=dict)  # by input: another name that the data may use
+    # By input: the order of axes that turns data in its source's layout into its own.
+    orders: Mapping[str, Sequence[int]] = field(default_factory=dict)
     stated_head: str | None = None
     image_size: Sequence[int] | None = None  # the usual height and width, from the metadata
 
@@ -58,17 +60,32 @@ def hints_for(
     if not override_defaults:
         optional = [spec for spec in optional if spec in model.input_specs]
     details = model.details
-    said = details.get("quantization", {}), details.get("class_names", []), details.get("tokenizer")
+    partners = details["ready"]["inputs"] if "ready" in details else {}
     return Hints(
         axes,
         frozenset(stated),
-        model.output_specs,
+        real_specs(model.output_specs, details),
         optional,
-        *said,
+        class_names=details.get("class_names", []),
+        tokenizer=details.get("tokenizer"),
+        aliases={name: partner["name"] for name, partner in partners.items()},
+        orders={name: partner["order"] for name, partner in partners.items() if partner["order"]},
         stated_task=details.get("stated_task"),
         stated_head=details.get("stated_head"),
         image_size=details.get("image_size"),
     )
+
+
+def own_shapes(shapes: Shapes, specs: Sequence[TensorSpec], hints: Hints) -> Shapes:
+    """For a ready file: those that were given for its source's inputs, in its own names and layout."""
+    own = dict(shapes)
+    for spec in specs:
+        shape = own.pop(hints.aliases.get(spec.name, spec.name), own.get(spec.name))
+        if shape is not None:
+            order = hints.orders.get(spec.name, ())
+            moves = len(order) == len(shape) and not fits(shape, spec.shape or ())
+            own[spec.name] = [shape[axis] for axis in order] if moves else shape
+    return own
 
 
 def named_axes(inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec] = ()) -> Axes:

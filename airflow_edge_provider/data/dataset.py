@@ -217,6 +217,11 @@ class Dataset:
         return digest.hexdigest()
 
     @property
+    def outputs(self) -> Sequence[TensorSpec]:
+        """Of the model."""
+        return self._hints.outputs
+
+    @property
     def stated_task(self) -> str | None:
         """What the model's file says that it does."""
         return self._hints.stated_task

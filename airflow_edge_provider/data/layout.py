@@ -10,9 +10,10 @@ from typing import Literal
 
 import numpy as np
 
-from airflow_edge_provider.data.arrays import Array, SamplesFirst
+from airflow_edge_provider.data.arrays import Array, SamplesFirst, Transposed
 from airflow_edge_provider.data.axes import Hints, input_axes
 from airflow_edge_provider.data.labels import LABEL_NAMES, label_key
+from airflow_edge_provider.data.quantized import QuantizedSpec
 from airflow_edge_provider.data.shapes import fits, show
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.records import TensorSpec
@@ -108,6 +109,10 @@ def fit_group(group: Group, specs: Sequence[TensorSpec], hints: Hints) -> Block:
     arrays = _by_input(group, required_inputs(specs, hints), hints.aliases)
     fed = {spec.name: spec for spec in specs if spec.name in arrays}
     fed |= {spec.name: spec for spec in hints.optional if spec.name in arrays and spec.name not in fed}
+    for name in hints.orders.keys() & fed.keys():
+        shape, sample = arrays[name].shape, (fed[name].shape or [])[1:]
+        if len(shape) >= len(sample) and not fits(shape[-len(sample) :], sample):
+            arrays[name] = Transposed(arrays[name], [axis - 1 for axis in hints.orders[name][1:]])
     for name in hints.stated & fed.keys():
         rank = len(arrays[name].shape)
         if fed[name].shape is None and (hints.axes[name] or 0) < rank:  # a model that states no rank
@@ -281,6 +286,9 @@ def numpy_type(spec: TensorSpec) -> np.dtype:
 def cast(values: np.ndarray, spec: TensorSpec, where: str) -> np.ndarray:
     """Floats may be rounded to a narrower float. Any other change of a value is refused."""
     target = numpy_type(spec)
+    if isinstance(spec, QuantizedSpec) and values.dtype.kind in "iu":  # they are quantized already
+        stored = cast(values, TensorSpec(name=spec.name, dtype=spec.stored_as, shape=None), where)
+        return ((stored - float(spec.zero_point)) * spec.scale).astype(target)
     if values.dtype == target:
         return values
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from airflow_edge_provider.accuracy.gate import AccuracyOptions
 from airflow_edge_provider.data.options import is_hub_id
@@ -25,6 +25,7 @@ from airflow_edge_provider.fleet.options import (
     keys_of,
     option_names,
 )
+from airflow_edge_provider.fleet.ready import format_named, ready_files
 from airflow_edge_provider.fleet.schema import DeviceEntry, FleetFile, ModelEntry, Options
 from airflow_edge_provider.night.budget import Budget
 from airflow_edge_provider.options import applies_to
@@ -34,9 +35,11 @@ from airflow_edge_provider.runtimes.tensorrt.shapes import by_input
 from airflow_edge_provider.steps.export.step import ExportStep
 from airflow_edge_provider.steps.measure.invoke import InvokeStep
 from airflow_edge_provider.steps.measure.profile import ProfileStep
+from airflow_edge_provider.urls import without_secrets
 
 _PRECISION_WORD = re.compile(r"(?:b?fp?|float|u?int)(?:4|8|16|32)(?!\d)")
 MAX_CELLS = 100_000
+_OWN_VARIANT = "source"  # the default for a model that is a TFLite file
 
 
 @dataclass(frozen=True)
@@ -138,7 +141,7 @@ def _at_opt(options: dict[str, Option]) -> dict[str, Option]:
 
 class _Loader:
     def __init__(self, source: document.Document) -> None:
-        self._error, self._folder = source.error, source.path.parent
+        self._document, self._error, self._folder = source, source.error, source.path.parent
         builds = [pkgutil.resolve_name(build.step) for build in catalog.builds().values()]
         settings = [kind.settings for kind in KINDS.values() if kind.settings]
         self._check = Checker(source, keys_of(*builds, *settings, ExportStep, InvokeStep, ProfileStep))
@@ -218,15 +221,28 @@ class _Loader:
         for model in entry.models or ():
             if model not in models:
                 raise self._error((*where, "models"), f"there is no model {model!r}", nearest(model, models))
-        shared = {model: _taken_by(runtime, defaults | models[model]) for model in entry.models or models}
+        shared = {model: defaults | models[model] for model in entry.models or models}
         cells: list[FleetCell] = []
-        for variant, values in (entry.variants or {name: {} for name in runtime.default_variants}).items():
+        for variant, (values, chosen) in self._variants(name, list(shared)).items():
             specific = self._check.take(
-                values, (*where, "variants", variant), valid | {"precision", "budget"}
+                values, (*where, "variants", variant), valid | {"precision", "budget", "source"}
             )
-            cells += self._variant_cells(name, variant, shared, own, specific)
+            by_model = {model: shared[model] for model in chosen}
+            cells += self._variant_cells(name, variant, by_model, own, specific) if by_model else []
         self._refuse_unused({key: own[key] for key in own.keys() - settings}, cells)
         return FleetDevice(entry, address, cells)
+
+    def _is_tflite(self, model: str) -> bool:
+        return format_named(self._file.models[model].source) == "tflite"
+
+    def _variants(self, device: str, models: list[str]) -> dict[str, tuple[Options, list[str]]]:
+        """Each one's keys, and its models."""
+        if given := self._file.devices[device].variants:
+            return {variant: (values, models) for variant, values in given.items()}
+        built = [model for model in models if not self._is_tflite(model)]
+        chosen = dict.fromkeys(self._runtime(device).default_variants, built)
+        chosen[_OWN_VARIANT] = list(filter(self._is_tflite, models))
+        return {variant: ({}, own) for variant, own in chosen.items()}
 
     def _variant_cells(
         self,
@@ -237,29 +253,64 @@ class _Loader:
         specific: dict[str, Option],
     ) -> list[FleetCell]:
         """One for each model. The variant's options win over the device's, and those over a model's."""
-        runtime, where = self._runtime(device), ("devices", device, "variants", variant)
-        unnamed = runtime.default_variants[0] if specific else variant.lower()
-        limits = specific.pop("budget", None)
+        where = ("devices", device, "variants", variant)
+        unnamed = self._runtime(device).default_variants[0] if specific else variant.lower()
+        limits, source = specific.pop("budget", None), specific.pop("source", None)
         budget = self._check.parse(Budget, limits.value, limits.where) if limits else Budget()
-        for key, option in (of_device | specific).items():
-            if option.value and key in _refused_by(runtime.name):
-                raise self._error(option.where, f"it does not apply to {runtime.name}", "remove it")
-        precision = self._precision(variant, specific, runtime, where, unnamed)
+        files = ready_files(source, list(by_model), self._document) if source else {}
         cells = []
-        for model, shared in by_model.items():
-            options = shared | of_device | specific
+        for model in files or by_model:
+            ready = bool(files) or self._is_tflite(model)
+            file = files.get(model) or self._file.models[model].source
+            runtime = self._reader(device, file, where) if ready else self._runtime(device)
+            for key, option in (of_device | specific).items():
+                if option.value and key in _refused_by(runtime.name):
+                    raise self._error(option.where, f"it does not apply to {runtime.name}", "remove it")
+            own = {key: option for key, option in specific.items() if key != "precision"}
+            options = _taken_by(runtime, by_model[model]) | of_device | own
+            if ready:
+                build = self._ready(variant, files.get(model), specific)
+            else:
+                precision = self._precision(variant, dict(specific), runtime, where, unnamed)
+                build = self._build(runtime.precisions[precision], precision, options, where)
             budgets = (self._file.models[model].budget, self._file.devices[device].budget, budget)
             cells.append(
                 FleetCell(
                     model=model,
                     variant=variant,
-                    build=self._build(runtime.precisions[precision], precision, options, where),
+                    build=build,
                     options=self._run_options(options, runtime, where),
                     budget={key: limit for each in budgets for key, limit in each if limit is not None},
                 )
             )
         self._refuse_unused(specific, cells)
         return cells
+
+    def _reader(self, device: str, file: str, where: Where) -> RuntimeEntry:
+        """The runtime for a ready file. A device that does not settle its own uses the file's."""
+        runtime, entry, found = self._runtime(device), self._file.devices[device], format_named(file)
+        if found in (None, *(known.name for known in runtime.formats)):
+            return runtime
+        assert found
+        if entry.runtime or runtime.name != "onnxruntime":
+            raise self._error(
+                where,
+                f"{PurePosixPath(without_secrets(file)).name} is a ready {found} file, "
+                f"which {runtime.name} does not run",
+                f"run it on a device with runtime: {catalog.reader_of(found).name}",
+            )
+        return catalog.reader_of(found)
+
+    def _ready(self, variant: str, file: str | None, specific: dict[str, Option]) -> Build | None:
+        """Without a ``file``, the variant runs the model's own source."""
+        for key in sorted(specific.keys() - self._run_keys - {"precision"}):
+            raise self._error(specific[key].where, "nothing is built from a ready file", "remove it")
+        options = {"source": file} if file else {}
+        if "precision" in specific:
+            options["precision"] = str(specific["precision"].value)
+        elif not file and (named := set(_PRECISION_WORD.findall(variant.lower())) - {"fp32"}):
+            options["precision"] = min(named)  # or it would pose as a build
+        return Build(catalog.READY, options, on_device=False) if options else None
 
     def _refuse_unused(self, options: dict[str, Option], cells: list[FleetCell]) -> None:
         """Without ``build_on``, a service's keys would leave the build on the worker, and say nothing."""

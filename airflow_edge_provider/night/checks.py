@@ -137,8 +137,8 @@ class Checks:
 
     @property
     def _is_ready_quantized(self) -> bool:
-        """Its check compares it with itself."""
-        return is_quantized(self._model.precision) and source_of(self._work, self._model).id == self._model.id
+        """Its check compares it with itself, or with another quantized file."""
+        return is_quantized(source_of(self._work, self._model).precision)
 
     def judge(
         self, cell: Cell, model: ScoredRun, baseline_part: Part | None, problem: str | None, remedy: str
@@ -244,7 +244,9 @@ class Checks:
         if self._is_ready_quantized:
             detail = f"it came as {self._model.precision}, so no FP32 model shows what quantizing cost it"
             yield finding("unverified", detail)
-        elif is_unchecked_quantized(self._model) and not accuracy.near_chance:
+        elif (is_unchecked_quantized(self._model) and not accuracy.near_chance) or (
+            is_quantized(self._model.precision) and not accuracy.on_real_data
+        ):
             yield finding(
                 "unverified", "its accuracy was never checked on real data; give it calibration or validation"
             )

@@ -578,8 +578,8 @@ class DeviceFarmProfileOperator(RemoteOperator):
 class ExportOnnxOperator(StepOperator):
     """Export a model to ONNX and check every output against the source. Returns an ``artifact`` record.
 
-    :param model: package.module:function; a .pt2, .keras, .h5 or .onnx file; a SavedModel; or a Hugging
-        Face model id or folder.
+    :param model: package.module:function; a .pt2, .keras, .h5 or .onnx file; a SavedModel; a Hugging Face
+        model id or folder; or a .tflite file, which is taken as it is.
     :param model_factory: In place of model: a function that returns a PyTorch or Keras model, or (model,
         example inputs). It is called in the task.
     :param inputs: Samples to export and check with. Default: the function's example, or random.
@@ -784,8 +784,8 @@ class InvokeOperator(DeviceOperator):
 
     :param model: A task's output, a path or URL, a record id, or latest.
     :param inputs: The data to run, such as an .npz file. Default: random.
-    :param reference: An ONNX or GenAI model, run on the worker, whose outputs these must match. Without
-        one, labelled data gives the model's own score.
+    :param reference: An ONNX, TFLite or GenAI model, run on the worker, whose outputs these must match.
+        Without one, labelled data gives the model's own score.
     :param max_perplexity_rise: Largest rise in perplexity over the reference's, as a fraction. Only for
         genai.
     :param runtime: Which runtime runs the model. Default: its format's own.

@@ -38,6 +38,7 @@ class TfliteFile(TypedDict, total=False):
     layers: int
     weight_dequantizes: int
     quantization: dict[str, dict[str, float]]  # by tensor: scale and zero_point
+    custom_operators: list[str]  # only where there are any
     signatures: list[str]  # only where there are several; the first one runs
 
 
@@ -47,7 +48,20 @@ class GenaiFolder(TypedDict, total=False):
     target: str  # cpu, or the execution provider that it was built for
 
 
+class Partner(TypedDict):
+    """The tensor of another model that one of this model's stands for."""
+
+    name: str
+    order: list[int]  # of the partner's axes, to give this one's layout; empty where none moves
+
+
+class ReadyFile(TypedDict):
+    name: str
+    inputs: dict[str, Partner]  # in its source
+
+
 class Imported(TypedDict, total=False):
+    ready: ReadyFile  # for a variant that other tools made from ``parents[0]``
     only_for_comparison: bool  # as a baseline or a reference, so it is never ``latest``
 
 

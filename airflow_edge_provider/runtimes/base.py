@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple
@@ -129,6 +129,7 @@ class Runtime(ABC):
     """Builds arguments and reads results. It never talks to a device or the store."""
 
     install_remedy: ClassVar[str]
+    package: ClassVar[str]  # the one that ``run_on_worker`` uses
     reads_text: ClassVar[bool] = False  # its driver's inputs are a JSON list of texts, not arrays
 
     def __init__(self, entry: catalog.RuntimeEntry) -> None:
@@ -181,6 +182,12 @@ class Runtime(ABC):
 
         for name in outcome.value.get("parts", ["outputs.npz"]):
             yield from Batches(outcome.folder / name)
+
+    def run_on_worker(
+        self, artifact: Artifact, path: Path, batches: Iterable[Feed], libraries: Sequence[Path]
+    ) -> Iterator[Feed]:
+        """A reference's outputs, from the worker's CPU. Only the catalog's ``READY_FORMATS`` need it."""
+        raise NotImplementedError
 
     def fits(self, artifact: Artifact, device: DeviceInfo) -> bool:
         """False where the artifact is tied to other software or hardware, and needs a rebuild."""

@@ -108,6 +108,14 @@ _GENAI = BuildStep(
     from_source=True,
     compile_help="Build a language model for ONNX Runtime GenAI on this machine.",
 )
+# Stands in for a build where a variant's file was made by other tools. No record names it.
+READY = BuildStep(
+    name="ready",
+    step="airflow_edge_provider.steps.ready:ReadyStep",
+    operator="airflow_edge_provider.operators.ready:ReadyFileOperator",
+    place="worker",
+)
+READY_FORMATS = ("onnx", "tflite")  # those that the worker can also run as a reference
 
 # A format's first runtime here is its default, and checks its files.
 RUNTIMES = {

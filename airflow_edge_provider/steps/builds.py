@@ -24,7 +24,9 @@ def record_build(
 
 def source_of(work: Workspace, artifact: Artifact) -> Artifact:
     """The exported or imported model at the start of the artifact's chain."""
-    while artifact.build.get("step") in catalog.builds() and artifact.parents:
+    while artifact.parents and (
+        artifact.build.get("step") in catalog.builds() or "ready" in artifact.details
+    ):
         artifact = work.get(artifact.parents[0], Artifact)
     return artifact
 

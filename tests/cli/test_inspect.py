@@ -3,7 +3,10 @@ import signal
 from urllib.error import HTTPError
 from urllib.request import ProxyHandler, build_opener
 
+import numpy as np
 import pytest
+
+from tests.standins.tflite_models import write_converted
 
 
 def test_it_counts_parameters_and_operators_and_stores_nothing(cli, cnn, tmp_path):
@@ -32,3 +35,10 @@ def test_netron_serves_the_model_on_loopback_and_not_its_neighbours(cli, cnn, im
         process.send_signal(signal.SIGTERM)
         process.communicate(timeout=30)
     assert process.returncode == 0
+
+
+def test_a_tflite_file_shows_its_operators_and_scales(cli, tmp_path):
+    file = write_converted(tmp_path / "m.tflite", np.ones((5, 3, 4, 4), "f"), input_step=0.5)
+    summary = cli.json("inspect", file)
+    assert (summary["operators"], summary["parameters"]) == ({"FULLY_CONNECTED": 1}, 240)
+    assert re.search(r"serving_default_x:0 +0\.5 +-128", cli("inspect", file).stdout)

@@ -5,6 +5,7 @@ from PIL import Image
 from airflow_edge_provider.data.axes import hints_for
 from airflow_edge_provider.data.load import load_dataset
 from airflow_edge_provider.data.options import DataOptions
+from airflow_edge_provider.data.quantized import real_specs
 from airflow_edge_provider.engine.workspace import Labels, Workspace
 from airflow_edge_provider.records import ModelFacts, TensorSpec
 
@@ -34,7 +35,7 @@ def load(store, tmp_path_factory):
         return load_dataset(
             work,
             str(source),
-            model.input_specs,
+            real_specs(model.input_specs, model.details),
             options=options,
             use=use,
             shapes=shapes,

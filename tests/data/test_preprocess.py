@@ -124,15 +124,12 @@ def test_layout_size_and_type_follow_the_model(load, tmp_path, tensor, preproces
     assert array.dtype == (tensor[0] if isinstance(tensor, tuple) else "float32")
 
 
-def test_a_quantized_input_gets_the_same_values_in_its_own_steps(load, tmp_path):
+def test_a_quantized_input_gets_real_values_within_its_range(load, tmp_path):
     Image.new("RGB", (9, 9), (255, 100, 0)).save(tmp_path / "a.png")
     inputs = {"x": ("int8", [1, 2, 2, 3])}
     details = {"quantization": {"x": {"scale": 1 / 255, "zero_point": -128}}}
-    assert load(tmp_path, inputs, details=details, preprocess="yolo").example()["x"][0, 0, 0].tolist() == [
-        127,
-        -28,
-        -128,
-    ]
+    example = load(tmp_path, inputs, details=details, preprocess="yolo").example()
+    assert example["x"][0, 0, 0].tolist() == pytest.approx([1, 100 / 255, 0])
     with pytest.raises(InputError, match="far outside 0 to 1"):
         load(tmp_path, inputs, details=details, preprocess={"scale": 1})
 

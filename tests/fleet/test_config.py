@@ -184,3 +184,49 @@ def test_a_damaged_file_loads_or_is_refused_with_a_remedy(tmp_path_factory, at, 
         assert load_fleet(path).devices
     except InputError as error:
         assert str(path) in error.cause and error.remedy
+
+
+READY = """
+    models:
+      net: {source: net.onnx, calibration: c.npz}
+      lite: {source: lite.tflite}
+    devices:
+      pi: {device: pi, %s}
+"""
+
+
+def builds_of(fleet):
+    cells = fleet.devices["pi"].cells
+    return {(cell.model, cell.variant): cell.build and cell.build.options for cell in cells}
+
+
+def test_a_variant_with_a_source_takes_that_file_for_the_models_that_have_one(load, tmp_path):
+    variants = "variants: {fp32: {}, their_int8: {source: {net: q.tflite}, threads: 2}}"
+    fleet = load(READY % variants)
+    assert builds_of(fleet) == {
+        ("net", "fp32"): None,
+        ("lite", "fp32"): None,
+        ("net", "their_int8"): {"source": str(tmp_path / "q.tflite")},
+    }
+    assert fleet.devices["pi"].cells[-1].options == {"threads": 2, "calibration": str(tmp_path / "c.npz")}
+
+
+def test_nothing_is_built_from_a_tflite_source(load):
+    assert list(builds_of(load(READY % "runtime: litert"))) == [("net", "fp16"), ("lite", "source")]
+    assert builds_of(load(READY % "variants: [int8]"))["lite", "int8"] == {"precision": "int8"}
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ("variants: {v: {source: q.onnx}}", "runs 2 models"),
+        ("variants: {v: {source: {nett: q.onnx}}}", "runs no model 'nett'"),
+        ("variants: {v: {source: [q.onnx]}}", "neither a file nor a mapping"),
+        ("variants: {v: {source: {net: q.engine}}}", "not an ONNX or TFLite file"),
+        ("variants: {v: {source: {net: q.onnx}, recipe: dynamic}}", "recipe: nothing is built"),
+        ("runtime: tensorrt, variants: {v: {source: {net: q.onnx}}}", "which tensorrt does not run"),
+    ],
+)
+def test_a_ready_file_that_cannot_be_used_is_refused_with_its_line(load, keys, message):
+    with pytest.raises(InputError, match=f"line 6: .*{message}"):
+        load(READY % keys)

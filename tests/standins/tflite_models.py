@@ -96,3 +96,31 @@ def write_stateful(path, state):
 def fresh_outputs(path, samples):
     """Each from an interpreter of its own."""
     return np.concatenate([Interpreter(path).get_signature_runner()(x=x[None])["y"] for x in samples])
+
+
+def write_converted(path, weights, input_step=None, custom=None):
+    """A dense layer on an NHWC image of 4 by 4, as a converter writes it: with names of its own.
+
+    ``weights`` are [classes, 3, 4, 4]. With an ``input_step`` it is int8 throughout, from end to end.
+    """
+    model, graph = schema.ModelT(), schema.SubGraphT(tensors=[], operators=[])
+    model.version, model.subgraphs, model.buffers, model.operatorCodes = 3, [graph], [schema.BufferT()], []
+
+    def tensor(name, shape, step, zero, values=None):
+        kind = schema.TensorType.INT8 if input_step else schema.TensorType.FLOAT32
+        if input_step and values is not None:
+            values = np.rint(values / step).astype(np.int8)
+        index = litert_rewrite._add_tensor(model, graph, name, kind, shape, values)
+        if input_step:
+            graph.tensors[index].quantization = schema.QuantizationParametersT(scale=[step], zeroPoint=[zero])
+        return index
+
+    rows = weights.transpose(0, 2, 3, 1).reshape(len(weights), -1)
+    graph.inputs = [tensor(b"serving_default_x:0", [1, 4, 4, 3], input_step, -128)]
+    stored = tensor(b"weights", rows.shape, np.abs(rows).max() / 127, 0, rows)
+    graph.outputs = [tensor(b"Identity", [1, len(rows)], 0.1, 3)]
+    kind = schema.BuiltinOperator.CUSTOM if custom else schema.BuiltinOperator.FULLY_CONNECTED
+    graph.operators = [litert_rewrite._operator(model, kind, 1, [*graph.inputs, stored, -1], *graph.outputs)]
+    model.operatorCodes[0].customCode = custom
+    litert_rewrite.save(model, path)
+    return str(path)

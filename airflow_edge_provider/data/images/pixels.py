@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,6 +13,7 @@ from PIL import Image
 from airflow_edge_provider.agent.chunks import Table, table_of
 from airflow_edge_provider.data.images.recipe import Recipe
 from airflow_edge_provider.data.layout import cast
+from airflow_edge_provider.data.quantized import QuantizedSpec
 from airflow_edge_provider.data.samples import Geometry, Prepared
 from airflow_edge_provider.data.shapes import Dimension, show
 from airflow_edge_provider.errors import InputError
@@ -33,7 +34,6 @@ class ImageInput:
     layout: str  # chw, hwc, hw or flat
     channels: int
     size: tuple[int, int] | None  # height and width; None where each image has its own
-    quantization: tuple[float, float] | None  # an integer input's scale and zero point
     mask: TensorSpec | None  # without its batch axis
 
     @cached_property
@@ -69,20 +69,18 @@ class ImageInput:
         return feed, geometry
 
     def _values(self, pixels: np.ndarray) -> np.ndarray:
-        if "int" in self.spec.dtype and not self.quantization:  # such a model scales them itself
+        if "int" in self.spec.dtype:  # such a model scales them itself
             return cast(pixels, self.spec, "an image")
         recipe = self.recipe
         mean, std = np.array(recipe.mean, np.float32), np.array(recipe.std, np.float32)
         values = (pixels.astype(np.float32) * np.float32(recipe.scale) - mean) / std
-        if self.quantization:
-            (scale, zero_point), limits = self.quantization, np.iinfo(self.spec.dtype)
-            steps = np.rint(values / scale + zero_point)
-            values = steps.clip(limits.min, limits.max)
-            if np.abs(steps - values).max() > (limits.max - limits.min) / 2:
-                low, high = ((limit - zero_point) * scale for limit in (limits.min, limits.max))
+        if isinstance(spec := self.spec, QuantizedSpec):
+            limits = np.iinfo(spec.stored_as)
+            low, high = ((limit - spec.zero_point) * spec.scale for limit in (limits.min, limits.max))
+            if np.abs(values - values.clip(low, high)).max() > (high - low) / 2:
                 raise InputError(
                     f"preprocess gives values far outside {low:.3g} to {high:.3g}, "
-                    f"the range of the quantized input {self.spec.name!r}",
+                    f"the range of the quantized input {spec.name!r}",
                     "give the preprocessing of the float model that it was made from",
                 )
         return cast(values, self.spec, "an image")
@@ -92,7 +90,6 @@ def image_input(
     recipe: Recipe,
     specs: Sequence[TensorSpec],
     shapes: Shapes,
-    quantization: Mapping[str, Mapping[str, float]],
 ) -> ImageInput:
     masks = [spec for spec in specs if spec.name == _PIXEL_MASK and len(spec.shape or ()) == 3]
     others = [spec for spec in specs if spec not in masks]
@@ -110,14 +107,12 @@ def image_input(
                 f"preprocess has {len(values)} values of {option}, but the model takes {channels}",
                 "give preprocess as a mapping, such as {mean: 0.5, std: 0.5}",
             )
-    steps = quantization.get(spec.name) if "int" in spec.dtype else None
     return ImageInput(
         recipe,
         spec.model_copy(update={"shape": None}),
         layout,
         channels,
         _size(spec.name, sides, recipe),
-        (steps["scale"], steps["zero_point"]) if steps else None,
         next((mask.model_copy(update={"shape": (mask.shape or [])[1:]}) for mask in masks), None),
     )
 

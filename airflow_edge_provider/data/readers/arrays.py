@@ -18,6 +18,7 @@ from airflow_edge_provider.data.functions import load_function
 from airflow_edge_provider.data.labels import LABEL_NAMES, holds_labels, label_key
 from airflow_edge_provider.data.layout import Group
 from airflow_edge_provider.data.options import NO_LABELS
+from airflow_edge_provider.data.quantized import QuantizedSpec
 from airflow_edge_provider.data.readers.request import Request, check_items
 from airflow_edge_provider.errors import EdgebenchError, InputError
 
@@ -229,6 +230,7 @@ def _warnings(request: Request, data: Dataset, left_out: list[str]) -> list[str]
         for block in data.blocks
         for column in block.columns
         if column.array.dtype == np.uint8 and column.spec.dtype.startswith("float")
+        if not isinstance(column.spec, QuantizedSpec)
     )
     warnings += [
         f"input {name!r} in {data.name} holds bytes (0 to 255), which reach the model unscaled; "

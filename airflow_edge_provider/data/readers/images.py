@@ -219,7 +219,7 @@ def _prepared(
         prepare, how = partial(_by_function, request, function), function_key(request, function)
     else:
         assert recipe
-        target = image_input(recipe, request.required, request.shapes, request.hints.quantization)
+        target = image_input(recipe, request.required, request.shapes)
         prepare, how, warning = target.prepare, [repr(target)], departure(recipe, target.size)
         tables = target.tables
     names = (f"{folder.name}/{as_utf8(file)}" for file in files)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 import struct
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from airflow_edge_provider.data.quantized import QuantizedSpec, real_specs
 from airflow_edge_provider.errors import InputError, require
 from airflow_edge_provider.records import Details, ModelFacts, TensorSpec
 from airflow_edge_provider.records.details import TfliteFile
@@ -16,17 +17,32 @@ from airflow_edge_provider.records.details import TfliteFile
 if TYPE_CHECKING:
     from airflow_edge_provider.agent.batches import Feed
 
+T = TypeVar("T")
+
 _REMEDY = "copy the file again, or make it with edgebench compile tflite"
 _PRECISIONS = {"float32": "fp32", "float16": "fp16", "int8": "int8", "uint8": "int8", "int4": "int4"}
 
 
+def is_for_edge_tpu(details: Details | TfliteFile) -> bool:
+    return "edgetpu-custom-op" in details.get("custom_operators", [])
+
+
 def read_facts(path: Path) -> ModelFacts:
+    return _read(path, _facts)
+
+
+def read_contents(path: Path) -> dict[str, Any]:
+    """For ``inspect``."""
+    return _read(path, _contents)
+
+
+def _read(path: Path, reader: Callable[[Any, Any, int], T]) -> T:
     schema = require("ai_edge_litert.schema_py_generated", "tflite")
     content = path.read_bytes()
     if content[4:8] != b"TFL3":
         raise InputError(f"{path.name} is not a TFLite model", _REMEDY)
     try:
-        return _facts(schema, schema.ModelT.InitFromPackedBuf(content, 0), len(content))
+        return reader(schema, schema.ModelT.InitFromPackedBuf(content, 0), len(content))
     except (struct.error, LookupError, TypeError, ValueError) as error:
         raise InputError(f"{path.name} is cut short or damaged ({error})", _REMEDY) from error
 
@@ -48,6 +64,10 @@ def _facts(schema: Any, model: Any, size_bytes: int) -> ModelFacts:
     )
     quantization = {name: scaled for name, tensor in inputs + outputs if (scaled := _quantization(tensor))}
     details: TfliteFile = {"layers": layers, "weight_dequantizes": dequantizes, "quantization": quantization}
+    if custom := sorted({code.customCode.decode() for code in model.operatorCodes or [] if code.customCode}):
+        details["custom_operators"] = custom
+    if is_for_edge_tpu(details):  # its weights are inside that one operator
+        precision = "int8"
     if len(signatures) > 1:
         details["signatures"] = [(entry.signatureKey or b"").decode() for entry in signatures]
     return ModelFacts(
@@ -56,6 +76,28 @@ def _facts(schema: Any, model: Any, size_bytes: int) -> ModelFacts:
         output_specs=[_spec(name, tensor, dtypes) for name, tensor in outputs],
         details=details,
     )
+
+
+def _contents(schema: Any, model: Any, size_bytes: int) -> dict[str, Any]:
+    builtins = _names(schema.BuiltinOperator)
+    names = [
+        code.customCode.decode() if code.customCode else builtins.get(_builtin(code), "unknown")
+        for code in model.operatorCodes or []
+    ]
+    operators = Counter(names[one.opcodeIndex] for graph in model.subgraphs for one in graph.operators or [])
+    constants = (
+        tensor for graph in model.subgraphs for tensor in graph.tensors if _is_constant(model, tensor)
+    )
+    return {
+        "producer": (model.description or b"").decode(errors="replace") or None,
+        "parameters": sum(math.prod(_dims(tensor.shape)) for tensor in constants),
+        "nodes": operators.total(),
+        "operators": dict(operators.most_common()),
+    }
+
+
+def _builtin(code: Any) -> int:
+    return max(code.builtinCode, code.deprecatedBuiltinCode)
 
 
 def _is_constant(model: Any, tensor: Any) -> bool:
@@ -78,7 +120,7 @@ def _count_layers(model: Any, builtins: dict[int, str]) -> tuple[int, int]:
     layers = dequantizes = 0
     for operator in graph.operators or []:
         code = model.operatorCodes[operator.opcodeIndex]
-        name = builtins.get(max(code.builtinCode, code.deprecatedBuiltinCode))
+        name = builtins.get(_builtin(code))
         if name == "DEQUANTIZE" and _is_constant(model, graph.tensors[operator.inputs[0]]):
             dequantizes += 1
         else:
@@ -117,7 +159,7 @@ def _spec(name: str, tensor: Any, dtypes: dict[int, str]) -> TensorSpec:
 
 def _quantization(tensor: Any) -> dict[str, float] | None:
     scaled = tensor.quantization
-    if not scaled or scaled.scale is None or not len(scaled.scale):
+    if not scaled or scaled.scale is None or not len(scaled.scale) or not scaled.scale[0] > 0:
         return None
     return {"scale": float(scaled.scale[0]), "zero_point": next(iter(_dims(scaled.zeroPoint)), 0)}
 
@@ -131,12 +173,19 @@ def file_dtypes(details: Details) -> dict[str, str]:
     return details.get("mapping", {}).get("dtypes", {})
 
 
-def to_file(feeds: Iterable[Feed], details: Details) -> Iterator[Feed]:
-    return _converted(feeds, file_dtypes(details), details)
+def to_file(feeds: Iterable[Feed], details: Details, specs: Sequence[TensorSpec] = ()) -> Iterator[Feed]:
+    """``specs`` are the inputs of a file that other tools made."""
+    real = real_specs(specs, details)
+    quantized = {spec.name: spec.stored_as for spec in real if isinstance(spec, QuantizedSpec)}
+    return _converted(feeds, quantized | file_dtypes(details), details)
 
 
-def from_file(feeds: Iterable[Feed], details: Details, specs: Iterable[TensorSpec]) -> Iterator[Feed]:
-    dtypes = {spec.name: spec.dtype for spec in specs if spec.name in file_dtypes(details)}
+def from_file(feeds: Iterable[Feed], details: Details, specs: Sequence[TensorSpec]) -> Iterator[Feed]:
+    dtypes = {
+        spec.name: spec.dtype
+        for spec in real_specs(specs, details)
+        if isinstance(spec, QuantizedSpec) or spec.name in file_dtypes(details)
+    }
     return _converted(feeds, dtypes, details)
 
 

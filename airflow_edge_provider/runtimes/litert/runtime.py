@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
+import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
-from airflow_edge_provider.agent.drivers.litert.benchmark import LiteRTProcess
+from airflow_edge_provider.agent.drivers.litert.benchmark import LiteRTProcess, LiteRTSubject
 from airflow_edge_provider.agent.protocol import MeasuredSubject
-from airflow_edge_provider.errors import InputError, JobError, install_command, nearest
+from airflow_edge_provider.errors import InputError, JobError, agent_errors, install_command, nearest
 from airflow_edge_provider.jobs import Outcome
 from airflow_edge_provider.records import (
     Artifact,
@@ -24,7 +25,13 @@ from airflow_edge_provider.records import (
 from airflow_edge_provider.runtimes.base import Reading, RunOptions, Runtime, Setup
 from airflow_edge_provider.runtimes.litert import ai_hub
 from airflow_edge_provider.runtimes.litert.layers import CPU, count_layers, read_placement, read_rows
-from airflow_edge_provider.runtimes.litert.model import file_dtypes, from_file, read_facts, to_file
+from airflow_edge_provider.runtimes.litert.model import (
+    file_dtypes,
+    from_file,
+    is_for_edge_tpu,
+    read_facts,
+    to_file,
+)
 
 if TYPE_CHECKING:
     from airflow_edge_provider.agent.batches import Feed
@@ -45,6 +52,7 @@ PHONE_SAMPLES = 32
 
 class LiteRT(Runtime):
     install_remedy = f"on a board: pip install ai-edge-litert; on the worker: {install_command('tflite')}"
+    package = "ai_edge_litert"
 
     def read_model(self, path: Path) -> ModelFacts:
         return read_facts(path)
@@ -56,6 +64,11 @@ class LiteRT(Runtime):
         attached = self.installed(device).details.get("attached")  # its time is not billed
         target = (options.target or "cpu").lower()
         delegate, library, settings = _choose_delegate(target, options.target_options, on_phone)
+        if is_for_edge_tpu(artifact.details) and not library:
+            raise InputError(
+                f"{artifact.model} was compiled for an Edge TPU, and runs only through its delegate",
+                'with a Coral, give target external, and target_options {"library": "libedgetpu.so.1"}',
+            )
         if on_phone:
             _check_phone_inputs(artifact)
         threads = options.threads or (PHONE_THREADS if on_phone else device.hardware.get("cores") or 1)
@@ -141,7 +154,7 @@ class LiteRT(Runtime):
         return not (details.get("phone") or details.get("ai_hub"))
 
     def device_feeds(self, artifact: Artifact, batches: Iterable[Feed]) -> Iterable[Feed]:
-        return to_file(batches, artifact.details)
+        return to_file(batches, artifact.details, artifact.input_specs)
 
     def read_outputs(self, artifact: Artifact, setup: Setup, outcome: Outcome) -> Iterator[Feed]:
         feeds = (
@@ -152,6 +165,22 @@ class LiteRT(Runtime):
         if "ai_hub" in outcome.value:
             feeds = (ai_hub.named(feed, artifact) for feed in feeds)
         return from_file(feeds, artifact.details, artifact.output_specs)
+
+    def run_on_worker(
+        self, artifact: Artifact, path: Path, batches: Iterable[Feed], libraries: Sequence[Path]
+    ) -> Iterator[Feed]:
+        from airflow_edge_provider.agent.drivers.litert.driver import Session
+
+        subject = {
+            "model": str(path),
+            "threads": os.cpu_count() or 1,
+            "input_names": [spec.name for spec in artifact.input_specs],
+            "output_names": [spec.name for spec in artifact.output_specs],
+        }
+        with agent_errors():
+            session = Session(cast(LiteRTSubject, subject))
+            outputs = map(session.run, to_file(batches, artifact.details, artifact.input_specs))
+            yield from from_file(outputs, artifact.details, artifact.output_specs)
 
     def summarize(self, info: RuntimeInfo) -> str:
         program = info.details.get("benchmark_model")

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from airflow_edge_provider.agent.drivers.onnxruntime.driver import NVIDIA, NodeTime, cpu_fallback
 from airflow_edge_provider.agent.protocol import MeasuredSubject
@@ -23,6 +24,9 @@ from airflow_edge_provider.runtimes.base import Diagnostic, Reading, RunOptions,
 from airflow_edge_provider.runtimes.onnxruntime import plugins, targets
 from airflow_edge_provider.runtimes.tensorrt import telemetry
 
+if TYPE_CHECKING:
+    from airflow_edge_provider.agent.batches import Feed
+
 
 @dataclass(frozen=True, kw_only=True)
 class _TracedReading(Reading):
@@ -33,6 +37,7 @@ class _TracedReading(Reading):
 
 
 class OnnxRuntime(Runtime):
+    package = "onnxruntime"
     install_remedy = (
         "on the device: python3 -m pip install onnxruntime; or name a Python that has it in the "
         "connection's python extra"
@@ -88,6 +93,13 @@ class OnnxRuntime(Runtime):
             },
             warnings=[f"{provider} computes this fp32 model in {float32_as}"] if lowered else [],
         )
+
+    def run_on_worker(
+        self, artifact: Artifact, path: Path, batches: Iterable[Feed], libraries: Sequence[Path]
+    ) -> Iterator[Feed]:
+        from airflow_edge_provider.runtimes.onnxruntime.session import run_batches
+
+        return run_batches(path, batches, libraries)
 
     def read_measurement(
         self, artifact: Artifact, setup: Setup, subject: MeasuredSubject, outcome: Outcome

@@ -19,8 +19,8 @@ DEFAULT_OPSET = 17
 class ExportOptions(OnnxModelOptions):
     model: Annotated[ModelRef | None, Flag(form="argument")] = Field(
         None,
-        description="package.module:function; a .pt2, .keras, .h5 or .onnx file; a SavedModel; or a Hugging"
-        " Face model id or folder.",
+        description="package.module:function; a .pt2, .keras, .h5 or .onnx file; a SavedModel; a Hugging"
+        " Face model id or folder; or a .tflite file, which is taken as it is.",
     )
     model_factory: Callable[..., Any] | None = Field(
         None,

@@ -20,8 +20,14 @@ from airflow_edge_provider.urls import is_url, without_secrets
 
 MAX_SOURCE_BYTES = 32 * 2**30  # on disk, and unpacked
 
-Kind = Literal["onnx", "factory", "function", "pt2", "keras", "saved_model", "huggingface"]
-_KINDS: dict[str, Kind] = {".pt2": "pt2", ".keras": "keras", ".h5": "keras", ".hdf5": "keras"}
+Kind = Literal["onnx", "tflite", "factory", "function", "pt2", "keras", "saved_model", "huggingface"]
+_KINDS: dict[str, Kind] = {
+    ".tflite": "tflite",
+    ".pt2": "pt2",
+    ".keras": "keras",
+    ".h5": "keras",
+    ".hdf5": "keras",
+}
 _PICKLES = (".pt", ".pth", ".ckpt", ".pkl", ".pickle", ".joblib")
 _VERBS = ("build", "make", "create", "load", "get")
 _PLAIN_NAMES = {*_VERBS, "", "model", "factory", "lambda", "main", "saved_model"}

@@ -26,6 +26,10 @@ class ExportStep(ExportOptions, Step):
             from airflow_edge_provider.steps.export.onnx_file import export_onnx
 
             return export_onnx(work, self, source)
+        if source.kind == "tflite":
+            from airflow_edge_provider.steps.export.tflite_file import export_tflite
+
+            return export_tflite(work, self, source)
         from airflow_edge_provider.steps.export.framework import export_framework
 
         return export_framework(work, self, source)

@@ -18,6 +18,7 @@ from airflow_edge_provider.accuracy.gate import (
 )
 from airflow_edge_provider.agent.blobs import INDEX_NAME
 from airflow_edge_provider.data.options import Use
+from airflow_edge_provider.data.pairing import pair_inputs
 from airflow_edge_provider.engine.locks import worker_lock
 from airflow_edge_provider.engine.step import Data, DeviceView, ModelRef, Plan, SavedNotes, Step
 from airflow_edge_provider.engine.workspace import Workspace
@@ -37,6 +38,7 @@ from airflow_edge_provider.records import (
 )
 from airflow_edge_provider.records.damage import AGAINST_REFERENCE, Damage
 from airflow_edge_provider.runtimes.base import RunOptions, runtime_of
+from airflow_edge_provider.runtimes.catalog import READY_FORMATS
 from airflow_edge_provider.steps.artifacts import resolve
 from airflow_edge_provider.steps.measure.reference import Reference
 from airflow_edge_provider.steps.measure.subjects import Subject, SubjectNote, input_data
@@ -79,8 +81,8 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
     inputs: Data | None = Field(None, description="The data to run, such as an .npz file. Default: random.")
     reference: ModelRef | None = Field(
         None,
-        description="An ONNX or GenAI model, run on the worker, whose outputs these must match. Without "
-        "one, labelled data gives the model's own score.",
+        description="An ONNX, TFLite or GenAI model, run on the worker, whose outputs these must match. "
+        "Without one, labelled data gives the model's own score.",
     )
     max_perplexity_rise: Annotated[NonNegativeFloat | None, OnlyFor(("genai",))] = Field(
         None,
@@ -94,9 +96,11 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
         artifact = resolve(work, self.model)
         if own := runtime_of(artifact, self.runtime).own_check:
             return own.plan(self, work, device, artifact, python)
-        reference = resolve(work, self.reference, ["onnx"], for_comparison=True) if self.reference else None
+        reference = (
+            resolve(work, self.reference, READY_FORMATS, for_comparison=True) if self.reference else None
+        )
         if reference:
-            _check_alike(artifact, reference)
+            pair_inputs(artifact, reference)
         data = self.dataset(work, artifact, device)
         subject = Subject.prepare(work, artifact, self, device, data).in_python(python)
         total, data = len(data), _first(data, subject.setup.max_samples)
@@ -343,12 +347,3 @@ def fed_the_same(
         path.unlink()
         return same
     return before == inputs
-
-
-def _check_alike(artifact: Artifact, reference: Artifact) -> None:
-    ours, theirs = (sorted(spec.name for spec in model.input_specs) for model in (artifact, reference))
-    if ours != theirs:
-        raise InputError(
-            f"the reference takes {', '.join(theirs)}, but the model takes {', '.join(ours)}",
-            "give as reference the ONNX model that this one was built from",
-        )

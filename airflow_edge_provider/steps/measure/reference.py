@@ -5,16 +5,20 @@ They are known by the model and the very arrays that it is fed, so variants, dev
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from airflow_edge_provider.data.axes import hints_for
+from airflow_edge_provider.data.pairing import pair_tensors
+from airflow_edge_provider.data.quantized import real_specs
 from airflow_edge_provider.engine.locks import worker_lock
 from airflow_edge_provider.engine.workspace import Workspace, cache_key
 from airflow_edge_provider.errors import agent_errors
 from airflow_edge_provider.records import Artifact, Blob
-from airflow_edge_provider.runtimes.onnxruntime.session import run_batches, worker_version
+from airflow_edge_provider.records.details import Partner
+from airflow_edge_provider.runtimes.base import runtime_of
+from airflow_edge_provider.runtimes.onnxruntime.session import worker_version
 
 if TYPE_CHECKING:
     from airflow_edge_provider.agent.batches import Feed, Outputs
@@ -65,8 +69,9 @@ class Reference:
     def _key(self) -> str:
         inputs = self._data.hash_batches(self._size)
         libraries = [blob.sha256 for blob in self._libraries]
-        version = worker_version("onnxruntime")
-        return cache_key("reference", self._model.sha256, inputs, libraries, version, self._reduction)
+        version = worker_version(runtime_of(self._model).package)
+        pairs = self._input_pairs, self._output_pairs
+        return cache_key("reference", self._model.sha256, inputs, libraries, version, pairs, self._reduction)
 
     def _compute(self) -> Blob:
         from airflow_edge_provider.agent.batches import write_batches
@@ -82,16 +87,42 @@ class Reference:
         self._work.remember(self._key, {"file": blob.to_dict()})
         return blob
 
+    @cached_property
+    def _input_pairs(self) -> dict[str, Partner]:
+        return pair_tensors(self._model.input_specs, self._data.inputs)
+
+    @cached_property
+    def _output_pairs(self) -> dict[str, Partner]:
+        return pair_tensors(self._data.outputs, self._model.output_specs)
+
     def _run(self) -> Iterator[Feed]:
-        libraries = [self._work.path(blob) for blob in self._libraries]
-        return run_batches(self._work.path(self._model.files["model"]), self._feeds(), libraries)
+        """In the names and the layout of the model that it is the reference for."""
+        model, libraries = self._model, [self._work.path(blob) for blob in self._libraries]
+        path = self._work.path(model.files["model"])
+        for outputs in runtime_of(model).run_on_worker(model, path, self._feeds(), libraries):
+            yield _as_paired(outputs, self._output_pairs)
 
     def _feeds(self) -> Iterator[Feed]:
-        """The same values in the reference's own types, such as float32 for float16."""
+        """The same values in the reference's own names, layout and types, such as float32 for float16."""
         from airflow_edge_provider.data.layout import cast
 
-        specs = [*self._model.input_specs, *hints_for(self._model, override_defaults=True).optional]
-        for feed in self._data.batches(self._size):
+        model = self._model
+        specs = [
+            *real_specs(model.input_specs, model.details),
+            *hints_for(model, override_defaults=True).optional,
+        ]
+        for batch in self._data.batches(self._size):
+            feed = _as_paired(batch, self._input_pairs)
             yield {
                 spec.name: cast(feed[spec.name], spec, self._data.name) for spec in specs if spec.name in feed
             }
+
+
+def _as_paired(feed: Feed, pairs: Mapping[str, Partner]) -> Feed:
+    """The partners' arrays, in the names and the layout of the tensors that they are paired with."""
+    own = {partner["name"]: (name, partner["order"]) for name, partner in pairs.items()}
+    paired = {}
+    for key, array in feed.items():
+        name, order = own.get(key, (key, []))
+        paired[name] = array.transpose(order).copy() if order else array
+    return paired

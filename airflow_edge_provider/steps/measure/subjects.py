@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any, cast
 
 from airflow_edge_provider.agent import protocol
 from airflow_edge_provider.agent.measure import cpus
-from airflow_edge_provider.data.axes import hints_for
+from airflow_edge_provider.data.axes import hints_for, own_shapes
 from airflow_edge_provider.data.load import load_dataset
 from airflow_edge_provider.data.options import Use
+from airflow_edge_provider.data.quantized import real_specs
 from airflow_edge_provider.engine.step import DeviceView
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import InputError, agent_errors
@@ -49,17 +50,18 @@ def input_data(
             f"{artifact.model} does not list any inputs, so it cannot be given data",
             "pass the record of the step that built it, not its file",
         )
-    shapes = options.shapes
     runtime = runtime_of(artifact, options.runtime)
     tuned = runtime.default_shapes(artifact)
-    hints = replace(hints_for(artifact, options.batch_axes, override_defaults=True), aliases=aliases or {})
+    hints = hints_for(artifact, options.batch_axes, override_defaults=True)
+    specs = real_specs(artifact.input_specs, artifact.details)
+    shapes = own_shapes(options.shapes, specs, hints)
+    hints = replace(hints, aliases={**(aliases or {}), **hints.aliases})
     if source is None:
-        return random_dataset(artifact.input_specs, shapes=tuned | shapes, hints=hints, samples=samples)
+        return random_dataset(specs, shapes=tuned | shapes, hints=hints, samples=samples)
 
     def any_size() -> bool:
         return device is None or runtime.takes_chunks(device.describe(runtime.name))
 
-    specs = artifact.input_specs
     load = partial(
         load_dataset, work, source, specs, options=options, use=use, hints=hints, any_size=any_size
     )
