@@ -8,7 +8,15 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+)
 
 from airflow_edge_provider.data.images.recipe import PRESETS, Recipe
 from airflow_edge_provider.errors import InputError
@@ -101,6 +109,9 @@ class DataOptions(BaseModel):
         None,
         description="The model's classes in order: a list, a text file with one on each line, or an "
         "Ultralytics data.yaml.",
+    )
+    max_samples: Annotated[PositiveInt | None, NOT_FOR_GENAI] = Field(
+        None, description="Use only this many of validation or inputs: a seeded sample, even across classes."
     )
     text_column: str | None = Field(None, description="The column of sentences. Default: text or sentence.")
     label_column: str | None = Field(None, description="The column of labels. Default: label.")

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import hashlib
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
@@ -60,3 +62,15 @@ class Sample:
     boxes: Boxes | None = None
     image: Callable[[], Image | None] = _nothing
     mask: Callable[[], np.ndarray | None] = _nothing
+
+
+def even_sample(keys: Sequence[object], classes: Sequence[Hashable], count: int) -> list[int]:
+    """The indices of ``count`` samples, with the same number of each class as far as it has any.
+
+    Each is ranked by the hash of its key, so that one more file changes little.
+    """
+    seen, turns = Counter[Hashable](), list[tuple[int, int, int]]()
+    for index in sorted(range(len(keys)), key=lambda at: hashlib.sha256(ascii(keys[at]).encode()).digest()):
+        turns.append((seen[classes[index]], len(turns), index))
+        seen[classes[index]] += 1
+    return sorted(index for _, _, index in sorted(turns)[:count])

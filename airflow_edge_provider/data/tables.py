@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import csv
-import io
 import json
 import logging
 import re
@@ -42,18 +41,27 @@ def read_sentences(
     text_column: str | None = None,
     label_column: str | None = None,
     warn: Warn = log.warning,
+    most: int | None = None,
 ) -> list[Sentence]:
-    """All rows but the blank ones. A ``.txt`` file without a named column has one sentence on each line."""
+    """All rows but the blank ones. A ``.txt`` file without a named column has one sentence on each line.
+
+    Reading stops after ``most`` rows with text.
+    """
     lines, suffix = read_text(path, name, warn).split("\n"), path.suffix.lower()
     texts = [text_column] if text_column else _TEXT_COLUMNS
     labels = [label_column] if label_column else _LABEL_COLUMNS
     if suffix in _JSON_LINES:
-        rows = list(_json_rows(lines, name, texts, labels))
+        found = _json_rows(lines, name, texts, labels)
     elif suffix == ".txt" and not text_column and len(_header(lines[:1], texts)[2]) < 2:
-        rows = [Sentence(number, line.strip(), None) for number, line in enumerate(lines, 1) if line.strip()]
+        found = (Sentence(number, line.strip(), None) for number, line in enumerate(lines, 1) if line.strip())
     else:
-        rows = list(_table_rows(lines, name, texts, labels))
-    if not any(row.text for row in rows):
+        found = _table_rows(lines, name, texts, labels)
+    rows, count = [], 0
+    for row in found:
+        rows.append(row)
+        if (count := count + bool(row.text)) == most:
+            break
+    if not count:
         raise InputError(f"{name} holds no text", "give at least one sentence")
     return rows
 
@@ -162,7 +170,7 @@ def _records(
     if delimiter == "\t" and all(line.count("\t") == width - 1 for line in body if line.strip()):
         yield from enumerate(([*map(unquoted, line.split("\t"))] for line in body), start + 1)
         return
-    stream = io.StringIO("\n".join(body))
+    stream = (f"{line}\n" for line in body)
     reader = csv.reader(stream, delimiter=delimiter, skipinitialspace=True, strict=True)
     number = start + 1
     try:

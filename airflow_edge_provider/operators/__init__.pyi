@@ -53,6 +53,8 @@ class AiHubCompileOperator(RemoteOperator):
         masks; or none. Not for genai.
     :param classes: The model's classes in order: a list, a text file with one on each line, or an
         Ultralytics data.yaml. Not for genai.
+    :param max_samples: Use only this many of validation or inputs: a seeded sample, even across classes.
+        Not for genai.
     :param text_column: The column of sentences. Default: text or sentence.
     :param label_column: The column of labels. Default: label.
     :param min_agreement: Lowest agreement with the reference: in top classes, boxes, masks or neighbours. A
@@ -97,6 +99,7 @@ class AiHubCompileOperator(RemoteOperator):
         preprocess: Any = None,
         labels: Any = None,
         classes: Any = None,
+        max_samples: int | None = None,
         text_column: str | None = None,
         label_column: str | None = None,
         min_agreement: float | None = 0.9,
@@ -162,6 +165,8 @@ class AiHubProfileOperator(RemoteOperator):
         masks; or none. Not for genai.
     :param classes: The model's classes in order: a list, a text file with one on each line, or an
         Ultralytics data.yaml. Not for genai.
+    :param max_samples: Use only this many of validation or inputs: a seeded sample, even across classes.
+        Not for genai.
     :param text_column: The column of sentences. Default: text or sentence.
     :param label_column: The column of labels. Default: label.
     :param deferrable: Wait in the triggerer, holding no worker slot. ``local`` never defers.
@@ -211,6 +216,7 @@ class AiHubProfileOperator(RemoteOperator):
         preprocess: Any = None,
         labels: Any = None,
         classes: Any = None,
+        max_samples: int | None = None,
         text_column: str | None = None,
         label_column: str | None = None,
         deferrable: bool = ...,
@@ -266,6 +272,8 @@ class BisectOperator(DeviceOperator):
         masks; or none. Not for genai.
     :param classes: The model's classes in order: a list, a text file with one on each line, or an
         Ultralytics data.yaml. Not for genai.
+    :param max_samples: Use only this many of validation or inputs: a seeded sample, even across classes.
+        Not for genai.
     :param text_column: The column of sentences. Default: text or sentence.
     :param label_column: The column of labels. Default: label.
     :param min_agreement: Lowest agreement with the reference: in top classes, boxes, masks or neighbours. A
@@ -326,6 +334,7 @@ class BisectOperator(DeviceOperator):
         preprocess: Any = None,
         labels: Any = None,
         classes: Any = None,
+        max_samples: int | None = None,
         text_column: str | None = None,
         label_column: str | None = None,
         min_agreement: float | None = 0.9,
@@ -387,6 +396,8 @@ class CompareOperator(DeviceOperator):
         masks; or none. Not for genai.
     :param classes: The model's classes in order: a list, a text file with one on each line, or an
         Ultralytics data.yaml. Not for genai.
+    :param max_samples: Use only this many of validation or inputs: a seeded sample, even across classes.
+        Not for genai.
     :param text_column: The column of sentences. Default: text or sentence.
     :param label_column: The column of labels. Default: label.
     :param device: ``"local"``, or the id of an Airflow ``ssh`` connection.
@@ -435,6 +446,7 @@ class CompareOperator(DeviceOperator):
         preprocess: Any = None,
         labels: Any = None,
         classes: Any = None,
+        max_samples: int | None = None,
         text_column: str | None = None,
         label_column: str | None = None,
         device: str = "local",
@@ -503,6 +515,8 @@ class DeviceFarmProfileOperator(RemoteOperator):
         masks; or none. Not for genai.
     :param classes: The model's classes in order: a list, a text file with one on each line, or an
         Ultralytics data.yaml. Not for genai.
+    :param max_samples: Use only this many of validation or inputs: a seeded sample, even across classes.
+        Not for genai.
     :param text_column: The column of sentences. Default: text or sentence.
     :param label_column: The column of labels. Default: label.
     :param deferrable: Wait in the triggerer, holding no worker slot. ``local`` never defers.
@@ -560,6 +574,7 @@ class DeviceFarmProfileOperator(RemoteOperator):
         preprocess: Any = None,
         labels: Any = None,
         classes: Any = None,
+        max_samples: int | None = None,
         text_column: str | None = None,
         label_column: str | None = None,
         deferrable: bool = ...,
@@ -605,6 +620,8 @@ class ExportOnnxOperator(StepOperator):
         masks; or none. Not for genai.
     :param classes: The model's classes in order: a list, a text file with one on each line, or an
         Ultralytics data.yaml. Not for genai.
+    :param max_samples: Use only this many of validation or inputs: a seeded sample, even across classes.
+        Not for genai.
     :param text_column: The column of sentences. Default: text or sentence.
     :param label_column: The column of labels. Default: label.
     :param project: The project in the store. Default: ``[edgebench] project``.
@@ -638,6 +655,7 @@ class ExportOnnxOperator(StepOperator):
         preprocess: Any = None,
         labels: Any = None,
         classes: Any = None,
+        max_samples: int | None = None,
         text_column: str | None = None,
         label_column: str | None = None,
         project: str | None = None,
@@ -808,6 +826,8 @@ class InvokeOperator(DeviceOperator):
         masks; or none. Not for genai.
     :param classes: The model's classes in order: a list, a text file with one on each line, or an
         Ultralytics data.yaml. Not for genai.
+    :param max_samples: Use only this many of validation or inputs: a seeded sample, even across classes.
+        Not for genai.
     :param text_column: The column of sentences. Default: text or sentence.
     :param label_column: The column of labels. Default: label.
     :param min_agreement: Lowest agreement with the reference: in top classes, boxes, masks or neighbours. A
@@ -858,6 +878,7 @@ class InvokeOperator(DeviceOperator):
         preprocess: Any = None,
         labels: Any = None,
         classes: Any = None,
+        max_samples: int | None = None,
         text_column: str | None = None,
         label_column: str | None = None,
         min_agreement: float | None = 0.9,
@@ -900,6 +921,8 @@ class OptimizeOnnxOperator(DeviceOperator):
         masks; or none. Not for genai.
     :param classes: The model's classes in order: a list, a text file with one on each line, or an
         Ultralytics data.yaml. Not for genai.
+    :param max_samples: Use only this many of validation or inputs: a seeded sample, even across classes.
+        Not for genai.
     :param text_column: The column of sentences. Default: text or sentence.
     :param label_column: The column of labels. Default: label.
     :param device: ``"local"``, or the id of an Airflow ``ssh`` connection.
@@ -929,6 +952,7 @@ class OptimizeOnnxOperator(DeviceOperator):
         preprocess: Any = None,
         labels: Any = None,
         classes: Any = None,
+        max_samples: int | None = None,
         text_column: str | None = None,
         label_column: str | None = None,
         device: str = "local",
@@ -990,6 +1014,8 @@ class OrtQuantizeOperator(DeviceOperator):
         masks; or none. Not for genai.
     :param classes: The model's classes in order: a list, a text file with one on each line, or an
         Ultralytics data.yaml. Not for genai.
+    :param max_samples: Use only this many of validation or inputs: a seeded sample, even across classes.
+        Not for genai.
     :param text_column: The column of sentences. Default: text or sentence.
     :param label_column: The column of labels. Default: label.
     :param device: ``"local"``, or the id of an Airflow ``ssh`` connection.
@@ -1034,6 +1060,7 @@ class OrtQuantizeOperator(DeviceOperator):
         preprocess: Any = None,
         labels: Any = None,
         classes: Any = None,
+        max_samples: int | None = None,
         text_column: str | None = None,
         label_column: str | None = None,
         device: str = "local",
@@ -1086,6 +1113,8 @@ class ProfileOperator(DeviceOperator):
         masks; or none. Not for genai.
     :param classes: The model's classes in order: a list, a text file with one on each line, or an
         Ultralytics data.yaml. Not for genai.
+    :param max_samples: Use only this many of validation or inputs: a seeded sample, even across classes.
+        Not for genai.
     :param text_column: The column of sentences. Default: text or sentence.
     :param label_column: The column of labels. Default: label.
     :param device: ``"local"``, or the id of an Airflow ``ssh`` connection.
@@ -1133,6 +1162,7 @@ class ProfileOperator(DeviceOperator):
         preprocess: Any = None,
         labels: Any = None,
         classes: Any = None,
+        max_samples: int | None = None,
         text_column: str | None = None,
         label_column: str | None = None,
         device: str = "local",
@@ -1254,6 +1284,8 @@ class SweepOperator(DeviceOperator):
         masks; or none. Not for genai.
     :param classes: The model's classes in order: a list, a text file with one on each line, or an
         Ultralytics data.yaml. Not for genai.
+    :param max_samples: Use only this many of validation or inputs: a seeded sample, even across classes.
+        Not for genai.
     :param text_column: The column of sentences. Default: text or sentence.
     :param label_column: The column of labels. Default: label.
     :param device: ``"local"``, or the id of an Airflow ``ssh`` connection.
@@ -1297,6 +1329,7 @@ class SweepOperator(DeviceOperator):
         preprocess: Any = None,
         labels: Any = None,
         classes: Any = None,
+        max_samples: int | None = None,
         text_column: str | None = None,
         label_column: str | None = None,
         device: str = "local",
@@ -1333,6 +1366,8 @@ class TfliteCompileOperator(StepOperator):
         masks; or none. Not for genai.
     :param classes: The model's classes in order: a list, a text file with one on each line, or an
         Ultralytics data.yaml. Not for genai.
+    :param max_samples: Use only this many of validation or inputs: a seeded sample, even across classes.
+        Not for genai.
     :param text_column: The column of sentences. Default: text or sentence.
     :param label_column: The column of labels. Default: label.
     :param min_agreement: Lowest agreement with the reference: in top classes, boxes, masks or neighbours. A
@@ -1372,6 +1407,7 @@ class TfliteCompileOperator(StepOperator):
         preprocess: Any = None,
         labels: Any = None,
         classes: Any = None,
+        max_samples: int | None = None,
         text_column: str | None = None,
         label_column: str | None = None,
         min_agreement: float | None = 0.9,
@@ -1421,6 +1457,8 @@ class TrtexecCompileOperator(DeviceOperator):
         masks; or none. Not for genai.
     :param classes: The model's classes in order: a list, a text file with one on each line, or an
         Ultralytics data.yaml. Not for genai.
+    :param max_samples: Use only this many of validation or inputs: a seeded sample, even across classes.
+        Not for genai.
     :param text_column: The column of sentences. Default: text or sentence.
     :param label_column: The column of labels. Default: label.
     :param min_agreement: Lowest agreement with the reference: in top classes, boxes, masks or neighbours. A
@@ -1468,6 +1506,7 @@ class TrtexecCompileOperator(DeviceOperator):
         preprocess: Any = None,
         labels: Any = None,
         classes: Any = None,
+        max_samples: int | None = None,
         text_column: str | None = None,
         label_column: str | None = None,
         min_agreement: float | None = 0.9,

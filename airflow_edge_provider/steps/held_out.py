@@ -16,12 +16,13 @@ from airflow_edge_provider.records import Code, Message, message
 
 if TYPE_CHECKING:
     from airflow_edge_provider.data.dataset import Dataset
-    from airflow_edge_provider.records import Accuracy
+    from airflow_edge_provider.records import Accuracy, Artifact
 
 _MOST_RECORDED = 256  # the indices go into a record, which travels through XCom
 _FEW_SAMPLES = 30
 # On random data the top class is a coin toss, but a wrong build still shows in the values.
 GATE_FOR_RANDOM_DATA: dict[str, object] = {"min_agreement": 0, "metric": None}
+BUILD_CHECK_BYTES = 2 * 2**30  # of inputs and outputs; a build writes them out, and may run them many times
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,19 @@ def keep_apart(calibration: Dataset, validation: Dataset | None) -> Split:
     if validation:
         return Split(*halves, True, warnings, unseen=chosen)
     return Split(*halves, True, warnings, held_out=chosen[:: math.ceil(len(chosen) / _MOST_RECORDED)])
+
+
+def within_build_limit(data: Dataset, model: Artifact) -> tuple[Dataset, list[Message]]:
+    """All of the data, or as large a sample as a build's own check takes, with a warning that says so."""
+    shapes = [spec.shape or [] for spec in model.output_specs]
+    values = sum(math.prod(size for size in shape if isinstance(size, int)) for shape in shapes)
+    sample_bytes = data.size_bytes / len(data) + 4 * values / data.example_size
+    count = max(_FEW_SAMPLES, int(BUILD_CHECK_BYTES / max(sample_bytes, 1)))
+    count += -count % data.example_size
+    if len(data) <= count:
+        return data, []
+    text = f"the build was checked on {count:,} of {len(data):,} samples; invoke and a night check them all"
+    return data.sample(count), [message(Code.UNPROVEN, text)]
 
 
 def few_samples(accuracy: Accuracy) -> list[str]:

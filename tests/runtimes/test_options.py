@@ -26,7 +26,7 @@ from tests.steps.tensorrt.conftest import RANGE, jetson  # noqa: F401
 
 LIMITS = {"min_agreement": 0.5, "min_cosine": 0.8, "max_relative_error": 0.7, "max_accuracy_drop": 0.3}
 LIMITS |= {"metric": lambda outputs, labels: 1.0, "model_task": "classification", "decode": None}
-FOR_IMAGES_AND_TEXT = {"preprocess", "labels", "classes", "text_column", "label_column"}
+FOR_IMAGES_AND_TEXT = {"max_samples", "preprocess", "labels", "classes", "text_column", "label_column"}
 
 
 @pytest.fixture

@@ -39,12 +39,14 @@ def read_arrays(request: Request) -> Dataset:
         groups = [Group(name, open_arrays(place, scratch, name))]
     data = request.dataset(groups)
     found, left_out = _find_labels(data, others, scratch)
+    classes = found  # so that the same samples are chosen with and without labels
     if request.options.labels == NO_LABELS:
         found = None
     elif found is not None:
         found = labels.names_as_indexes(found, request.classes, name)
     data = data.with_labels(found)
-    return data.changed(sha256=data.hash_values(), warnings=_warnings(request, data, left_out))
+    data = data.changed(sha256=data.hash_values(), warnings=_warnings(request, data, left_out))
+    return data.sample(request.max_samples, classes) if request.max_samples else data
 
 
 def _list_folder(folder: Path, input_names: Sequence[str]) -> tuple[list[Path], list[Path]]:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import hashlib
 import logging
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,6 +14,7 @@ from airflow_edge_provider.data.files import Files
 from airflow_edge_provider.data.labels import ModelClasses
 from airflow_edge_provider.data.layout import Group, required_inputs
 from airflow_edge_provider.data.options import NO_LABELS, DataOptions, Use
+from airflow_edge_provider.data.samples import even_sample
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.records import Shapes, TensorSpec
 from airflow_edge_provider.urls import without_secrets
@@ -63,7 +62,14 @@ class Request:
     @property
     def key(self) -> str:
         """Equal for two requests of one step that would get the same samples."""
-        given = self.source, self.inputs, self.shapes, self.hints, self.options.data_options()
+        given = (
+            self.source,
+            self.inputs,
+            self.shapes,
+            self.hints,
+            self.options.data_options(),
+            self.max_samples,
+        )
         return repr((given, self.use, self.needs_classes, self._counts, self.has_metric, self.guess_inputs))
 
     @property
@@ -98,25 +104,27 @@ class Request:
             raise InputError(error.cause, f"{error.remedy}; or set labels to {NO_LABELS}") from None
         return [f"the labels were not used: {error.cause}; {error.remedy}"]
 
+    @property
+    def max_samples(self) -> int | None:
+        """The user's, which is not for calibration. A night's check reads ``inputs`` as it would that."""
+        applies = self.use != "calibration" or getattr(self.options, "on_inputs", False)
+        return self.options.max_samples if applies else None
+
+    def most_samples(self, few: int | None = None) -> int | None:
+        """``few`` is what the reader finds enough of ``inputs``. ``None`` is all."""
+        own = {"calibration": CALIBRATION_SAMPLES, "inputs": few}.get(self.use)
+        return min(filter(None, (self.max_samples, own)), default=None)
+
     def sample(self, keys: Sequence[str], classes: Sequence[str], few: int | None = None) -> list[int]:
-        """The samples to use: all to validate, or else the same number of each class.
-
-        Each is ranked by the hash of its key, so that one more file changes little.
-        """
-        most = CALIBRATION_SAMPLES if self.use == "calibration" else few if self.use == "inputs" else None
-        if most is None or len(keys) <= most:
-            check_items(len(keys), self.name)
-            return list(range(len(keys)))
-        seen, turns = Counter[str](), list[tuple[int, int, int]]()
-        for index in sorted(
-            range(len(keys)), key=lambda at: hashlib.sha256(ascii(keys[at]).encode()).digest()
-        ):
-            turns.append((seen[classes[index]], len(turns), index))
-            seen[classes[index]] += 1
-        log.info("Using %d of the %d samples of %s", most, len(keys), self.name)
-        return sorted(index for _, _, index in sorted(turns)[:most])
+        """The samples to use: all, or else the same number of each class."""
+        count = min(len(keys), self.most_samples(few) or len(keys))
+        check_items(count, self.name, "use fewer, or set max_samples")
+        if count == len(keys):
+            return list(range(count))
+        log.info("Using %d of the %d samples of %s", count, len(keys), self.name)
+        return even_sample(keys, classes, count)
 
 
-def check_items(count: int, where: str) -> None:
+def check_items(count: int, where: str, remedy: str = "use fewer samples") -> None:
     if count > MAX_ITEMS:
-        raise InputError(f"{where} has more than {MAX_ITEMS:,} files or items", "use fewer samples")
+        raise InputError(f"{where} has more than {MAX_ITEMS:,} files or items", remedy)

@@ -17,7 +17,7 @@ from airflow_edge_provider.data.readers.prepared import (
     prepared_dataset,
     user_function,
 )
-from airflow_edge_provider.data.readers.request import Request
+from airflow_edge_provider.data.readers.request import MAX_ITEMS, Request, check_items
 from airflow_edge_provider.data.samples import Prepared, Sample
 from airflow_edge_provider.data.tables import Sentence, likely_label_columns, read_sentences
 from airflow_edge_provider.data.tokens import Tokenizer
@@ -37,7 +37,10 @@ def read_table(request: Request) -> Dataset:
 
 def _rows_with_text(request: Request, warnings: list[str]) -> list[Sentence]:
     options, name, path = request.options, request.name, request.work.localize(request.source)
-    rows = read_sentences(path, name, options.text_column, options.label_column, warnings.append)
+    most = None if request.most_samples() else MAX_ITEMS + 1
+    rows = read_sentences(path, name, options.text_column, options.label_column, warnings.append, most)
+    if most:
+        check_items(sum(bool(row.text) for row in rows), name, "use fewer, or set max_samples")
     if request.needs_labels and all(row.label is None for row in rows):
         if options.label_column:
             raise InputError(f"{name} has no column {options.label_column!r}", "correct label_column")

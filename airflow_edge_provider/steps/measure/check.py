@@ -24,6 +24,7 @@ class AccuracyCheckStep(InvokeStep):
 
     held_out: list[int] = []  # the samples to check on; by default, all
     on_validation: bool = True
+    on_inputs: bool = False  # for want of validation and calibration data
     # A baseline is fed the data of the model that follows it, and the night scores the two together.
     for_baseline: bool = False
     aliases: dict[str, str] = {}
@@ -55,6 +56,7 @@ def accuracy_check_step(
     # The sizes to profile at say nothing about the sizes of the validation data.
     chosen = options_for(AccuracyCheckStep, {**options, "inputs": data, **({"shapes": {}} if data else {})})
     chosen["on_validation"] = bool(options.get("validation"))
+    chosen["on_inputs"] = not (options.get("validation") or options.get("calibration"))
     return AccuracyCheckStep.of(
         model=model.id, reference=source_of(work, model).id, held_out=held_out, **chosen
     )

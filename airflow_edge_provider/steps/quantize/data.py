@@ -12,7 +12,7 @@ from airflow_edge_provider.data.options import Use
 from airflow_edge_provider.data.synthetic import random_dataset
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.records import Artifact, Code, message
-from airflow_edge_provider.steps.held_out import Split, keep_apart
+from airflow_edge_provider.steps.held_out import Split, keep_apart, within_build_limit
 from airflow_edge_provider.steps.quantize.options import USES, QuantizeOptions
 
 _RANDOM_SAMPLES = 8
@@ -21,7 +21,14 @@ _RANDOM_SAMPLES = 8
 def load_given(work: Workspace, step: QuantizeOptions, source: Artifact, use: Use) -> Dataset | None:
     place, hints = getattr(step, use), hints_for(source, step.batch_axes)
     return place and load_dataset(
-        work, place, source.input_specs, options=step, use=use, shapes=step.shapes, hints=hints
+        work,
+        place,
+        source.input_specs,
+        options=step,
+        use=use,
+        shapes=step.shapes,
+        hints=hints,
+        any_size=lambda: True,
     )
 
 
@@ -30,7 +37,8 @@ def load_data(work: Workspace, step: QuantizeOptions, source: Artifact) -> Split
     given = [load_given(work, step, source, use) for use in USES]
     data = _assign(step, source, hints, *given)
     warnings = [warning for dataset in given if dataset for warning in dataset.warnings]
-    return replace(data, warnings=[*dict.fromkeys(warnings), *data.warnings])
+    validation, sampled = within_build_limit(data.validation, source)
+    return replace(data, validation=validation, warnings=[*dict.fromkeys(warnings), *data.warnings, *sampled])
 
 
 def _assign(

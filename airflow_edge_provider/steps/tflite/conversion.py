@@ -21,7 +21,12 @@ from airflow_edge_provider.records.details import TfliteBuilt
 from airflow_edge_provider.runtimes import catalog
 from airflow_edge_provider.runtimes.base import load_runtime
 from airflow_edge_provider.steps.artifacts import add_artifact, cached_artifact, remember_artifact, resolve
-from airflow_edge_provider.steps.held_out import GATE_FOR_RANDOM_DATA, few_samples, keep_apart
+from airflow_edge_provider.steps.held_out import (
+    GATE_FOR_RANDOM_DATA,
+    few_samples,
+    keep_apart,
+    within_build_limit,
+)
 from airflow_edge_provider.steps.tflite.options import ConversionOptions
 
 if TYPE_CHECKING:
@@ -69,6 +74,8 @@ class Conversion:
             calibration, checked_on, verified = split.calibration, split.validation, split.verified
             held_out = split.held_out or []
             warnings += split.warnings
+        checked_on, sampled = within_build_limit(checked_on, source)
+        warnings += sampled
         return cls(work, options, source, hints, specs, checked_on, calibration, held_out, verified, warnings)
 
     def key(self, tools: object) -> str:
@@ -186,7 +193,16 @@ def _fixed_inputs(
     use: Use = "validation" if options.validation else "calibration"
     free = source.input_specs
     sample = (
-        load_dataset(work, data, free, options=options, use=use, shapes=options.shapes, hints=hints)
+        load_dataset(
+            work,
+            data,
+            free,
+            options=options,
+            use=use,
+            shapes=options.shapes,
+            hints=hints,
+            any_size=lambda: True,
+        )
         if data
         else random_dataset(free, shapes=options.shapes, hints=hints)
     )
@@ -195,5 +211,7 @@ def _fixed_inputs(
         shapes |= usual_shapes(free, hints.image_size)
     specs = [spec.model_copy(update={"shape": shapes[spec.name]}) for spec in free]
     if data:
-        return specs, load_dataset(work, data, specs, options=options, use=use, hints=hints)
+        return specs, load_dataset(
+            work, data, specs, options=options, use=use, hints=hints, any_size=lambda: True
+        )
     return specs, random_dataset(specs, hints=hints, samples=RANDOM_SAMPLES)

@@ -23,9 +23,11 @@ from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import DamagedError, JobError, RejectedError
 from airflow_edge_provider.night import evidence
 from airflow_edge_provider.records import Artifact, Code
+from airflow_edge_provider.steps import held_out
 from airflow_edge_provider.steps.measure import invoke
 from airflow_edge_provider.steps.measure.check import AccuracyCheckStep
 from airflow_edge_provider.steps.measure.invoke import InvokeStep
+from airflow_edge_provider.steps.quantize.step import QuantizeStep
 from airflow_edge_provider.store.gc import prune
 from tests.support import models
 from tests.support.cells import QUICK, kinds, night
@@ -177,6 +179,20 @@ def test_outputs_are_reduced_only_past_the_limit_or_the_disk(room, reduce_from_b
     assert chunked._choose_outputs(subject, 1e6, 1e3, room) == expected
     with pytest.raises(WorkError, match="about 1,000 MB, and the device's disk has room for 500 MB"):
         chunked._choose_outputs(subject | {"reduction": None}, 1e6, 1e3, 5e8)
+
+
+def test_a_build_checks_a_sample_of_a_large_set_and_says_so(run_step, cnn, photos, images, monkeypatch):
+    monkeypatch.setattr(held_out, "BUILD_CHECK_BYTES", 40 * (4 * PHOTO_BYTES + 40))
+    given = {"calibration": images, "validation": photos, "preprocess": RECIPE, "min_agreement": 0.5}
+    built = run_step(QuantizeStep.of(model=cnn, recipe="static", **given))
+    assert built.accuracy.samples == 40
+    assert any("checked on 40 of 61 samples" in warning for warning in built.warnings)
+
+
+@pytest.mark.parametrize("option", ["validation", "inputs"])
+def test_a_night_checks_max_samples(store, cnn, images, option):
+    (cell,) = night(store, cnn, max_samples=5, **{option: images}, **QUICK).cells
+    assert store.find(cell.invocation_id).accuracy.samples == 5
 
 
 @pytest.fixture
