@@ -29,6 +29,7 @@ from airflow_edge_provider.steps.measure.check import AccuracyCheckStep
 from airflow_edge_provider.steps.measure.invoke import InvokeStep
 from airflow_edge_provider.steps.quantize.step import QuantizeStep
 from airflow_edge_provider.store.gc import prune
+from tests.standins.tflite_models import write_converted
 from tests.support import models
 from tests.support.cells import QUICK, kinds, night
 
@@ -90,6 +91,18 @@ def test_the_device_makes_the_very_values_of_the_recipe_from_bytes(
     assert outputs_of(store, record)["y"].tobytes() == expected.tobytes()
     assert len(stored_chunks(store)) > 3
     assert sum(path.stat().st_size for path in stored_chunks(store)) == 61 * PHOTO_BYTES
+
+
+def test_an_int8_tflite_file_gets_the_same_values_from_bytes(run_step, store, photos, tmp_path, monkeypatch):
+    monkeypatch.setattr(invoke, "_BATCH_BYTES", 1)
+    weights = np.random.default_rng(0).standard_normal((5, 3, 4, 4)).astype(np.float32)
+    model = write_converted(tmp_path / "net.tflite", weights, input_step=1 / 255)
+    step = InvokeStep.of(model=model, inputs=photos, preprocess={"scale": 1 / 255, "std": [1, 2, 3]})
+    in_chunks = run_step(step)
+    assert sum(path.stat().st_size for path in stored_chunks(store)) == 61 * 4 * 4 * 3
+    monkeypatch.setattr(invoke, "_ONE_FILE_BYTES", 2**30)
+    assert in_chunks.files["outputs"] == run_step(step).files["outputs"]
+    assert len(np.unique(next(iter(outputs_of(store, in_chunks).values())), axis=0)) > 30
 
 
 def test_arrays_go_in_chunks_too(run_step, store, cnn, images):
@@ -226,13 +239,16 @@ def test_a_segmenter_keeps_its_classes_and_says_so(reducing, run_step, store, ph
         run_step(AccuracyCheckStep.of(model=segmenter(tmp_path / "nan.onnx", factor=np.nan), **given))
 
 
-def test_a_night_compares_with_reduced_outputs_that_it_stored(reducing, store, photos, tmp_path):
+def test_a_night_compares_with_reduced_outputs_that_it_stored(reducing, store, photos, tmp_path, monkeypatch):
     options = {"validation": photos, "preprocess": RECIPE, "model_task": "segmentation", **QUICK}
     sound, swapped = segmenter(tmp_path / "net.onnx"), segmenter(tmp_path / "swapped.onnx", (1, 0, 2))
     night(store, sound, **options)
     (cell,) = night(store, swapped, **options).cells
     assert "answers_changed" in kinds(cell, "error") and cell.accuracy_evidence == evidence.COMPARED
     assert any("too large to keep whole" in each.detail for each in cell.findings)
+    monkeypatch.setattr(AccuracyCheckStep, "reduce_from_bytes", 2**30)
+    (cell,) = night(store, sound, **options).cells  # whole outputs, against the reduced ones of its record
+    assert cell.accuracy_evidence not in (None, evidence.NO_DATA) and not kinds(cell, "error")
 
 
 def detector(path, objectness):
