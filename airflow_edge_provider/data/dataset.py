@@ -77,7 +77,7 @@ class Dataset:
 
         A model's fixed batch overrides ``size``, and a short batch is filled up with its own samples.
         """
-        return _Batches(self, self._cut(size))
+        return _Batches(self, self._bounds(size))
 
     def batch_sizes(self, size: int | None = 1) -> Iterator[tuple[int, int]]:
         """For each of ``batches(size)``: its samples, and their number once it is filled up."""
@@ -145,7 +145,7 @@ class Dataset:
                     "make them agree, or leave one of them out",
                 )
         block.check_run(size, self.name)
-        return self._feed(self._cut(size)[0], size)
+        return self._feed(next(self._cut(size)), size)
 
     def trim(self, outputs: Iterable[Feed], size: int | None = 1) -> Iterator[Outputs]:
         """The outputs of ``batches(size)``, samples first, without the rows that answer padding."""
@@ -248,17 +248,20 @@ class Dataset:
     def _locate(self, indices: np.ndarray) -> list[int]:
         return (np.searchsorted(self._starts, indices, side="right") - 1).tolist()
 
-    def _cut(self, size: int | None) -> list[np.ndarray]:
-        cuts, start = [], 0
+    def _bounds(self, size: int | None) -> np.ndarray:
+        """Where each batch starts and ends, among the samples."""
+        edges = [0]
         owners = (self.blocks[number] for number in self._locate(self._indices))
         for _, alike in groupby(owners, key=lambda block: block.batch_key):
             block, *others = alike
-            end = start + 1 + len(others)
+            end = edges[-1] + 1 + len(others)
             most = size or max(1, BATCH_BYTES // max(1, block.run_bytes(1)))
             step = (block.fixed_batch or most) if block.batchable else 1
-            cuts += [self._indices[at : min(at + step, end)] for at in range(start, end, step)]
-            start = end
-        return cuts
+            edges += [*range(edges[-1] + step, end, step), end]
+        return np.array([edges[:-1], edges[1:]], np.int64).T
+
+    def _cut(self, size: int | None) -> Iterator[np.ndarray]:
+        return (self._indices[start:end] for start, end in self._bounds(size))
 
     def _feed(self, indices: np.ndarray, size: int | None = None) -> Feed:
         block = self._block_of(indices)
@@ -286,20 +289,21 @@ class Dataset:
 
 
 class _Batches(Sequence[Feed]):
-    def __init__(self, dataset: Dataset, cuts: list[np.ndarray]) -> None:
+    def __init__(self, dataset: Dataset, bounds: np.ndarray) -> None:
         self._dataset = dataset
-        self._cuts = cuts
+        self._bounds = bounds
 
     def __len__(self) -> int:
-        return len(self._cuts)
+        return len(self._bounds)
 
     def __iter__(self) -> Iterator[Feed]:
-        return map(self._dataset._feed, self._cuts)
+        return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
-            return _Batches(self._dataset, self._cuts[index])
-        return self._dataset._feed(self._cuts[index])
+            return _Batches(self._dataset, self._bounds[index])
+        start, end = self._bounds[index]
+        return self._dataset._feed(self._dataset._indices[start:end])
 
 
 def _fitted(groups: Sequence[Group], inputs: Sequence[TensorSpec], hints: Hints, name: str) -> list[Block]:

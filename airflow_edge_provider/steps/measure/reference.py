@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import chain, islice
 from typing import TYPE_CHECKING
 
 from airflow_edge_provider.data.axes import hints_for
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
     from airflow_edge_provider.agent.batches import Feed, Outputs
     from airflow_edge_provider.agent.reduce import Reduction
     from airflow_edge_provider.data.dataset import Dataset
+
+_PART_BATCHES = 2048  # an open file's list of members is held in memory
 
 
 class Reference:
@@ -53,7 +56,9 @@ class Reference:
     def outputs(self) -> Iterator[Outputs]:
         from airflow_edge_provider.agent.batches import Batches
 
-        return self._data.trim(Batches(self._work.path(self.file())), self._size)
+        blob = self.file()
+        parts = (Batches(self._work.path(blob).with_name(part.name)) for part in blob.parts)
+        return self._data.trim(chain.from_iterable(parts), self._size)
 
     def file(self) -> Blob:
         """A record must name it, or it does not reach the store."""
@@ -77,13 +82,19 @@ class Reference:
         from airflow_edge_provider.agent.batches import write_batches
         from airflow_edge_provider.agent.reduce import reduced
 
-        path = self._work.folder() / "reference.npz"
+        folder, batches = self._work.folder(), len(self._data.batches(self._size))
+        names = [
+            "reference.npz",
+            *(f"from-{at:09}.npz" for at in range(_PART_BATCHES, batches, _PART_BATCHES)),
+        ]
         outputs, reduction = self._run(), self._reduction
         if reduction:
             outputs = (reduced(run, reduction, number) for number, run in enumerate(outputs))
         with worker_lock(), agent_errors():
-            write_batches(path, outputs, [reduction["output"]] if reduction else [])
-        blob = self._work.add_file(path, path.name)
+            for name in names:
+                part = islice(outputs, _PART_BATCHES)
+                write_batches(folder / name, part, [reduction["output"]] if reduction else [])
+        blob = self._work.add_file(folder / names[0], names[0], names[1:])
         self._work.remember(self._key, {"file": blob.to_dict()})
         return blob
 

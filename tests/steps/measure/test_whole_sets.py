@@ -24,7 +24,7 @@ from airflow_edge_provider.errors import DamagedError, JobError, RejectedError
 from airflow_edge_provider.night import evidence
 from airflow_edge_provider.records import Artifact, Code
 from airflow_edge_provider.steps import held_out
-from airflow_edge_provider.steps.measure import invoke
+from airflow_edge_provider.steps.measure import invoke, reference
 from airflow_edge_provider.steps.measure.check import AccuracyCheckStep
 from airflow_edge_provider.steps.measure.invoke import InvokeStep
 from airflow_edge_provider.steps.quantize.step import QuantizeStep
@@ -43,6 +43,7 @@ node = helper.make_node
 def _small_chunks(monkeypatch):
     monkeypatch.setattr(chunks, "USUAL_CHUNK_BYTES", 8 * PHOTO_BYTES)
     monkeypatch.setattr(invoke, "_ONE_FILE_BYTES", 0)
+    monkeypatch.setattr(reference, "_PART_BATCHES", 3)
     monkeypatch.setattr(invoke, "_BATCH_BYTES", 5 * 4 * PHOTO_BYTES)
 
 
