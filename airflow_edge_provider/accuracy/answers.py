@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,6 +28,26 @@ def class_scores(array: np.ndarray) -> np.ndarray | None:
     if array.ndim == 4 and array.shape[1] > 1:
         return np.moveaxis(array, 1, -1).reshape(-1, array.shape[1])
     return None
+
+
+class TopClasses(NamedTuple):
+    """Two models' answers, for each sample, token or pixel."""
+
+    reference: np.ndarray
+    candidate: np.ndarray
+    agreed: np.ndarray  # where the reference itself has a tie, either winner agrees with it
+    classes: int
+
+
+def top_classes(reference: np.ndarray, candidate: np.ndarray) -> TopClasses | None:
+    """``None`` unless both outputs hold class scores of one shape."""
+    ours, theirs = class_scores(reference), class_scores(candidate)
+    if ours is None or theirs is None or ours.shape != theirs.shape:
+        return None
+    chosen = theirs.argmax(1)
+    return TopClasses(
+        ours.argmax(1), chosen, ours[np.arange(len(ours)), chosen] >= ours.max(1), ours.shape[1]
+    )
 
 
 @dataclass(frozen=True)
@@ -81,10 +101,6 @@ def agreement_interval(share: float, samples: int) -> tuple[float, float]:
     spread = math.sqrt(z_squared * (share * (1 - share) + z_squared / (4 * samples)) / samples)
     scale = 1 + z_squared / samples
     return max((centre - spread) / scale, 0.0), min((centre + spread) / scale, 1.0)
-
-
-if TYPE_CHECKING:
-    pass
 
 
 def are_probabilities(values: np.ndarray, axis: int = -1) -> bool:

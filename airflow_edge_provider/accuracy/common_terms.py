@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -17,6 +18,8 @@ import numpy as np
 from airflow_edge_provider.accuracy.answers import as_floats
 from airflow_edge_provider.accuracy.compare import GateResult, check_outputs, read_as
 from airflow_edge_provider.accuracy.gate import AccuracyOptions
+from airflow_edge_provider.accuracy.heads.base import Decoded, Decoder, Detections
+from airflow_edge_provider.accuracy.heads.head import EXTRAS
 from airflow_edge_provider.accuracy.interface import Reading
 from airflow_edge_provider.accuracy.tasks.base import GroundTruth
 from airflow_edge_provider.accuracy.tasks.detection import MAP_FLOOR
@@ -26,6 +29,7 @@ from airflow_edge_provider.data.classes import plain_name
 from airflow_edge_provider.data.outputs import lined_up
 from airflow_edge_provider.data.samples import Geometry, Sample
 from airflow_edge_provider.errors import InputError
+from airflow_edge_provider.records import Meaning
 
 if TYPE_CHECKING:
     from airflow_edge_provider.data.dataset import Dataset
@@ -42,10 +46,11 @@ class ModelOutputs:
     batch_size: int
     data: Dataset
     options: AccuracyOptions
+    settled: Meaning | None = None  # for its source model
 
     @cached_property
     def reading(self) -> Reading:
-        return read_as(self.outputs(), self.options, self.data)
+        return read_as(self.outputs(), self.options, self.data, self.settled)
 
     @cached_property
     def example(self) -> Outputs:
@@ -75,8 +80,8 @@ class ModelOutputs:
     def class_count(self) -> int | None:
         """``None`` where the outputs hold class numbers, or no classes."""
         reading = self.reading
-        if reading.layout:
-            return reading.layout.class_count
+        if reading.decoder:
+            return reading.decoder.class_count
         if reading.task == "segmentation":
             return self.segmenter.class_count
         if reading.task != "classification":
@@ -88,11 +93,11 @@ class ModelOutputs:
     def class_names(self) -> list[str | None]:
         """Empty where its classes have only numbers. ``None`` for a detector's class that has no name."""
         data, count = self.data, self.class_count
-        if self.reading.layout and data.categories:
+        if self.reading.decoder and data.categories:
             given = dict(enumerate(data.classes or ()))
             ids = data.category_ids(count) or []
             return [data.categories.get(id_) or given.get(number) for number, id_ in enumerate(ids)]
-        has_classes = self.reading.task in ("classification", "detection", "segmentation")
+        has_classes = self.reading.decoder or self.reading.task in ("classification", "segmentation")
         return list(data.classes) if has_classes and data.classes else []
 
 
@@ -126,6 +131,7 @@ class _Form:
     runs: Callable[[], tuple[Iterator[Feed], Iterator[Feed]]]
     data: Dataset
     options: AccuracyOptions
+    settled: Meaning | Reading | None = None
     lost_outputs: list[str] = field(default_factory=list)
 
 
@@ -140,7 +146,7 @@ def meet(baseline: ModelOutputs, model: ModelOutputs) -> Meeting:
     baseline = replace(baseline, data=baseline.data.changed(**known))
     classes, reason = _join_classes(baseline, model), "the model has none of the baseline's outputs"
     for form in _forms(baseline, model, classes):
-        check = check_outputs(*form.runs(), form.options, data=form.data)
+        check = check_outputs(*form.runs(), form.options, data=form.data, settled=form.settled)
         if check.comparable:
             shared = check.scores_on(classes.of_baseline)
             return Meeting(check, not baseline.reading.unsure, shared, classes.lost, form.lost_outputs)
@@ -149,7 +155,9 @@ def meet(baseline: ModelOutputs, model: ModelOutputs) -> Meeting:
 
 
 def _join_classes(baseline: ModelOutputs, model: ModelOutputs) -> _Classes:
-    if baseline.reading.task != model.reading.task:
+    if baseline.reading.task != model.reading.task and not (
+        baseline.reading.decoder and model.reading.decoder
+    ):
         return _Classes(None, None, [])
     if not (baseline.class_names and model.class_names):  # they meet by number
         ours, theirs = baseline.class_count, model.class_count
@@ -173,30 +181,37 @@ def _named(classes: Sequence[str | None]) -> list[str]:
 
 def _forms(baseline: ModelOutputs, model: ModelOutputs, classes: _Classes) -> Iterator[_Form]:
     """The forms to try, in order."""
-    task = baseline.reading.task
-    options = model.options.model_copy(update={"model_task": task, "decode": baseline.options.decode})
-    if task == model.reading.task and task in ("detection", "segmentation") and not _alike(baseline, model):
-        others = [name for name in baseline.example if name not in baseline.reading.outputs]
-        form = _boxes if task == "detection" else _masks
-        yield replace(form(baseline, model, classes, options), lost_outputs=others)
+    ours, theirs = baseline.reading, model.reading
+    own = {"model_task": baseline.options.model_task, "decode": baseline.options.decode}
+    options = model.options.model_copy(update=own)
+    objects = bool(ours.decoder and theirs.decoder)
+    if (objects or ours.task == theirs.task == "segmentation") and not _alike(baseline, model):
+        others = [name for name in baseline.example if name not in ours.outputs]
+        if ours.task != theirs.task and ours.task in EXTRAS:
+            others.append(EXTRAS[ours.task])
+        yield replace(
+            (_objects if objects else _masks)(baseline, model, classes, options), lost_outputs=others
+        )
         return
     data = model.data.changed(classes=classes.names or model.data.classes)
-    if baseline.reading.layout:
+    if ours.decoder:
         data = model.data.changed(classes=baseline.data.classes or model.data.classes)
     # Outputs of one name may have different shapes by chance, as the rows that NMS keeps do.
     for names in (_pair_outputs(baseline, model, by_shape) for by_shape in (False, True)):
         if names and names.keys() >= set(baseline.reading.outputs):
             lost = [name for name in baseline.example if name not in names]
-            yield _Form(partial(_paired_runs, baseline, model, names, classes), data, options, lost)
+            runs = partial(_paired_runs, baseline, model, names, classes)
+            yield _Form(runs, data, options, ours.meaning, lost)
 
 
 def _alike(baseline: ModelOutputs, model: ModelOutputs) -> bool:
     """Whether two detectors' or segmenters' outputs mean the same as they are."""
 
     def form(side: ModelOutputs) -> list[object]:
-        layout, outputs = side.reading.layout, side.reading.outputs
-        has_rows = layout is not None and layout.class_count is None
+        decoder, outputs = side.reading.decoder, side.reading.outputs
+        has_rows = decoder is not None and decoder.class_count is None
         shapes = [None if has_rows else side.example[name].shape[1:] for name in outputs]
+        layout = decoder and (decoder.head or decoder.name)
         return [layout, outputs, shapes, side.class_names, side.geometries]
 
     return form(baseline) == form(model)
@@ -281,28 +296,48 @@ def _in_original(data: Dataset, classes: _Classes, samples: Sequence[Sample] | N
     return data.changed(classes=classes.names, samples=samples and list(map(whole, samples)))
 
 
-def _boxes(baseline: ModelOutputs, model: ModelOutputs, classes: _Classes, options: AccuracyOptions) -> _Form:
-    def rows(side: ModelOutputs) -> Iterator[Feed]:
-        layout = side.reading.layout
-        assert layout
-        found = (boxes for run in side.outputs() for boxes, _ in layout.decode(run, run.samples, MAP_FLOOR))
-        for (boxes, scores, numbers), seen in zip(found, side.geometries, strict=True):
-            if seen:
-                size = [seen.input_width, seen.input_height] * 2 if layout.in_fractions else 1
-                boxes = seen.to_original(boxes * size)
-            numbers = classes.renumber(numbers) if side is baseline else numbers
-            yield Outputs({_COMMON: np.column_stack([boxes, scores, numbers])}, {_COMMON: None}, 1)
+class _Found(Outputs):
+    """One sample's objects in the original image. The array is there for the gate's check for NaN."""
 
-    return _Form(
-        lambda: (rows(baseline), rows(model)),
-        _in_original(model.data, classes, model.data.samples),
-        options.model_copy(update={"decode": _columns}),
-    )
+    def __init__(self, decoded: Decoded) -> None:
+        boxes, scores, classes, _ = decoded.found
+        super().__init__({_COMMON: np.column_stack([boxes, scores, classes])}, {_COMMON: None}, 1)
+        self.decoded = decoded
 
 
-def _columns(run: Feed) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    rows = run[_COMMON]
-    return rows[:, :4], rows[:, 4], rows[:, 5]
+@dataclass
+class _AlreadyDecoded(Decoder):
+    name: str
+    task: str
+    outputs = (_COMMON,)
+
+    def decode(self, run: Feed, geometries: Sequence[Geometry | None], floor: float) -> Iterator[Decoded]:
+        assert isinstance(run, _Found)
+        yield run.decoded
+
+
+def _objects(
+    baseline: ModelOutputs, model: ModelOutputs, classes: _Classes, options: AccuracyOptions
+) -> _Form:
+    """Of models with different tasks, such as a detector and a pose model, the boxes meet."""
+    ours = baseline.reading.decoder
+    assert ours
+    task = ours.task if ours.task == model.reading.task else "detection"
+
+    def objects(side: ModelOutputs) -> Iterator[Feed]:
+        decoder, geometries = side.reading.decoder, iter(side.geometries)
+        assert decoder
+        for run in side.outputs():
+            views = list(islice(geometries, run.samples))
+            for (found, _, lowest), seen in zip(decoder.decode(run, views, MAP_FLOOR), views, strict=True):
+                boxes = seen.clip(found.boxes) if seen else found.boxes
+                numbers = classes.renumber(found.classes) if side is baseline else found.classes
+                shapes = None if task == "detection" else found.shapes
+                yield _Found(Decoded(Detections(boxes, found.scores, numbers, shapes), None, lowest))
+
+    data = _in_original(model.data, classes, model.data.samples)
+    reading = Reading.of_objects(_AlreadyDecoded(ours.name, task))
+    return _Form(lambda: (objects(baseline), objects(model)), data, options, reading)
 
 
 def _masks(baseline: ModelOutputs, model: ModelOutputs, classes: _Classes, options: AccuracyOptions) -> _Form:
@@ -329,9 +364,8 @@ def _masks(baseline: ModelOutputs, model: ModelOutputs, classes: _Classes, optio
     shapes = [next(side.segmenter.class_maps(side.example)).shape for side in (baseline, model)]
     finest = max(shapes[0][0], shapes[1][0]), max(shapes[0][1], shapes[1][1])
     samples = [replace(one, mask=partial(labels, at, one)) for at, one in enumerate(model.data.samples or ())]
-    return _Form(
-        lambda: (maps(baseline), maps(model)), _in_original(model.data, classes, samples or None), options
-    )
+    data = _in_original(model.data, classes, samples or None)
+    return _Form(lambda: (maps(baseline), maps(model)), data, options, baseline.reading.meaning)
 
 
 def _mask_size(seen: Geometry, model: ModelOutputs) -> tuple[int, int]:

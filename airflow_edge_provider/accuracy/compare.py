@@ -14,8 +14,10 @@ from airflow_edge_provider.accuracy.gate import (
     ROUNDING,
     AccuracyOptions,
 )
+from airflow_edge_provider.accuracy.heads.choose import UnclearHeadError
 from airflow_edge_provider.accuracy.interface import Reading, read_outputs
-from airflow_edge_provider.accuracy.output_tally import FEW_MISSES, OutputTally, Result
+from airflow_edge_provider.accuracy.lost_classes import AGAINST_BASELINE, against_source, lost, lost_scores
+from airflow_edge_provider.accuracy.output_tally import Limits, OutputTally, Result
 from airflow_edge_provider.accuracy.pictures import show_damage
 from airflow_edge_provider.accuracy.scoring import LabelScorer, MetricScorer, Scores, TargetScorer
 from airflow_edge_provider.accuracy.tasks.base import Evaluation, Evaluator, GroundTruth
@@ -23,8 +25,9 @@ from airflow_edge_provider.accuracy.tasks.segmentation import is_masks
 from airflow_edge_provider.accuracy.tasks.vectors import MIN_SAMPLES
 from airflow_edge_provider.accuracy.varying_rows import Pair, Tables
 from airflow_edge_provider.agent.batches import Feed, Outputs
+from airflow_edge_provider.data.options import NO_LABELS
 from airflow_edge_provider.errors import InputError
-from airflow_edge_provider.records import Accuracy, Code, Message, message, words
+from airflow_edge_provider.records import Accuracy, Code, Meaning, Message, message, words
 from airflow_edge_provider.records.damage import Damage
 
 if TYPE_CHECKING:
@@ -32,10 +35,6 @@ if TYPE_CHECKING:
 
 _WORST = {"max_diff": max, "mean_diff": max, "cosine": min, "relative_error": max, "top1_agreement": min}
 _LOOK_AHEAD_BYTES = 32 << 20  # of outputs, from which to tell the task, and whose number of rows varies
-# By metric: its name for one class, and the score and the number of labels from which a fall is no chance.
-_CLASS_FIGURES = {"map": ("AP", 0.2, 10), "miou": ("IoU", 0.2, 10), "top1": ("accuracy", 0.5, 20)}
-_MIN_FOUND = 10
-_COLLAPSED = 0.25  # a class that keeps less than this share is lost; retraining alone does not do that
 
 
 @dataclass(frozen=True)
@@ -55,23 +54,19 @@ class GateResult:
         scores, evaluator = self._evaluation.scores, self._evaluator
         if not (scores and scores.by_class):
             return {}
-        figure, least_score, least_labels = _CLASS_FIGURES[scores.metric]
+        figure, falls = lost_scores(scores)
         name_of = (evaluator or Evaluator(GroundTruth())).class_name
         return {
             name_of(number): f"the {figure} of {name_of(number)!r} fell from {before:.3f} to {after:.3f}"
-            for number, (before, after, count) in scores.by_class.items()
-            if count >= least_labels and before >= least_score and after < before * _COLLAPSED
+            for number, (before, after) in falls.items()
         }
 
     def unmatched_classes(self) -> dict[str, float]:
         """The agreement on classes that the reference finds often, and the model seldom."""
         if not self._evaluator:
             return {}
-        return {
-            self._evaluator.class_name(number): agreement
-            for number, (agreement, found) in sorted(self._evaluation.by_class.items())
-            if found >= _MIN_FOUND and agreement < _COLLAPSED
-        }
+        shares = lost(self._evaluation.by_class, AGAINST_BASELINE)
+        return {self._evaluator.class_name(number): share for number, share in shares.items()}
 
     def scores_on(self, classes: Collection[int] | None) -> tuple[float, float] | None:
         """Both scores on these classes alone; by default, up to the last that the reference gets right.
@@ -106,17 +101,20 @@ def check_outputs(
     verified: bool | None = None,
     scored: bool = True,
     by_task: bool = True,
+    settled: Meaning | Reading | None = None,
 ) -> GateResult:
     """Compare every output of the reference, a run at a time. Both sides must be batched alike.
 
     An output has its samples along its first axis, if it has an axis for them, as ``Dataset.trim`` gives it.
     ``passed`` says only whether the figures meet the gate. Where ``verified`` is false they come from
     random data and prove nothing either way, so callers do not reject on them. Without ``scored`` the
-    labels and the metric are left out, and without ``by_task`` what the outputs mean.
+    labels and the metric are left out, and without ``by_task`` what the outputs mean. ``settled`` is what
+    is already known of that for the reference.
     """
     verified = (data is None or not data.synthetic) if verified is None else verified
     pairs = _Pairs(reference, candidate)
-    return _Comparison(pairs, gate, _truth(data, labels), verified, scored=scored, by_task=by_task).run()
+    settled = settled if by_task else Reading()
+    return _Comparison(pairs, gate, _truth(data, labels), verified, scored=scored, settled=settled).run()
 
 
 class _Pairs:
@@ -149,18 +147,18 @@ class _Comparison:
         verified: bool,
         *,
         scored: bool = True,
-        by_task: bool = True,
+        settled: Meaning | Reading | None = None,
         reference_name: str = "the reference itself",
     ) -> None:
         self._pairs, self._gate, self._verified, self._reference_name = pairs, gate, verified, reference_name
         first = pairs.first
-        self._reading = _read([pair[0] for pair in first], gate, truth, verified) if by_task else Reading()
+        self._reading = _read([pair[0] for pair in first], gate, truth, verified, settled)
         self._scorer, self._unused_labels = _scorer(gate, truth, self._reading) if scored else (None, [])
         self._truth = replace(truth, labels=None, label_kind=None) if self._scorer or not scored else truth
         # In random data a model finds nothing, or only noise, so there the values alone are compared.
         make = self._reading.evaluator
         self._evaluator = make(self._truth) if make and verified else None
-        self._layout = self._reading.layout if self._evaluator else None
+        self._decoder = self._reading.decoder if self._evaluator else None
         self._tables = Tables(first, one_sample=len(first) == 1 and _stated_samples(first[0]) == 1)
         self._tallies: dict[str, OutputTally] = {}
         self._samples = 0
@@ -172,26 +170,56 @@ class _Comparison:
         comparable = bool(self._tallies) and not reasons and not self._has_faults()
         evaluation = self._evaluate() if comparable else Evaluation()
         evaluator = self._evaluator if comparable else None
-        unlimited = (
-            self._reading.outputs if evaluator and not self._gate.limits_values(self._reading.task) else ()
-        )
+        limits = {name: self._limits(name, evaluator is not None) for name in self._tallies}
         results = {
-            name: tally.judge(self._gate, self._samples, limited=name not in unlimited)
+            name: tally.judge(self._gate, self._samples, limits[name])
             for name, tally in self._tallies.items()
         }
-        reasons += _missed_agreement(evaluator, evaluation, self._gate) if evaluator else []
+        if evaluator:
+            reasons += _missed_agreement(evaluator, evaluation, self._gate, guessed=self._reading.unsure)
         reasons += [reason for result in results.values() for reason in result.reasons]
         reasons += _missed_score(evaluation.scores, self._gate)
         warnings = self._label_warnings(evaluation.scores)
         if comparable and self._verified:
             warnings += self._gaps(evaluation)
         self._judge_blanks(evaluation, results, reasons, warnings)
-        accuracy = self._accuracy(evaluation, results, reasons, warnings)
+        if self._verified and not reasons:
+            warnings += self._not_understood(evaluation.scores)
+        limited = any(limits.get(name) == Limits.ALL for name in self._reading.outputs or limits)
+        accuracy = self._accuracy(evaluation, results, reasons, warnings, values_limited=limited)
         covered = {*self._reading.outputs, *self._reading.class_outputs}
         others = [
             reason.text for reason in reasons if reason.about in results and reason.about not in covered
         ]
         return GateResult(accuracy, evaluator, evaluation, comparable, others)
+
+    def _limits(self, name: str, evaluated: bool) -> Limits:
+        """Where the task's own figure says enough, it decides, unless the user limits the values too."""
+        reading = self._reading
+        if self._gate.states_value_limits or not self._verified or name in reading.unknown:
+            return Limits.ALL
+        if evaluated and self._holds_boxes(name):
+            return Limits.NONE
+        if evaluated and reading.task == "segmentation" and name in reading.outputs:
+            return Limits.SCALE
+        decides = self._samples >= MIN_SAMPLES and self._tallies[name].tells_classes_apart
+        return (
+            Limits.SCALE
+            if decides and reading.task == "classification" and name in reading.outputs
+            else Limits.ALL
+        )
+
+    def _not_understood(self, scores: Scores | None) -> list[Message]:
+        """Close values verify only an output whose meaning is known, or a model that has a score."""
+        unknown = (tally for tally in self._tallies.values() if tally.name in self._reading.unknown)
+        names = [repr(tally.name) for tally in unknown if tally.only_close or tally.rows_differ]
+        if not names or (scores and (self._gate.metric or self._reading.unsure)):
+            return []
+        text = (
+            f"it is not known what {words.some(names)} of this model means, so close values leave the check "
+            f"unverified; {self._reading.remedy}"
+        )
+        return [message(Code.UNKNOWN_TASK, text)]
 
     def _add(self, pair: Pair) -> None:
         if self._scorer:
@@ -205,7 +233,8 @@ class _Comparison:
         self._samples += count
         for name, array in expected.items():
             holds_scores = name in self._reading.class_outputs
-            tally = self._tallies.setdefault(name, OutputTally(name, holds_scores=holds_scores))
+            known = name not in self._reading.unknown
+            tally = self._tallies.setdefault(name, OutputTally(name, holds_scores=holds_scores, known=known))
             tally.table = self._tables.by_output.get(name)
             if name not in actual:
                 tally.fail(Code.INCOMPARABLE, f"is missing (found: {', '.join(actual)})")
@@ -217,15 +246,15 @@ class _Comparison:
     def _count_samples(self, pair: Pair, expected: Feed) -> int:
         if count := _stated_samples(pair):
             return count
-        if self._layout:
-            return self._layout.samples(pair[0])
+        if self._decoder:
+            return self._decoder.samples(pair[0])
         fixed = (
             array for name, array in expected.items() if array.ndim and name not in self._tables.by_output
         )
         return next(map(len, fixed), 1)
 
     def _holds_boxes(self, name: str) -> bool:
-        return self._layout is not None and name in self._layout.outputs
+        return self._decoder is not None and name in self._decoder.outputs
 
     def _has_faults(self) -> bool:
         return any(tally.fault for tally in self._tallies.values())
@@ -235,8 +264,8 @@ class _Comparison:
         texts = []
         if self._pairs.uneven:
             texts.append("the model and the reference gave outputs for different numbers of samples")
-        if self._layout and not self._evaluator and not self._has_faults():
-            names = ", ".join(self._layout.outputs)
+        if self._decoder and not self._evaluator and not self._has_faults():
+            names = ", ".join(self._decoder.outputs)
             texts.append(f"the outputs {names} have other shapes or types than the reference's")
         if not self._tallies:
             texts.append("there were no outputs to compare")
@@ -258,9 +287,10 @@ class _Comparison:
         ]
         if scores and scores.near_chance:
             suspect = "the targets' unit" if scores.metric == "r2" else "the class order"
+            head = f", or the head (read as {self._decoder.name}; set decode)" if self._decoder else ""
             text = (
                 f"{self._reference_name} has {scores.near_chance} on the labels, no better than chance, "
-                f"so the check is unverified; the preprocessing or {suspect} is probably wrong"
+                f"so the check is unverified; the preprocessing or {suspect} is probably wrong{head}"
             )
             found.append(message(Code.NEAR_CHANCE, text))
         return found
@@ -303,6 +333,8 @@ class _Comparison:
         results: Mapping[str, Result],
         reasons: list[Message],
         warnings: list[Message],
+        *,
+        values_limited: bool,
     ) -> Accuracy:
         outputs = {name: dict.fromkeys(_WORST) | result.figures for name, result in results.items()}
         worst = {
@@ -312,6 +344,10 @@ class _Comparison:
         reading, scores = self._reading, evaluation.scores
         # A failure stands, since it does not rest on the labels.
         by_chance = scores is not None and scores.near_chance is not None and not reasons
+        if scores and scores.misses_objects and reading.head_unconfirmed:
+            scores = None  # it may be the score of a wrong head
+        understood = all(warning.code != Code.UNKNOWN_TASK for warning in warnings)
+        decoder, boxes = reading.decoder, scores.of_boxes if scores else None
         return Accuracy(
             max_diff=worst["max_diff"],
             mean_diff=worst["mean_diff"],
@@ -319,7 +355,8 @@ class _Comparison:
             relative_error=worst["relative_error"],
             top1_agreement=worst["top1_agreement"],
             model_task=reading.task,
-            decode=reading.layout.name if reading.layout else None,
+            decode=decoder.name if decoder else None,
+            head=decoder.head.to_mapping() if decoder and decoder.head else None,
             inferred=reading.inferred,
             unsure=reading.unsure,
             agreement=worst["top1_agreement"] if evaluation.agreement is None else evaluation.agreement,
@@ -327,8 +364,11 @@ class _Comparison:
             metric=scores.metric if scores else None,
             reference_score=scores.reference if scores else None,
             score=scores.candidate if scores else None,
+            reference_box_score=boxes[0] if boxes else None,
+            box_score=boxes[1] if boxes else None,
+            values_limited=values_limited,
             passed=not reasons,
-            verified=self._verified and not by_chance,
+            verified=self._verified and understood and not by_chance,
             samples=self._samples,
             coded_reasons=reasons,
             coded_warnings=warnings,
@@ -336,24 +376,37 @@ class _Comparison:
         )
 
 
-def score_outputs(outputs: Iterable[Feed], gate: AccuracyOptions, data: Dataset) -> Accuracy:
+def score_outputs(
+    outputs: Iterable[Feed], gate: AccuracyOptions, data: Dataset, settled: Meaning | None = None
+) -> Accuracy:
     """A model's own score on the labels. With no reference, there is nothing for it to fail."""
     pairs, truth = _Pairs(*tee(outputs)), _truth(data, None)
-    found = _Comparison(pairs, gate, truth, not data.synthetic, reference_name="the model").run().accuracy
+    found = (
+        _Comparison(pairs, gate, truth, not data.synthetic, settled=settled, reference_name="the model")
+        .run()
+        .accuracy
+    )
     if found.score is None:
-        raise InputError("; ".join(found.warnings or found.reasons) or "no output fits", "pass a metric")
-    own = {"model_task", "decode", "inferred", "unsure", "metric", "score", "samples", "coded_warnings"}
+        remedy = "check preprocess and the labels, or set decode" if found.near_chance else "pass a metric"
+        raise InputError("; ".join(found.warnings or found.reasons) or "no output fits", remedy)
+    own = {"model_task", "decode", "head", "inferred", "unsure", "samples", "coded_warnings"}
+    own |= {"metric", "score", "box_score"}
     figures = {"max_diff": None, "mean_diff": None, "cosine": None}
     return Accuracy(**found.model_dump(include=own), **figures, passed=True, verified=not found.near_chance)
 
 
-def check_labels(data: Dataset | np.ndarray | None, outputs: Feed, gate: AccuracyOptions) -> None:
+def check_labels(
+    data: Dataset | np.ndarray | None, outputs: Feed, gate: AccuracyOptions, settled: Meaning | None = None
+) -> None:
     """Refuse labels that cannot be scored, from the reference's first run alone, before a job is started."""
     truth = _truth(None, data) if data is None or isinstance(data, np.ndarray) else _truth(data, None)
-    reading = read_outputs([outputs], gate, truth)
+    try:
+        reading = read_outputs([outputs], gate, truth, settled)
+    except UnclearHeadError:
+        return  # more samples may show it
     scorer, _ = _scorer(gate, truth, reading)
-    if reading.layout and truth.data is not None and truth.label_kind == "boxes" and not scorer:
-        truth.data.category_ids(reading.layout.class_count)
+    if reading.decoder and truth.data is not None and truth.label_kind == "boxes" and not scorer:
+        truth.data.category_ids(reading.decoder.class_count)
     if isinstance(scorer, LabelScorer | TargetScorer) and truth.labels is not None:
         sample = {name: np.atleast_1d(array)[:1] for name, array in outputs.items()}
         for _ in truth.labels:
@@ -361,10 +414,12 @@ def check_labels(data: Dataset | np.ndarray | None, outputs: Feed, gate: Accurac
         scorer.scores(len(truth.labels))
 
 
-def read_as(outputs: Iterable[Feed], gate: AccuracyOptions, data: Dataset) -> Reading:
+def read_as(
+    outputs: Iterable[Feed], gate: AccuracyOptions, data: Dataset, settled: Meaning | None = None
+) -> Reading:
     """What one model's outputs mean, as a check would read them."""
     first = _look_ahead((run, {}) for run in outputs)
-    return read_outputs([run for run, _ in first], gate, _truth(data, None))
+    return read_outputs([run for run, _ in first], gate, _truth(data, None), settled)
 
 
 def _truth(data: Dataset | None, labels: np.ndarray | None) -> GroundTruth:
@@ -373,9 +428,17 @@ def _truth(data: Dataset | None, labels: np.ndarray | None) -> GroundTruth:
     return GroundTruth() if data is None else GroundTruth(data, data.labels, data.label_kind)
 
 
-def _read(runs: list[Feed], gate: AccuracyOptions, truth: GroundTruth, verified: bool) -> Reading:
+def _read(
+    runs: list[Feed],
+    gate: AccuracyOptions,
+    truth: GroundTruth,
+    verified: bool,
+    settled: Meaning | Reading | None,
+) -> Reading:
+    if isinstance(settled, Reading):
+        return settled
     try:
-        return read_outputs(runs, gate, truth)
+        return read_outputs(runs, gate, truth, settled)
     except InputError:
         if verified:
             raise
@@ -395,9 +458,14 @@ def _scorer(
     regression = reading.task == "regression" and bool(gate.model_task or not reading.class_outputs)
     if regression and not from_folders and truth.labels.dtype.kind in "fiub":
         return TargetScorer(truth.labels, reading.outputs), []
-    without_classes = reading.task in ("detection", "segmentation") or regression
-    if reading.task == "embedding" or (truth.samples and without_classes):
+    without_classes = reading.decoder or reading.task == "segmentation" or regression
+    if from_folders and (without_classes or reading.task in ("embedding", "values")):
         return None, [f"the samples' classes were not used, since they give no score for {reading.task}"]
+    if reading.task == "embedding" or (truth.samples and without_classes):
+        raise InputError(
+            f"the labels give no score for {reading.task}",
+            f"pass a metric that reads them, correct model_task, or set labels to {NO_LABELS}",
+        )
     return LabelScorer(truth.labels, reading.class_outputs), []
 
 
@@ -405,38 +473,43 @@ def _can_evaluate(reading: Reading, pair: Pair, samples: int) -> bool:
     reference, candidate = pair
     if not all(name in run and run[name].dtype.kind in "fiub" for run in pair for name in reading.outputs):
         return False
-    if reading.layout:
-        return reading.layout.fits(reference, candidate)
+    if reading.decoder:
+        return reading.decoder.fits(reference) and reading.decoder.fits(candidate)
     sides = ((reference[name], candidate[name]) for name in reading.outputs)
     return all(a.shape == b.shape and a.shape[:1] == (samples,) and a.size for a, b in sides)
 
 
-def _missed_agreement(evaluator: Evaluator, evaluation: Evaluation, gate: AccuracyOptions) -> list[Message]:
-    """Of the whole, and of each class: a small class can be lost without moving the whole."""
+def _missed_agreement(
+    evaluator: Evaluator, evaluation: Evaluation, gate: AccuracyOptions, *, guessed: bool
+) -> list[Message]:
+    """Of the whole, and of each class. The figure of a ``guessed`` task fails a model only for ruin."""
     if evaluation.agreement is None:
         return []
     limit, missed = f"min_agreement {words.limit(gate.min_agreement)}", []
-    if evaluation.agreement < gate.min_agreement - ROUNDING:
+    if evaluation.agreement < gate.min_agreement / (2 if guessed else 1) - ROUNDING:
         shown = words.beside(evaluation.agreement, gate.min_agreement, 3)
         missed.append(message(Code.AGREEMENT, f"{evaluation.what} is {shown}, below {limit}"))
-    lost = {
-        evaluator.class_name(number): agreement
-        for number, (agreement, found) in sorted(evaluation.by_class.items(), key=lambda item: item[1])
-        if found > FEW_MISSES and agreement < gate.min_agreement / 2
-    }
-    if lost:
-        listed = [f"{name!r} ({agreement:.2f})" for name, agreement in lost.items()]
-        text = f"agreement is below half of {limit} for {', '.join(listed[:5])}{', ...' * (len(lost) > 5)}"
-        missed.append(message(Code.AGREEMENT, text, ", ".join(map(repr, sorted(lost)[:5]))))
+    shares = lost(evaluation.by_class, against_source(gate.min_agreement))
+    if gone := {evaluator.class_name(number): share for number, share in shares.items()}:
+        listed = [f"{name!r} ({agreement:.2f})" for name, agreement in gone.items()]
+        text = f"agreement is below half of {limit} for {', '.join(listed[:5])}{', ...' * (len(gone) > 5)}"
+        missed.append(message(Code.AGREEMENT, text, ", ".join(map(repr, sorted(gone)[:5]))))
     return missed
 
 
 def _missed_score(scores: Scores | None, gate: AccuracyOptions) -> list[Message]:
-    if not scores or scores.reference - scores.candidate <= gate.max_accuracy_drop + ROUNDING:
+    if not scores:
         return []
     what = words.metric(scores.metric, "the metric" if gate.metric else "accuracy")
-    fall = f"{what} fell from {scores.reference:.4g} to {scores.candidate:.4g}"
-    return [message(Code.SCORE, f"{fall}, more than max_accuracy_drop {words.limit(gate.max_accuracy_drop)}")]
+    figures = {what: (scores.reference, scores.candidate)} | (
+        {"box mAP": scores.of_boxes} if scores.of_boxes else {}
+    )
+    limit = f"max_accuracy_drop {words.limit(gate.max_accuracy_drop)}"
+    return [
+        message(Code.SCORE, f"{name} fell from {before:.4g} to {after:.4g}, more than {limit}")
+        for name, (before, after) in figures.items()
+        if not before - after <= gate.max_accuracy_drop + ROUNDING  # NaN too
+    ]
 
 
 def _stated_samples(pair: Pair) -> int | None:

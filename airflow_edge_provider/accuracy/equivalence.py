@@ -8,16 +8,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from itertools import tee
 
-import numpy as np
-
 from airflow_edge_provider.accuracy.compare import compare_outputs
 from airflow_edge_provider.accuracy.gate import AccuracyOptions
+from airflow_edge_provider.accuracy.rounding import TOLERANCE, beyond_rounding
 from airflow_edge_provider.agent.batches import Feed
-from airflow_edge_provider.records import Accuracy, Code, message, words
+from airflow_edge_provider.records import Accuracy, Code, message
 
-TOLERANCE = 1e-3
 HALF_TOLERANCE = 2e-2  # for models that compute in float16, which has three digits
-_MASK = 1e8  # values this large stand for minus infinity, and say nothing about an output's scale
 # Leaves only the gate's findings of missing, misshapen and non-finite outputs.
 _OPEN_GATE = AccuracyOptions(min_agreement=0, min_cosine=-1, max_relative_error=float("inf"))
 
@@ -33,7 +30,7 @@ def check_equivalence(pairs: Iterable[tuple[Feed, Feed]], tolerance: float, *, v
     def watched() -> Iterator[tuple[Feed, Feed]]:
         for expected, actual in pairs:
             for name in expected.keys() & actual.keys():
-                if excess := _excess(expected[name], actual[name], tolerance):
+                if excess := beyond_rounding(expected[name], actual[name], tolerance):
                     excesses.setdefault(name, f"output {name!r} {excess}")
             yield expected, actual
 
@@ -59,25 +56,3 @@ def describe_equivalence(accuracy: Accuracy) -> str:
         ("cosine {:.6f}", accuracy.cosine),
     )
     return ", ".join(text.format(value) for text, value in figures if value is not None) or "no figures"
-
-
-def _excess(reference: np.ndarray, candidate: np.ndarray, tolerance: float) -> str:
-    if reference.shape != candidate.shape:
-        return f"has the shape {list(candidate.shape)}, not {list(reference.shape)}"
-    if reference.dtype.kind != "f" or candidate.dtype.kind != "f":
-        wrong = np.count_nonzero(reference != candidate)
-        return f"differs in {wrong} of {reference.size} values" if wrong else ""
-    finite = np.isfinite(reference) & np.isfinite(candidate)
-    expected, actual = reference[finite].astype(np.float64), candidate[finite].astype(np.float64)
-    size = np.abs(expected)
-    peak = size.max(initial=0, where=size < _MASK)
-    # The allowance near zero is the tolerance itself, except in outputs that are tiny or huge throughout.
-    unit = max(min(1, 100 * peak), peak / 100, 1e-3)
-    difference, allowed = np.abs(actual - expected), tolerance * (unit + size)
-    if not (difference > allowed).any():
-        return ""
-    worst = np.argmax(difference - allowed)
-    return (
-        f"is {actual[worst]:.7g} where {expected[worst]:.7g} is expected: "
-        f"off by {difference[worst]:.3g}, and tolerance {words.limit(tolerance)} allows {allowed[worst]:.3g}"
-    )

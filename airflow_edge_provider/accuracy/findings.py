@@ -22,6 +22,7 @@ from airflow_edge_provider.records.figures import lower_is_better
 from airflow_edge_provider.records.findings import finding
 
 _MIN_AGREEMENT_DROP = 0.02
+_UNVERIFYING = (Code.NEAR_CHANCE, Code.UNKNOWN_TASK)
 
 
 def of_accuracy(before: Accuracy, after: Accuracy, max_drop: float) -> Iterator[Finding]:
@@ -33,6 +34,14 @@ def of_accuracy(before: Accuracy, after: Accuracy, max_drop: float) -> Iterator[
             moved, unit = ("rose", "token") if lower_is_better(after.metric) else ("fell", "sample")
             figures = f"{scores[0]:.4g} to {scores[1]:.4g} on {words.count(after.samples, unit)}"
             yield finding("less_accurate", f"{words.metric(after.metric, 'accuracy')} {moved} from {figures}")
+        elif (
+            before.box_score
+            and after.box_score is not None
+            and before.box_score - after.box_score > max_drop + ROUNDING
+        ):
+            yield finding(
+                "less_accurate", f"box mAP fell from {before.box_score:.4g} to {after.box_score:.4g}"
+            )
         return
     was, now = before.agreement, after.agreement
     if was is not None and now is not None:
@@ -42,7 +51,7 @@ def of_accuracy(before: Accuracy, after: Accuracy, max_drop: float) -> Iterator[
             yield finding("less_accurate", f"agreement with its FP32 source fell from {was:.1%} to {now:.1%}")
             return
         # Of these tasks the values are used too, and not only the answers.
-        if after.model_task not in ("embedding", "regression"):
+        if after.model_task not in ("embedding", "regression", "values"):
             return
     if before.cosine and after.cosine is not None and 1 - after.cosine > max(2 * (1 - before.cosine), 0.002):
         figures = f"{before.cosine:.4f} to {after.cosine:.4f}"
@@ -52,7 +61,7 @@ def of_accuracy(before: Accuracy, after: Accuracy, max_drop: float) -> Iterator[
 def of_warnings(warnings: Iterable[Message]) -> list[Finding]:
     """A record's warnings, without those that only repeat that it is unverified."""
     return [
-        finding("unverified" if warning.code == Code.NEAR_CHANCE else "note", warning.text)
+        finding("unverified" if warning.code in _UNVERIFYING else "note", warning.text)
         for warning in dict.fromkeys(warnings)
         if warning.code != Code.UNVERIFIED
     ]

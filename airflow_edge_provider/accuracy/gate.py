@@ -8,30 +8,45 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, field_validator, model_validator
 
+from airflow_edge_provider.accuracy.heads.head import LAYOUTS, OBJECT_TASKS, Head
 from airflow_edge_provider.data.functions import is_function
+from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.options import NOT_FOR_GENAI
 from airflow_edge_provider.records import Accuracy, words
 from airflow_edge_provider.records.figures import lower_is_better
+from airflow_edge_provider.validation import validated
 
 # Relative error weighs large samples more than the mean cosine does, so it gets some room.
 _ERROR_HEADROOM = 1.5
 _LEAST_PART_LIMIT = 0.21  # parts are checked for ruin, so a strict limit on the whole does not tighten theirs
 # Raise it when the same outputs could get another verdict. It is part of a build's cache key.
-GATE_VERSION = 4
+GATE_VERSION = 5
 ROUNDING = 1e-9  # so that 9 of 10 meets 0.9, and equal outputs meet a cosine of 1
 NOTHING_COMPARED = "there was nothing to compare: every output of the reference is empty or all one value"
 NOTHING_COMPARED_REMEDY = "give data in which the model finds something, and check its preprocessing"
-LAYOUTS = ("boxes", "detr", "yolo")
 _MIN_COSINE = 0.99
 _AGREEMENT_NAMES = {
     "detection": "F1 of boxes",
+    "pose": "F1 of poses",
+    "instance_segmentation": "F1 of masks",
+    "oriented_detection": "F1 of rotated boxes",
     "segmentation": "mIoU of masks",
     "embedding": "neighbours kept",
     "regression": "agreement",
     "generation": "next-token agreement",
 }
 
-ModelTask = Literal["classification", "detection", "segmentation", "embedding", "regression"]
+ModelTask = Literal[
+    "classification",
+    "detection",
+    "pose",
+    "instance_segmentation",
+    "oriented_detection",
+    "segmentation",
+    "embedding",
+    "regression",
+    "values",
+]
 
 
 def name_of(function: str | Callable[..., Any]) -> str:
@@ -39,6 +54,10 @@ def name_of(function: str | Callable[..., Any]) -> str:
         return function
     name = getattr(function, "__qualname__", type(function).__name__)
     return f"{getattr(function, '__module__', '')}:{name}"
+
+
+def as_recorded(decode: str | dict[str, Any] | Callable[..., Any]) -> str | dict[str, Any]:
+    return decode if isinstance(decode, dict) else name_of(decode)
 
 
 class AccuracyOptions(BaseModel):
@@ -53,8 +72,12 @@ class AccuracyOptions(BaseModel):
         description="Lowest agreement with the reference: in top classes, boxes, masks or neighbours. A "
         "language model has its own default.",
     )
-    min_cosine: Annotated[float, NOT_FOR_GENAI] = Field(
-        _MIN_COSINE, ge=-1, le=1, description="Lowest mean cosine similarity of an output."
+    min_cosine: Annotated[float | None, NOT_FOR_GENAI] = Field(
+        None,
+        ge=-1,
+        le=1,
+        description="Lowest mean cosine similarity of an output. Default: 0.99, but none where top classes, "
+        "objects or masks are compared.",
     )
     max_relative_error: Annotated[float | None, NOT_FOR_GENAI] = Field(
         None, ge=0, description="Highest relative error of an output. Default: follows min_cosine (0.21)."
@@ -69,26 +92,43 @@ class AccuracyOptions(BaseModel):
     )
 
     model_task: Annotated[ModelTask | None, NOT_FOR_GENAI] = Field(
-        None, description="What the outputs mean. Default: inferred."
+        None,
+        description="What the outputs mean; with values, they are judged as plain numbers. "
+        "Default: inferred.",
     )
     decode: Annotated[
-        Annotated[str | Callable[..., Any], PlainSerializer(name_of, when_used="json")] | None, NOT_FOR_GENAI
+        Annotated[str | dict[str, Any] | Callable[..., Any], PlainSerializer(as_recorded, when_used="json")]
+        | None,
+        NOT_FOR_GENAI,
     ] = Field(
         None,
-        description="A detector's layout: yolo, detr, boxes, or package.module:function. Default: inferred.",
+        description="A detector's layout: yolo, yolox, detr, rtdetr, ssd, boxes, a mapping that states "
+        "its head, or package.module:function. Default: inferred.",
     )
 
     @field_validator("decode")
     @classmethod
     def _is_a_layout(cls, decode: Any) -> Any:
+        if isinstance(decode, dict):
+            try:
+                return validated(Head, decode).to_mapping()
+            except InputError as error:
+                raise ValueError(f"{error.cause}; {error.remedy}") from None
         if isinstance(decode, str) and decode not in LAYOUTS and not is_function(decode):
             raise ValueError(f"it is none of {', '.join(LAYOUTS)}, and not package.module:function")
         return decode
 
     @model_validator(mode="after")
     def _decode_is_for_detectors(self) -> Self:
-        if self.decode and self.model_task not in (None, "detection"):
-            raise ValueError(f"decode is for detection, but model_task is {self.model_task}")
+        task, decode = self.model_task, self.decode
+        if not decode or task in (None, "detection"):
+            return self
+        if task not in OBJECT_TASKS:
+            raise ValueError(f"decode is for detection, but model_task is {task}")
+        if decode not in LAYOUTS and not (isinstance(decode, dict) and Head(**decode).task == task):
+            raise ValueError(
+                f"this decode does not give what {task} needs; state the whole head as a mapping"
+            )
         return self
 
     @model_validator(mode="after")
@@ -102,12 +142,16 @@ class AccuracyOptions(BaseModel):
     @property
     def runs_user_code(self) -> bool:
         """No cache key covers that code, so a verdict that depends on it is never reused."""
-        return bool(self.metric) or self.decode not in (None, *LAYOUTS)
+        return bool(self.metric) or not (isinstance(self.decode, dict) or self.decode in (None, *LAYOUTS))
 
-    def limits_values(self, model_task: str | None) -> bool:
-        """Whether cosine and relative error are gated. Most of a detector's values are about no object."""
-        stated = self.min_cosine != _MIN_COSINE or self.max_relative_error is not None
-        return stated or model_task != "detection"
+    @property
+    def states_value_limits(self) -> bool:
+        """The user's own limits on cosine and relative error apply whatever the task."""
+        return self.min_cosine is not None or self.max_relative_error is not None
+
+    @property
+    def cosine_limit(self) -> float:
+        return _MIN_COSINE if self.min_cosine is None else self.min_cosine
 
     @property
     def part_error_limit(self) -> float:
@@ -118,7 +162,7 @@ class AccuracyOptions(BaseModel):
         """Cosine is blind to scale. This limit is not: an output at half its size fails it."""
         if self.max_relative_error is not None:
             return self.max_relative_error
-        return _ERROR_HEADROOM * math.sqrt(2 * (1 - self.min_cosine))
+        return _ERROR_HEADROOM * math.sqrt(2 * (1 - self.cosine_limit))
 
 
 def part_excess(accuracy: Accuracy) -> float:
@@ -170,6 +214,8 @@ def describe_accuracy(accuracy: Accuracy) -> str:
     if accuracy.score is not None:
         against = "" if accuracy.reference_score is None else f" against {accuracy.reference_score:.4g}"
         figures.append(f"{words.metric(accuracy.metric)} {accuracy.score:.4g}{against}")
+    if accuracy.box_score is not None:
+        figures.append(f"box mAP {accuracy.box_score:.4g}")
     unit = "token" if lower_is_better(accuracy.metric) else "sample"
     samples = words.count(accuracy.samples, unit if accuracy.on_real_data else f"random {unit}")
     task = f"; read as {describe_task(accuracy)}" if accuracy.inferred else ""

@@ -5,12 +5,15 @@ from __future__ import annotations
 import math
 import re
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 import numpy as np
 
-from airflow_edge_provider.accuracy.answers import Answers, class_scores, is_byte
+from airflow_edge_provider.accuracy.answers import Answers, is_byte, top_classes
 from airflow_edge_provider.accuracy.gate import ROUNDING, AccuracyOptions
+from airflow_edge_provider.accuracy.lost_classes import against_source, lost
 from airflow_edge_provider.accuracy.parts import Parts
+from airflow_edge_provider.accuracy.rounding import equal_to_rounding
 from airflow_edge_provider.accuracy.scoring import yes_or_no
 from airflow_edge_provider.accuracy.varying_rows import Table
 from airflow_edge_provider.records import Code, Message, message, words
@@ -19,9 +22,17 @@ _LEVEL_NAMES = re.compile(r"logit|prob|softmax|score|conf", re.IGNORECASE)
 _CLASS_NAMES = re.compile(r"label|class|(^|_)ids?$", re.IGNORECASE)
 _MAX_CLASSES = 32  # bytes or whole floats with more distinct values are amounts, such as pixels
 _SCORE_SPAN = 64  # a vector of bytes that spans this much holds quantized scores
-FEW_MISSES = 2
+_MOST_SCALE = 4 / 3  # by which class scores may grow or shrink
 _NOT_FINITE = "differs from the reference in values that are NaN or infinite"
 _MIN_BLANK_VALUES = 8  # fewer equal answers can be chance
+
+
+class Limits(Enum):
+    """What an output must meet, besides being finite and of the right shape."""
+
+    NONE = auto()  # its task's own figure judges it
+    SCALE = auto()  # so does that of class scores, but it cannot see their scale
+    ALL = auto()
 
 
 @dataclass
@@ -44,6 +55,11 @@ class _Amounts:
     @property
     def all_zero(self) -> bool:
         return not self._sums[1]
+
+    @property
+    def scale(self) -> float:
+        """The candidate's size over the reference's."""
+        return math.sqrt(self._sums[2] / self._sums[1]) if self._sums[1] else 1.0
 
     def add(self, reference: np.ndarray, candidate: np.ndarray) -> None:
         self.parts.add(reference, candidate)
@@ -69,8 +85,10 @@ class _Amounts:
 class OutputTally:
     """Bytes and whole floats may be classes or amounts. Both are tallied, and all the values decide."""
 
-    def __init__(self, name: str, *, holds_scores: bool) -> None:
-        self.name = name
+    def __init__(self, name: str, *, holds_scores: bool, known: bool = True) -> None:
+        """Where its meaning is not ``known``, ``holds_scores`` is only a guess."""
+        self.name, self._known = name, known
+        self.only_close = False  # an output of unknown meaning differs by more than rounding
         self._holds_scores = holds_scores  # of classes
         self.fault: Message | None = None  # why it cannot be compared
         self.has_nan = False  # in the reference
@@ -104,6 +122,8 @@ class OutputTally:
         elif reference.size:
             reference, candidate = np.atleast_1d(reference, candidate)
             self._rows += len(reference)
+            if not (self._known or self.only_close):
+                self.only_close = not equal_to_rounding(reference, candidate)
             is_float = reference.dtype.kind == "f"
             if self._equal and is_float:
                 whole = all(np.array_equal(array, np.rint(array)) for array in (reference, candidate))
@@ -129,12 +149,8 @@ class OutputTally:
             self._byte_zero = next(common, 0)
         left, right = (array.astype(np.float64) - (self._byte_zero or 0) for array in (reference, candidate))
         classifies = self._holds_scores and not self.table
-        if classifies and (scores := class_scores(left)) is not None:
-            other = class_scores(right)
-            assert other is not None
-            # Where the reference itself has a tie, either winner agrees with it.
-            agreed = scores[np.arange(len(scores)), other.argmax(1)] >= scores.max(1)
-            self._top_classes.add(scores.argmax(1), agreed)
+        if classifies and (top := top_classes(left, right)):
+            self._top_classes.add(top.reference, top.agreed)
         elif classifies and left.size == len(left) and self._byte_zero is None:
             self._single_scores.append(np.stack([left.ravel(), right.ravel()]))
         finite = np.isfinite(left) & np.isfinite(right)
@@ -148,16 +164,23 @@ class OutputTally:
         self._amounts.add(left, right)
         self._differ(left - right)
 
-    def judge(self, gate: AccuracyOptions, samples: int, *, limited: bool) -> Result:
-        """Unless ``limited``, it has figures but fails only by a fault: its task's own figure judges it."""
+    @property
+    def rows_differ(self) -> bool:
+        rows = self.table.agreement() if self.table else None
+        return rows is not None and rows.agreed < rows.total
+
+    @property
+    def tells_classes_apart(self) -> bool:
+        """Whether the reference gives more than one top class. Agreement on a single one says little."""
+        return len(self._top_classes.given) > 1
+
+    def judge(self, gate: AccuracyOptions, samples: int, limits: Limits) -> Result:
         amounts = None if self._bytes_are_classes() else self._amounts
         figures: dict[str, float] = {}
         if self._values:
             figures |= {"max_diff": self._max_diff, "mean_diff": self._sum_diff / self._values}
-        top_classes = self._classes() if amounts else Answers()
-        misses = {
-            Code.AGREEMENT: self._judge_answers(top_classes, amounts is not None, gate, samples, figures)
-        }
+        classes = self._classes() if amounts else Answers()
+        misses = {Code.AGREEMENT: self._judge_answers(classes, amounts is not None, gate, samples, figures)}
         if amounts and amounts.finite:
             misses[Code.VALUES] = self._judge_amounts(amounts, gate, samples, figures)
         elif amounts and not self.fault:
@@ -165,15 +188,25 @@ class OutputTally:
             return Result(
                 figures, [message(Code.NO_FINITE_VALUE, no_value, self.name)], self._is_blank(amounts)
             )
-        if not limited:
-            misses = {}
+        if limits != Limits.ALL:
             figures = {key: value for key, value in figures.items() if not key.startswith("part_")}
+            misses[Code.VALUES] = self._judge_scale(amounts) if amounts else []
+            misses = {} if limits == Limits.NONE else misses
         reasons = [
             message(code, f"output {self.name!r}: {miss}", self.name)
             for code, texts in misses.items()
             for miss in texts
         ]
         return Result(figures, [self.fault] if self.fault else reasons, self._is_blank(amounts))
+
+    def _judge_scale(self, amounts: _Amounts) -> list[str]:
+        if 1 / _MOST_SCALE <= amounts.scale <= _MOST_SCALE:
+            return []
+        error = f"relative error {amounts.figures()['relative_error']:.3f}"
+        return [
+            f"its scores are {amounts.scale:.3g} times the reference's ({error}); "
+            "only max_relative_error can allow that"
+        ]
 
     def _is_blank(self, amounts: _Amounts | None) -> bool:
         given = self._equal.given if self._equal else None
@@ -186,9 +219,9 @@ class OutputTally:
     ) -> list[str]:
         figures |= amounts.figures()
         cosine, error, misses = figures["cosine"], figures["relative_error"], []
-        if not cosine >= gate.min_cosine - ROUNDING:
-            shown = words.beside(cosine, gate.min_cosine, 6)
-            misses.append(f"cosine {shown} is below min_cosine {words.limit(gate.min_cosine)}")
+        if not cosine >= gate.cosine_limit - ROUNDING:
+            shown = words.beside(cosine, gate.cosine_limit, 6)
+            misses.append(f"cosine {shown} is below min_cosine {words.limit(gate.cosine_limit)}")
         if not error <= gate.relative_error_limit + ROUNDING:
             shown = words.beside(error, gate.relative_error_limit, 3)
             limit = words.beside(gate.relative_error_limit, float(shown), 3)
@@ -205,14 +238,14 @@ class OutputTally:
 
     def _judge_answers(
         self,
-        top_classes: Answers,
+        classes: Answers,
         has_amounts: bool,
         gate: AccuracyOptions,
         samples: int,
         figures: dict[str, float],
     ) -> list[str]:
-        rarer = top_classes.foreground(samples)
-        found = [top_classes.overall() if top_classes.given.total() <= samples else rarer]
+        rarer = classes.foreground(samples)
+        found = [classes.overall() if classes.given.total() <= samples else rarer]
         if self.table:
             found.append(self.table.agreement())
         if self._equal:
@@ -224,10 +257,13 @@ class OutputTally:
             return []
         figures["top1_agreement"] = lowest.share
         limit = f"min_agreement {words.limit(gate.min_agreement)}"
+        if classes.given and not self._known:
+            # These may be no classes. But whatever it means, a vector that is close keeps its largest value.
+            return [f"{lowest} is below half of {limit}"] if lowest.share < gate.min_agreement / 2 else []
         if lowest.share < gate.min_agreement - ROUNDING:
             return [f"{lowest} is below {limit}"]
         # A classifier's figure is over all samples, which can hide the loss of its rarer classes.
-        if rarer and rarer.total - rarer.agreed > FEW_MISSES and rarer.share < gate.min_agreement / 2:
+        if rarer and lost({0: (rarer.share, rarer.total - rarer.agreed)}, against_source(gate.min_agreement)):
             return [f"{rarer} is below half of {limit}"]
         return []
 

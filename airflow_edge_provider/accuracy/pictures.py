@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import io
 from collections import Counter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -84,8 +84,8 @@ def _drawn(answer: Answer, evaluator: Evaluator, original: Image, geometry: Geom
 
     picture = ImageOps.contain(original, (_SIDE, _SIDE))
     if isinstance(answer, Detections):
-        pen = ImageDraw.Draw(picture)
-        boxes = geometry.to_original(answer.boxes) * picture.width / geometry.width
+        pen, scale = ImageDraw.Draw(picture), picture.width / geometry.width
+        boxes = geometry.clip(answer.boxes) * scale
         for index in np.argsort(answer.scores):
             (left, right), (top, bottom) = (sorted(boxes[index, axis::2].tolist()) for axis in (0, 1))
             number = int(answer.classes[index])
@@ -94,7 +94,12 @@ def _drawn(answer: Answer, evaluator: Evaluator, original: Image, geometry: Geom
                 f"{evaluator.class_name(number)} {answer.scores[index]:.2f}",
             )
             corner = min(left, max(picture.width - pen.textlength(label), 0)), max(top - 12, 0)
-            pen.rectangle((left, top, right, bottom), outline=colour, width=2)
+            shape = None if answer.shapes is None else answer.shapes[index]
+            if isinstance(shape, np.ndarray) and shape.shape[1] == 2:  # the corners of a rotated box
+                pen.polygon((shape * scale).ravel().tolist(), outline=colour, width=2)
+            else:
+                pen.rectangle((left, top, right, bottom), outline=colour, width=2)
+                _draw_shape(picture, shape, colour, scale)
             pen.rectangle(pen.textbbox(corner, label), fill=colour)
             pen.text(corner, label, fill="black")
     elif isinstance(answer, np.ndarray):
@@ -102,6 +107,18 @@ def _drawn(answer: Answer, evaluator: Evaluator, original: Image, geometry: Geom
         tint = np.where((classes > 0)[..., None], np.array(_COLOURS)[(classes - 1) % len(_COLOURS)], 0)
         picture = Image.blend(picture, Image.fromarray(tint.astype(np.uint8)), 0.55)
     return picture
+
+
+def _draw_shape(picture: Image, shape: Any, colour: tuple[int, int, int], scale: float) -> None:
+    """A mask, or the keypoints that the model sees."""
+    from PIL import Image, ImageDraw
+    from pycocotools.mask import decode
+
+    if isinstance(shape, dict):
+        picture.paste(colour, mask=Image.fromarray(decode(shape) * 140).resize(picture.size))
+    elif shape is not None:
+        for x, y in (shape[shape[:, 2] >= 0.5, :2] * scale).tolist():
+            ImageDraw.Draw(picture).ellipse((x - 2, y - 2, x + 2, y + 2), fill=colour, outline="black")
 
 
 def _jpeg(picture: Image) -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from airflow_edge_provider.accuracy.answers import agreement_interval, class_scores
+from airflow_edge_provider.accuracy.answers import agreement_interval, top_classes
 from airflow_edge_provider.accuracy.gate import name_of
 from airflow_edge_provider.agent.batches import Feed
 from airflow_edge_provider.data.functions import load_function
@@ -30,6 +30,8 @@ class Scores:
     # The two models' scores, and how many labels they rest on.
     by_class: dict[int, tuple[float, float, int]] = field(default_factory=dict)
     near_chance: str | None = None  # the reference's score in words, if guessing would do as well
+    misses_objects: bool = False  # hardly any of the reference's boxes lies on a labelled object
+    of_boxes: tuple[float, float] | None = None  # both mAPs, where the score is of keypoints or masks
 
 
 @dataclass(frozen=True)
@@ -88,9 +90,8 @@ class LabelScorer:
             if name not in candidate or array.shape != candidate[name].shape:
                 continue
             both = array, candidate[name]
-            rows = [scores for side in both if (scores := class_scores(side)) is not None]
-            if len(rows) == 2 and name in self._class_outputs:
-                self._keep((name, rows[0].shape[1]), [scores.argmax(1) for scores in rows])
+            if name in self._class_outputs and (top := top_classes(*both)):
+                self._keep((name, top.classes), [top.reference, top.candidate])
             self._keep((name, None), [side.reshape(-1) for side in both])
 
     def _keep(self, key: tuple[str, int | None], sides: Sequence[np.ndarray]) -> None:

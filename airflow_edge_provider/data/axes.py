@@ -32,6 +32,7 @@ class Hints:
     orders: Mapping[str, Sequence[int]] = field(default_factory=dict)
     stated_head: str | None = None
     image_size: Sequence[int] | None = None  # the usual height and width, from the metadata
+    keypoint_shape: Sequence[int] | None = None
 
 
 def hints_for(
@@ -73,6 +74,7 @@ def hints_for(
         stated_task=details.get("stated_task"),
         stated_head=details.get("stated_head"),
         image_size=details.get("image_size"),
+        keypoint_shape=details.get("keypoint_shape"),
     )
 
 

@@ -232,9 +232,9 @@ class Dataset:
         return self._hints.outputs
 
     @property
-    def stated_task(self) -> str | None:
-        """What the model's file says that it does."""
-        return self._hints.stated_task
+    def hints(self) -> Hints:
+        """With what the model's file says of itself."""
+        return self._hints
 
     def category_ids(self, count: int | None, names: Sequence[str] | None = None) -> list[int] | None:
         """The category of each of a detector's classes; ``None`` where the labels use the model's numbers."""

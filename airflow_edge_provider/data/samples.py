@@ -6,7 +6,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 LabelKind = Literal["values", "boxes", "masks"]
+# The tasks whose objects have a shape, by Ultralytics' names for them.
+SHAPE_TASKS = {"pose": "pose", "segment": "instance_segmentation", "obb": "oriented_detection"}
+BODY_SHARE = 0.53  # of its box, that a person covers in COCO; OKS needs an area where only a box is known
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,8 +34,23 @@ class Geometry:
 
     def to_original(self, xyxy: np.ndarray) -> np.ndarray:
         """Boxes in the input's pixels, as boxes within the original image."""
-        moved = (xyxy - np.array([self.left, self.top] * 2)) / np.array([self.scale_x, self.scale_y] * 2)
-        return moved.clip(0, [self.width, self.height] * 2)
+        return self.clip(self.from_input(xyxy))
+
+    def from_input(self, points: np.ndarray) -> np.ndarray:
+        """In the original's pixels. The last axis holds x and y, once or more."""
+        pairs = points.shape[-1] // 2
+        return (points - np.array([self.left, self.top] * pairs)) / np.array(
+            [self.scale_x, self.scale_y] * pairs
+        )
+
+    def to_input(self, points: np.ndarray) -> np.ndarray:
+        pairs = points.shape[-1] // 2
+        return points * np.array([self.scale_x, self.scale_y] * pairs) + np.array(
+            [self.left, self.top] * pairs
+        )
+
+    def clip(self, xyxy: np.ndarray) -> np.ndarray:
+        return xyxy.clip(0, [self.width, self.height] * 2)
 
 
 Prepared = tuple[dict[str, np.ndarray], Geometry | None]  # one sample by input name, without a batch axis
@@ -46,6 +64,9 @@ class Boxes:
     category_ids: np.ndarray  # as in the label file
     crowd: np.ndarray
     area: np.ndarray
+    # For each object, what the model's task needs, or None: keypoints as x, y and visibility; COCO's
+    # polygons or run-length code; or four corners.
+    shapes: Sequence[Any] = ()
 
 
 def _nothing() -> None:

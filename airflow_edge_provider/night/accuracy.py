@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from airflow_edge_provider.accuracy.findings import of_accuracy, of_answers
+from airflow_edge_provider.accuracy.findings import of_accuracy, of_answers, of_warnings
 from airflow_edge_provider.accuracy.gate import (
     ROUNDING,
     AccuracyOptions,
@@ -16,7 +16,7 @@ from airflow_edge_provider.accuracy.gate import (
 )
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.night import evidence, loss
-from airflow_edge_provider.records import Accuracy, Evidence, Finding, Invocation, Loss, words
+from airflow_edge_provider.records import Accuracy, Code, Evidence, Finding, Invocation, Loss, words
 from airflow_edge_provider.records.damage import Damage
 from airflow_edge_provider.records.findings import finding
 
@@ -88,7 +88,8 @@ def _difference(before: ScoredRun, after: ScoredRun) -> Difference:
         return Difference(before.accuracy, after.accuracy, meeting)
     met = meeting.check.accuracy
     was = {"score": met.reference_score, "metric": met.metric, "coded_warnings": met.coded_warnings}
-    now = {"score": met.score, "metric": met.metric}
+    now = {"score": met.score, "metric": met.metric, "box_score": met.box_score}
+    was["box_score"] = met.reference_box_score
     return Difference(before.accuracy.model_copy(update=was), after.accuracy.model_copy(update=now), meeting)
 
 
@@ -122,6 +123,7 @@ def _of_answers(meeting: Meeting, limits: AccuracyOptions, max_drop: float) -> I
     """Where no labels say which model is right."""
     check = meeting.check
     yield from of_answers(check.accuracy, limits.min_agreement, max_drop, sure=meeting.sure_of_task)
+    yield from of_warnings(each for each in check.accuracy.coded_warnings if each.code == Code.UNKNOWN_TASK)
     for name, agreement in list(check.unmatched_classes().items())[:_NAMED]:
         detail = f"it hardly agrees with the baseline on {name!r} ({agreement:.0%})"
         yield finding("answers_changed", detail, name, error=True)

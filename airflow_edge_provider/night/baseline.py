@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from airflow_edge_provider.accuracy.gate import name_of
+from airflow_edge_provider.accuracy.gate import as_recorded
+from airflow_edge_provider.accuracy.heads.head import LAYOUTS
 from airflow_edge_provider.data.options import NO_LABELS
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.night.device_history import recent_points
-from airflow_edge_provider.records import Artifact, CellKey, Interface, Invocation, Loss, Value
+from airflow_edge_provider.records import Accuracy, Artifact, CellKey, Interface, Invocation, Loss, Value
 from airflow_edge_provider.steps.measure.invoke import InvokeStep
 from airflow_edge_provider.store.baselines import Baselines, Promotion
 from airflow_edge_provider.store.history import Point, points_of
@@ -100,7 +101,7 @@ def interface_of(step: InvokeStep, data: Dataset | None) -> Interface:
         preprocess=recipe or redact(step.preprocess),
         batch_axes=step.batch_axes,
         model_task=step.model_task,
-        decode=name_of(step.decode) if step.decode else None,
+        decode=as_recorded(step.decode) if step.decode else None,
         classes=classes,
     )
 
@@ -109,19 +110,40 @@ def own_interface(
     baseline: Artifact, earlier: list[Invocation], model: Artifact, step: InvokeStep, tonight: Interface
 ) -> Interface:
     """The one that the baseline was pinned with. What no record tells is tonight's, where that can fit."""
+    same_outputs = [spec.shape for spec in baseline.output_specs] == [
+        spec.shape for spec in model.output_specs
+    ]
     if conditions := next(filter(None, (invocation.conditions for invocation in earlier)), None):
-        return conditions.interface
+        return (
+            _with_users_word(conditions.interface, earlier[0], tonight)
+            if same_outputs
+            else conditions.interface
+        )
     known: dict[str, object] = {}
     first = earlier[0] if earlier else None
     if first and (preprocess := first.settings.get("preprocess")) not in (None, redact(step.preprocess)):
         known["preprocess"] = preprocess
-    if [spec.shape for spec in baseline.output_specs] != [spec.shape for spec in model.output_specs]:
+    if not same_outputs:
         accuracy = first.accuracy if first else None
         known |= {"classes": None, "decode": accuracy and accuracy.decode}
         known["model_task"] = accuracy and accuracy.model_task
     names = {spec.name for spec in (*baseline.input_specs, *baseline.output_specs)}
     known["batch_axes"] = {name: axis for name, axis in tonight.batch_axes.items() if name in names}
     return tonight.model_copy(update=known)
+
+
+def _with_users_word(own: Interface, pinned: Invocation, tonight: Interface) -> Interface:
+    """What the user says tonight also covers a baseline whose outputs were never understood."""
+    accuracy = pinned.accuracy
+    understood = accuracy and accuracy.model_task and not (accuracy.unsure or is_of_unknown_head(accuracy))
+    if understood or own.decode or (own.model_task and not tonight.decode):
+        return own
+    return own.model_copy(update={"model_task": tonight.model_task, "decode": tonight.decode})
+
+
+def is_of_unknown_head(accuracy: Accuracy) -> bool:
+    """Whether a detector's record names a layout, but not the head that it was read with."""
+    return accuracy.decode in LAYOUTS and accuracy.head is None
 
 
 def input_aliases(baseline: Artifact, model: Artifact) -> dict[str, str]:

@@ -235,7 +235,7 @@ def cell_of_profile(store: Store, profile: Profile) -> Cell:
         commit=profile.commit,
         verified=bool(accuracy and accuracy.verified and accuracy.passed),
         speed_evidence=evidence.NO_BASELINE,
-        accuracy_evidence=evidence.COMPARED if outputs and outputs.verified else evidence.NO_DATA,
+        accuracy_evidence=evidence.COMPARED if outputs and outputs.on_real_data else evidence.NO_DATA,
         **(figures_of(accuracy) if accuracy else {}),
     )
     found = [

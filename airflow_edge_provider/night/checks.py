@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,7 @@ from airflow_edge_provider.night.baseline import (
     Baseline,
     input_aliases,
     interface_of,
+    is_of_unknown_head,
     own_interface,
     own_options,
 )
@@ -102,6 +104,8 @@ class Checks:
 
     def baseline_step(self, **changes: object) -> AccuracyCheckStep:
         options = {**self.baseline_options, "for_baseline": True, "aliases": self.aliases, **changes}
+        if self._earlier and (pinned := self._earlier[0].accuracy) and not self._reads_text:
+            options["meaning"] = pinned.meaning
         return accuracy_check_step(self._work, self._pinned, options, self._held_out)
 
     def read_model(self, part: Part) -> ScoredRun:
@@ -114,7 +118,12 @@ class Checks:
 
     def _read(self, step: AccuracyCheckStep, part: Part) -> tuple[Invocation, ModelOutputs | None]:
         invocation = step.record(self._work, *part)
-        return invocation, None if self._reads_text else step.model_outputs(self._work, *part)
+        if self._reads_text:
+            return invocation, None
+        outputs = step.model_outputs(self._work, *part)
+        # What its source's outputs showed holds for its own, however damaged they are.
+        settled = step.meaning or (invocation.accuracy.meaning if invocation.accuracy else None)
+        return invocation, replace(outputs, settled=settled)
 
     def _run(
         self, invocation: Invocation, outputs: ModelOutputs | None, interface: Interface, data: str | None
@@ -162,6 +171,7 @@ class Checks:
             self._work.keep(model.invocation.model_copy(update={"files": files}))
         before = baseline.invocation if baseline else self._earlier[0] if self._earlier else None
         unverified = is_unchecked_quantized(self._model) or self._is_ready_quantized
+        unverified = unverified or any(found.kind == "unverified" for found in result.findings)
         update = {
             "verified": model.accuracy.verified and not unverified,
             "accuracy_evidence": result.evidence,
@@ -190,6 +200,7 @@ class Checks:
         same_data = (earlier for earlier in self._earlier if self._on_same_data(earlier, model, baseline))
         record = None
         if stored := next(same_data, None):
+            stored = self._without_doubtful_score(stored)
             record = ScoredRun(
                 stored, None if self._reads_text else cache(partial(self._stored_outputs, stored))
             )
@@ -210,6 +221,13 @@ class Checks:
         if problem:
             return comparison.against_record(f"the baseline cannot run ({problem})")
         return comparison.of_same_file()
+
+    def _without_doubtful_score(self, record: Invocation) -> Invocation:
+        """An mAP that names no head may rest on a wrong one. Its stored outputs are then scored anew."""
+        accuracy = record.accuracy
+        if not (accuracy and is_of_unknown_head(accuracy) and self._work.has(record.files["outputs"])):
+            return record
+        return record.model_copy(update={"accuracy": accuracy.model_copy(update={"score": None})})
 
     def _on_same_data(self, earlier: Invocation, model: ScoredRun, baseline: ScoredRun | None) -> bool:
         tonight = model.invocation
@@ -237,14 +255,15 @@ class Checks:
         arrays = open_outputs(work.path(record.files["outputs"]))
         axes: Mapping[str, int | None] = {spec.name: 0 for spec in self._pinned.output_specs}
         axes = record.conditions.output_axes if record.conditions else axes
-        return ModelOutputs(partial(split_outputs, arrays, axes, len(tonight)), 1, data, step)
+        return ModelOutputs(partial(split_outputs, arrays, axes, len(tonight)), 1, data, step, step.meaning)
 
     def _remarks(self, model: ScoredRun) -> Iterator[Finding]:
         accuracy = model.accuracy
+        explained = accuracy.on_real_data and not accuracy.verified  # by a warning of tonight's check
         if self._is_ready_quantized:
             detail = f"it came as {self._model.precision}, so no FP32 model shows what quantizing cost it"
             yield finding("unverified", detail)
-        elif (is_unchecked_quantized(self._model) and not accuracy.near_chance) or (
+        elif (is_unchecked_quantized(self._model) and not explained) or (
             is_quantized(self._model.precision) and not accuracy.on_real_data
         ):
             yield finding(

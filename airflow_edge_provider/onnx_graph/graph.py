@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import ast
 import math
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 import onnx
@@ -15,7 +12,8 @@ from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 
 from airflow_edge_provider.data.axes import is_unnamed
-from airflow_edge_provider.errors import InputError, as_utf8
+from airflow_edge_provider.errors import InputError
+from airflow_edge_provider.onnx_graph.metadata import stated_details
 from airflow_edge_provider.records import ModelFacts, TensorSpec
 from airflow_edge_provider.records.details import OnnxFile
 
@@ -28,7 +26,6 @@ _RANDOM_OPS = ("Random", "Bernoulli", "Multinomial")
 _PACKED_OPS = {"MatMulNBits", "MatMulBnb4", "MatMulFpQ4", "GatherBlockQuantized"}
 _NARROW_TYPES = {TensorProto.INT4, TensorProto.UINT4}
 _MAX_DEFAULTS = 32  # some exporters list every weight as an input, and the record travels through XCom
-_MAX_NAMES_CHARACTERS = 12_000  # for the same reason
 _EXPORT_FIRST = "export it to ONNX first: edgebench export, or ExportOnnxOperator"
 _LOOKALIKES = {
     b"version https://git-lfs": ("a Git LFS pointer", "fetch the real file: git lfs pull"),
@@ -216,18 +213,8 @@ def _dtype(element_type: int) -> str:
 
 
 def _stated(model: ModelProto) -> OnnxFile:
-    """The task and the class names, as Ultralytics writes them into the metadata, and our export too."""
-    metadata = {entry.key: entry.value for entry in model.metadata_props if isinstance(entry.value, str)}
-    details: OnnxFile = {"stated_task": metadata["task"][:100]} if metadata.get("task") else {}
-    with suppress(ValueError, SyntaxError, LookupError, TypeError, RecursionError, MemoryError):
-        names = ast.literal_eval(metadata["names"][:_MAX_NAMES_CHARACTERS])  # a longer one does not parse
-        if isinstance(names, list | dict) and names:
-            details["class_names"] = [as_utf8(str(names[index])) for index in range(len(names))]
-    if head := metadata.get("head"):
-        details["stated_head"] = head[:100]
-    if size := re.fullmatch(r"\[([1-9]\d{0,3}), *([1-9]\d{0,3})\]", metadata.get("imgsz", "")):
-        details["image_size"] = [int(size[1]), int(size[2])]
-    return details
+    texts = {entry.key: entry.value for entry in model.metadata_props if isinstance(entry.value, str)}
+    return {**stated_details(texts)}
 
 
 def _recurrent_axes(model: ModelProto) -> dict[str, int | None]:

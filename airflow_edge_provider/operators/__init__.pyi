@@ -59,16 +59,18 @@ class AiHubCompileOperator(RemoteOperator):
     :param label_column: The column of labels. Default: label.
     :param min_agreement: Lowest agreement with the reference: in top classes, boxes, masks or neighbours. A
         language model has its own default. Default: 0.9.
-    :param min_cosine: Lowest mean cosine similarity of an output. Not for genai. Default: 0.99.
+    :param min_cosine: Lowest mean cosine similarity of an output. Default: 0.99, but none where top
+        classes, objects or masks are compared. Not for genai.
     :param max_relative_error: Highest relative error of an output. Default: follows min_cosine (0.21). Not
         for genai.
     :param max_accuracy_drop: Largest fall in real accuracy, where there are labels or a metric. Default:
         0.02.
     :param metric: A function(outputs, labels), or its package.module:function; higher is better. Not for
         genai.
-    :param model_task: What the outputs mean. Default: inferred. Not for genai.
-    :param decode: A detector's layout: yolo, detr, boxes, or package.module:function. Default: inferred.
-        Not for genai.
+    :param model_task: What the outputs mean; with values, they are judged as plain numbers. Default:
+        inferred. Not for genai.
+    :param decode: A detector's layout: yolo, yolox, detr, rtdetr, ssd, boxes, a mapping that states its
+        head, or package.module:function. Default: inferred. Not for genai.
     :param deferrable: Wait in the triggerer, holding no worker slot. ``local`` never defers.
     :param lock_timeout_s: How long the job may wait for the device. Default: two hours.
     :param project: The project in the store. Default: ``[edgebench] project``.
@@ -103,13 +105,23 @@ class AiHubCompileOperator(RemoteOperator):
         text_column: str | None = None,
         label_column: str | None = None,
         min_agreement: float | None = 0.9,
-        min_cosine: float | None = 0.99,
+        min_cosine: float | None = None,
         max_relative_error: float | None = None,
         max_accuracy_drop: float | None = 0.02,
         metric: str | Callable[..., Any] | None = None,
-        model_task: Literal["classification", "detection", "segmentation", "embedding", "regression"]
+        model_task: Literal[
+            "classification",
+            "detection",
+            "pose",
+            "instance_segmentation",
+            "oriented_detection",
+            "segmentation",
+            "embedding",
+            "regression",
+            "values",
+        ]
         | None = None,
-        decode: str | Callable[..., Any] | None = None,
+        decode: str | Mapping[str, Any] | Callable[..., Any] | None = None,
         deferrable: bool = ...,
         lock_timeout_s: float | None = None,
         project: str | None = None,
@@ -278,16 +290,18 @@ class BisectOperator(DeviceOperator):
     :param label_column: The column of labels. Default: label.
     :param min_agreement: Lowest agreement with the reference: in top classes, boxes, masks or neighbours. A
         language model has its own default. Default: 0.9.
-    :param min_cosine: Lowest mean cosine similarity of an output. Not for genai. Default: 0.99.
+    :param min_cosine: Lowest mean cosine similarity of an output. Default: 0.99, but none where top
+        classes, objects or masks are compared. Not for genai.
     :param max_relative_error: Highest relative error of an output. Default: follows min_cosine (0.21). Not
         for genai.
     :param max_accuracy_drop: Largest fall in real accuracy, where there are labels or a metric. Default:
         0.02.
     :param metric: A function(outputs, labels), or its package.module:function; higher is better. Not for
         genai.
-    :param model_task: What the outputs mean. Default: inferred. Not for genai.
-    :param decode: A detector's layout: yolo, detr, boxes, or package.module:function. Default: inferred.
-        Not for genai.
+    :param model_task: What the outputs mean; with values, they are judged as plain numbers. Default:
+        inferred. Not for genai.
+    :param decode: A detector's layout: yolo, yolox, detr, rtdetr, ssd, boxes, a mapping that states its
+        head, or package.module:function. Default: inferred. Not for genai.
     :param device: ``"local"``, or the id of an Airflow ``ssh`` connection.
     :param deferrable: Wait in the triggerer, holding no worker slot. ``local`` never defers.
     :param lock_timeout_s: How long the job may wait for the device. Default: two hours.
@@ -338,13 +352,23 @@ class BisectOperator(DeviceOperator):
         text_column: str | None = None,
         label_column: str | None = None,
         min_agreement: float | None = 0.9,
-        min_cosine: float | None = 0.99,
+        min_cosine: float | None = None,
         max_relative_error: float | None = None,
         max_accuracy_drop: float | None = 0.02,
         metric: str | Callable[..., Any] | None = None,
-        model_task: Literal["classification", "detection", "segmentation", "embedding", "regression"]
+        model_task: Literal[
+            "classification",
+            "detection",
+            "pose",
+            "instance_segmentation",
+            "oriented_detection",
+            "segmentation",
+            "embedding",
+            "regression",
+            "values",
+        ]
         | None = None,
-        decode: str | Callable[..., Any] | None = None,
+        decode: str | Mapping[str, Any] | Callable[..., Any] | None = None,
         device: str = "local",
         deferrable: bool = ...,
         lock_timeout_s: float | None = None,
@@ -832,16 +856,18 @@ class InvokeOperator(DeviceOperator):
     :param label_column: The column of labels. Default: label.
     :param min_agreement: Lowest agreement with the reference: in top classes, boxes, masks or neighbours. A
         language model has its own default. Default: 0.9.
-    :param min_cosine: Lowest mean cosine similarity of an output. Not for genai. Default: 0.99.
+    :param min_cosine: Lowest mean cosine similarity of an output. Default: 0.99, but none where top
+        classes, objects or masks are compared. Not for genai.
     :param max_relative_error: Highest relative error of an output. Default: follows min_cosine (0.21). Not
         for genai.
     :param max_accuracy_drop: Largest fall in real accuracy, where there are labels or a metric. Default:
         0.02.
     :param metric: A function(outputs, labels), or its package.module:function; higher is better. Not for
         genai.
-    :param model_task: What the outputs mean. Default: inferred. Not for genai.
-    :param decode: A detector's layout: yolo, detr, boxes, or package.module:function. Default: inferred.
-        Not for genai.
+    :param model_task: What the outputs mean; with values, they are judged as plain numbers. Default:
+        inferred. Not for genai.
+    :param decode: A detector's layout: yolo, yolox, detr, rtdetr, ssd, boxes, a mapping that states its
+        head, or package.module:function. Default: inferred. Not for genai.
     :param device: ``"local"``, or the id of an Airflow ``ssh`` connection.
     :param deferrable: Wait in the triggerer, holding no worker slot. ``local`` never defers.
     :param lock_timeout_s: How long the job may wait for the device. Default: two hours.
@@ -882,13 +908,23 @@ class InvokeOperator(DeviceOperator):
         text_column: str | None = None,
         label_column: str | None = None,
         min_agreement: float | None = 0.9,
-        min_cosine: float | None = 0.99,
+        min_cosine: float | None = None,
         max_relative_error: float | None = None,
         max_accuracy_drop: float | None = 0.02,
         metric: str | Callable[..., Any] | None = None,
-        model_task: Literal["classification", "detection", "segmentation", "embedding", "regression"]
+        model_task: Literal[
+            "classification",
+            "detection",
+            "pose",
+            "instance_segmentation",
+            "oriented_detection",
+            "segmentation",
+            "embedding",
+            "regression",
+            "values",
+        ]
         | None = None,
-        decode: str | Callable[..., Any] | None = None,
+        decode: str | Mapping[str, Any] | Callable[..., Any] | None = None,
         device: str = "local",
         deferrable: bool = ...,
         lock_timeout_s: float | None = None,
@@ -995,16 +1031,18 @@ class OrtQuantizeOperator(DeviceOperator):
         Default: 240.
     :param min_agreement: Lowest agreement with the reference: in top classes, boxes, masks or neighbours. A
         language model has its own default. Default: 0.9.
-    :param min_cosine: Lowest mean cosine similarity of an output. Not for genai. Default: 0.99.
+    :param min_cosine: Lowest mean cosine similarity of an output. Default: 0.99, but none where top
+        classes, objects or masks are compared. Not for genai.
     :param max_relative_error: Highest relative error of an output. Default: follows min_cosine (0.21). Not
         for genai.
     :param max_accuracy_drop: Largest fall in real accuracy, where there are labels or a metric. Default:
         0.02.
     :param metric: A function(outputs, labels), or its package.module:function; higher is better. Not for
         genai.
-    :param model_task: What the outputs mean. Default: inferred. Not for genai.
-    :param decode: A detector's layout: yolo, detr, boxes, or package.module:function. Default: inferred.
-        Not for genai.
+    :param model_task: What the outputs mean; with values, they are judged as plain numbers. Default:
+        inferred. Not for genai.
+    :param decode: A detector's layout: yolo, yolox, detr, rtdetr, ssd, boxes, a mapping that states its
+        head, or package.module:function. Default: inferred. Not for genai.
     :param custom_ops: Libraries of custom operators that the model needs, as paths or URLs.
     :param batch_axes: The axis that counts samples, or none, by input or output name. Default: inferred.
         Not for genai.
@@ -1048,13 +1086,23 @@ class OrtQuantizeOperator(DeviceOperator):
         shapes: Mapping[str, Any] | str | XComArg | None = None,
         time_budget_s: float | None = 240,
         min_agreement: float | None = 0.9,
-        min_cosine: float | None = 0.99,
+        min_cosine: float | None = None,
         max_relative_error: float | None = None,
         max_accuracy_drop: float | None = 0.02,
         metric: str | Callable[..., Any] | None = None,
-        model_task: Literal["classification", "detection", "segmentation", "embedding", "regression"]
+        model_task: Literal[
+            "classification",
+            "detection",
+            "pose",
+            "instance_segmentation",
+            "oriented_detection",
+            "segmentation",
+            "embedding",
+            "regression",
+            "values",
+        ]
         | None = None,
-        decode: str | Callable[..., Any] | None = None,
+        decode: str | Mapping[str, Any] | Callable[..., Any] | None = None,
         custom_ops: Any = None,
         batch_axes: Mapping[str, Any] | None = None,
         preprocess: Any = None,
@@ -1372,16 +1420,18 @@ class TfliteCompileOperator(StepOperator):
     :param label_column: The column of labels. Default: label.
     :param min_agreement: Lowest agreement with the reference: in top classes, boxes, masks or neighbours. A
         language model has its own default. Default: 0.9.
-    :param min_cosine: Lowest mean cosine similarity of an output. Not for genai. Default: 0.99.
+    :param min_cosine: Lowest mean cosine similarity of an output. Default: 0.99, but none where top
+        classes, objects or masks are compared. Not for genai.
     :param max_relative_error: Highest relative error of an output. Default: follows min_cosine (0.21). Not
         for genai.
     :param max_accuracy_drop: Largest fall in real accuracy, where there are labels or a metric. Default:
         0.02.
     :param metric: A function(outputs, labels), or its package.module:function; higher is better. Not for
         genai.
-    :param model_task: What the outputs mean. Default: inferred. Not for genai.
-    :param decode: A detector's layout: yolo, detr, boxes, or package.module:function. Default: inferred.
-        Not for genai.
+    :param model_task: What the outputs mean; with values, they are judged as plain numbers. Default:
+        inferred. Not for genai.
+    :param decode: A detector's layout: yolo, yolox, detr, rtdetr, ssd, boxes, a mapping that states its
+        head, or package.module:function. Default: inferred. Not for genai.
     :param project: The project in the store. Default: ``[edgebench] project``.
     :param store: A folder or object-store URL. Default: ``[edgebench] store``.
     :param store_conn_id: The connection with the store's credentials. Default: ``[edgebench]
@@ -1411,13 +1461,23 @@ class TfliteCompileOperator(StepOperator):
         text_column: str | None = None,
         label_column: str | None = None,
         min_agreement: float | None = 0.9,
-        min_cosine: float | None = 0.99,
+        min_cosine: float | None = None,
         max_relative_error: float | None = None,
         max_accuracy_drop: float | None = 0.02,
         metric: str | Callable[..., Any] | None = None,
-        model_task: Literal["classification", "detection", "segmentation", "embedding", "regression"]
+        model_task: Literal[
+            "classification",
+            "detection",
+            "pose",
+            "instance_segmentation",
+            "oriented_detection",
+            "segmentation",
+            "embedding",
+            "regression",
+            "values",
+        ]
         | None = None,
-        decode: str | Callable[..., Any] | None = None,
+        decode: str | Mapping[str, Any] | Callable[..., Any] | None = None,
         project: str | None = None,
         store: str | None = None,
         store_conn_id: str | None = None,
@@ -1463,16 +1523,18 @@ class TrtexecCompileOperator(DeviceOperator):
     :param label_column: The column of labels. Default: label.
     :param min_agreement: Lowest agreement with the reference: in top classes, boxes, masks or neighbours. A
         language model has its own default. Default: 0.9.
-    :param min_cosine: Lowest mean cosine similarity of an output. Not for genai. Default: 0.99.
+    :param min_cosine: Lowest mean cosine similarity of an output. Default: 0.99, but none where top
+        classes, objects or masks are compared. Not for genai.
     :param max_relative_error: Highest relative error of an output. Default: follows min_cosine (0.21). Not
         for genai.
     :param max_accuracy_drop: Largest fall in real accuracy, where there are labels or a metric. Default:
         0.02.
     :param metric: A function(outputs, labels), or its package.module:function; higher is better. Not for
         genai.
-    :param model_task: What the outputs mean. Default: inferred. Not for genai.
-    :param decode: A detector's layout: yolo, detr, boxes, or package.module:function. Default: inferred.
-        Not for genai.
+    :param model_task: What the outputs mean; with values, they are judged as plain numbers. Default:
+        inferred. Not for genai.
+    :param decode: A detector's layout: yolo, yolox, detr, rtdetr, ssd, boxes, a mapping that states its
+        head, or package.module:function. Default: inferred. Not for genai.
     :param device: ``"local"``, or the id of an Airflow ``ssh`` connection.
     :param deferrable: Wait in the triggerer, holding no worker slot. ``local`` never defers.
     :param lock_timeout_s: How long the job may wait for the device. Default: two hours.
@@ -1510,13 +1572,23 @@ class TrtexecCompileOperator(DeviceOperator):
         text_column: str | None = None,
         label_column: str | None = None,
         min_agreement: float | None = 0.9,
-        min_cosine: float | None = 0.99,
+        min_cosine: float | None = None,
         max_relative_error: float | None = None,
         max_accuracy_drop: float | None = 0.02,
         metric: str | Callable[..., Any] | None = None,
-        model_task: Literal["classification", "detection", "segmentation", "embedding", "regression"]
+        model_task: Literal[
+            "classification",
+            "detection",
+            "pose",
+            "instance_segmentation",
+            "oriented_detection",
+            "segmentation",
+            "embedding",
+            "regression",
+            "values",
+        ]
         | None = None,
-        decode: str | Callable[..., Any] | None = None,
+        decode: str | Mapping[str, Any] | Callable[..., Any] | None = None,
         device: str = "local",
         deferrable: bool = ...,
         lock_timeout_s: float | None = None,

@@ -106,6 +106,7 @@ class Code(StrEnum):
     NOTHING_COMPARED = "nothing_compared"
     # Warnings
     NEAR_CHANCE = "near_chance"
+    UNKNOWN_TASK = "unknown_task"  # outputs are close, but it is not known what they mean
     LABELS = "labels"  # how they were read, or why they were not used
     UNPROVEN = "unproven"  # what a passed check did not cover
     UNVERIFIED = "unverified"
@@ -134,6 +135,16 @@ def message(code: Code, text: str, about: str | None = None) -> Message:
     return Message(code=code.value, text=text, about=about)
 
 
+class Meaning(Value):
+    """What a check settled about a source model's outputs. Its builds and its later checks use it."""
+
+    model_task: str
+    decode: str | None = None
+    head: dict[str, Any] | None = None
+    inferred: str | None = None  # the evidence; None where the user gave it
+    with_labels: bool = False  # whether labels were there to confirm it
+
+
 class Accuracy(Value):
     """Outputs against a reference. The top-level figures are those of the worst output."""
 
@@ -144,14 +155,19 @@ class Accuracy(Value):
     top1_agreement: float | None = None
     model_task: str | None = None  # what the outputs were read as
     decode: str | None = None  # a detector's layout
+    head: dict[str, Any] | None = None  # where its outputs hold the boxes, as ``decode`` takes it
     inferred: str | None = None  # from what the task and the layout were inferred; None where they were given
     agreement: float | None = None  # the task's own, which min_agreement gates
     task_error: float | None = None  # a smooth, squared measure of the same, to rank layers by
     metric: str | None = None  # what the scores are: top1, map, miou, r2, perplexity or the user's function
     reference_score: float | None = None  # real accuracy, from labels or the user's metric
     score: float | None = None
+    reference_box_score: float | None = None  # the mAP of boxes, beside a score of keypoints or masks
+    box_score: float | None = None
+    values_limited: bool = True  # false where the task's own figure decides, and the cosine is only shown
     passed: bool
-    verified: bool  # false on random data, and where the reference meets the labels only by chance
+    # False on random data, where the reference meets the labels only by chance, and for an unknown task.
+    verified: bool
     samples: int = 0
     unsure: bool = False  # the task is a guess
     coded_reasons: list[Message] = []  # why it did not pass
@@ -182,9 +198,22 @@ class Accuracy(Value):
         return Code.NEAR_CHANCE in self.codes
 
     @property
+    def doubt(self) -> str | None:
+        """Why a check on real data may verify nothing."""
+        codes = Code.NEAR_CHANCE, Code.UNKNOWN_TASK
+        return next((warning.text for warning in self.coded_warnings if warning.code in codes), None)
+
+    @property
     def on_real_data(self) -> bool:
-        """Labels that the reference does not meet leave a check unverified, but its figures are real."""
-        return self.verified or self.near_chance
+        return self.verified or self.doubt is not None
+
+    @property
+    def meaning(self) -> Meaning | None:
+        """``None`` where this check settled nothing."""
+        if not self.model_task or self.unsure or not self.on_real_data or self.near_chance:
+            return None
+        known = self.model_dump(include={"model_task", "decode", "head", "inferred"})
+        return Meaning(**known, with_labels=self.score is not None)
 
 
 class RuntimeInfo(Value):

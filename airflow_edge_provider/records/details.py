@@ -20,11 +20,17 @@ class DataUsed(TypedDict, total=False):
     preprocess: str | Mapping[str, object]
 
 
-class OnnxFile(TypedDict, total=False):
-    stated_task: str  # from the file's metadata, as are the class names
+class Stated(TypedDict, total=False):
+    """What a file's metadata and operators say. Its builds inherit it."""
+
+    stated_task: str
     class_names: list[str]
-    stated_head: str  # Ultralytics' name for its last module
+    stated_head: str  # Ultralytics' name for its last module, or the operator that makes its outputs
     image_size: list[int]  # the usual height and width, for a file that takes any
+    keypoint_shape: list[int]  # how many, and the numbers for each
+
+
+class OnnxFile(Stated, total=False):
     opset: int | None
     ir_version: int
     nodes: int
@@ -34,7 +40,7 @@ class OnnxFile(TypedDict, total=False):
     batch_axes: dict[str, int | None]  # by tensor: the axis that counts samples
 
 
-class TfliteFile(TypedDict, total=False):
+class TfliteFile(Stated, total=False):
     layers: int
     weight_dequantizes: int
     quantization: dict[str, dict[str, float]]  # by tensor: scale and zero_point

@@ -221,7 +221,7 @@ class Interface(Value):
     preprocess: str | dict[str, Any] | None = None
     batch_axes: dict[str, int | None] = {}
     model_task: str | None = None
-    decode: str | None = None
+    decode: str | dict[str, Any] | None = None
     classes: list[str] | None = None
 
 

@@ -18,7 +18,15 @@ from airflow_edge_provider.records import (
 )
 
 _KIND_LABELS = {"budget": "over budget", "off_accelerator": "off the accelerator"}
-_METRICS = {"map": "mAP", "miou": "mIoU", "r2": "R²", "perplexity": "perplexity"}
+_METRICS = {
+    "map": "mAP",
+    "pose_map": "pose mAP",
+    "mask_map": "mask mAP",
+    "rotated_map": "rotated mAP",
+    "miou": "mIoU",
+    "r2": "R²",
+    "perplexity": "perplexity",
+}
 
 
 def label_of(kind: str) -> str:

@@ -131,7 +131,7 @@ def _inherited(work: Workspace, parents: list[str]) -> Details:
     """Converters drop a file's metadata, but a build must read labels and text as its source does."""
     parent = work.find(parents[0]) if parents else None
     details = parent.details.items() if isinstance(parent, Artifact) else ()
-    kept = ("class_names", "stated_task", "stated_head", "image_size", "tokenizer")
+    kept = ("class_names", "stated_task", "stated_head", "image_size", "keypoint_shape", "tokenizer")
     return cast(Details, {key: value for key, value in details if key in kept})
 
 

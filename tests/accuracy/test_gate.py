@@ -152,7 +152,7 @@ def test_a_byte_image_may_differ_by_rounding():
 
 def test_a_classifier_that_loses_its_rare_class_fails():
     scores = np.float32([[5.2, 5]] * 95 + [[5, 5.2]] * 5)
-    assert "(without the background, 0) 0/5" in compare(scores, scores[[0] * 100]).reasons[0]
+    assert "(without the background, 0) 0/5" in compare(scores, scores[[0] * 100], name="logits").reasons[0]
     assert compare(scores, scores[[*range(99), 0]]).top1_agreement == 0.99
 
 
@@ -273,7 +273,7 @@ def test_among_many_logits_and_few_samples_the_unluckiest_one_is_no_ruined_part(
         logits = random.normal(0, 1, (8, 1000))
         logits[:, [7, 188]] = random.choice([-1, 1], (8, 2)) * [1, 0.1]
         noisy = logits + random.choice([-0.06, 0.06], logits.shape)
-        gate = AccuracyOptions(min_agreement=0)
+        gate = AccuracyOptions(min_agreement=0, min_cosine=0.99)
         assert compare_outputs([{"logits": logits}], [{"logits": noisy}], gate).reasons == []
         noisy[:, 7] = 0
         (reason,) = compare_outputs([{"logits": logits}], [{"logits": noisy}], gate).reasons

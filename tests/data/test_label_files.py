@@ -235,3 +235,38 @@ class TestMasks:
             masks(Image.new("RGB", (40, 20), (128, 0, 0)))
         with pytest.raises(InputError, match="is for 8 by 8"):
             masks(Image.new("L", (8, 8)))
+
+
+@pytest.mark.parametrize(
+    ("task", "rest", "box", "shape"),
+    [
+        ("pose", "0.25 0.5 0.75 1", [10, 5, 30, 15], [[10, 10, 1], [30, 20, 1]]),
+        ("pose", "0.25 0.5 2 0 0 0", [10, 5, 30, 15], [[10, 10, 2], [0, 0, 0]]),
+        ("detect", "0.25 0.5 2 0 0 0", [10, 5, 30, 15], None),
+        ("segment", "0.25 1", [10, 10, 20, 20], [[20, 10, 20, 10, 10, 20]]),
+        ("segment", "0.25 1 0 0 1 0", [0, 0, 40, 20], [[20, 10, 20, 10, 10, 20, 0, 0, 40, 0]]),
+        ("obb", "0.25 1 0 0", [0, 0, 20, 20], [[20, 10], [20, 10], [10, 20], [0, 0]]),
+    ],
+)
+def test_the_models_task_tells_what_follows_a_yolo_box(labelled, tmp_path, task, rest, box, shape):
+    (tmp_path / "labels").mkdir()
+    (tmp_path / "labels/Café.txt").write_text(f"0 0.5 0.5 0.5 0.5 {rest}")
+    boxes = labelled(labels=tmp_path / "labels", details={"stated_task": task}).samples[0].boxes
+    assert (boxes.xyxy.tolist(), np.asarray(boxes.shapes[0]).tolist()) == ([box], shape)
+
+
+def test_cocos_keypoints_and_outlines_are_read_and_hashed_only_for_a_model_that_has_them(coco):
+    def read(task, **entries):
+        return coco(COCO | {"annotations": [COCO["annotations"][0] | entries]}, details={"stated_task": task})
+
+    outline = [[10, 5, 30, 5, 30, 15]]
+    assert read("pose", keypoints=[12, 6, 2]).samples[0].boxes.shapes[0].tolist() == [[12, 6, 2]]
+    assert read("segment", segmentation=outline).samples[0].boxes.shapes == [outline]
+    assert read("segment", segmentation=outline).fingerprint() != read("segment").fingerprint()
+    assert read("detect", segmentation=outline).fingerprint() == read("detect").fingerprint()
+    for task, entries in (
+        ("pose", {"keypoints": [1, 2]}),
+        ("segment", {"segmentation": {"size": [20, 40], "counts": [5]}}),
+    ):
+        with pytest.raises(InputError, match="malformed"):
+            read(task, **entries)

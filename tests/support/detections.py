@@ -1,6 +1,13 @@
 """Made-up boxes, in each layout that detectors give them in."""
 
+from functools import partial
+
 import numpy as np
+from PIL import Image
+
+from airflow_edge_provider.data.axes import Hints
+from airflow_edge_provider.data.dataset import Dataset
+from airflow_edge_provider.data.samples import Boxes, Geometry, Sample
 
 CLASSES, ROWS = 5, 40
 
@@ -77,3 +84,56 @@ RUINS = {
     "shifted": lambda rows: rows + np.float32([8, 8, 8, 8, 0, 0]),
     "unsure": lambda rows: rows * np.float32([1, 1, 1, 1, 0.5, 1]),
 }
+
+
+# The input shows the middle of a picture, enlarged.
+VIEW = Geometry(400, 350, 640, 640, 2, 2, -80, -30)
+
+
+def pictures(found, shapes=None, view=VIEW, classes=None, **hints):
+    """Data whose labels are these rows, or that has none. ``shapes`` gives a row's, in the original."""
+    samples = []
+    for number, rows in enumerate(found):
+        xyxy = view.from_input(rows[:, :4].astype(float))
+        own = [shapes(box) for box in xyxy] if shapes else [None] * len(rows)
+        areas = (xyxy[:, 2:] - xyxy[:, :2]).prod(1)
+        boxes = Boxes(xyxy, rows[:, 5].astype(int), np.zeros(len(rows), bool), areas, own)
+        blank = partial(Image.new, "RGB", (view.width, view.height))
+        samples.append(Sample(f"{number}.png", geometry=view, boxes=boxes, image=blank))
+    return Dataset([], [], {}, Hints(**hints), "scenes", samples=samples, label_kind="boxes", classes=classes)
+
+
+def ssd(rows):
+    """With a second, weaker anchor on each object."""
+    twice = np.vstack([rows, rows * np.float32([1, 1, 1, 1, 0.9, 1]) + np.float32([2, 2, 2, 2, 0, 0])])
+    boxes, scores = anchors(twice)
+    corners = np.hstack([boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2])
+    return {"a": np.hstack([1 - scores.sum(1, keepdims=True), scores])[None], "b": corners[None] / 640}
+
+
+def every_anchor(rows):
+    outputs = ssd(rows)
+    scores = outputs["a"][..., 1:]
+    return {"boxes": outputs["b"] * 640, "scores": scores.max(2), "class_idx": scores.argmax(2).astype("u1")}
+
+
+def rtdetr(rows):
+    boxes, scores = anchors(rows)
+    return {"y": np.column_stack([boxes / 640, scores.max(1), scores.argmax(1)])[None]}
+
+
+def tensorflow(rows):
+    table = padded(rows)
+    boxes = table[..., [1, 0, 3, 2]] / 640
+    return {"c:1": table[..., 4], "c:3": boxes, "c:0": np.float32([len(rows)]), "c:2": table[..., 5]}
+
+
+def yolox(rows):
+    """Each object is on an anchor of stride 32."""
+    table = np.random.default_rng(0).uniform(0, 1, (8400, 5 + CLASSES)).astype("f")
+    table[:, 4] = 1e-4
+    for left, top, right, bottom, score, number in rows:
+        x, y = (left + right) / 64, (top + bottom) / 64
+        box = [x % 1, y % 1, *np.log([(right - left) / 32, (bottom - top) / 32])]
+        table[8000 + int(y) * 20 + int(x)] = [*box, score, *np.eye(CLASSES)[int(number)]]
+    return {"y": table[None]}

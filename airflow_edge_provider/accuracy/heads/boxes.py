@@ -1,23 +1,33 @@
-"""Boxes that the model has decoded itself: rows of corners, score and class."""
+"""Layouts with one score and one class in each row: as corners, as RT-DETR's centres, or as TensorFlow's."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import permutations
 from typing import NamedTuple
 
 import numpy as np
 
-from airflow_edge_provider.accuracy.answers import as_floats, is_whole
+from airflow_edge_provider.accuracy.answers import is_whole
 from airflow_edge_provider.accuracy.heads.base import (
-    FRACTIONS,
-    Detections,
-    Grid,
-    Layout,
+    THRESHOLD,
+    Candidate,
+    Clues,
+    are_corners,
+    corners_of,
+    lie_inside,
+    stacked_rows,
+    units_of,
 )
+from airflow_edge_provider.accuracy.heads.decoder import HeadDecoder
+from airflow_edge_provider.accuracy.heads.extras import extra_columns
+from airflow_edge_provider.accuracy.heads.head import Head
+from airflow_edge_provider.accuracy.overlaps import iou
 from airflow_edge_provider.agent.batches import Feed, Outputs
-from airflow_edge_provider.errors import InputError
+
+_EVERY_ANCHOR = 1000  # no model keeps more rows than this after NMS
+_TENSORFLOW_NAMES = ("detection_boxes", "TFLite_Detection")
+_UNITS = {"pixels": "pixels", "fractions": "fractions of the input", "original": "the original's pixels"}
 
 
 class _Columns(NamedTuple):
@@ -35,78 +45,150 @@ _ORDERS = {
 }
 
 
-@dataclass
-class Decoded(Layout):
-    """Rows of corners, score and class, in one output or several. Their number varies, or they are padded."""
+class _Table(NamedTuple):
+    """A head whose scores and classes fit, with the rows of all runs. It may have none."""
 
-    name = "boxes"
-    tables: tuple[str, ...]  # the one with the boxes first
-    counter: str | None  # an output that says how many rows of each sample are no padding
-    columns: _Columns
-    in_fractions: bool = False
+    head: Head
+    numbers: np.ndarray  # of the boxes
+    scores: np.ndarray
 
-    def __post_init__(self) -> None:
-        self.outputs = (*self.tables, *filter(None, [self.counter]))
 
-    @property
-    def _y_first(self) -> bool:
-        """TensorFlow's detectors give top, left, bottom, right, and the values cannot show that."""
-        return self.in_fractions and self.tables[0].startswith(("detection_boxes", "TFLite_Detection"))
-
-    def describe(self) -> str:
-        unit = "fractions of the input" if self.in_fractions else "pixels"
-        return f"decoded boxes, {'y' if self._y_first else 'x'} first, in {unit}"
-
-    def fits(self, reference: Feed, candidate: Feed) -> bool:
-        ours, theirs = (run[self.tables[0]].shape for run in (reference, candidate))
-        return ours[:-2] + ours[-1:] == theirs[:-2] + theirs[-1:] and _share_rows(candidate, self.tables)
-
-    def samples(self, run: Feed) -> int:
-        boxes = run[self.tables[0]]
-        return len(boxes) if boxes.ndim > 2 else 1
-
-    def rows(self, run: Feed, count: int) -> list[np.ndarray]:
-        """Each sample's rows, without padding."""
-        boxes = run[self.tables[0]]
-        parts = [boxes, *(run[name].reshape(*boxes.shape[:-1], 1) for name in self.tables[1:])]
-        table = as_floats(np.concatenate(parts, -1))
-        flat = table.reshape(-1, table.shape[-1])
-        if count == 1:
-            split = [flat]
-        elif self.columns.image is not None:
-            split = [flat[flat[:, self.columns.image] == index] for index in range(count)]
-        elif len(table) == count:
-            split = np.split(flat, count)
-        else:
-            raise InputError(
-                f"output {self.tables[0]!r} mixes the boxes of {count} samples",
-                "check one sample at a time: export the model with a batch of 1, or leave out shapes",
+def find_boxes(clues: Clues) -> Iterator[Candidate]:
+    """Corners, score and class, in one output or several. Their number varies, or they are padded."""
+    for head, numbers, scores in _tables(clues):
+        centred = bool(head.angle) and not are_corners(numbers)
+        if not (centred or are_corners(numbers) or not len(numbers)):
+            continue
+        y_first = _is_tensorflows(head, clues)
+        if y_first and not clues.stated:
+            continue  # that is ``ssd``
+        corners = corners_of(numbers) if centred else numbers
+        if clues.stated or clues.row_units or lie_inside(corners, scores, head.units, clues):
+            head = head.changed(
+                axis_order="yx" if y_first else "xy", box_format="cxcywh" if centred else "xyxy"
             )
-        if self.counter:
-            split = [rows[: int(used)] for rows, used in zip(split, run[self.counter].ravel(), strict=False)]
-        box, score, label, _ = self.columns
-        real = (
-            (rows[:, score] > 0)
-            & (rows[:, score if label is None else label] >= 0)
-            & rows[:, box : box + 4].any(1)
-            for rows in split
-        )
-        return [rows[chosen] for rows, chosen in zip(split, real, strict=True)]
-
-    def decode(self, run: Feed, count: int, floor: float) -> Iterator[tuple[Detections, Grid | None]]:
-        box, score, label, _ = self.columns
-        order = box + np.array([1, 0, 3, 2] if self._y_first else [0, 1, 2, 3])
-        for rows in self.rows(run, count):
-            classes = np.zeros(len(rows)) if label is None else np.rint(rows[:, label])
-            yield Detections(rows[:, order], rows[:, score], classes.astype(int)), None
+            head = head.changed(units=clues.row_units or head.units, nms=_needs_nms(head, clues))
+            yield Candidate("boxes", head, _describe(head))
 
 
-def _share_rows(run: Feed, names: Sequence[str]) -> bool:
-    shape = run[names[0]].shape[:-1]
-    return all(run[name].shape in (shape, (*shape, 1)) for name in names[1:])
+def find_rtdetr(clues: Clues) -> Iterator[Candidate]:
+    """Ultralytics' RT-DETR: centre and size as fractions, score and class, in one output."""
+    stated = clues.stated or "rtdetr" in clues.head_name.lower()
+    for head, numbers, scores in _tables(clues):
+        name = head.boxes.removesuffix("[0:4]")
+        if (head.scores, head.classes, head.units) != (f"{name}[4]", f"{name}[5]", "fractions"):
+            continue
+        plausible = not are_corners(numbers) and lie_inside(corners_of(numbers), scores, "fractions", clues)
+        if head.task == "detection" and numbers.min() >= 0 and (stated or plausible):
+            yield Candidate("rtdetr", head.changed(box_format="cxcywh"), "RT-DETR's rows of centres")
 
 
-def _counts_rows(runs: Sequence[Feed], name: str, table: str) -> bool:
+def find_tensorflow_rows(clues: Clues) -> Iterator[Candidate]:
+    """Top, left, bottom and right. Values cannot show that order, so ``boxes`` may fit too."""
+    for head, numbers, _ in _tables(clues):
+        its_shapes = head.units == "fractions" and head.count and "[" not in head.boxes + head.scores
+        if are_corners(numbers) and (clues.stated or its_shapes or _is_tensorflows(head, clues)):
+            head = head.changed(axis_order="yx")
+            yield Candidate("ssd", head, _describe(head))
+
+
+def _is_tensorflows(head: Head, clues: Clues) -> bool:
+    by_name = head.units == "fractions" and head.boxes.startswith(_TENSORFLOW_NAMES)
+    return by_name or clues.head_name == "TFLite_Detection_PostProcess"
+
+
+def _describe(head: Head) -> str:
+    return (
+        f"decoded boxes, {head.axis_order[0]} first, in {_UNITS[head.units]}{', before NMS' * bool(head.nms)}"
+    )
+
+
+def _needs_nms(head: Head, clues: Clues) -> bool:
+    """A model that has chosen its boxes gives them best first, or at least not on top of each other."""
+    decoder = HeadDecoder("boxes", head, clues)
+    for run in clues.runs:
+        for rows in decoder.rows(run, decoder.samples(run)):
+            scores = rows["scores"][:, 0]
+            if head.angle or (np.diff(scores) <= 0).all():
+                continue
+            if len(scores) > _EVERY_ANCHOR:
+                return True
+            boxes, classes = (
+                t[scores >= THRESHOLD] for t in (rows["boxes"], rows.get("classes", 0 * rows["scores"]))
+            )
+            if np.triu((iou(boxes[:, None], boxes[None]) > 0.7) & (classes == classes.T), 1).any():
+                return True
+    return False
+
+
+def _tables(clues: Clues) -> list[_Table]:
+    """Where no reading has a row, a known detector has found nothing, and the first one serves."""
+    found, empty = [], []
+    for head in _heads(clues):
+        decoder = HeadDecoder("boxes", head, clues)
+        if not all(map(decoder.fits, clues.runs)):
+            continue
+        samples = [rows for run in clues.runs for rows in decoder.rows(run, decoder.samples(run))]
+        rows = {role: np.vstack([sample[role] for sample in samples]) for role in head.row_places}
+        table = _Table(head.changed(units=units_of(rows["boxes"])), rows["boxes"], rows["scores"][:, 0])
+        # Five numbers for each sample may be anything; rows that vary in number are boxes.
+        plain = not head.classes and all(_is_one_row_each(run, decoder.outputs[0]) for run in clues.runs)
+        if not len(table.scores):
+            padding = head.count or all(len(np.unique(run[decoder.outputs[0]])) <= 2 for run in clues.runs)
+            empty += [table] if padding or clues.stated else []
+        elif (
+            table.scores.max() <= 1.01
+            and all(is_whole(rows[role]) for role in ("classes", "image") if role in rows)
+            and (clues.stated or not plain)
+        ):
+            found.append(table)
+    if scored := [table for table in found if not is_whole(table.scores)]:
+        return scored
+    return found[:1] if found and clues.stated else empty[:1] if clues.stated or clues.task else []
+
+
+def _heads(clues: Clues) -> Iterator[Head]:
+    """All that the shapes allow."""
+    runs = clues.runs
+    numeric = [name for name, array in runs[0].items() if array.dtype.kind in "fiu" and array.ndim]
+    for name in numeric:
+        if any(run[name].ndim not in (2, 3) for run in runs):
+            continue
+        width = runs[0][name].shape[-1]
+        if (
+            width > 6
+            and runs[0][name].ndim == 3
+            and (extras := extra_columns(clues, name, stacked_rows(runs, name), 6))
+        ):
+            yield _head([name], width, _ORDERS[6][0], None).changed(**extras)
+        if not 4 <= width <= 7 or clues.task not in (None, "detection"):
+            continue
+        others = [other for other in numeric if other != name and _share_rows(runs, name, other)]
+        counters = (other for other in numeric if other not in (name, *others) and _counts(runs, other, name))
+        counter = next(counters, None)
+        for joined in range(min(max(6 - width, 0), len(others)), -1, -1):
+            for chosen in permutations(others, joined):
+                for columns in _ORDERS.get(width + joined, [])[: 1 if joined else None]:
+                    yield _head([name, *chosen], width, columns, counter)
+
+
+def _head(names: Sequence[str], width: int, columns: _Columns, counter: str | None) -> Head:
+    """The first output has ``width`` columns, and each other one."""
+    places = [*(f"{names[0]}[{column}]" for column in range(width)), *names[1:]]
+    return Head(
+        boxes=names[0] if width == 4 else f"{names[0]}[{columns.box}:{columns.box + 4}]",
+        scores=places[columns.score],
+        classes=None if columns.label is None else places[columns.label],
+        image=None if columns.image is None else places[columns.image],
+        count=counter,
+    )
+
+
+def _share_rows(runs: Sequence[Feed], table: str, name: str) -> bool:
+    return all(run[name].shape in (run[table].shape[:-1], (*run[table].shape[:-1], 1)) for run in runs)
+
+
+def _counts(runs: Sequence[Feed], name: str, table: str) -> bool:
     """Whether the output could say how many of each sample's rows in the table are no padding."""
     return runs[0][table].ndim == 3 and all(
         run[name].size == len(run[table])
@@ -114,46 +196,6 @@ def _counts_rows(runs: Sequence[Feed], name: str, table: str) -> bool:
         and 0 <= run[name].min() <= run[name].max() <= run[table].shape[1]
         for run in runs
     )
-
-
-def _decoded_layouts(runs: Sequence[Feed]) -> Iterator[Decoded]:
-    """All that the shapes allow, those that use more outputs first."""
-    numeric = [name for name, array in runs[0].items() if array.dtype.kind in "fiu" and array.ndim]
-    for name in numeric:
-        if any(run[name].ndim < 2 or not 4 <= run[name].shape[-1] <= 7 for run in runs):
-            continue
-        others = [other for other in numeric if all(_share_rows(run, (name, other)) for run in runs)]
-        counters = (
-            other for other in numeric if other not in (name, *others) and _counts_rows(runs, other, name)
-        )
-        counter, width = next(counters, None), runs[0][name].shape[-1]
-        for joined in range(min(max(6 - width, 0), len(others)), -1, -1):
-            for chosen in permutations(others, joined):
-                for columns in _ORDERS.get(width + joined, [])[: 1 if joined else None]:
-                    yield Decoded((name, *chosen), counter, columns)
-
-
-def find_decoded(runs: Sequence[Feed], class_count: int | None, stated: bool) -> Layout | None:
-    empty = None
-    for layout in _decoded_layouts(runs):
-        box, score, label, image = layout.columns
-        rows = np.vstack([part for run in runs for part in layout.rows(run, layout.samples(run))])
-        if not len(rows):
-            empty = empty or layout
-            continue
-        corners, scores = rows[:, box : box + 4], rows[:, score]
-        ordered = np.mean((corners[:, 2:] > corners[:, :2]).all(1))
-        # Five numbers for each sample may be anything; rows that vary in number are boxes.
-        plain_vectors = all(_is_one_row_each(run, layout.tables[0]) for run in runs)
-        if (
-            scores.max() <= 1
-            and all(is_whole(rows[:, column]) for column in (label, image) if column is not None)
-            and ordered >= 0.9
-            and (stated or not (is_whole(scores) or (plain_vectors and label is None)))
-        ):
-            layout.in_fractions = bool(np.abs(corners).max() < FRACTIONS)
-            return layout
-    return empty if stated else None
 
 
 def _is_one_row_each(run: Feed, name: str) -> bool:

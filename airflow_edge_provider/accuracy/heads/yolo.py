@@ -1,85 +1,100 @@
-"""YOLO's layout: a box and class scores for each anchor, before non-maximum suppression."""
+"""YOLO's and YOLOX's layouts: a box and class scores for each anchor, before non-maximum suppression."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 import numpy as np
 
-from airflow_edge_provider.accuracy.answers import are_probabilities, as_floats
+from airflow_edge_provider.accuracy.answers import are_probabilities, is_whole
 from airflow_edge_provider.accuracy.heads.base import (
-    FRACTIONS,
-    MOST_BOXES,
-    Detections,
-    Grid,
-    Layout,
-    best_pairs,
+    Candidate,
+    Clues,
+    are_corners,
+    are_scores,
     corners_of,
-    iou,
+    lie_inside,
+    stacked_rows,
+    units_of,
 )
-from airflow_edge_provider.agent.batches import Feed
+from airflow_edge_provider.accuracy.heads.decoder import yolox_cells
+from airflow_edge_provider.accuracy.heads.extras import extra_columns, prototypes_of
+from airflow_edge_provider.accuracy.heads.head import Head
 
 _MIN_ANCHORS = 16
-_NMS_IOU, _MOST_CANDIDATES = 0.7, 1000
+_MOST_ROWS = 50_000  # that are looked at for a correlation
 
 
-def _suppress(found: Detections) -> Detections:
-    """Non-maximum suppression within each class. The boxes come best first."""
-    kept: list[int] = []
-    alive = np.ones(len(found.scores), bool)
-    for index in range(len(alive)):
-        if alive[index] and len(kept) < MOST_BOXES:
-            kept.append(index)
-            rivals = np.flatnonzero(alive & (found.classes == found.classes[index]))
-            alive[rivals] = iou(found.boxes[index], found.boxes[rivals]) <= _NMS_IOU
-    return found.where(np.array(kept, int))
+def _tables(clues: Clues) -> Iterator[tuple[str, int, int, np.ndarray]]:
+    """Each output that could hold anchors: its name, the axis of its columns, the anchors and all rows."""
+    for name, first in clues.runs[0].items():
+        if first.ndim == 3 and first.dtype.kind == "f":
+            for axis in sorted((1, 2), key=lambda axis: first.shape[axis]):
+                anchors = first.shape[3 - axis]
+                if first.shape[axis] >= 5 and anchors >= (1 if clues.stated else _MIN_ANCHORS):
+                    yield name, axis, anchors, stacked_rows(clues.runs, name, axis)
 
 
-@dataclass
-class Yolo(Layout):
-    """For each anchor: centre, size, perhaps objectness, and a score for each class."""
-
-    name = "yolo"
-    outputs: tuple[str, ...]
-    classes_first: bool
-    objectness: bool
-    in_fractions: bool
-    class_count: int | None
-
-    def describe(self) -> str:
-        order, objectness = (
-            "first" if self.classes_first else "last",
-            "with" if self.objectness else "without",
-        )
-        return f"YOLO's layout, classes {order}, {objectness} objectness"
-
-    def decode(self, run: Feed, count: int, floor: float) -> Iterator[tuple[Detections, Grid | None]]:
-        for sample in as_floats(run[self.outputs[0]]):
-            rows = sample.T if self.classes_first else sample
-            grid = Grid(
-                corners_of(rows[:, :4]), rows[:, 5:] * rows[:, 4:5] if self.objectness else rows[:, 4:]
-            )
-            yield _suppress(best_pairs(grid, floor, _MOST_CANDIDATES)), grid
-
-
-def find_yolo(runs: Sequence[Feed], class_count: int | None, stated: bool) -> Layout | None:
-    for name, first in runs[0].items():
-        if first.ndim != 3 or first.dtype.kind != "f":
+def find_yolo(clues: Clues) -> Iterator[Candidate]:
+    """Centre and size; perhaps objectness; a score for each class; then what its task adds."""
+    for name, axis, anchors, rows in _tables(clues):
+        end = _end_of_classes(clues, rows)
+        extras, scores = extra_columns(clues, name, rows, end), rows[:, 4:end]
+        if extras is None or not are_scores(scores) or (axis == 2 and _holds_class_numbers(rows)):
             continue
-        for axis in sorted((1, 2), key=lambda axis: first.shape[axis]):
-            width = first.shape[axis]
-            if width < 5 or first.shape[3 - axis] < (1 if stated else _MIN_ANCHORS):
-                continue
-            alike = [run[name] for run in runs if run[name].ndim == 3 and run[name].shape[axis] == width]
-            rows = as_floats(np.vstack([np.moveaxis(array, axis, 2).reshape(-1, width) for array in alike]))
-            if not (rows.size and rows[:, 4:].min() >= -0.01 and rows[:, 4:].max() <= 1.01):
-                continue
-            objectness = _has_objectness(rows[:, 4:], class_count)
-            in_fractions = bool(np.quantile(rows[:, :2], 0.9) < FRACTIONS)
-            if stated or _look_like_anchors(rows, objectness, in_fractions):
-                return Yolo((name,), axis == 1, objectness, in_fractions, width - 4 - int(objectness))
-    return None
+        # The file names the task and every class, and the columns are just those.
+        described = clues.described and clues.class_count == scores.shape[1]
+        objectness, units = _has_objectness(scores, clues.class_count), units_of(rows[:, :2])
+        if not clues.stated and (
+            _are_offsets(rows, anchors, clues)
+            or are_corners(rows[:, :4])
+            or not (described or _look_like_anchors(rows[:, :end], objectness, units, clues))
+        ):
+            continue
+        head = Head(
+            boxes=f"{name}[0:4]",
+            scores=f"{name}[{4 + objectness}:{end if extras else ''}]",
+            objectness=f"{name}[4]" if objectness else None,
+            columns_first=axis == 1,
+            box_format="cxcywh",
+            nms=True,
+            **extras,
+        ).changed(units=units)
+        order, having = "first" if axis == 1 else "last", "with" if objectness else "without"
+        yield Candidate("yolo", head, f"YOLO's layout, classes {order}, {having} objectness")
+        return
+
+
+def find_yolox(clues: Clues) -> Iterator[Candidate]:
+    """Offsets within a cell and logarithms of sizes, at three strides; objectness; class scores."""
+    for name, axis, anchors, rows in _tables(clues):
+        if rows.shape[1] < 6 or not are_scores(rows[:, 4:]) or yolox_cells(anchors, clues.input_size) is None:
+            continue
+        if clues.stated or (_are_offsets(rows, anchors, clues) and np.median(rows[:, 4]) < 0.2):
+            places = {"boxes": f"{name}[0:4]", "objectness": f"{name}[4]", "scores": f"{name}[5:]"}
+            head = Head.model_validate(places).changed(columns_first=axis == 1, box_format="yolox", nms=0.65)
+            yield Candidate("yolox", head, "YOLOX's offsets within a grid")
+
+
+def _end_of_classes(clues: Clues, rows: np.ndarray) -> int:
+    width, count = rows.shape[1], clues.class_count
+    if clues.task == "oriented_detection":
+        return width - 1
+    if clues.task == "pose":
+        if shape := clues.keypoint_shape:
+            return width - shape[0] * shape[1]
+        others = (at for at in range(5, width) if not are_scores(rows[:, at]) or _follows_centres(rows, at))
+        return 4 + count if count else next(others, width)
+    coefficients = (n for n in prototypes_of(clues) if n < width - 4 and not are_scores(rows[:, -n:]))
+    return width - next((n for n in coefficients if are_scores(rows[:, 4:-n])), 0)
+
+
+def _holds_class_numbers(rows: np.ndarray) -> bool:
+    """After a box and its score, a column of whole numbers is a class, even where it has only 0 and 1."""
+    if rows.shape[1] < 6 or is_whole(rows[:, 4]) or not is_whole(rows[:, 5]):
+        return False
+    # A class that never fires has only zeros too, but then other classes follow it.
+    return rows.shape[1] == 6 or bool(rows[:, 5].any()) or bool(np.mean(np.diff(rows[:, 4]) <= 0) > 0.8)
 
 
 def _has_objectness(scores: np.ndarray, class_count: int | None) -> bool:
@@ -91,14 +106,35 @@ def _has_objectness(scores: np.ndarray, class_count: int | None) -> bool:
     return bool(idle > max(0.05, 5 * np.median(scores[:, 0])))
 
 
-def _look_like_anchors(rows: np.ndarray, objectness: bool, in_fractions: bool) -> bool:
-    """Anchors cover the image, have a size, and mostly hold nothing."""
+def _correlation(first: np.ndarray, second: np.ndarray) -> float:
+    first, second = (side[:_MOST_ROWS] - side[:_MOST_ROWS].mean() for side in (first, second))
+    return float(first @ second / max(np.linalg.norm(first) * np.linalg.norm(second), 1e-12))
+
+
+def _follows_centres(rows: np.ndarray, column: int) -> bool:
+    """A keypoint in fractions has the range of a score, but moves with its anchor."""
+    return max(_correlation(rows[:, column], rows[:, axis]) for axis in (0, 1)) > 0.9
+
+
+def _are_offsets(rows: np.ndarray, anchors: int, clues: Clues) -> bool:
+    cells = yolox_cells(anchors, clues.input_size)
+    if cells is None or np.median(np.abs(rows[:, :2])) > 2:
+        return False
+    centres = (cells[:, :2] + 0.5) * cells[:, 2:]
+    return all(abs(_correlation(rows[:anchors, at], centres[:, on])) < 0.7 for at in (0, 1) for on in (0, 1))
+
+
+def _look_like_anchors(rows: np.ndarray, objectness: bool, units: str, clues: Clues) -> bool:
+    """Anchors cover the input, have a size, and mostly hold nothing."""
     boxes, scores = rows[:, :4], rows[:, 4:]
-    centres = boxes[:, :2] / (1 if in_fractions else np.abs(boxes[:, :2]).max(0).clip(1))
+    size = (1, 1) if units == "fractions" else clues.input_size or np.abs(boxes[:, :2]).max(0).clip(1)
+    centres, best = boxes[:, :2] / size, scores[:, 0] if objectness else scores.max(1)
     return bool(
         np.mean(boxes[:, 2:] > 0) > 0.95
         and (np.abs(centres.mean(0) - 0.5) < 0.2).all()
         and (centres.std(0) > 0.15).all()
-        and np.median(scores[:, 0] if objectness else scores.max(1)) < 0.2
+        and np.median(best) < 0.2
+        and lie_inside(corners_of(boxes), best, units, clues)
         and not are_probabilities(rows)
+        and not (objectness and any(_follows_centres(rows, at) for at in range(5, rows.shape[1])))
     )

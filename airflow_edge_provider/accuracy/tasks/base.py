@@ -38,6 +38,18 @@ class GroundTruth:
     def geometry(self, index: int) -> Geometry | None:
         return self.samples[index].geometry if self.samples else None
 
+    @property
+    def input_size(self) -> tuple[int, int] | None:
+        """The width and height of the model's images, where all have one size."""
+        if sizes := {(seen.input_width, seen.input_height) for s in self.samples if (seen := s.geometry)}:
+            return sizes.pop() if len(sizes) == 1 else None
+        shapes = (spec.shape for spec in (self.data.inputs if self.data is not None else ()))
+        for shape in (shape for shape in shapes if shape and len(shape) == 4):
+            height, width = shape[2:] if shape[1] in (1, 3) else shape[1:3]
+            if isinstance(width, int) and isinstance(height, int) and {shape[1], shape[3]} & {1, 3}:
+                return width, height
+        return None
+
     def for_metric(self) -> object:
         """The labels as the user's metric gets them."""
         if self.label_kind in ("boxes", "masks"):
@@ -52,7 +64,7 @@ class GroundTruth:
         return names[number] if 0 <= number < len(names) else f"class {number}"
 
 
-# One model's answer for one sample: boxes in the input's pixels, a map of classes, or words.
+# One model's answer for one sample: objects in the original image, a map of classes, or words.
 Answer = Detections | np.ndarray | str
 
 

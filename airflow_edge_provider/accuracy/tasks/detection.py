@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
-import io
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from airflow_edge_provider.accuracy.heads.base import Detections, Grid, Layout, iou
+from airflow_edge_provider.accuracy.heads.base import THRESHOLD, Decoder, Detections, Grid
+from airflow_edge_provider.accuracy.overlaps import coco_iou, iou
 from airflow_edge_provider.accuracy.scoring import Scores, like_guessing
+from airflow_edge_provider.accuracy.tasks.average_precision import AveragePrecision
 from airflow_edge_provider.accuracy.tasks.base import ClassAgreement, Evaluation, Evaluator, GroundTruth
 from airflow_edge_provider.agent.batches import Feed
 
 if TYPE_CHECKING:
-    from airflow_edge_provider.data.samples import Boxes
+    from airflow_edge_provider.data.samples import Boxes, Sample
 
-THRESHOLD = 0.25  # the score from which a box counts as found
 _SCORE_MARGIN = 0.1  # how far two scores on either side of the threshold may be apart
 _MAX_SCORE_GAP = 0.3  # how far any two scores of one box may be apart
 _UNMATCHED_MARGIN = 0.05  # how far over the threshold a box without a partner may be
@@ -27,14 +27,27 @@ _FEW_BOXES = 2
 _OVERLAPS = np.array([0.5, 0.6, 0.7, 0.8, 0.9])
 MAP_FLOOR = 0.001  # mAP also counts the boxes that the model doubts
 _CHANCE_MAP = 0.03
+_FEW_OBJECTS = 0.25  # a share of the labelled ones
 
 
 class DetectionEvaluator(Evaluator):
-    def __init__(self, truth: GroundTruth, layout: Layout) -> None:
+    """A task whose objects also have a shape overrides the two kinds of overlap."""
+
+    objects = "boxes"  # in a sentence
+    shape_metric: str | None = None
+    labelled_shapes = ""  # what labels need for that metric
+    most_found = 100  # in an image, that count in it
+
+    def __init__(self, truth: GroundTruth, decoder: Decoder) -> None:
         super().__init__(truth)
-        self._layout = layout
+        self._decoder = decoder
         self._scored = truth.label_kind == "boxes"
-        self._kept: tuple[list[Detections], list[Detections]] = [], []  # in the original's pixels
+        shapes = (shape for sample in truth.samples if sample.boxes for shape in sample.boxes.shapes)
+        self._scores_shapes = bool(self.shape_metric) and any(shape is not None for shape in shapes)
+        # Both for the reference and for the candidate.
+        self._box_precisions = AveragePrecision(), AveragePrecision()
+        self._shape_precisions = AveragePrecision(self.most_found), AveragePrecision(self.most_found)
+        self._named = [np.zeros((2, 0), int)]  # the reference's category for an object, and its label
         self._credit: dict[int, list[float]] = {}  # by class: for each pair, the share of overlaps it meets
         self._unmatched: dict[int, list[float]] = {}  # by class: the scores of boxes without a partner
         self._found: Counter[int] = Counter()
@@ -45,7 +58,7 @@ class DetectionEvaluator(Evaluator):
     def _categories(self) -> list[int] | None:
         """The labels' category of each class. ``None`` where the classes are the categories."""
         data = self.truth.data
-        return data.category_ids(self._layout.class_count) if data is not None and self._scored else None
+        return data.category_ids(self._decoder.class_count) if data is not None and self._scored else None
 
     def class_name(self, number: int) -> str:
         names = self.truth.data.categories if self.truth.data is not None and self._scored else {}
@@ -58,24 +71,55 @@ class DetectionEvaluator(Evaluator):
 
     def add(self, reference: Feed, candidate: Feed, samples: range) -> None:
         floor = MAP_FLOOR if self._scored else THRESHOLD - _SCORE_MARGIN
-        sides = (self._layout.decode(run, len(samples), floor) for run in (reference, candidate))
-        for sample, (ours, our_grid), (theirs, their_grid) in zip(samples, *sides, strict=True):
-            if geometry := self.truth.geometry(sample):
-                size = [geometry.input_width, geometry.input_height] * 2 if self._layout.in_fractions else 1
-                ours, theirs = (side._replace(boxes=side.boxes * size) for side in (ours, theirs))
-                for kept, side in zip(self._kept, (ours, theirs), strict=True) if self._scored else ():
-                    kept.append(side._replace(boxes=geometry.to_original(side.boxes)))
-            # Only a model that decodes its own boxes has a threshold of its own.
-            lowest = min(side.scores.min(initial=self._lowest_score) for side in (ours, theirs))
-            self._lowest_score = 0.0 if our_grid else float(lowest)
-            ours, theirs = (side.where(side.scores >= THRESHOLD - _SCORE_MARGIN) for side in (ours, theirs))
+        geometries = [self.truth.geometry(sample) for sample in samples]
+        ours_decoded = list(self._decoder.decode(reference, geometries, floor))
+        same = candidate is reference  # a model's own score
+        theirs_decoded = ours_decoded if same else self._decoder.decode(candidate, geometries, floor)
+        for sample, left, right in zip(samples, ours_decoded, theirs_decoded, strict=True):
+            if self._scored:
+                self._add_labels(self.truth.samples[sample], left.found, right.found)
+            self._lowest_score = min(self._lowest_score, left.lowest_score, right.lowest_score)
+            ours, theirs = (
+                side.where(side.scores >= THRESHOLD - _SCORE_MARGIN) for side in (left.found, right.found)
+            )
             change, lined_up = self._match(ours, theirs)
-            self._add_error(*((our_grid, their_grid) if our_grid and their_grid else lined_up))
+            line_up = left.grid and right.grid and left.grid.scores.shape == right.grid.scores.shape
+            self._add_error(*((left.grid, right.grid) if left.grid and right.grid and line_up else lined_up))
             self._note(change, sample, *(side.where(side.scores >= THRESHOLD) for side in (ours, theirs)))
+
+    def _overlaps(self, ours: Detections, theirs: Detections) -> np.ndarray:
+        """Of each of the reference's objects with each of the candidate's."""
+        return iou(ours.boxes[:, None], theirs.boxes[None])
+
+    def _label_overlaps(self, found: Detections, labels: Boxes, sample: Sample) -> np.ndarray:
+        """Of each found shape with each labelled one."""
+        raise NotImplementedError
+
+    def _ignored(self, labels: Boxes) -> np.ndarray:
+        """The objects, other than crowds, that do not count in the shapes' metric."""
+        return np.zeros_like(labels.crowd)
+
+    def _add_labels(self, sample: Sample, *sides: Detections) -> None:
+        labels, geometry = sample.boxes, sample.geometry
+        assert labels and geometry
+        for side, found in enumerate(sides):
+            answers = self._as_categories(found.classes), found.scores
+            overlaps = coco_iou(
+                _with_sizes(geometry.clip(found.boxes)), _with_sizes(labels.xyxy), labels.crowd
+            )
+            objects = labels.category_ids, labels.crowd
+            self._box_precisions[side].add(answers, (*objects, np.zeros_like(labels.crowd)), overlaps)
+            if side == 0:
+                on_object = (overlaps >= _OVERLAPS[0]) & ~labels.crowd & (found.scores >= THRESHOLD)[:, None]
+                rows, columns = np.nonzero(on_object)
+                self._named.append(np.stack([answers[0][rows], labels.category_ids[columns]]))
+            if self._scores_shapes:
+                overlaps = self._label_overlaps(found, labels, sample)
+                self._shape_precisions[side].add(answers, (*objects, self._ignored(labels)), overlaps)
 
     def _match(self, ours: Detections, theirs: Detections) -> tuple[float, tuple[Grid, Grid]]:
         """Pair the boxes, those that both find and the best overlap first. Gives the change and the rows."""
-        overlaps = iou(ours.boxes[:, None], theirs.boxes[None])
+        overlaps = self._overlaps(ours, theirs)
         found = [side.scores >= THRESHOLD for side in (ours, theirs)]
         both, either = found[0][:, None] & found[1], found[0][:, None] | found[1]
         close = np.abs(ours.scores[:, None] - theirs.scores) <= np.where(both, _MAX_SCORE_GAP, _SCORE_MARGIN)
@@ -86,6 +130,8 @@ class DetectionEvaluator(Evaluator):
                 partners[row] = other
         paired = [np.array(list(side), int) for side in (partners, partners.values())]
 
+        if self.shape_metric:
+            self._add_shape_error(ours, theirs, overlaps)
         change = 0.0
         for row, other in partners.items():
             credit = float(np.mean(overlaps[row, other] >= _OVERLAPS))
@@ -113,6 +159,12 @@ class DetectionEvaluator(Evaluator):
         ]
         return change, (grids[0], grids[1])
 
+    def _add_shape_error(self, ours: Detections, theirs: Detections, overlaps: np.ndarray) -> None:
+        """Of objects whose boxes stay, since the grid's error has the others."""
+        stay = iou(ours.boxes[:, None], theirs.boxes[None]) >= _OVERLAPS[0]
+        lost = (1 - overlaps.max(1, initial=0)) * stay.any(1)
+        self._error += float(np.sum((2 * ours.scores * lost) ** 2))
+
     def _add_error(self, ours: Grid, theirs: Grid) -> None:
         """Of the scores and boxes where either model sees something. The rest would drown them."""
         weights = ours.scores.max(1, initial=0)
@@ -135,7 +187,7 @@ class DetectionEvaluator(Evaluator):
         total = sum(boxes.values())
         return Evaluation(
             agreement=sum(agreed.values()) / total if total else None,
-            what="the F1 of its boxes against the reference's",
+            what=f"the F1 of its {self.objects} against the reference's",
             error=self._error / (self._energy or 1),
             by_class={
                 number: ClassAgreement(agreed[number] / count, self._found[number])
@@ -147,16 +199,23 @@ class DetectionEvaluator(Evaluator):
         )
 
     def _scores(self) -> Scores | None:
-        labels = [sample.boxes for sample in self.truth.samples if sample.boxes]
-        ours, theirs = (
-            [found._replace(classes=self._as_categories(found.classes)) for found in side]
-            for side in self._kept
-        )
-        before, after = average_precisions(ours, labels), average_precisions(theirs, labels)
+        boxes = self._mean_precisions(self._box_precisions, "map")
+        if not (boxes and self.shape_metric):
+            return boxes
+        if not (shapes := self._mean_precisions(self._shape_precisions, self.shape_metric)):
+            text = f"the labels have no {self.labelled_shapes}, so the score is the mAP of upright boxes"
+            return replace(boxes, warnings=[*boxes.warnings, text])
+        return replace(shapes, of_boxes=(boxes.reference, boxes.candidate))
+
+    def _mean_precisions(
+        self, sides: tuple[AveragePrecision, AveragePrecision], metric: str
+    ) -> Scores | None:
+        before, after = (side.by_category() for side in sides)
         if not before:
             return None
+        labels = [sample.boxes for sample in self.truth.samples if sample.boxes]
         counts = Counter(number for boxes in labels for number in boxes.category_ids[~boxes.crowd].tolist())
-        ids = self._category_ids or range(self._layout.class_count or max(before) + 1)
+        ids = self._category_ids or range(self._decoder.class_count or max(before) + 1)
         classes = {category: number for number, category in enumerate(ids)}
         reference, candidate = _mean(before), _mean(after)
         by_class = {classes[c]: (before[c], after[c], counts[c]) for c in before if c in classes}
@@ -166,69 +225,22 @@ class DetectionEvaluator(Evaluator):
                 f"{len(before) - len(by_class)} of the {len(before)} labelled categories are no class of the "
                 "model, and count as 0 in the mAP, so a loss looks smaller; leave them out of the labels"
             )
-        guesses = sum(before.values()) < _CHANCE_MAP * max(len(by_class), 1) or _guesses_classes(ours, labels)
+        guesses = sum(before.values()) < _CHANCE_MAP * max(len(by_class), 1) or self._guesses_classes()
         chance = f"an mAP of {reference:.3f}" if guesses else None
-        return Scores(reference, candidate, "map", warnings, by_class, chance)
+        on_objects = sum(pairs.shape[1] for pairs in self._named)
+        misses = guesses and on_objects < _FEW_OBJECTS * counts.total()
+        return Scores(reference, candidate, metric, warnings, by_class, chance, misses)
+
+    def _guesses_classes(self) -> bool:
+        """Of the objects that it finds. With few classes, a wrong order of them still earns some mAP."""
+        predicted, labelled = np.hstack(self._named)
+        return len(set(labelled)) > 1 and like_guessing(predicted, labelled)
 
 
-def _guesses_classes(found: Sequence[Detections], labels: Sequence[Boxes]) -> bool:
-    """Of the objects that it finds. With few classes, a wrong order of them still earns some mAP."""
-    pairs = []
-    for ours, truth in zip(found, labels, strict=True):
-        sure = ours.where(ours.scores >= THRESHOLD)
-        rows, objects = np.nonzero(iou(sure.boxes[:, None], truth.xyxy[None]) >= _OVERLAPS[0])
-        pairs.append(np.stack([sure.classes[rows], truth.category_ids[objects]]))
-    predicted, labelled = np.hstack(pairs)
-    return len(set(labelled)) > 1 and like_guessing(predicted, labelled)
+def _with_sizes(corners: np.ndarray) -> list[list[float]]:
+    corners = corners.astype(np.float64)
+    return np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]]).tolist()
 
 
 def _mean(values: Mapping[int, float]) -> float:
     return sum(values.values()) / len(values)
-
-
-def average_precisions(found: Sequence[Detections], labels: Sequence[Boxes]) -> dict[int, float]:
-    """COCO's AP over IoU 0.5 to 0.95, for each category that has a labelled object. Their mean is the mAP."""
-    if not (objects := _table([(b.xyxy, b.category_ids, b.crowd) for b in labels])).size:
-        return {}
-    boxes = _table([(d.boxes, d.classes, d.scores) for d in found])
-    # One category at a time: pycocotools keeps a dict for each box, and visits every image for each category.
-    return {
-        int(category): _average_precision(objects[objects[:, 1] == category], boxes[boxes[:, 1] == category])
-        for category in np.unique(objects[objects[:, 2] == 0, 1])
-    }
-
-
-def _table(images: Sequence[tuple[np.ndarray, np.ndarray, np.ndarray]]) -> np.ndarray:
-    """Rows of image, category, crowd or score, left, top, width and height."""
-    rows = [
-        np.column_stack(
-            [np.full(len(xyxy), image), categories, third, xyxy[:, :2], xyxy[:, 2:] - xyxy[:, :2]]
-        )
-        for image, (xyxy, categories, third) in enumerate(images)
-    ]
-    return np.vstack([np.zeros((0, 7)), *rows])
-
-
-def _average_precision(objects: np.ndarray, boxes: np.ndarray) -> float:
-    from pycocotools.coco import COCO
-    from pycocotools.cocoeval import COCOeval
-
-    images = [{"id": int(image)} for image in np.union1d(objects[:, 0], boxes[:, 0])]
-
-    def indexed(rows: np.ndarray, third: str) -> COCO:
-        annotations = [
-            {"id": number, "image_id": int(image), "category_id": 0, third: value, "bbox": box, "area": 0}
-            for number, (image, _, value, *box) in enumerate(rows.tolist(), 1)  # 0 would read as "no match"
-        ]
-        coco = COCO()
-        coco.dataset = {"images": images, "categories": [{"id": 0}], "annotations": annotations}
-        coco.createIndex()
-        return coco
-
-    with contextlib.redirect_stdout(io.StringIO()):  # pycocotools prints its progress
-        evaluation = COCOeval(indexed(objects, "iscrowd"), indexed(boxes, "score"), "bbox")
-        # Only the headline figure: objects of all sizes, and 100 boxes.
-        evaluation.params.areaRng, evaluation.params.maxDets = [[0, 1]], [100]
-        evaluation.evaluate()
-        evaluation.accumulate()
-    return float(evaluation.eval["precision"].mean())

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from airflow_edge_provider.accuracy.answers import are_probabilities, as_floats, softmax
+from airflow_edge_provider.accuracy.answers import are_probabilities, as_floats, softmax, top_classes
 from airflow_edge_provider.accuracy.tasks.base import (
     WORST_SAMPLES,
     ClassAgreement,
@@ -36,19 +36,16 @@ class ClassificationEvaluator(Evaluator):
         ours, theirs = (
             as_floats(run[self._output]).reshape(len(samples), -1) for run in (reference, candidate)
         )
+        top = top_classes(ours, theirs)
+        assert top
+        self._given.update(top.reference.tolist())
+        self._agreed.update(top.reference[top.agreed].tolist())
         if not are_probabilities(ours):
             ours, theirs = softmax(ours), softmax(theirs)
-        for sample, left, right in zip(samples, ours, theirs, strict=True):
-            top, other = int(left.argmax()), int(right.argmax())
-            self._given[top] += 1
-            if left[other] >= left[top]:
-                self._agreed[top] += 1
-            else:
-                answers = (
-                    f"{self.class_name(top)} {left[top]:.0%}",
-                    f"{self.class_name(other)} {right[other]:.0%}",
-                )
-                self._note(np.abs(left - right).sum(), sample, *answers)
+        for row in np.flatnonzero(~top.agreed).tolist():
+            sides = (ours[row], int(top.reference[row])), (theirs[row], int(top.candidate[row]))
+            answers = (f"{self.class_name(number)} {scores[number]:.0%}" for scores, number in sides)
+            self._note(np.abs(ours[row] - theirs[row]).sum(), samples[row], *answers)
 
     def result(self) -> Evaluation:
         return Evaluation(

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import numpy as np
 from PIL import ImageOps
@@ -16,14 +17,15 @@ from pydantic import BaseModel, FiniteFloat, ValidationError
 
 from airflow_edge_provider.data.files import read_text
 from airflow_edge_provider.data.images.folder import Folder, is_image, open_image
+from airflow_edge_provider.data.images.outlines import Wanted, coco_shape, yolo_object
 from airflow_edge_provider.data.labels import first_few
 from airflow_edge_provider.data.samples import Boxes, Geometry, LabelKind, Sample
 from airflow_edge_provider.errors import InputError
 
 _YOLO_LINE = (
-    "write each object as: class, centre x, centre y, width, height, as shares of the image from 0 to 1"
+    "write each object as: class, centre x, centre y, width, height, as shares of the image from 0 to 1; "
+    "keypoints follow the box, and an outline or four corners replace it"
 )
-_YOLO_SLACK = 0.05  # tools round, and let boxes overhang a little
 _MASK_ENDINGS = ("", "_mask", "_label", "_seg", "_gtFine_labelTrainIds", "_gtCoarse_labelTrainIds")
 _CITYSCAPES_IMAGE = "_leftImg8bit"
 _NOT_OF_AN_IMAGE = ("classes", "labels", "train", "val", "test")  # lists that tools put among YOLO's files
@@ -40,6 +42,7 @@ class Annotations:
     categories: dict[int, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     unused_zero: bool = False  # whether category 0 is listed, and has no box
+    wanted: Wanted = field(default_factory=Wanted)
 
     def attach(self, files: Sequence[str], samples: Sequence[Sample]) -> tuple[list[Sample], list[object]]:
         """The samples with their labels, and what to hash of these."""
@@ -100,15 +103,24 @@ def _unpaired(wanted: dict[str, str], pairs: dict[str, str], labelled: Iterable[
     return [path for path in labelled if path not in taken and path.startswith(roots)]
 
 
-def _boxes(rows: Sequence[Sequence[float]]) -> Boxes:
+def _boxes(rows: Sequence[Sequence[float]], shapes: Sequence[Any]) -> Boxes:
     """From rows of left, top, width, height, category, crowd and area."""
     table = np.array(rows, np.float64).reshape(-1, 7)
     xyxy = np.hstack([table[:, :2], table[:, :2] + table[:, 2:4]])
-    return Boxes(xyxy, table[:, 4].astype(np.int64), table[:, 5].astype(bool), table[:, 6])
+    return Boxes(xyxy, table[:, 4].astype(np.int64), table[:, 5].astype(bool), table[:, 6], shapes)
 
 
-def _with_boxes(samples: Sequence[Sample], rows: Sequence[Sequence[Sequence[float]]]) -> list[Sample]:
-    return [replace(sample, boxes=_boxes(own)) for sample, own in zip(samples, rows, strict=True)]
+def _with_boxes(
+    samples: Sequence[Sample], rows: Sequence[Sequence[Sequence[float]]], shapes: Sequence[Sequence[Any]]
+) -> list[Sample]:
+    objects = zip(samples, rows, shapes, strict=True)
+    return [replace(sample, boxes=_boxes(own, own_shapes)) for sample, own, own_shapes in objects]
+
+
+def _to_hash(shapes: Sequence[Sequence[Any]]) -> list[object]:
+    """Nothing for plain boxes."""
+    found = [each.tolist() if isinstance(each, np.ndarray) else each for own in shapes for each in own]
+    return [found] if any(found) else []
 
 
 def _check_size(sample: Sample, size: tuple[int, int], what: str) -> None:
@@ -133,6 +145,8 @@ class _CocoObject(BaseModel):
     bbox: tuple[FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat]
     iscrowd: bool | None = False
     area: FiniteFloat | None = None
+    segmentation: Any = None  # these two are checked only where the model needs them
+    keypoints: Any = None
 
 
 class _CocoCategory(BaseModel):
@@ -159,6 +173,7 @@ class Coco(Annotations):
         categories = {category.id: str(category.name or category.id) for category in coco.categories}
         by_name = {image.file_name: image for image in coco.images}
         self._rows: dict[str, list[list[float]]] = {str(image.id): [] for image in coco.images}
+        self._objects: dict[str, list[_CocoObject]] = defaultdict(list)
         if min(len(by_name), len(self._rows)) < len(coco.images) or len(categories) < len(coco.categories):
             raise InputError(f"{name} lists an image or a category twice", "give each its own id and name")
         for number, found in enumerate(coco.annotations):
@@ -168,6 +183,7 @@ class Coco(Annotations):
                     f"{found.category_id}, and the file does not list both",
                     "add what is missing, or remove the annotation",
                 )
+            self._objects[str(found.image_id)].append(found)
             area = found.area or found.bbox[2] * found.bbox[3]
             self._rows[str(found.image_id)].append(
                 [*found.bbox, found.category_id, bool(found.iscrowd), area]
@@ -184,7 +200,19 @@ class Coco(Annotations):
             if image.width and image.height:
                 _check_size(sample, (image.width, image.height), f"its entry in {self.name}")
         rows = [self._rows[str(image.id)] for image in images]
-        return _with_boxes(samples, rows), [rows, sorted(self.categories.items())]
+        shapes = list(map(self._shapes, images))
+        return _with_boxes(samples, rows, shapes), [rows, sorted(self.categories.items()), *_to_hash(shapes)]
+
+    def _shapes(self, image: _CocoImage) -> list[Any]:
+        try:
+            return [
+                coco_shape(o.segmentation, o.keypoints, self.wanted) for o in self._objects[str(image.id)]
+            ]
+        except ValueError as error:
+            raise InputError(
+                f"{self.name} has malformed keypoints or a malformed segmentation for {image.file_name}",
+                "give keypoints as x, y and visibility, and a segmentation as polygons or run lengths",
+            ) from error
 
 
 class Yolo(Annotations):
@@ -200,14 +228,16 @@ class Yolo(Annotations):
             )
 
     def attach(self, files: Sequence[str], samples: Sequence[Sample]) -> tuple[list[Sample], list[object]]:
-        rows = [
+        objects = [
             self._read(self._paths[file], sample.geometry) if file in self._paths and sample.geometry else []
             for file, sample in zip(files, samples, strict=True)
         ]
+        rows, shapes = ([[each[part] for each in own] for own in objects] for part in (0, 1))
         names = [sorted(self.categories.items())] if self.categories else []
-        return _with_boxes(samples, rows), [rows, *names]
+        return _with_boxes(samples, rows, shapes), [rows, *names, *_to_hash(shapes)]
 
-    def _read(self, file: str, geometry: Geometry) -> list[list[float]]:
+    def _read(self, file: str, geometry: Geometry) -> list[tuple[Any, Any]]:
+        """Each object's row and shape."""
         rows, name = [], f"{self.name}/{file}"
         for number, line in enumerate(read_text(self._root / file, name).split("\n"), 1):
             has_decimal_commas = "." not in line and re.search(r"\d[\s;]+\d", line)
@@ -216,10 +246,8 @@ class Yolo(Annotations):
                 continue
             try:
                 category, *values = map(float, cells)
-                points = np.array(values).reshape(-1, 2)
-                if len(points) < 2 or category < 0 or not category.is_integer():
-                    raise ValueError(line)
-                if not ((points >= -_YOLO_SLACK) & (points <= 1 + _YOLO_SLACK)).all():
+                box, area, shape = yolo_object(values, geometry, self.wanted)
+                if category < 0 or not category.is_integer():
                     raise ValueError(line)
             except ValueError:
                 raise InputError(f"line {number} of {name} is {line.strip()[:80]!r}", _YOLO_LINE) from None
@@ -229,11 +257,7 @@ class Yolo(Annotations):
                     f"but only {len(self.categories)} classes have names",
                     "give the data.yaml of these labels; classes count from 0",
                 )
-            points *= (geometry.width, geometry.height)
-            # More than two points are an outline.
-            size = points[1] if len(points) == 2 else np.ptp(points, axis=0)
-            corner = points[0] - size / 2 if len(points) == 2 else points.min(0)
-            rows.append([*corner.tolist(), *size.tolist(), category, 0, float(size.prod())])
+            rows.append(([*box, category, 0, area], shape))
         return rows
 
 

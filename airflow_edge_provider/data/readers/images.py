@@ -91,6 +91,7 @@ def read_images(request: Request) -> Dataset:
         return labelled(data, None if labels is None else labels[chosen], versions)
     if recipe and isinstance(annotations, Masks):
         annotations.reduce_labels = recipe.reduce_labels
+    annotations.wanted = request.wanted_shapes
     samples, label_files = annotations.attach(files, data.samples or [])
     data = labelled(data, None, versions, label_files)
     return data.changed(

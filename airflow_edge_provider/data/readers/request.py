@@ -11,10 +11,11 @@ from airflow_edge_provider.data.axes import Hints, named_axes
 from airflow_edge_provider.data.classes import class_counts, read_classes
 from airflow_edge_provider.data.dataset import Dataset
 from airflow_edge_provider.data.files import Files
+from airflow_edge_provider.data.images.outlines import Wanted
 from airflow_edge_provider.data.labels import ModelClasses
 from airflow_edge_provider.data.layout import Group, required_inputs
 from airflow_edge_provider.data.options import NO_LABELS, DataOptions, Use
-from airflow_edge_provider.data.samples import even_sample
+from airflow_edge_provider.data.samples import SHAPE_TASKS, even_sample
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.records import Shapes, TensorSpec
 from airflow_edge_provider.urls import without_secrets
@@ -69,12 +70,28 @@ class Request:
             self.hints,
             self.options.data_options(),
             self.max_samples,
+            self.wanted_shapes,
         )
         return repr((given, self.use, self.needs_classes, self._counts, self.has_metric, self.guess_inputs))
 
     @property
     def has_metric(self) -> bool:
         return getattr(self.options, "metric", None) is not None
+
+    @property
+    def wanted_shapes(self) -> Wanted:
+        """What the model's objects may have beside their boxes."""
+        stated, decode = (getattr(self.options, name, None) for name in ("model_task", "decode"))
+        fields = decode if isinstance(decode, dict) else {}
+        ranks = [len(spec.shape or ()) for spec in self.hints.outputs]
+        task = (
+            stated
+            or ("pose" if "keypoints" in fields else "oriented_detection" if "angle" in fields else None)
+            or SHAPE_TASKS.get(self.hints.stated_task or "")
+            or ("instance_segmentation" if 3 in ranks and 4 in ranks else None)  # rows, and prototypes
+        )
+        count, values = self.hints.keypoint_shape or (0, 0)
+        return Wanted(task if task in SHAPE_TASKS.values() else None, (count, values) if count else None)
 
     @property
     def _counts(self) -> set[int | None]:

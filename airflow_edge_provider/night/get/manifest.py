@@ -85,7 +85,8 @@ def _doubts(work: Workspace, artifact: Artifact, source: Artifact, devices: list
     real = [(where, accuracy) for where, accuracy in checks if accuracy and accuracy.verified]
     doubts = [f"it failed its accuracy check {where}" for where, accuracy in real if not accuracy.passed]
     if not real or is_unchecked_quantized(artifact):
-        doubts.append(f"unverified: its {'build' if real else 'accuracy'} was never checked on real data")
+        never = f"its {'build' if real else 'accuracy'} was never checked on real data"
+        doubts.append(f"unverified: {(artifact.accuracy and artifact.accuracy.doubt) or never}")
     elif is_quantized(source.precision) and not _has_outside_evidence(work, artifact, devices):
         doubts.append("unverified: it came already quantized, and was only compared with itself")
     return doubts

@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import ast
+import io
+import json
 import math
 import struct
+import zipfile
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from airflow_edge_provider.data.quantized import QuantizedSpec, real_specs
 from airflow_edge_provider.errors import InputError, require
+from airflow_edge_provider.onnx_graph.metadata import stated_details
 from airflow_edge_provider.records import Details, ModelFacts, TensorSpec
 from airflow_edge_provider.records.details import TfliteFile
 
@@ -20,6 +27,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _REMEDY = "copy the file again, or make it with edgebench compile tflite"
+_SSD_OPERATOR = "TFLite_Detection_PostProcess"
+_MAX_METADATA_BYTES = 1 << 20
 _PRECISIONS = {"float32": "fp32", "float16": "fp16", "int8": "int8", "uint8": "int8", "int4": "int4"}
 
 
@@ -36,13 +45,13 @@ def read_contents(path: Path) -> dict[str, Any]:
     return _read(path, _contents)
 
 
-def _read(path: Path, reader: Callable[[Any, Any, int], T]) -> T:
+def _read(path: Path, reader: Callable[[Any, Any, bytes], T]) -> T:
     schema = require("ai_edge_litert.schema_py_generated", "tflite")
     content = path.read_bytes()
     if content[4:8] != b"TFL3":
         raise InputError(f"{path.name} is not a TFLite model", _REMEDY)
     try:
-        return reader(schema, schema.ModelT.InitFromPackedBuf(content, 0), len(content))
+        return reader(schema, schema.ModelT.InitFromPackedBuf(content, 0), content)
     except (struct.error, LookupError, TypeError, ValueError) as error:
         raise InputError(f"{path.name} is cut short or damaged ({error})", _REMEDY) from error
 
@@ -51,9 +60,9 @@ def _names(enum: type) -> dict[int, str]:
     return {value: name for name, value in vars(enum).items() if isinstance(value, int)}
 
 
-def _facts(schema: Any, model: Any, size_bytes: int) -> ModelFacts:
+def _facts(schema: Any, model: Any, content: bytes) -> ModelFacts:
     dtypes = {code: name.lower() for code, name in _names(schema.TensorType).items()}
-    if any(buffer.offset + buffer.size > size_bytes for buffer in model.buffers):
+    if any(buffer.offset + buffer.size > len(content) for buffer in model.buffers):
         raise ValueError("its weights end beyond the file")
     precision = _weight_precision(model, dtypes)
     layers, dequantizes = _count_layers(model, _names(schema.BuiltinOperator))
@@ -68,6 +77,9 @@ def _facts(schema: Any, model: Any, size_bytes: int) -> ModelFacts:
         details["custom_operators"] = custom
     if is_for_edge_tpu(details):  # its weights are inside that one operator
         precision = "int8"
+    details |= {**stated_details(_metadata(content))}
+    if _SSD_OPERATOR in custom:
+        details["stated_head"] = _SSD_OPERATOR
     if len(signatures) > 1:
         details["signatures"] = [(entry.signatureKey or b"").decode() for entry in signatures]
     return ModelFacts(
@@ -78,7 +90,7 @@ def _facts(schema: Any, model: Any, size_bytes: int) -> ModelFacts:
     )
 
 
-def _contents(schema: Any, model: Any, size_bytes: int) -> dict[str, Any]:
+def _contents(schema: Any, model: Any, content: bytes) -> dict[str, Any]:
     builtins = _names(schema.BuiltinOperator)
     names = [
         code.customCode.decode() if code.customCode else builtins.get(_builtin(code), "unknown")
@@ -98,6 +110,19 @@ def _contents(schema: Any, model: Any, size_bytes: int) -> dict[str, Any]:
 
 def _builtin(code: Any) -> int:
     return max(code.builtinCode, code.deprecatedBuiltinCode)
+
+
+def _metadata(content: bytes) -> dict[str, str]:
+    """Ultralytics appends a ZIP archive to the model, with one file of JSON or of a Python literal."""
+    with suppress(
+        zipfile.BadZipFile, zlib.error, ValueError, SyntaxError, RuntimeError, TypeError, OSError, EOFError
+    ):
+        archive = zipfile.ZipFile(io.BytesIO(content))
+        for name in sorted({"metadata.json", "temp_meta.txt"} & set(archive.namelist())):
+            text = archive.open(name).read(_MAX_METADATA_BYTES).decode()
+            found = json.loads(text) if name.endswith(".json") else ast.literal_eval(text)
+            return {key: str(value) for key, value in dict(found).items() if value}
+    return {}
 
 
 def _is_constant(model: Any, tensor: Any) -> bool:

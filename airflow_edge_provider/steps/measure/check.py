@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from airflow_edge_provider.data.options import Use
 from airflow_edge_provider.engine.step import DeviceView, Step
 from airflow_edge_provider.engine.workspace import Workspace
-from airflow_edge_provider.records import Artifact
+from airflow_edge_provider.records import Artifact, Meaning
 from airflow_edge_provider.steps.builds import source_of
 from airflow_edge_provider.steps.measure.invoke import RANDOM_CHECK_SAMPLES, InvokeStep
 from airflow_edge_provider.steps.measure.subjects import input_data
@@ -28,6 +28,10 @@ class AccuracyCheckStep(InvokeStep):
     # A baseline is fed the data of the model that follows it, and the night scores the two together.
     for_baseline: bool = False
     aliases: dict[str, str] = {}
+    meaning: Meaning | None = None  # that a baseline was pinned with
+
+    def settled(self, artifact: Artifact) -> Meaning | None:
+        return self.meaning or super().settled(artifact)
 
     @property
     def data_use(self) -> Use:

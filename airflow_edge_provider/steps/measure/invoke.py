@@ -31,6 +31,7 @@ from airflow_edge_provider.records import (
     Blob,
     Code,
     Invocation,
+    Meaning,
     Message,
     Value,
     is_quantized,
@@ -108,7 +109,8 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
         if reference and data.label_kind:
             from airflow_edge_provider.accuracy.compare import check_labels
 
-            check_labels(data, Reference(work, reference, data, size, subject.libraries).first_batch(), self)
+            first = Reference(work, reference, data, size, subject.libraries).first_batch()
+            check_labels(data, first, self, self.settled(artifact))
         notes: dict[str, Any] = {
             "reference": reference and reference.id,
             "size": size,
@@ -155,7 +157,7 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
         # Where the worker cannot run the model, the outputs stay whole.
         with worker_lock(), suppress(InputError, JobError):
             outputs = Reference(work, reference or artifact, data, size, subject.libraries).run()
-            return choose_reduction(outputs, self, data)
+            return choose_reduction(outputs, self, data, self.settled(artifact))
         return None
 
     def read(self, work: Workspace, device: DeviceView, notes: SavedNotes, result: JobResult) -> Invocation:
@@ -205,7 +207,9 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
                 fields["warnings"].append(_AGAINST_ITSELF)
             files["reference"] = expected.file()
             with worker_lock():
-                check = check_outputs(expected.outputs(), actual, self, data=data)
+                check = check_outputs(
+                    expected.outputs(), actual, self, data=data, settled=self.settled(subject.artifact)
+                )
                 files |= add_damage(work, check.damage())
             fields["accuracy"] = accuracy = check.accuracy
             fields["warnings"] += accuracy.coded_warnings
@@ -215,7 +219,7 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
             if not accuracy.passed and (names := sorted(set().union(*random_operators))):
                 fields["warnings"].append(message(Code.RANDOM_OPERATORS, randomness_remedy(names)))
         elif data.label_kind or (self.metric and not data.synthetic):
-            fields["accuracy"], remarks = self._own_score(actual, data)
+            fields["accuracy"], remarks = self._own_score(subject.artifact, actual, data)
             fields["warnings"] += remarks
         return work.add(
             Invocation,
@@ -225,14 +229,22 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
             files=files,
         )
 
-    def _own_score(self, outputs: Iterator[Outputs], data: Dataset) -> tuple[Accuracy | None, list[Message]]:
-        """The outputs are what was asked for, so labels that give no score cost only a warning."""
+    def settled(self, artifact: Artifact) -> Meaning | None:
+        """A build's outputs mean what its own check found its source's to mean."""
+        return artifact.accuracy.meaning if artifact.accuracy else None
+
+    def _own_score(
+        self, artifact: Artifact, outputs: Iterator[Outputs], data: Dataset
+    ) -> tuple[Accuracy | None, list[Message]]:
         from airflow_edge_provider.accuracy.compare import score_outputs
 
         try:
             with worker_lock():
-                accuracy = score_outputs(outputs, self, data)
+                accuracy = score_outputs(outputs, self, data, self.settled(artifact))
         except InputError as error:
+            # Subfolders count as labels without being given as such.
+            if data.label_kind != "values" or not (data.samples and data.samples[0].geometry):
+                raise
             return None, [message(Code.LABELS, f"there is no score: {error.cause}; {error.remedy}")]
         return accuracy, accuracy.coded_warnings
 
@@ -242,7 +254,13 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
 
         noted = InvokeNotes.model_validate(notes)
         subject, outcome, data = self._finished(work, noted, result)
-        return ModelOutputs(partial(_outputs, subject, outcome, data, noted.size), noted.size, data, self)
+        return ModelOutputs(
+            partial(_outputs, subject, outcome, data, noted.size),
+            noted.size,
+            data,
+            self,
+            self.settled(subject.artifact),
+        )
 
     @property
     def data_use(self) -> Use:

@@ -6,21 +6,23 @@ from collections.abc import Iterable
 
 from airflow_edge_provider.accuracy.compare import read_as
 from airflow_edge_provider.accuracy.gate import AccuracyOptions
-from airflow_edge_provider.accuracy.heads.yolo import Yolo
+from airflow_edge_provider.accuracy.heads.decoder import HeadDecoder
 from airflow_edge_provider.accuracy.tasks.detection import MAP_FLOOR
 from airflow_edge_provider.accuracy.tasks.segmentation import class_axis
 from airflow_edge_provider.agent.batches import Outputs
 from airflow_edge_provider.agent.reduce import Reduction, reduced
 from airflow_edge_provider.data.dataset import Dataset
-from airflow_edge_provider.records import Code, Message, message
+from airflow_edge_provider.records import Code, Meaning, Message, message
 
 # A check reads what outputs mean from the first 32 MiB of their values.
 _EXAMPLE_BYTES = 36 << 20
 
 
-def choose_reduction(outputs: Iterable[Outputs], options: AccuracyOptions, data: Dataset) -> Reduction | None:
+def choose_reduction(
+    outputs: Iterable[Outputs], options: AccuracyOptions, data: Dataset, settled: Meaning | None = None
+) -> Reduction | None:
     """From the source model's first outputs. ``None`` unless the task is sure and needs only a part."""
-    if options.metric or options.limits_values("detection"):  # the user's own limits are on the values
+    if options.metric or options.states_value_limits:  # the user's own limits are on the values
         return None
     first, size = [], 0
     for run in outputs:
@@ -28,16 +30,17 @@ def choose_reduction(outputs: Iterable[Outputs], options: AccuracyOptions, data:
         size += sum(array.nbytes for array in run.values())
         if size > _EXAMPLE_BYTES and len(first) > 1:
             break
-    reading = read_as(first, options, data)
+    reading = read_as(first, options, data, settled)
     if reading.unsure or len(reading.outputs) != 1:
         return None
-    (name,), layout = reading.outputs, reading.layout
+    (name,), decoder = reading.outputs, reading.decoder
     values = first[0][name]
     if first[0].axes[name] != 0 or values.dtype.kind != "f":
         return None
-    if isinstance(layout, Yolo):
-        axis = 1 if layout.classes_first else 2
-        scores = (4, 5 if layout.objectness else values.shape[axis])
+    if isinstance(decoder, HeadDecoder) and decoder.name in ("yolo", "yolox"):
+        axis = 1 if decoder.head.columns_first else 2
+        columns = decoder.columns("objectness" if decoder.head.objectness else "scores")
+        scores = columns.indices(values.shape[axis])[:2]
         floor = MAP_FLOOR * 0.9  # clear of rounding
         return Reduction(
             kind="anchors", output=name, axis=axis, scores=scores, floor=floor, whole_batches=len(first)

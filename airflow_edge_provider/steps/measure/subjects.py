@@ -29,6 +29,11 @@ if TYPE_CHECKING:
 UNVERIFIED = message(Code.UNVERIFIED, "unverified: this model's accuracy was never checked on real data")
 
 
+def why_unverified(artifact: Artifact) -> Message:
+    doubt = artifact.accuracy and artifact.accuracy.doubt
+    return message(Code.UNVERIFIED, f"unverified: when it was built, {doubt}") if doubt else UNVERIFIED
+
+
 def input_data(
     work: Workspace,
     artifact: Artifact,
@@ -177,7 +182,7 @@ class Subject(_Prepared):
             "device": self.device,
             "settings": settings,
             "warnings": [
-                *([] if artifact.verified else [UNVERIFIED]),
+                *([] if artifact.verified else [why_unverified(artifact)]),
                 *self.setup.warnings,
                 *self.data_warnings,
                 *warnings,

@@ -48,16 +48,16 @@ def is_narrow(accuracy: Accuracy, gate: AccuracyOptions) -> bool:
     share, samples = accuracy.agreement, accuracy.samples
     if share is not None and agreement_interval(share, samples)[0] < gate.min_agreement:
         return True
-    if accuracy.cosine is None or not gate.limits_values(accuracy.model_task):
+    if accuracy.cosine is None or not accuracy.values_limited:
         return False
     # Two standard errors, taking the samples' losses to vary by as much as their mean.
-    return (1 - accuracy.cosine) * (1 + 2 / math.sqrt(samples)) > 1 - gate.min_cosine
+    return (1 - accuracy.cosine) * (1 + 2 / math.sqrt(samples)) > 1 - gate.cosine_limit
 
 
 def value_shortfall(accuracy: Accuracy, gate: AccuracyOptions) -> float:
-    if not gate.limits_values(accuracy.model_task):
+    if not accuracy.values_limited:
         return 1.0
-    angle = 0 if accuracy.cosine is None else (1 - accuracy.cosine) / max(1 - gate.min_cosine, 1e-12)
+    angle = 0 if accuracy.cosine is None else (1 - accuracy.cosine) / max(1 - gate.cosine_limit, 1e-12)
     return max(1.0, angle, ((accuracy.relative_error or 0) / max(gate.relative_error_limit, 1e-6)) ** 2)
 
 

@@ -196,15 +196,14 @@ class Search:
         size, samples = self.probe.example_size, len(self.probe)
         count = min(int(max(min(affordable, _MAX_PROBE_BATCHES, samples // size), 1)) * size, samples)
         probe = self.probe.subset(index * samples // count for index in range(count))
-        # A few samples may not show what the outputs mean.
-        task = {"model_task": base.accuracy.model_task, "decode": gate.decode or base.accuracy.decode}
         measure = measure_for(base.accuracy, gate)
+        # A few samples, without their labels' score, may not show what the outputs mean.
+        settled = base.accuracy.meaning
+        settled = settled and settled.model_copy(update={"with_labels": True})
         noise: dict[str, float] = {}
         if self._has_time(0):
             log.info("finding which of %d layers cause the loss", layers)
-            for name, value in layer_noise(
-                self.quantizer, recipe, probe, gate.model_copy(update=task), measure
-            ):
+            for name, value in layer_noise(self.quantizer, recipe, probe, gate, measure, settled):
                 noise[name] = value
                 if not self._has_time(0):
                     break

@@ -29,13 +29,19 @@ from airflow_edge_provider.agent.drivers.onnxruntime.quantize.graph import (
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.recipe import Recipe
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.repair import bias_shift, rounded
 from airflow_edge_provider.data.dataset import Dataset
+from airflow_edge_provider.records import Meaning
 from airflow_edge_provider.steps.quantize.noise import Measure
 
 Range = tuple[float, float]
 
 
 def layer_noise(
-    quantizer: Quantizer, recipe: Recipe, probe: Dataset, gate: AccuracyOptions, measure: Measure
+    quantizer: Quantizer,
+    recipe: Recipe,
+    probe: Dataset,
+    gate: AccuracyOptions,
+    measure: Measure,
+    settled: Meaning | None,
 ) -> Iterator[tuple[str, float]]:
     """For each layer of the recipe, the noise in the outputs when it alone is quantized."""
     chosen = quantizer.chosen(recipe)
@@ -58,7 +64,10 @@ def layer_noise(
             shift = bias_shift(node, changes[node.input[1]] - weight, means)
             changes[name] = bias - shift if shift.shape == bias.shape else bias
         outputs = probe.trim(simulator.run(batches, tensors[node.name], changes))
-        yield node.name, measure(compare_outputs(reference, outputs, gate, data=probe, scored=False))
+        yield (
+            node.name,
+            measure(compare_outputs(reference, outputs, gate, data=probe, scored=False, settled=settled)),
+        )
 
 
 def _rounded_activations(

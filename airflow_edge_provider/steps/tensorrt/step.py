@@ -376,6 +376,8 @@ class TensorrtRebuildStep(TensorrtStep):
 def _with_accuracy(engine: Artifact, accuracy: Accuracy | None) -> Artifact:
     engine = engine.model_copy(update={"accuracy": accuracy})
     warnings = [warning for warning in engine.coded_warnings if warning != UNVERIFIED]
+    if accuracy and accuracy.doubt:
+        return engine.with_warnings(list(dict.fromkeys([*warnings, *accuracy.coded_warnings])))
     return engine.with_warnings(warnings if engine.verified else [*warnings, UNVERIFIED])
 
 

@@ -1,6 +1,7 @@
 import json
 import shutil
 import subprocess
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -40,6 +41,15 @@ def test_a_file_describes_itself(tmp_path):
         ("scores", "float32", [None, WIDTH]),
     ]
     assert (facts.precision, facts.details["layers"]) == ("fp32", 2)
+
+
+@pytest.mark.parametrize(("name", "write"), [("metadata.json", json.dumps), ("temp_meta.txt", str)])
+def test_the_metadata_that_ultralytics_appends_is_read(model, name, write):
+    with zipfile.ZipFile(model, "a", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr(name, write({"task": "pose", "names": {0: "person"}, "kpt_shape": [17, 3]}))
+    details = read_facts(Path(model)).details
+    said = [details[key] for key in ("stated_task", "class_names", "keypoint_shape")]
+    assert said == ["pose", ["person"], [17, 3]]
 
 
 def test_every_cut_of_a_file_is_refused(model, tmp_path):
