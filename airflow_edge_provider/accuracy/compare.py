@@ -11,12 +11,11 @@ import numpy as np
 
 from airflow_edge_provider.accuracy.gate import (
     NOTHING_COMPARED,
-    ROUNDING,
     AccuracyOptions,
 )
 from airflow_edge_provider.accuracy.heads.choose import UnclearHeadError
 from airflow_edge_provider.accuracy.interface import Reading, read_outputs
-from airflow_edge_provider.accuracy.lost_classes import AGAINST_BASELINE, against_source, lost, lost_scores
+from airflow_edge_provider.accuracy.lost_classes import AGAINST_BASELINE, lost, lost_scores
 from airflow_edge_provider.accuracy.output_tally import Limits, OutputTally, Result
 from airflow_edge_provider.accuracy.pictures import show_damage
 from airflow_edge_provider.accuracy.scoring import LabelScorer, MetricScorer, Scores, TargetScorer
@@ -24,6 +23,7 @@ from airflow_edge_provider.accuracy.tasks.base import Evaluation, Evaluator, Gro
 from airflow_edge_provider.accuracy.tasks.segmentation import is_masks
 from airflow_edge_provider.accuracy.tasks.vectors import MIN_SAMPLES
 from airflow_edge_provider.accuracy.varying_rows import Pair, Tables
+from airflow_edge_provider.accuracy.violations import missed_agreement, missed_score
 from airflow_edge_provider.agent.batches import Feed, Outputs
 from airflow_edge_provider.data.options import NO_LABELS
 from airflow_edge_provider.errors import InputError
@@ -176,9 +176,9 @@ class _Comparison:
             for name, tally in self._tallies.items()
         }
         if evaluator:
-            reasons += _missed_agreement(evaluator, evaluation, self._gate, guessed=self._reading.unsure)
+            reasons += missed_agreement(evaluator, evaluation, self._gate, guessed=self._reading.unsure)
         reasons += [reason for result in results.values() for reason in result.reasons]
-        reasons += _missed_score(evaluation.scores, self._gate)
+        reasons += missed_score(evaluation.scores, self._gate)
         warnings = self._label_warnings(evaluation.scores)
         if comparable and self._verified:
             warnings += self._gaps(evaluation)
@@ -203,6 +203,7 @@ class _Comparison:
         if evaluated and reading.task == "segmentation" and name in reading.outputs:
             return Limits.SCALE
         decides = self._samples >= MIN_SAMPLES and self._tallies[name].tells_classes_apart
+        decides = decides and not reading.unknown
         return (
             Limits.SCALE
             if decides and reading.task == "classification" and name in reading.outputs
@@ -477,39 +478,6 @@ def _can_evaluate(reading: Reading, pair: Pair, samples: int) -> bool:
         return reading.decoder.fits(reference) and reading.decoder.fits(candidate)
     sides = ((reference[name], candidate[name]) for name in reading.outputs)
     return all(a.shape == b.shape and a.shape[:1] == (samples,) and a.size for a, b in sides)
-
-
-def _missed_agreement(
-    evaluator: Evaluator, evaluation: Evaluation, gate: AccuracyOptions, *, guessed: bool
-) -> list[Message]:
-    """Of the whole, and of each class. The figure of a ``guessed`` task fails a model only for ruin."""
-    if evaluation.agreement is None:
-        return []
-    limit, missed = f"min_agreement {words.limit(gate.min_agreement)}", []
-    if evaluation.agreement < gate.min_agreement / (2 if guessed else 1) - ROUNDING:
-        shown = words.beside(evaluation.agreement, gate.min_agreement, 3)
-        missed.append(message(Code.AGREEMENT, f"{evaluation.what} is {shown}, below {limit}"))
-    shares = lost(evaluation.by_class, against_source(gate.min_agreement))
-    if gone := {evaluator.class_name(number): share for number, share in shares.items()}:
-        listed = [f"{name!r} ({agreement:.2f})" for name, agreement in gone.items()]
-        text = f"agreement is below half of {limit} for {', '.join(listed[:5])}{', ...' * (len(gone) > 5)}"
-        missed.append(message(Code.AGREEMENT, text, ", ".join(map(repr, sorted(gone)[:5]))))
-    return missed
-
-
-def _missed_score(scores: Scores | None, gate: AccuracyOptions) -> list[Message]:
-    if not scores:
-        return []
-    what = words.metric(scores.metric, "the metric" if gate.metric else "accuracy")
-    figures = {what: (scores.reference, scores.candidate)} | (
-        {"box mAP": scores.of_boxes} if scores.of_boxes else {}
-    )
-    limit = f"max_accuracy_drop {words.limit(gate.max_accuracy_drop)}"
-    return [
-        message(Code.SCORE, f"{name} fell from {before:.4g} to {after:.4g}, more than {limit}")
-        for name, (before, after) in figures.items()
-        if not before - after <= gate.max_accuracy_drop + ROUNDING  # NaN too
-    ]
 
 
 def _stated_samples(pair: Pair) -> int | None:

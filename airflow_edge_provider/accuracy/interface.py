@@ -106,7 +106,8 @@ class _Reader:
         self._examples = {name: _example(runs, name) for name in runs[0]}
         self._known_roles: dict[str, list[Role]] = {}
         self._labelled_tasks = _LABELLED_TASKS.get(truth.label_kind or "", ())
-        said = (truth.data.hints.stated_task if truth.data is not None else None) or ""
+        self._hints = truth.data.hints if truth.data is not None else Hints()
+        said = self._hints.stated_task or ""
         by_pattern = (task for task, pattern in _METADATA.items() if pattern.fullmatch(said))
         self._by_file = SHAPE_TASKS.get(said) or next(by_pattern, None)
 
@@ -179,6 +180,8 @@ class _Reader:
         clues, inferred = self._clues(), None
         if isinstance(decode, dict):
             name, head = "mapping", Head.model_validate(decode)
+            renamed = self._hints.source_names.items()
+            head = head.renamed({old: new for new, old in renamed if old not in self._examples})
         else:
             labelled = self._truth.samples if self._truth.label_kind == "boxes" else ()
             (name, head, description), by_labels = choose_head(clues, decode, labelled)
@@ -190,7 +193,7 @@ class _Reader:
 
     def _clues(self) -> Clues:
         truth, stated, by_file = self._truth, self._options.model_task, self._by_file
-        hints = truth.data.hints if truth.data is not None else Hints()
+        hints = self._hints
         # To judge only its boxes, a pose model must still be read as one.
         task = by_file if by_file in OBJECT_TASKS and stated in (None, "detection") else stated
         return Clues(
@@ -206,7 +209,8 @@ class _Reader:
 
     def _roles(self, name: str) -> list[Role]:
         if name not in self._known_roles:
-            self._known_roles[name] = sorted(roles_of(name, self._examples[name], self._truth))
+            said = self._hints.source_names.get(name, name)
+            self._known_roles[name] = sorted(roles_of(said, self._examples[name], self._truth))
         return self._known_roles[name]
 
     def _as_arrays(self, wanted: str | None, grounds: str | None) -> Reading | None:

@@ -23,6 +23,7 @@ _NAMES = {
     "embedding": re.compile(r"embed|hidden|feature|pooler|latent", re.IGNORECASE),
     "regression": re.compile(r"box|coord|keypoint|landmark", re.IGNORECASE),
 }
+_CLASS_SCORES = ("scores", "class_scores")  # only as a vector; a single score may be anything
 _MIN_EMBEDDING, _MIN_SIDE = 16, 8
 _MASK_CLASSES = 32  # bytes with more distinct values are a picture
 SURE, LIKELY, GUESS, POSSIBLE = range(4)
@@ -52,9 +53,18 @@ def roles_of(name: str, array: np.ndarray, truth: GroundTruth) -> list[Role]:
         values = as_floats(array).reshape(len(array), -1)
         return [*found, _by_values(name, values) or _by_name_or_labels(name, named, values, truth)]
     for_tokens = named == "embedding" and array.ndim == 3 and array.shape[2] >= _MIN_EMBEDDING
-    if named and (for_tokens or (named == "classification" and class_scores(array) is not None)):
+    fits_name = for_tokens or (named == "classification" and class_scores(array) is not None)
+    if named and fits_name and not _may_hold_boxes(array):
         found.append(Role(LIKELY, named, f"from the name {name!r}"))
     return found
+
+
+def _may_hold_boxes(array: np.ndarray) -> bool:
+    """Whatever its name: logits and hidden states do not have many columns that stay between 0 and 1."""
+    if array.ndim != 3 or are_probabilities(array):
+        return False
+    in_range = (array >= 0) & (array <= 1)
+    return max(in_range.all((0, rows)).mean() for rows in (1, 2)) >= 0.2
 
 
 def _by_values(name: str, rows: np.ndarray) -> Role | None:
@@ -73,8 +83,8 @@ def _by_name_or_labels(name: str, named: str | None, rows: np.ndarray, truth: Gr
         return Role(LIKELY if rows.shape[1] >= _MIN_EMBEDDING else POSSIBLE, named, by_name)
     if named != "regression" and labels is not None and _are_classes(labels, two=single):
         return Role(LIKELY if single else SURE, "classification", "from the labels")
-    if named:
-        return Role(LIKELY, named, by_name)
+    if named or (name in _CLASS_SCORES and not single):
+        return Role(LIKELY, named or "classification", by_name)
     if not single and len(truth.class_names) == rows.shape[1]:
         return Role(LIKELY, "classification", "from the names of its classes")
     if labels is not None and _are_targets(labels, rows):

@@ -33,6 +33,7 @@ class Hints:
     stated_head: str | None = None
     image_size: Sequence[int] | None = None  # the usual height and width, from the metadata
     keypoint_shape: Sequence[int] | None = None
+    source_names: Mapping[str, str] = field(default_factory=dict)  # by output: its name in the reference
 
 
 def hints_for(

@@ -150,6 +150,16 @@ def test_an_unknown_head_is_neither_vouched_for_nor_given_a_wrong_score(name, or
         assert own.score > 0.95, own.inferred
 
 
+@pytest.mark.parametrize("name", ["features", "logits", "output"])
+def test_no_name_makes_an_unknown_head_understood(name):
+    def lay_out(rows):
+        table = detections.yolov8(rows)
+        return {name: np.concatenate([np.tile(table[..., 4:], 3), table[..., :4]], 2)}
+
+    accuracy = compare_outputs(map(lay_out, scenes()), map(lay_out, moved(scenes())), GATE)
+    assert accuracy.cosine > 0.999 and (accuracy.verified, accuracy.model_task) == (False, None)
+
+
 def test_boxes_that_miss_the_labels_make_the_head_a_suspect():
     runs = list(map(HEADS["yolo"], scenes()))
     others = pictures([rows + np.float32([0, 700, 0, 700, 0, 0]) for rows in scenes(seed=5)])
@@ -169,6 +179,8 @@ def test_a_mapping_states_a_head_that_no_layout_fits():
     head |= {"box_format": "xywh", "axis_order": "yx", "units": "fractions"}
     found, gate = scenes(), AccuracyOptions(decode=head)
     assert score_outputs(map(lay_out, found), gate, pictures(found)).score == 1
+    converted = [{"Identity": lay_out(rows)["t[0]"]} for rows in found]
+    assert score_outputs(converted, gate, pictures(found, source_names={"Identity": "t[0]"})).score == 1
     assert (gate.runs_user_code, gate.model_dump(mode="json")["decode"]) == (False, head)
     for wrong, cause in (
         ({"scores": "s"}, "names 's', but the outputs"),

@@ -88,7 +88,9 @@ def test_arrays_and_outputs_are_the_numbers_that_they_stand_for(store, tmp_path,
     np.save(tmp_path / "x.npy", images if dtype == "float32" else np.rint(images * 255 - 128).astype(dtype))
     model = write_converted(tmp_path / "q.tflite", WEIGHTS, STEP)
     reference = write_converted(tmp_path / "f.tflite", WEIGHTS)
-    result = run_step(InvokeStep.of(model=model, reference=reference, inputs=tmp_path / "x.npy"), store)
+    result = run_step(
+        InvokeStep.of(model=model, reference=reference, inputs=tmp_path / "x.npy", model_task="values"), store
+    )
     assert result.accuracy.verified
     np.testing.assert_allclose(np.load(result.uri)["Identity"], LOGITS, atol=0.15)
 

@@ -20,8 +20,8 @@ from airflow_edge_provider.accuracy.heads.base import (
     units_of,
 )
 from airflow_edge_provider.accuracy.heads.decoder import HeadDecoder
-from airflow_edge_provider.accuracy.heads.extras import extra_columns
-from airflow_edge_provider.accuracy.heads.head import Head
+from airflow_edge_provider.accuracy.heads.extras import extra_columns, prototypes_of
+from airflow_edge_provider.accuracy.heads.head import EXTRAS, Head
 from airflow_edge_provider.accuracy.overlaps import iou
 from airflow_edge_provider.agent.batches import Feed, Outputs
 
@@ -151,12 +151,14 @@ def _heads(clues: Clues) -> Iterator[Head]:
     """All that the shapes allow."""
     runs = clues.runs
     numeric = [name for name, array in runs[0].items() if array.dtype.kind in "fiu" and array.ndim]
+    may_have_extras = clues.task in EXTRAS or bool(prototypes_of(clues))
     for name in numeric:
         if any(run[name].ndim not in (2, 3) for run in runs):
             continue
         width = runs[0][name].shape[-1]
         if (
-            width > 6
+            may_have_extras
+            and width > 6
             and runs[0][name].ndim == 3
             and (extras := extra_columns(clues, name, stacked_rows(runs, name), 6))
         ):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -63,6 +64,17 @@ class Head(BaseModel):
 
     def changed(self, **fields: Any) -> Head:
         return self.model_copy(update=fields)
+
+    def renamed(self, names: Mapping[str, str]) -> Head:
+        """For a file whose outputs have other names."""
+        places = self.row_places | {"count": self.count or "", "prototypes": self.prototypes or ""}
+        changes = {
+            role: new + place.removeprefix(old)
+            for role, place in places.items()
+            for old, new in names.items()
+            if place == old or place.startswith(f"{old}[")
+        }
+        return self.changed(**changes)
 
     def boxes_only(self) -> Head:
         return self.changed(prototypes=None, **dict.fromkeys(EXTRAS.values()))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from airflow_edge_provider.accuracy.answers import are_probabilities, is_whole
+from airflow_edge_provider.accuracy.answers import are_probabilities, as_floats, is_whole
 from airflow_edge_provider.accuracy.heads.base import (
     Candidate,
     Clues,
@@ -31,7 +31,8 @@ def _tables(clues: Clues) -> Iterator[tuple[str, int, int, np.ndarray]]:
         if first.ndim == 3 and first.dtype.kind == "f":
             for axis in sorted((1, 2), key=lambda axis: first.shape[axis]):
                 anchors = first.shape[3 - axis]
-                if first.shape[axis] >= 5 and anchors >= (1 if clues.stated else _MIN_ANCHORS):
+                fits = first.shape[axis] >= 5 and anchors >= (1 if clues.stated else _MIN_ANCHORS)
+                if fits and are_scores(as_floats(first.take(4, axis))):
                     yield name, axis, anchors, stacked_rows(clues.runs, name, axis)
 
 

@@ -109,8 +109,8 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
         if reference and data.label_kind:
             from airflow_edge_provider.accuracy.compare import check_labels
 
-            first = Reference(work, reference, data, size, subject.libraries).first_batch()
-            check_labels(data, first, self, self.settled(artifact))
+            expected = Reference(work, reference, data, size, subject.libraries)
+            check_labels(expected.described(), expected.first_batch(), self, self.settled(artifact))
         notes: dict[str, Any] = {
             "reference": reference and reference.id,
             "size": size,
@@ -208,7 +208,11 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
             files["reference"] = expected.file()
             with worker_lock():
                 check = check_outputs(
-                    expected.outputs(), actual, self, data=data, settled=self.settled(subject.artifact)
+                    expected.outputs(),
+                    actual,
+                    self,
+                    data=expected.described(),
+                    settled=self.settled(subject.artifact),
                 )
                 files |= add_damage(work, check.damage())
             fields["accuracy"] = accuracy = check.accuracy

@@ -6,6 +6,7 @@ They are known by the model and the very arrays that it is fed, so variants, dev
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import chain, islice
 from typing import TYPE_CHECKING
@@ -41,6 +42,19 @@ class Reference:
     ) -> None:
         self._work, self._model, self._data, self._size, self._libraries = work, model, data, size, libraries
         self._reduction = reduction
+
+    def described(self) -> Dataset:
+        """The data, with what the reference says of its outputs: converters drop names and metadata."""
+        own, theirs = self._data.hints, hints_for(self._model)
+        said = ("stated_task", "stated_head", "keypoint_shape")
+        hints = replace(
+            own,
+            **{key: getattr(own, key) or getattr(theirs, key) for key in said},
+            source_names={name: partner["name"] for name, partner in self._output_pairs.items()},
+        )
+        return self._data.changed(
+            _hints=hints, classes=self._data.classes or list(theirs.class_names) or None
+        )
 
     def first_batch(self) -> Outputs:
         """Without running the others."""

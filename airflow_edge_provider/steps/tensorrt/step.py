@@ -228,7 +228,9 @@ class TensorrtStep(TensorrtOptions, Step):
         """Without validation data: held-out calibration samples, any calibration samples, or random ones."""
         usual = {name: span.opt for name, span in ranges.items()}
         # The quantizer may have found that this data proves nothing.
-        if not self.calibration or (prepared.model.id != source.id and not prepared.model.verified):
+        checked = prepared.model.accuracy
+        is_real = prepared.model.verified or (checked and checked.on_real_data)
+        if not self.calibration or (prepared.model.id != source.id and not is_real):
             return _CheckData(shapes=usual)
         try:
             data = load_dataset(
