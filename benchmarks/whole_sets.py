@@ -101,7 +101,8 @@ def invoke(folder, arguments, board, disk):
     command += ["--device", board.url, "--store", str(folder / "store"), "--threads", "1"]
     started, memory, used = time.monotonic(), 0, 0
     with open(folder / "record", "w") as record, open(folder / "log", "w") as log:
-        process = subprocess.Popen(command, stdout=record, stderr=log)
+        own_lock = {"EDGEBENCH_WORK_DIR": str(folder / "worker")}
+        process = subprocess.Popen(command, stdout=record, stderr=log, env=os.environ | own_lock)
     while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
         memory, used = max(memory, device_memory(disk)), max(used, shutil.disk_usage(disk).used)
         time.sleep(0.5)
