@@ -126,6 +126,7 @@ def test_one_more_photo_adds_one_chunk_to_the_store_and_the_wire(run_step, store
     run_step(step, board)
     before = stored_chunks(store)
     add_photo(photos, 100, "030b.png")
+    caplog.clear()  # Airflow, once imported, logs the first run too
     with caplog.at_level(logging.INFO):
         run_step(step, board)
     assert len(stored_chunks(store) - before) == caplog.text.count("sending samples.bin") == 1
