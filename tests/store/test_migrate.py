@@ -46,7 +46,14 @@ def test_every_sentence_of_the_gate_gets_the_code_that_it_has_today():
         assert (read.codes & ACTED_ON, read.unsure) == (today.codes & ACTED_ON, today.unsure), name
         assert (read.reasons, read.warnings) == (today.reasons, today.warnings)
         seen |= read.codes
-    assert seen == set(Code) - {"labels", "unproven", "unverified", "unknown_task", "random_operators", "finding"}
+    assert seen == set(Code) - {
+        "labels",
+        "unproven",
+        "unverified",
+        "unknown_task",
+        "random_operators",
+        "finding",
+    }
 
 
 @pytest.mark.parametrize(
