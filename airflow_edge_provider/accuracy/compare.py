@@ -338,10 +338,7 @@ class _Comparison:
         values_limited: bool,
     ) -> Accuracy:
         outputs = {name: dict.fromkeys(_WORST) | result.figures for name, result in results.items()}
-        worst = {
-            key: pick((value for each in outputs.values() if (value := each[key]) is not None), default=None)
-            for key, pick in _WORST.items()
-        }
+        worst = _worst_figures(outputs.values())
         reading, scores = self._reading, evaluation.scores
         # A failure stands, since it does not rest on the labels.
         by_chance = scores is not None and scores.near_chance is not None and not reasons
@@ -375,6 +372,13 @@ class _Comparison:
             coded_warnings=warnings,
             outputs=outputs,
         )
+
+
+def _worst_figures(outputs: Collection[Mapping[str, float | None]]) -> dict[str, float | None]:
+    return {
+        key: pick((value for each in outputs if (value := each[key]) is not None), default=None)
+        for key, pick in _WORST.items()
+    }
 
 
 def score_outputs(

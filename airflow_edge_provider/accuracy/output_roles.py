@@ -52,11 +52,16 @@ def roles_of(name: str, array: np.ndarray, truth: GroundTruth) -> list[Role]:
     if len(sizes) <= 1:
         values = as_floats(array).reshape(len(array), -1)
         return [*found, _by_values(name, values) or _by_name_or_labels(name, named, values, truth)]
-    for_tokens = named == "embedding" and array.ndim == 3 and array.shape[2] >= _MIN_EMBEDDING
-    fits_name = for_tokens or (named == "classification" and class_scores(array) is not None)
-    if named and fits_name and not _may_hold_boxes(array):
+    if named and _fits_name(array, named):
         found.append(Role(LIKELY, named, f"from the name {name!r}"))
     return found
+
+
+def _fits_name(array: np.ndarray, named: str) -> bool:
+    """Whether an output with several vectors for each sample can be what its name says."""
+    for_tokens = named == "embedding" and array.ndim == 3 and array.shape[2] >= _MIN_EMBEDDING
+    fits = for_tokens or (named == "classification" and class_scores(array) is not None)
+    return fits and not _may_hold_boxes(array)
 
 
 def _may_hold_boxes(array: np.ndarray) -> bool:

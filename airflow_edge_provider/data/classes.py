@@ -77,6 +77,22 @@ def class_indexes(names: Sequence[str], classes: Sequence[str], where: str) -> n
     return np.array([found[name] for name in names], np.int64)
 
 
+def _ids_by_name(
+    categories: Mapping[int, str], count: int | None, classes: Sequence[str]
+) -> list[int] | None:
+    """``None`` where the names do not decide. ``categories`` come in the order of their ids."""
+    if count not in (None, len(classes), len(classes) + 1):  # the last may be "no object"
+        return None
+    ids, found = list(categories), find_classes(set(categories.values()), classes)
+    # Of two categories with one name, the first is Roboflow's unused one.
+    by_index = {found[name]: id_ for id_, name in categories.items() if name in found}
+    # Some names may be spelt otherwise, while the others show that the order is the same.
+    in_order = count == len(ids) and all(ids[index : index + 1] == [id_] for index, id_ in by_index.items())
+    if not by_index or in_order:
+        return None
+    return [by_index.get(index, -1) for index in range(count or len(classes))]
+
+
 def category_ids(
     categories: Mapping[int, str], count: int | None, classes: Sequence[str] | None, unused_zero: bool = False
 ) -> list[int]:
@@ -87,16 +103,8 @@ def category_ids(
     ids = sorted(categories)
     if unused_zero and count == len(ids) - 1:
         ids.remove(0)
-    if classes and count in (None, len(classes), len(classes) + 1):  # the last may be "no object"
-        found = find_classes(set(categories.values()), classes)
-        # Of two categories with one name, the first is Roboflow's unused one.
-        by_index = {found[categories[id_]]: id_ for id_ in ids if categories[id_] in found}
-        # Some names may be spelt otherwise, while the others show that the order is the same.
-        in_order = count == len(ids) and all(
-            ids[index : index + 1] == [id_] for index, id_ in by_index.items()
-        )
-        if by_index and not in_order:
-            return [by_index.get(index, -1) for index in range(count or len(classes))]
+    if classes and (by_name := _ids_by_name({id_: categories[id_] for id_ in ids}, count, classes)):
+        return by_name
     if count == len(ids) or (count is None and ids == list(range(len(ids)))):
         return ids
     if count is not None and count > ids[-1]:

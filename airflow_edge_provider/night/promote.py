@@ -13,7 +13,7 @@ from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import InputError, StoreError
 from airflow_edge_provider.night.cell import pin_of
 from airflow_edge_provider.options import TEMPLATE, Flag
-from airflow_edge_provider.records import Artifact, Cell, CellKey, Night, Pin
+from airflow_edge_provider.records import Artifact, Cell, CellKey, Code, Night, Pin
 from airflow_edge_provider.settings import store_flag
 from airflow_edge_provider.steps.artifacts import resolve
 from airflow_edge_provider.steps.builds import is_unchecked_quantized, source_of
@@ -29,7 +29,9 @@ _FORCE = "check it on real data first, or promote it by force"
 def _objection(artifact: Artifact) -> str | None:
     """Why the artifact becomes a baseline only by force."""
     accuracy = artifact.accuracy
-    if is_unchecked_quantized(artifact):
+    # Close values on real data do not verify a model, but without a baseline no night would see it change.
+    only_task_unknown = accuracy is not None and accuracy.passed and Code.UNKNOWN_TASK in accuracy.codes
+    if is_unchecked_quantized(artifact) and not only_task_unknown:
         return "is unverified"
     if accuracy and accuracy.verified and not accuracy.passed:
         return "failed its accuracy check"

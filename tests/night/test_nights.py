@@ -11,7 +11,7 @@ from airflow_edge_provider.records import Profile
 from airflow_edge_provider.steps.quantize.step import QuantizeStep
 from airflow_edge_provider.store.baselines import Baselines
 from airflow_edge_provider.store.history import index_night
-from tests.support import models
+from tests.support import models, quantize_models
 from tests.support.cells import QUICK, artifact_of, cell, kinds, night, night_record, run_step
 from tests.support.steady import SteadyDevice
 
@@ -142,3 +142,12 @@ def test_an_artifact_that_no_night_has_seen_becomes_the_baseline_of_cells_like_i
 def test_a_report_without_cells_is_an_error_not_a_pass(store):
     with pytest.raises(InputError, match="no cells"):
         run_step(NightStep.of(cells=[]), store)
+
+
+def test_a_build_whose_task_is_unknown_is_unverified_but_gets_a_baseline(store, tmp_path):
+    data = quantize_models.rows(tmp_path / "rows.npz")
+    source = quantize_models.matmul(tmp_path / "net.onnx", quantize_models.normal(0, 32, 8))
+    built = run_step(QuantizeStep.of(model=source, calibration=data, recipe="static"), store)
+    (first,) = night(store, built, variant="int8", calibration=data, **NO_CLOCK).cells
+    assert "unknown_task" in built.accuracy.codes
+    assert (first.outcome, first.best, first.pinned) == ("unverified", False, True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import permutations
 from typing import NamedTuple
 
@@ -131,20 +131,27 @@ def _tables(clues: Clues) -> list[_Table]:
         samples = [rows for run in clues.runs for rows in decoder.rows(run, decoder.samples(run))]
         rows = {role: np.vstack([sample[role] for sample in samples]) for role in head.row_places}
         table = _Table(head.changed(units=units_of(rows["boxes"])), rows["boxes"], rows["scores"][:, 0])
-        # Five numbers for each sample may be anything; rows that vary in number are boxes.
-        plain = not head.classes and all(_is_one_row_each(run, decoder.outputs[0]) for run in clues.runs)
         if not len(table.scores):
-            padding = head.count or all(len(np.unique(run[decoder.outputs[0]])) <= 2 for run in clues.runs)
-            empty += [table] if padding or clues.stated else []
-        elif (
-            table.scores.max() <= 1.01
-            and all(is_whole(rows[role]) for role in ("classes", "image") if role in rows)
-            and (clues.stated or not plain)
-        ):
+            empty += [table] if clues.stated or _is_padded(decoder, head, clues) else []
+        elif _holds_objects(rows) and (clues.stated or not _is_plain_vector(decoder, head, clues)):
             found.append(table)
     if scored := [table for table in found if not is_whole(table.scores)]:
         return scored
     return found[:1] if found and clues.stated else empty[:1] if clues.stated or clues.task else []
+
+
+def _is_padded(decoder: HeadDecoder, head: Head, clues: Clues) -> bool:
+    return bool(head.count) or all(len(np.unique(run[decoder.outputs[0]])) <= 2 for run in clues.runs)
+
+
+def _holds_objects(rows: Mapping[str, np.ndarray]) -> bool:
+    numbers = (rows[role] for role in ("classes", "image") if role in rows)
+    return bool(rows["scores"][:, 0].max() <= 1.01) and all(map(is_whole, numbers))
+
+
+def _is_plain_vector(decoder: HeadDecoder, head: Head, clues: Clues) -> bool:
+    """Five numbers for each sample may be anything; rows that vary in number are boxes."""
+    return not head.classes and all(_is_one_row_each(run, decoder.outputs[0]) for run in clues.runs)
 
 
 def _heads(clues: Clues) -> Iterator[Head]:
@@ -163,15 +170,19 @@ def _heads(clues: Clues) -> Iterator[Head]:
             and (extras := extra_columns(clues, name, stacked_rows(runs, name), 6))
         ):
             yield _head([name], width, _ORDERS[6][0], None).changed(**extras)
-        if not 4 <= width <= 7 or clues.task not in (None, "detection"):
-            continue
-        others = [other for other in numeric if other != name and _share_rows(runs, name, other)]
-        counters = (other for other in numeric if other not in (name, *others) and _counts(runs, other, name))
-        counter = next(counters, None)
-        for joined in range(min(max(6 - width, 0), len(others)), -1, -1):
-            for chosen in permutations(others, joined):
-                for columns in _ORDERS.get(width + joined, [])[: 1 if joined else None]:
-                    yield _head([name, *chosen], width, columns, counter)
+        if 4 <= width <= 7 and clues.task in (None, "detection"):
+            yield from _joined_heads(runs, name, [other for other in numeric if other != name])
+
+
+def _joined_heads(runs: Sequence[Feed], name: str, numeric: Sequence[str]) -> Iterator[Head]:
+    """With the boxes in this output, and what it lacks in others. Those that use more outputs come first."""
+    width = runs[0][name].shape[-1]
+    others = [other for other in numeric if _share_rows(runs, name, other)]
+    counter = next((other for other in numeric if other not in others and _counts(runs, other, name)), None)
+    for joined in range(min(max(6 - width, 0), len(others)), -1, -1):
+        for chosen in permutations(others, joined):
+            for columns in _ORDERS.get(width + joined, [])[: 1 if joined else None]:
+                yield _head([name, *chosen], width, columns, counter)
 
 
 def _head(names: Sequence[str], width: int, columns: _Columns, counter: str | None) -> Head:

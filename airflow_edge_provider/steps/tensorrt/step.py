@@ -174,21 +174,7 @@ class TensorrtStep(TensorrtOptions, Step):
         if engine := reuse(key):
             engine = engine.model_copy(update={"details": engine.details | build.facts.details})
             return self._check(work, device, build, engine)
-        files = [("--onnx", graph_file(work, prepared, install.version))]
-        files += [("--calib", prepared.cache)] if prepared.cache else []
-        files += [(commands.plugin_flag(install.version), plugin) for plugin in plugins]
-        args: BuildArgs = {
-            "trtexec": install.path,
-            "version": install.target.version,
-            "flags": flags,
-            "files": [[flag, blob.ref] for flag, blob in files],
-            "timing_cache": f"tensorrt-timing-{cache_key(install.target.to_dict())[:16]}",
-        }
-        return Plan(
-            items=[Item(name="build", runner="drivers.tensorrt.driver:build", args=dict(args))],
-            files=[blob for _, blob in files],
-            notes=_Notes(build=build),
-        )
+        return _build_job(work, build, prepared, install, flags)
 
     def read(self, work: Workspace, device: DeviceView, notes: SavedNotes, result: JobResult) -> Plan | Value:
         saved = _Notes.model_validate(notes)
@@ -373,6 +359,26 @@ class TensorrtRebuildStep(TensorrtStep):
 
     def _check(self, work: Workspace, device: DeviceView, build: _Build, engine: Artifact) -> Plan | Value:
         return work.keep(_with_accuracy(engine, None))
+
+
+def _build_job(
+    work: Workspace, build: _Build, prepared: Prepared, install: Install, flags: list[str]
+) -> Plan:
+    files = [("--onnx", graph_file(work, prepared, install.version))]
+    files += [("--calib", prepared.cache)] if prepared.cache else []
+    files += [(commands.plugin_flag(install.version), plugin) for plugin in build.plugins]
+    args: BuildArgs = {
+        "trtexec": install.path,
+        "version": install.target.version,
+        "flags": flags,
+        "files": [[flag, blob.ref] for flag, blob in files],
+        "timing_cache": f"tensorrt-timing-{cache_key(install.target.to_dict())[:16]}",
+    }
+    return Plan(
+        items=[Item(name="build", runner="drivers.tensorrt.driver:build", args=dict(args))],
+        files=[blob for _, blob in files],
+        notes=_Notes(build=build),
+    )
 
 
 def _with_accuracy(engine: Artifact, accuracy: Accuracy | None) -> Artifact:
