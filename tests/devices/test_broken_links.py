@@ -58,7 +58,7 @@ def test_a_cut_at_any_point_of_the_conversation_runs_the_job_once(make_drill, re
         assert (len(drill.starts()), drill.board.jobs()) == (1, [])
         return relay.bytes["down"] - before["down"]
 
-    total = run()
+    total = min(run() for _ in range(3))  # a run on a busy machine has more polls
     for size in (20, *range(total - 1600, total - 200, 200)):  # the banner, then each of the replies
         run(down=size)
     assert relay.cuts >= 6

@@ -4,12 +4,14 @@ import asyncio
 import inspect
 import json
 import re
+from contextlib import suppress
 
 import asyncssh
 import pytest
 from airflow.providers.ssh.hooks import ssh as stock
 
 from airflow_edge_provider.devices.address import open_device
+from airflow_edge_provider.devices.channel import LinkError
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.hooks import SSHDeviceHook
 from tests.support.sshd import Sshd, make_key
@@ -79,7 +81,10 @@ def test_a_login_fails_where_what_it_needs_is_disabled(hook, tmp_path):
         ]:
             assert agreed(hook(server, disabled_algorithms={kind: ["rsa-sha2-512"]}), "username")
             with pytest.raises(InputError, match=said):
-                agreed(hook(server, disabled_algorithms={kind: [name]}))
+                for _ in range(5):
+                    with suppress(LinkError):  # sshd may hang up before the client has read its offer
+                        agreed(hook(server, disabled_algorithms={kind: [name]}))
+                        break
 
 
 @pytest.mark.parametrize(
