@@ -193,8 +193,7 @@ class AccuracyComparison:
         run, record = self.model, self.record
         if record and (failure := _control_failure(record, run, run.accuracy, self.limits)):
             return self.not_compared(failure)
-        control = (record or run).invocation.id
-        return AccuracyResult(evidence.SAME_FILE, baseline=run.accuracy, control_id=control)
+        return AccuracyResult(evidence.SAME_FILE, baseline=run.accuracy, control_id=self._next_control(run))
 
     def side_by_side(self, baseline: ScoredRun) -> AccuracyResult:
         try:
@@ -211,8 +210,13 @@ class AccuracyComparison:
                 f"{before.score:.4g}, so the data may be prepared for the new model alone"
             )
             return replace(unclear, baseline=before)
-        control = (record or baseline).invocation.id
+        control = self._next_control(baseline)
         return self._result(evidence.COMPARED, difference, self.limits.max_accuracy_drop, control)
+
+    def _next_control(self, baseline: ScoredRun) -> str:
+        """The record stays the control, unless it does not say how the baseline was run."""
+        record = self.record
+        return (record if record and record.invocation.conditions else baseline).invocation.id
 
     def against_record(self, problem: str) -> AccuracyResult:
         """For a baseline that gave no outputs to compare tonight."""

@@ -181,3 +181,17 @@ def test_a_detector_with_other_preprocessing_meets_a_baseline_that_keeps_its_own
     cell = tonight(key, run_step(ExportStep.of(model="finder.onnx")), **data, **QUICK | {"processes": 3})
     assert (cell.baseline_id, cell.baseline_score) == (PINNED[key]["artifact_id"], PINNED[key]["score"])
     assert set(kinds(cell, "error")) == ({"less_accurate"} if worse else set())
+
+
+def test_after_one_night_a_baseline_also_keeps_its_classes(run_step, tonight):
+    """The release did not record them."""
+    key = "finder", "board", "fp32"
+    tonight(key, run_step(ExportStep.of(model="finder.onnx")), **FINDER, **QUICK)
+    model = onnx.load("finder.onnx")
+    for tensor in model.graph.initializer:
+        if tensor.name in ("score.w", "score.b"):
+            tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor)[::-1], tensor.name))
+    onnx.save(model, "finder.onnx")
+    data = FINDER | {"classes": FINDER["classes"][::-1]}
+    cell = tonight(key, run_step(ExportStep.of(model="finder.onnx")), **data, **QUICK)
+    assert (kinds(cell, "error"), cell.baseline_score) == ([], PINNED[key]["score"])
