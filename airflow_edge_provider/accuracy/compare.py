@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 
 _WORST = {"max_diff": max, "mean_diff": max, "cosine": min, "relative_error": max, "top1_agreement": min}
 _LOOK_AHEAD_BYTES = 32 << 20  # of outputs, from which to tell the task, and whose number of rows varies
+_LOOK_AHEAD_RUNS = 1024  # small outputs take far more memory than their values do
 
 
 @dataclass(frozen=True)
@@ -493,6 +494,6 @@ def _look_ahead(pairs: Iterator[Pair]) -> list[Pair]:
     for pair in pairs:
         taken.append(pair)
         size += sum(array.nbytes for feed in pair for array in feed.values())
-        if size > _LOOK_AHEAD_BYTES and len(taken) > 1:
+        if (size > _LOOK_AHEAD_BYTES and len(taken) > 1) or len(taken) == _LOOK_AHEAD_RUNS:
             break
     return taken

@@ -15,6 +15,7 @@ from airflow_edge_provider.data.functions import load_function
 from airflow_edge_provider.errors import InputError
 
 _IGNORED_PIXEL = 255
+_MOST_PIECES = 1024  # an array for each sample would take far more memory than its answer
 _MIN_LABELS_FOR_CHANCE = 10
 _REMEDY = (
     "give one class per sample, counted from 0; pass a metric that reads these labels; or leave them out"
@@ -97,7 +98,10 @@ class LabelScorer:
     def _keep(self, key: tuple[str, int | None], sides: Sequence[np.ndarray]) -> None:
         self._counts[key] += len(sides[0])
         if self._counts[key] <= len(self._labels):
-            self._kept[key].append(np.stack(sides))
+            kept = self._kept[key]
+            kept.append(np.stack(sides))
+            if len(kept) > _MOST_PIECES:
+                kept[:] = [np.hstack(kept)]
 
     def predictions(self) -> Predictions:
         """From the first output that fits the labels. A single score is the last resort."""
