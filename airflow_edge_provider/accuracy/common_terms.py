@@ -22,10 +22,12 @@ from airflow_edge_provider.accuracy.heads.base import Decoded, Decoder, Detectio
 from airflow_edge_provider.accuracy.heads.head import EXTRAS
 from airflow_edge_provider.accuracy.interface import Reading
 from airflow_edge_provider.accuracy.tasks.base import GroundTruth
+from airflow_edge_provider.accuracy.tasks.catalog import TASKS
 from airflow_edge_provider.accuracy.tasks.detection import MAP_FLOOR
 from airflow_edge_provider.accuracy.tasks.segmentation import SegmentationEvaluator, sample_nearest
 from airflow_edge_provider.agent.batches import Feed, Outputs
 from airflow_edge_provider.data.classes import plain_name
+from airflow_edge_provider.data.masks import Masks
 from airflow_edge_provider.data.outputs import lined_up
 from airflow_edge_provider.data.samples import Geometry, Sample
 from airflow_edge_provider.errors import InputError
@@ -59,7 +61,7 @@ class ModelOutputs:
     def nan_shares(self) -> dict[str, float]:
         """For each output that holds NaN: the share of its values."""
         nans, values = Counter[str](), Counter[str]()
-        for run in self.outputs():
+        for run in Masks(self.data).all_removed(self.outputs()):
             floats = {name: array for name, array in run.items() if array.dtype.kind == "f"}
             nans.update({name: int(np.isnan(array).sum()) for name, array in floats.items()})
             values.update({name: array.size for name, array in floats.items()})
@@ -133,6 +135,7 @@ class _Form:
     options: AccuracyOptions
     settled: Meaning | Reading | None = None
     lost_outputs: list[str] = field(default_factory=list)
+    reference_data: Dataset | None = None  # where the baseline's outputs are still in its own positions
 
 
 def meet(baseline: ModelOutputs, model: ModelOutputs) -> Meeting:
@@ -146,7 +149,13 @@ def meet(baseline: ModelOutputs, model: ModelOutputs) -> Meeting:
     baseline = replace(baseline, data=baseline.data.changed(**known))
     classes, reason = _join_classes(baseline, model), "the model has none of the baseline's outputs"
     for form in _forms(baseline, model, classes):
-        check = check_outputs(*form.runs(), form.options, data=form.data, settled=form.settled)
+        check = check_outputs(
+            *form.runs(),
+            form.options,
+            data=form.data,
+            settled=form.settled,
+            reference_data=form.reference_data,
+        )
         if check.comparable:
             shared = check.scores_on(classes.of_baseline)
             return Meeting(check, not baseline.reading.unsure, shared, classes.lost, form.lost_outputs)
@@ -184,6 +193,8 @@ def _forms(baseline: ModelOutputs, model: ModelOutputs, classes: _Classes) -> It
     ours, theirs = baseline.reading, model.reading
     own = {"model_task": baseline.options.model_task, "decode": baseline.options.decode}
     options = model.options.model_copy(update=own)
+    if ours.task != theirs.task and TASKS.keys() & {ours.task, theirs.task}:
+        raise InputError(f"the baseline's task is {ours.task}, and the model's is {theirs.task}")
     objects = bool(ours.decoder and theirs.decoder)
     if (objects or ours.task == theirs.task == "segmentation") and not _alike(baseline, model):
         others = [name for name in baseline.example if name not in ours.outputs]
@@ -201,7 +212,13 @@ def _forms(baseline: ModelOutputs, model: ModelOutputs, classes: _Classes) -> It
         if names and names.keys() >= set(baseline.reading.outputs):
             lost = [name for name in baseline.example if name not in names]
             runs = partial(_paired_runs, baseline, model, names, classes)
-            yield _Form(runs, data, options, ours.meaning, lost)
+            settled: Meaning | Reading | None = ours.meaning
+            if ours.task in TASKS:  # it is not read again, since the data was prepared for the other model
+                name = names[ours.outputs[0]]
+                evaluator = partial(TASKS[ours.task], output=name)
+                unknown = {names[other] for other in ours.unknown if other in names}
+                settled = replace(ours, outputs=(name,), evaluator=evaluator, unknown=unknown)
+            yield _Form(runs, data, options, settled, lost, baseline.data)
 
 
 def _alike(baseline: ModelOutputs, model: ModelOutputs) -> bool:
@@ -225,7 +242,7 @@ def _pair_outputs(baseline: ModelOutputs, model: ModelOutputs, by_shape: bool) -
         return ours[name].shape[1:] == theirs[other].shape[1:]
 
     names: dict[str, str] = {}
-    if baseline.reading.task == model.reading.task in ("classification", "embedding"):
+    if baseline.reading.task == model.reading.task in ("classification", "embedding", *TASKS):
         (name,), (other,) = baseline.reading.outputs, model.reading.outputs
         names[name] = name if name in theirs and same_shape(name, name) else other
     for name in ours:

@@ -20,11 +20,13 @@ from airflow_edge_provider.accuracy.output_tally import Limits, OutputTally, Res
 from airflow_edge_provider.accuracy.pictures import show_damage
 from airflow_edge_provider.accuracy.scoring import LabelScorer, MetricScorer, Scores, TargetScorer
 from airflow_edge_provider.accuracy.tasks.base import Evaluation, Evaluator, GroundTruth
+from airflow_edge_provider.accuracy.tasks.catalog import TASKS
 from airflow_edge_provider.accuracy.tasks.segmentation import is_masks
 from airflow_edge_provider.accuracy.tasks.vectors import MIN_SAMPLES
 from airflow_edge_provider.accuracy.varying_rows import Pair, Tables
 from airflow_edge_provider.accuracy.violations import missed_agreement, missed_score
 from airflow_edge_provider.agent.batches import Feed, Outputs
+from airflow_edge_provider.data.masks import Masks, by_sample
 from airflow_edge_provider.data.options import NO_LABELS
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.records import Accuracy, Code, Meaning, Message, message, words
@@ -103,6 +105,7 @@ def check_outputs(
     scored: bool = True,
     by_task: bool = True,
     settled: Meaning | Reading | None = None,
+    reference_data: Dataset | None = None,
 ) -> GateResult:
     """Compare every output of the reference, a run at a time. Both sides must be batched alike.
 
@@ -110,12 +113,14 @@ def check_outputs(
     ``passed`` says only whether the figures meet the gate. Where ``verified`` is false they come from
     random data and prove nothing either way, so callers do not reject on them. Without ``scored`` the
     labels and the metric are left out, and without ``by_task`` what the outputs mean. ``settled`` is what
-    is already known of that for the reference.
+    is already known of that for the reference. ``reference_data`` is for a reference that got the samples
+    in a form of its own. Padded positions count in no figure; only the user's metric sees them.
     """
     verified = (data is None or not data.synthetic) if verified is None else verified
     pairs = _Pairs(reference, candidate)
     settled = settled if by_task else Reading()
-    return _Comparison(pairs, gate, _truth(data, labels), verified, scored=scored, settled=settled).run()
+    truth = replace(_truth(data, labels), reference_data=reference_data)
+    return _Comparison(pairs, gate, truth, verified, scored=scored, settled=settled).run()
 
 
 class _Pairs:
@@ -160,13 +165,24 @@ class _Comparison:
         make = self._reading.evaluator
         self._evaluator = make(self._truth) if make and verified else None
         self._decoder = self._reading.decoder if self._evaluator else None
-        self._tables = Tables(first, one_sample=len(first) == 1 and _stated_samples(first[0]) == 1)
+        self._masks = Masks(truth.of_reference.data), Masks(truth.data)
+        # The evaluator brings two different models' outputs into the task's terms.
+        own_forms = self._evaluator and self._reading.task in TASKS and truth.reference_data is not None
+        self._own_forms = self._reading.outputs if own_forms else ()
+        if any(self._masks):
+            samples = (sample for pair in first for sample in self._split(pair))
+            first = [self._without_padding(sample, index) for index, sample in enumerate(samples)]
+        one_sample = len(first) == 1 and _stated_samples(first[0]) == 1
+        self._tables = Tables([self._for_tallies(pair) for pair in first], one_sample=one_sample)
         self._tallies: dict[str, OutputTally] = {}
         self._samples = 0
 
     def run(self) -> GateResult:
         for pair in self._pairs:
-            self._add(pair)
+            if isinstance(self._scorer, MetricScorer):
+                self._scorer.add(*pair)
+            for part in self._split(pair):
+                self._add(part)
         reasons = self._mismatches()
         comparable = bool(self._tallies) and not reasons and not self._has_faults()
         evaluation = self._evaluate() if comparable else Evaluation()
@@ -197,11 +213,13 @@ class _Comparison:
     def _limits(self, name: str, evaluated: bool) -> Limits:
         """Where the task's own figure says enough, it decides, unless the user limits the values too."""
         reading = self._reading
+        if evaluated and name in self._own_forms:
+            return Limits.NONE
         if self._gate.states_value_limits or not self._verified or name in reading.unknown:
             return Limits.ALL
         if evaluated and self._holds_boxes(name):
             return Limits.NONE
-        if evaluated and reading.task == "segmentation" and name in reading.outputs:
+        if evaluated and reading.task in ("segmentation", *TASKS) and name in reading.outputs:
             return Limits.SCALE
         decides = self._samples >= MIN_SAMPLES and self._tallies[name].tells_classes_apart
         decides = decides and not reading.unknown
@@ -223,12 +241,39 @@ class _Comparison:
         )
         return [message(Code.UNKNOWN_TASK, text)]
 
+    def _split(self, pair: Pair) -> Iterable[Pair]:
+        """Samples with padding go one at a time, since each has its own length."""
+        reference, candidate = pair
+        if any(self._masks) and isinstance(reference, Outputs) and isinstance(candidate, Outputs):
+            return zip(by_sample(reference), by_sample(candidate), strict=True)
+        return [pair]
+
+    def _without_padding(self, pair: Pair, index: int, *, same_shapes: bool = False) -> Pair:
+        reference, candidate = (
+            (masks.lowered if same_shapes else masks.removed)(run, index)
+            if masks and isinstance(run, Outputs)
+            else run
+            for masks, run in zip(self._masks, pair, strict=True)
+        )
+        return reference, candidate
+
+    def _for_tallies(self, pair: Pair) -> Pair:
+        """An output in a form of its own has no values to compare. It is only checked for NaN."""
+        if not self._own_forms:
+            return pair
+        reference, candidate = (
+            {name: np.zeros(0) if name in self._own_forms else array for name, array in run.items()}
+            for run in pair
+        )
+        return reference, candidate
+
     def _add(self, pair: Pair) -> None:
-        if self._scorer:
-            self._scorer.add(*pair)
-        expected, actual = self._tables.align(pair)
+        if isinstance(self._scorer, LabelScorer | TargetScorer):
+            self._scorer.add(*self._without_padding(pair, self._samples, same_shapes=True))
+        pair = self._without_padding(pair, self._samples)
+        expected, actual = self._tables.align(self._for_tallies(pair))
         count = self._count_samples(pair, expected)
-        if self._evaluator and _can_evaluate(self._reading, pair, count):
+        if self._evaluator and _can_evaluate(self._reading, pair, count, any_shapes=bool(self._own_forms)):
             self._evaluator.add(*pair, range(self._samples, self._samples + count))
         else:
             self._evaluator = None
@@ -258,6 +303,10 @@ class _Comparison:
     def _holds_boxes(self, name: str) -> bool:
         return self._decoder is not None and name in self._decoder.outputs
 
+    def _is_decoded(self, name: str) -> bool:
+        """Whether the evaluator alone judges this output, whatever its shape."""
+        return self._holds_boxes(name) or name in self._own_forms
+
     def _has_faults(self) -> bool:
         return any(tally.fault for tally in self._tallies.values())
 
@@ -266,8 +315,8 @@ class _Comparison:
         texts = []
         if self._pairs.uneven:
             texts.append("the model and the reference gave outputs for different numbers of samples")
-        if self._decoder and not self._evaluator and not self._has_faults():
-            names = ", ".join(self._decoder.outputs)
+        if (self._decoder or self._own_forms) and not self._evaluator and not self._has_faults():
+            names = ", ".join(self._reading.outputs)
             texts.append(f"the outputs {names} have other shapes or types than the reference's")
         if not self._tallies:
             texts.append("there were no outputs to compare")
@@ -322,7 +371,7 @@ class _Comparison:
         warnings: list[Message],
     ) -> None:
         """Outputs that are empty or one value throughout: a reason if all are, else a warning."""
-        blank = [name for name, result in results.items() if result.blank and not self._holds_boxes(name)]
+        blank = [name for name, result in results.items() if result.blank and not self._is_decoded(name)]
         if (evaluation.blank or len(blank) == len(results)) and not reasons:
             reasons.append(message(Code.NOTHING_COMPARED, NOTHING_COMPARED))
         elif blank and self._verified:
@@ -457,13 +506,21 @@ def _scorer(
     """For the scores that the task's evaluator does not give; and a warning where labels go unused."""
     if gate.metric is not None:
         return MetricScorer(gate.metric, truth.for_metric()), []
+    if reading.task in TASKS:
+        return None, []
+    if truth.label_kind == "text":
+        raise InputError(
+            f"the labels are transcripts or tags, which give no score for {reading.task or 'this model'}",
+            f"set model_task, pass a metric that reads them, or set labels to {NO_LABELS}",
+        )
     if truth.labels is None or (reading.task == "segmentation" and is_masks(truth.labels)):
         return None, []
+    counted = Masks(truth.data).of_labels(truth.labels)
     # The names of subfolders are labels too, whatever the model does.
     from_folders = bool(truth.samples) and truth.geometry(0) is not None
     regression = reading.task == "regression" and bool(gate.model_task or not reading.class_outputs)
     if regression and not from_folders and truth.labels.dtype.kind in "fiub":
-        return TargetScorer(truth.labels, reading.outputs), []
+        return TargetScorer(truth.labels, reading.outputs, counted), []
     without_classes = reading.decoder or reading.task == "segmentation" or regression
     if from_folders and (without_classes or reading.task in ("embedding", "values")):
         return None, [f"the samples' classes were not used, since they give no score for {reading.task}"]
@@ -472,17 +529,20 @@ def _scorer(
             f"the labels give no score for {reading.task}",
             f"pass a metric that reads them, correct model_task, or set labels to {NO_LABELS}",
         )
-    return LabelScorer(truth.labels, reading.class_outputs), []
+    return LabelScorer(truth.labels, reading.class_outputs, counted), []
 
 
-def _can_evaluate(reading: Reading, pair: Pair, samples: int) -> bool:
+def _can_evaluate(reading: Reading, pair: Pair, samples: int, *, any_shapes: bool) -> bool:
     reference, candidate = pair
     if not all(name in run and run[name].dtype.kind in "fiub" for run in pair for name in reading.outputs):
         return False
     if reading.decoder:
         return reading.decoder.fits(reference) and reading.decoder.fits(candidate)
     sides = ((reference[name], candidate[name]) for name in reading.outputs)
-    return all(a.shape == b.shape and a.shape[:1] == (samples,) and a.size for a, b in sides)
+    return all(
+        (any_shapes or a.shape == b.shape) and a.shape[:1] == b.shape[:1] == (samples,) and a.size and b.size
+        for a, b in sides
+    )
 
 
 def _stated_samples(pair: Pair) -> int | None:

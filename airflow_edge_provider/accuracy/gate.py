@@ -20,7 +20,7 @@ from airflow_edge_provider.validation import validated
 _ERROR_HEADROOM = 1.5
 _LEAST_PART_LIMIT = 0.21  # parts are checked for ruin, so a strict limit on the whole does not tighten theirs
 # Raise it when the same outputs could get another verdict. It is part of a build's cache key.
-GATE_VERSION = 5
+GATE_VERSION = 6
 ROUNDING = 1e-9  # so that 9 of 10 meets 0.9, and equal outputs meet a cosine of 1
 NOTHING_COMPARED = "there was nothing to compare: every output of the reference is empty or all one value"
 NOTHING_COMPARED_REMEDY = "give data in which the model finds something, and check its preprocessing"

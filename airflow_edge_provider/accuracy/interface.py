@@ -21,6 +21,7 @@ from airflow_edge_provider.accuracy.heads.decoder import HeadDecoder
 from airflow_edge_provider.accuracy.heads.head import LAYOUTS, OBJECT_TASKS, Head
 from airflow_edge_provider.accuracy.output_roles import GUESS, POSSIBLE, Role, holds_classes, roles_of
 from airflow_edge_provider.accuracy.tasks.base import Evaluator, GroundTruth
+from airflow_edge_provider.accuracy.tasks.catalog import TASKS
 from airflow_edge_provider.accuracy.tasks.detection import DetectionEvaluator
 from airflow_edge_provider.accuracy.tasks.segmentation import SegmentationEvaluator
 from airflow_edge_provider.accuracy.tasks.shapes import InstanceEvaluator, OrientedEvaluator, PoseEvaluator
@@ -118,6 +119,10 @@ class _Reader:
         if stated and labelled and stated not in labelled and not (stated == "values" and options.metric):
             kind = self._truth.label_kind
             raise InputError(f"model_task is {stated}, but the labels are {kind}", "correct one of them")
+        # What an earlier check inferred from the outputs alone gives way to this.
+        recognized = None if stated or labelled else self._recognized()
+        if recognized and (not settled or settled.inferred):
+            return self._with_unknown(recognized)
         if settled and (reading := self._as_settled(settled)):
             by_user = bool(stated) or not settled.inferred
             return reading if by_user else self._with_unknown(reading)
@@ -125,7 +130,16 @@ class _Reader:
             return self._as_task(stated, None)
         if labelled:
             return self._with_unknown(self._as_task(labelled[0], _BY_LABELS))
-        return self._with_unknown(self._infer())
+        return self._with_unknown(recognized or self._infer())
+
+    def _recognized(self, stated: str | None = None) -> Reading | None:
+        for task in [stated] if stated else TASKS:
+            if found := TASKS[task].recognize(self._examples, self._truth, stated=bool(stated)):
+                if self._truth.label_kind and not self._options.metric:
+                    TASKS[task].check_labels(self._truth, self._examples[found.output])
+                evaluator = partial(TASKS[task], output=found.output)
+                return Reading(task, (found.output,), None if stated else found.grounds, evaluator=evaluator)
+        return None
 
     def _as_settled(self, settled: Meaning) -> Reading | None:
         """``None`` where tonight's options, labels or outputs say otherwise."""
@@ -165,7 +179,7 @@ class _Reader:
             return Reading(task)
         if task in OBJECT_TASKS:
             return self._as_objects(grounds or "from its values")
-        if reading := self._as_arrays(task, grounds):
+        if reading := self._recognized(task) if task in TASKS else self._as_arrays(task, grounds):
             return reading
         found = ", ".join(f"{name} {a.dtype}{list(a.shape)}" for name, a in self._runs[0].items())
         raise InputError(

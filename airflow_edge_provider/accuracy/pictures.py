@@ -51,7 +51,9 @@ def show_damage(evaluator: Evaluator, evaluation: Evaluation) -> damage.Damage |
         sample = evaluator.truth.samples[index] if evaluator.truth.samples else None
         picture, geometry = (sample.image(), sample.geometry) if sample else (None, None)
         reference, candidate = (
-            damage.Answer(
+            answer
+            if isinstance(answer, damage.Answer)
+            else damage.Answer(
                 text=_in_words(answer, evaluator),
                 jpeg=_jpeg(_drawn(answer, evaluator, picture, geometry)) if picture and geometry else None,
             )
@@ -66,7 +68,7 @@ def show_damage(evaluator: Evaluator, evaluation: Evaluation) -> damage.Damage |
     return damage.Damage(metric=metric, classes=classes, samples=samples) if classes or samples else None
 
 
-def _in_words(answer: Answer, evaluator: Evaluator) -> str:
+def _in_words(answer: Detections | np.ndarray | str, evaluator: Evaluator) -> str:
     if isinstance(answer, str):
         return answer
     if isinstance(answer, Detections):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -75,13 +75,18 @@ class MetricScorer:
 class LabelScorer:
     """It keeps only what could be predictions: top classes, discrete values and single scores."""
 
-    def __init__(self, labels: np.ndarray, class_outputs: Collection[str]) -> None:
+    def __init__(
+        self, labels: np.ndarray, class_outputs: Collection[str], counted: np.ndarray | None = None
+    ) -> None:
+        """``counted`` is false for the labels of padded positions."""
         self._class_outputs = class_outputs
         self._shape = list(labels.shape)
         if labels.dtype.kind in "fiub" and labels.ndim == 2 and labels.shape[1] > 1:
             one_hot = (labels.sum(1) == 1).all() and labels.min() == 0
             labels = labels.argmax(1) if one_hot else labels
         self._labels = labels.reshape(-1).astype(np.float64 if labels.dtype.kind in "fiub" else str)
+        by_position = counted is not None and counted.size == len(self._labels)
+        self._counted = counted.ravel() if counted is not None and by_position else slice(None)
         # Both by output and number of classes.
         self._kept: dict[tuple[str, int | None], list[np.ndarray]] = defaultdict(list)
         self._counts: dict[tuple[str, int | None], int] = defaultdict(int)
@@ -128,7 +133,9 @@ class LabelScorer:
 
     def scores(self, samples: int) -> Scores:
         found = self.predictions()
-        labels, known, warnings = _read_classes(self._labels, found)
+        counted = self._counted
+        found = replace(found, reference=found.reference[counted], candidate=found.candidate[counted])
+        labels, known, warnings = _read_classes(self._labels[counted], found)
         labels, reference, candidate = labels[known], found.reference[known], found.candidate[known]
         before, after = (float(np.mean(side == labels)) for side in (reference, candidate))
         guesses = like_guessing(reference, labels)
@@ -144,8 +151,12 @@ class LabelScorer:
 class TargetScorer:
     """A regression's R², averaged over the columns of its targets. A target that is NaN is left out."""
 
-    def __init__(self, targets: np.ndarray, outputs: Sequence[str]) -> None:
+    def __init__(
+        self, targets: np.ndarray, outputs: Sequence[str], counted: np.ndarray | None = None
+    ) -> None:
         self._targets = targets.astype(np.float64).reshape(len(targets), -1)
+        if counted is not None:
+            self._targets[~counted] = np.nan
         self._kept: dict[str, list[np.ndarray]] = {name: [] for name in outputs}
 
     def add(self, reference: Feed, candidate: Feed) -> None:

@@ -41,7 +41,7 @@ class Dataset:
     sha256: str = ""  # of the samples as the model gets them, and of their labels
     synthetic: bool = False
     labels: np.ndarray | None = None
-    label_kind: LabelKind | None = None  # ``labels`` holds values; boxes and masks are in ``samples``
+    label_kind: LabelKind | None = None  # ``labels`` holds values; the other kinds are in ``samples``
     classes: list[str] | None = None  # the model's, in order
     warnings: list[str] = field(default_factory=list)
     # For images and text.
@@ -168,6 +168,16 @@ class Dataset:
                         f"give a multiple of {batch} samples, or the output's axis in batch_axes",
                     )
             yield Outputs(arrays, axes, count)
+
+    def values_of(self, name: str, sample: int) -> np.ndarray | None:
+        """One input of one sample, without reading the others. ``None`` where the input is not fed."""
+        indices = self._indices[sample : sample + 1]
+        number = self._locate(indices)[0]
+        for column in self.blocks[number].columns:
+            if column.spec.name == name:
+                item = 0 if column.kind == "shared" else int(indices[0] - self._starts[number])
+                return column.read(item, 1)[0]
+        return None
 
     def subset(self, indices: Iterable[int]) -> Dataset:
         chosen = np.fromiter(indices, np.int64)

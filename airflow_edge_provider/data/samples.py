@@ -13,7 +13,7 @@ import numpy as np
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-LabelKind = Literal["values", "boxes", "masks"]
+LabelKind = Literal["values", "boxes", "masks", "text"]
 # The tasks whose objects have a shape, by Ultralytics' names for them.
 SHAPE_TASKS = {"pose": "pose", "segment": "instance_segmentation", "obb": "oriented_detection"}
 BODY_SHARE = 0.53  # of its box, that a person covers in COCO; OKS needs an area where only a box is known
@@ -69,6 +69,15 @@ class Boxes:
     shapes: Sequence[Any] = ()
 
 
+@dataclass(frozen=True, slots=True)
+class Tokens:
+    """Where a sentence lies among the positions of the model's input."""
+
+    start: int  # after any padding on the left
+    count: int
+    padded: int  # all the positions
+
+
 def _nothing() -> None:
     return None
 
@@ -83,6 +92,8 @@ class Sample:
     boxes: Boxes | None = None
     image: Callable[[], Image | None] = _nothing
     mask: Callable[[], np.ndarray | None] = _nothing
+    label: str | tuple[str, ...] | None = None  # of the kind "text": a transcript, or each word's tag
+    tokens: Tokens | None = None
 
 
 def even_sample(keys: Sequence[object], classes: Sequence[Hashable], count: int) -> list[int]:

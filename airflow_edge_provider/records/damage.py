@@ -16,8 +16,18 @@ class ClassDamage(Value):
     score: float | None = None
 
 
+class Part(Value):
+    """Some words of an answer, or one entry of a ranked list."""
+
+    text: str
+    note: str | None = None  # such as an entity's type, or a score
+    changed: bool = False  # the other model's answer differs here
+    rank: int | None = None  # in a list, from 1
+
+
 class Answer(Value):
     text: str
+    parts: list[Part] = []
     jpeg: str | None = None  # the sample with the answer drawn on it, in Base64
 
 

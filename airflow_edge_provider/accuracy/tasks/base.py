@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import numpy as np
 
 from airflow_edge_provider.accuracy.heads.base import Detections
 from airflow_edge_provider.accuracy.scoring import Scores
 from airflow_edge_provider.agent.batches import Feed
+from airflow_edge_provider.records import damage
 
 if TYPE_CHECKING:
     from airflow_edge_provider.data.dataset import Dataset
@@ -25,7 +26,14 @@ class GroundTruth:
 
     data: Dataset | None = None
     labels: np.ndarray | None = None
-    label_kind: str | None = None  # values, boxes or masks; None where nothing is to be scored
+    label_kind: str | None = None  # a ``LabelKind``; None where nothing is to be scored
+    # Where the reference is another model, such as a baseline: the samples as they were prepared for it.
+    reference_data: Dataset | None = None
+
+    @property
+    def of_reference(self) -> GroundTruth:
+        """With the reference's own tokens and classes."""
+        return self if self.reference_data is None else GroundTruth(self.reference_data)
 
     @property
     def samples(self) -> Sequence[Sample]:
@@ -54,6 +62,8 @@ class GroundTruth:
         """The labels as the user's metric gets them."""
         if self.label_kind in ("boxes", "masks"):
             return [sample.boxes or sample.mask() for sample in self.samples]
+        if self.label_kind == "text":
+            return [sample.label for sample in self.samples]
         return self.labels
 
     def sample_name(self, index: int) -> str:
@@ -64,8 +74,9 @@ class GroundTruth:
         return names[number] if 0 <= number < len(names) else f"class {number}"
 
 
-# One model's answer for one sample: objects in the original image, a map of classes, or words.
-Answer = Detections | np.ndarray | str
+# One model's answer for one sample: objects in the original image, a map of classes, or words,
+# plain or in parts that the page marks.
+Answer = Detections | np.ndarray | str | damage.Answer
 
 
 class Changed(NamedTuple):
@@ -111,3 +122,36 @@ class Evaluator:
         if change > 0:
             self.worst.append(Changed(float(change), sample, reference, candidate))
             self.worst = sorted(self.worst, key=lambda changed: -changed.change)[:WORST_SAMPLES]
+
+
+class Recognized(NamedTuple):
+    output: str  # that holds the answers
+    grounds: str  # such as "from the file's metadata"
+
+
+class TaskEvaluator(Evaluator):
+    """All that is particular to a task with one output. ``tasks/catalog.py`` lists them.
+
+    It recognizes its models, scores the labels itself, and gives the agreement that decides; of the values,
+    only their scale is limited. Outputs come without their padded positions. Against a baseline, the two
+    may differ in shape: read the reference's with ``truth.of_reference``.
+    """
+
+    task: ClassVar[str]
+
+    def __init__(self, truth: GroundTruth, output: str) -> None:
+        super().__init__(truth)
+        self._output = output
+
+    @classmethod
+    def recognize(cls, examples: Feed, truth: GroundTruth, *, stated: bool) -> Recognized | None:
+        """From some values of each output, the data, and ``truth.data.hints``.
+
+        ``None`` without evidence for this task. Where it is ``stated``, any output that fits will do, and
+        an ``InputError`` may say what is missing.
+        """
+        raise NotImplementedError
+
+    @classmethod
+    def check_labels(cls, truth: GroundTruth, example: np.ndarray) -> None:
+        """Raise ``InputError`` for labels that it cannot score with this output, before any job starts."""

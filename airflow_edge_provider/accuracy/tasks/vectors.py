@@ -36,8 +36,8 @@ class ClassificationEvaluator(Evaluator):
         ours, theirs = (
             as_floats(run[self._output]).reshape(len(samples), -1) for run in (reference, candidate)
         )
-        top = top_classes(ours, theirs)
-        assert top
+        if (top := top_classes(ours, theirs)) is None:  # one position was left
+            return
         self._given.update(top.reference.tolist())
         self._agreed.update(top.reference[top.agreed].tolist())
         if not are_probabilities(ours):

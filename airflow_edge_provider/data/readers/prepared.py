@@ -109,6 +109,14 @@ def labelled(
     return data.with_labels(labels).changed(sha256=sha256, contents=[contents, label_files])
 
 
+def labelled_with_text(
+    data: Dataset, labels: Sequence[str | tuple[str, ...]], contents: Sequence[object]
+) -> Dataset:
+    """For labels that only the task's evaluator can score: a transcript, or a tag for each word."""
+    samples = [replace(one, label=label) for one, label in zip(data.samples or (), labels, strict=True)]
+    return labelled(data, None, contents, labels).changed(samples=samples, label_kind="text")
+
+
 def user_function(request: Request) -> Callable[[Any], Any] | None:
     """The function that ``preprocess`` names, if it names one."""
     given = request.options.preprocess

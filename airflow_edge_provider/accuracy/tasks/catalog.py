@@ -1,0 +1,8 @@
+"""The tasks that one ``TaskEvaluator`` defines. The first that recognizes a model takes it."""
+
+from __future__ import annotations
+
+from airflow_edge_provider.accuracy.tasks.base import TaskEvaluator
+
+_EVALUATORS: list[type[TaskEvaluator]] = []
+TASKS = {evaluator.task: evaluator for evaluator in _EVALUATORS}
