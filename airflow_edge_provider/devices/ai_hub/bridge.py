@@ -74,10 +74,8 @@ class Bridge:
                 return client.submit_quantize_job(model, data, **given).job_id
             if kind == "compile":
                 return client.submit_compile_job(model, hosted, retry=False, **given).job_id
-            profile = kind == "profile"
-            return client.submit_inference_job(
-                model, hosted, data, retry=False, profile=profile, **given
-            ).job_id
+            # Only a profile tells where the layers ran, so a job that is run for its outputs has one too.
+            return client.submit_inference_job(model, hosted, data, retry=False, profile=True, **given).job_id
 
     # The downloads wait without end for a job that has not finished.
     def download_profile(self, job_id: str) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from airflow_edge_provider.agent.protocol import MeasuredSubject, Measurement, P
 from airflow_edge_provider.devices.ai_hub.client import HubClient
 from airflow_edge_provider.devices.ai_hub.jobs import HubJob
 from airflow_edge_provider.jobs import Outcome, Problem
+from airflow_edge_provider.runtimes.litert.ai_hub import placement_warnings
 from airflow_edge_provider.timing.latency import ALPHA
 
 # How far two handsets of one model may differ. Jobs do not say which they ran on, so it is assumed.
@@ -54,7 +55,8 @@ def _outputs(client: HubClient, jobs: Sequence[HubJob], folder: Path) -> dict[st
         return None
     batches = (dict(zip(outputs, arrays, strict=True)) for arrays in zip(*outputs.values(), strict=True))
     write_batches(folder / "outputs.npz", batches)
-    return {}
+    rows = client.call("download_profile", jobs[-1].id).get("execution_detail", [])
+    return {"layers": rows, "warnings": placement_warnings(rows)}
 
 
 def _measurement(client: HubClient, jobs: Sequence[HubJob], folder: Path) -> dict[str, Any] | None:

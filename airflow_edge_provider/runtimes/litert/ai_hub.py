@@ -15,7 +15,8 @@ from airflow_edge_provider.runtimes.litert.layers import CPU
 if TYPE_CHECKING:
     from airflow_edge_provider.agent.batches import Feed
 
-_TARGETS = ("npu", "gpu", "cpu")
+TARGETS = ("npu", "gpu", "cpu")
+_UNKNOWN_UNIT = "UNSPECIFIED"
 
 
 class HubSubject(Subject):
@@ -25,8 +26,8 @@ class HubSubject(Subject):
 
 def set_up(artifact: Artifact, options: RunOptions, shapes: Shapes, threads: int) -> Setup:
     target = (options.target or "npu").lower()
-    if target not in _TARGETS:
-        raise InputError(f"AI Hub has no target {target!r}", nearest(target, _TARGETS))
+    if target not in TARGETS:
+        raise InputError(f"AI Hub has no target {target!r}", nearest(target, TARGETS))
     if "number_of_threads" in options.target_options:
         raise InputError("target_options holds number_of_threads", "give it as threads")
     pairs = [
@@ -61,22 +62,34 @@ def set_up(artifact: Artifact, options: RunOptions, shapes: Shapes, threads: int
 def read_measurement(setup: Setup, subject: MeasuredSubject, outcome: Outcome) -> Reading:
     """Of the jobs' tables of layers, the one that counts has the fewest on the target."""
     unit, details = setup.args["unit"], {"ai_hub": outcome.value["ai_hub"]}
-    tables = [[_layer(row) for row in rows] for rows in subject["layers"] or [] if rows]
-    if not tables:
-        return Reading(details=details, warnings=["AI Hub listed no layers, so it is unknown where they ran"])
-    layers = min(tables, key=lambda table: sum(layer.compute_unit == unit for layer in table))
-    units = {layer.compute_unit for layer in layers}
-    if unit not in units and None not in units:
-        raise InputError(
-            f"the {unit} took no layer, so the model ran on the {' and '.join(sorted(map(str, units)))}",
-            f"choose that target, or a model that the {unit} supports (often INT8)",
-        )
+    tables = [rows for rows in subject["layers"] or [] if rows]
+    rows = min(tables, key=lambda table: sum(row["compute_unit"] == unit for row in table), default=[])
+    check_placement(rows, unit)
+    layers = [_layer(row) for row in rows]
     return Reading(
-        layers=layers,
+        layers=layers or None,
         cpu_fallback_layers=[layer.name for layer in layers if layer.compute_unit == CPU != unit],
         details=details,
-        warnings=["AI Hub does not say where some layers ran"] if None in units else [],
+        warnings=placement_warnings(rows),
     )
+
+
+def check_placement(rows: list[dict[str, Any]], unit: str) -> None:
+    """A job succeeds even where its target refused every layer, since TFLite falls back to the CPU."""
+    units = {row["compute_unit"] for row in rows}
+    if units and not units & {unit, _UNKNOWN_UNIT}:
+        raise InputError(
+            f"the {unit} took no layer, so the model ran on the {' and '.join(sorted(units))}",
+            f"choose that target, or a model that the {unit} supports (often INT8)",
+        )
+
+
+def placement_warnings(rows: list[dict[str, Any]]) -> list[str]:
+    if not rows:
+        return ["AI Hub listed no layers, so it is unknown where they ran"]
+    if any(row["compute_unit"] == _UNKNOWN_UNIT for row in rows):
+        return ["AI Hub does not say where some layers ran"]
+    return []
 
 
 def named(outputs: Feed, artifact: Artifact) -> Feed:
@@ -92,6 +105,6 @@ def _layer(row: dict[str, Any]) -> Layer:
     return Layer(
         name=row["name"],
         op_type=row["type"] or None,
-        compute_unit=None if unit == "UNSPECIFIED" else unit,
+        compute_unit=None if unit == _UNKNOWN_UNIT else unit,
         ms=None if time_us is None else time_us / 1000,
     )

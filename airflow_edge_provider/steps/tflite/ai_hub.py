@@ -65,7 +65,7 @@ class AiHubCompileStep(ConversionOptions, Step):
     def plan(self, work: Workspace, device: DeviceView) -> Plan | Artifact:
         require("ai_edge_litert", "tflite")  # for the check, before anything is uploaded
         from airflow_edge_provider.agent.batches import write_batches
-        from airflow_edge_provider.agent.drivers.litert.convert import stage
+        from airflow_edge_provider.steps.tflite.hub_upload import write_upload
 
         conversion, info = Conversion.prepare(work, self), device.describe("litert")
         key = self._key(conversion, info)
@@ -73,17 +73,15 @@ class AiHubCompileStep(ConversionOptions, Step):
             return cached
         folder, specs = work.folder(), conversion.specs
         shapes: dict[str, Any] = {spec.name: spec.shape for spec in specs}
-        inputs, outputs = stage(str(conversion.onnx_file), shapes, folder / "model.onnx")
+        inputs, outputs, needed = write_upload(conversion.onnx_file, shapes, folder / "model.onnx")
         files = [work.add_file(folder / "model.onnx", "model.onnx")]
         if data := conversion.calibration:
             feeds = ({alias: feed[name] for alias, name in inputs.items()} for feed in data.batches())
             write_batches(folder / "calibration.npz", feeds)
             files.append(work.add_file(folder / "calibration.npz", "calibration.npz"))
-        flags = ["--target_runtime tflite", f"--output_names {','.join(outputs)}"]
+        flags = ["--target_runtime tflite", f"--output_names {','.join(outputs)}", *needed]
         if self.precision == "fp16":
             flags.append("--quantize_weight_type float16")
-        if "int64" in {spec.dtype for spec in (*specs, *conversion.source.output_specs)}:
-            flags.append("--truncate_64bit_io")
         args = CompileArgs(
             model=files[0].ref,
             calibration=files[1].ref if data else None,

@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 import numpy as np
+import onnx
 import pytest
 from ai_edge_litert.interpreter import Interpreter
 from onnx import TensorProto, helper
@@ -96,6 +97,28 @@ def test_the_file_has_the_names_and_order_of_the_onnx_model(hub, hosted, run_ste
     np.savez(tmp_path / "two.npz", **data)
     outputs = np.load(run_step(InvokeStep.of(model=made.id, inputs=tmp_path / "two.npz"), hosted()).uri)
     np.testing.assert_array_equal(outputs["z, last"], data["token ids"] - 1)
+
+
+@pytest.mark.parametrize("habit", ["edges in value_info", "new IR version", "new opset"])
+def test_what_exporters_write_and_ai_hub_refuses_is_not_uploaded(hub, hosted, run_step, cnn, images, habit):
+    model = onnx.load(cnn)
+    if habit == "edges in value_info":  # as onnxslim leaves them in Ultralytics' exports
+        model.graph.value_info.extend([*model.graph.input, *model.graph.output])
+    else:
+        model.ir_version, model.opset_import[0].version = 12, 24 if habit == "new opset" else 17
+    onnx.save(model, cnn)
+    made = run_step(AiHubCompileStep.of(model=cnn, precision="int8", calibration=images), hosted())
+    assert made.accuracy.passed and not hub.jobs[1].options.truncate_64bit_tensors
+
+
+def test_int64_inside_a_float_model_is_truncated(hub, hosted, run_step, tmp_path):
+    nodes = [
+        helper.make_node("Cast", ["x"], ["whole"], to=TensorProto.INT64),
+        helper.make_node("Cast", ["whole"], ["y"], to=TensorProto.FLOAT),
+    ]
+    path = models.save(tmp_path / "whole.onnx", nodes, *([models.tensor(name, [1, 64])] for name in "xy"))
+    assert run_step(AiHubCompileStep.of(model=path, precision="fp32"), hosted()).accuracy.passed
+    assert not hub.jobs[0].options.truncate_64bit_io
 
 
 def test_a_build_that_is_wrong_or_not_of_its_precision_is_not_kept(hub, hosted, run_step, cnn, images, store):

@@ -17,7 +17,8 @@ def test_a_profile_has_the_median_of_the_raw_times_and_names_what_fell_back(hub,
     hub.cpu_only = {"TANH"}
     options = ("--runs", 50, "--threads", 2, "--target-options", "qnn_htp_performance_mode=kHtpBurst")
     profile = cli.json("profile", model, "--ai-hub", S24, *options)
-    assert hub.kinds == ["profile"] * 3 and len(hub.files) == 2
+    assert hub.kinds == ["profile"] * 3
+    assert len({(job.message.model.model_id, job.message.dataset.dataset_id) for job in hub.jobs}) == 1
     assert vars(hub.jobs[0].options) == {
         "compute_unit": "npu",
         "max_profiler_iterations": 50,
@@ -94,6 +95,23 @@ def test_invoke_returns_every_sample_under_the_models_own_names(hub, hosted, mod
     invocation = run_step(InvokeStep.of(model=model, inputs=tmp_path / "pixels.npy", target="gpu"), hosted())
     assert (hub.kinds, hub.jobs[0].options.compute_unit) == (["inference"], "gpu")
     np.testing.assert_allclose(np.load(invocation.uri)["scores"], np.tanh(pixels @ WEIGHTS.T), atol=1e-5)
+
+
+def test_outputs_from_the_cpu_are_not_taken_for_the_npus(hub, hosted, model, run_step):
+    hub.cpu_only = {"TANH", "FULLY_CONNECTED"}
+    with pytest.raises(InputError, match="the NPU took no layer, so the model ran on the CPU"):
+        run_step(InvokeStep.of(model=model), hosted())
+
+
+@pytest.mark.parametrize("lacking", ["layer_details", "compute_unit"])
+def test_invoke_says_when_it_is_unknown_where_the_model_ran(hub, hosted, model, run_step, lacking):
+    def drop(detail):
+        for holder in [detail] if lacking == "layer_details" else detail.layer_details:
+            holder.ClearField(lacking)
+
+    hub.edit_profile = drop
+    warnings = run_step(InvokeStep.of(model=model), hosted()).warnings
+    assert any("AI Hub" in warning and "where" in warning for warning in warnings)
 
 
 def test_bad_input_is_refused_before_anything_is_uploaded(hub, hosted, model, cnn, run_step, tmp_path):

@@ -1,7 +1,8 @@
 """AI Hub's compiler, for the few operators of the tests' models.
 
 Like the real one it keeps the inputs' names but not their order, and calls the outputs ``output_N``
-unless it is told their names. It writes no signature.
+unless it is told their names. It writes no signature. What it refuses comes from public reports of real
+jobs, and from Qualcomm's own recipes in ai-hub-models.
 """
 
 import numpy as np
@@ -13,14 +14,26 @@ from onnx import numpy_helper
 from airflow_edge_provider.agent.drivers.litert import rewrite
 
 OPS, TYPES = schema.BuiltinOperator, schema.TensorType
+NEWEST_IR = 11  # that of onnx 1.18, the last that Qualcomm's tools accept
 
 
 class Failed(Exception):
     """The job fails with this reason."""
 
 
+def _load(content):
+    model = onnx.load_from_string(content)
+    if model.ir_version > NEWEST_IR:
+        raise Failed(f"Unsupported model IR version: {model.ir_version}.")
+    edges = {value.name for value in (*model.graph.input, *model.graph.output)}
+    if twice := edges & {value.name for value in model.graph.value_info}:
+        raise Failed(f"Tensors {twice} occur in value_info but also in model IO.")
+    return model
+
+
 def ranges_of(content, feeds):
     """What a quantize job finds: the largest magnitude of each input and output."""
+    _load(content)
     session = onnxruntime.InferenceSession(content)
     names = [output.name for output in session.get_outputs()]
     seen = [feed | dict(zip(names, session.run(None, feed), strict=True)) for feed in feeds]
@@ -28,7 +41,7 @@ def ranges_of(content, feeds):
 
 
 def compile_tflite(content, options, ranges, path):
-    source = onnx.shape_inference.infer_shapes(onnx.load_from_string(content)).graph
+    source = onnx.shape_inference.infer_shapes(_load(content)).graph
     values = {value.name: value for value in (*source.input, *source.value_info, *source.output)}
     weights = {tensor.name: numpy_helper.to_array(tensor) for tensor in source.initializer}
     model, graph = schema.ModelT(), schema.SubGraphT()
@@ -104,6 +117,10 @@ def compile_tflite(content, options, ranges, path):
             result = operator(
                 OPS.FULLY_CONNECTED, [first, weight(weights[node.input[1]].T), -1], tensor(dims)
             )
+        elif values[node.output[0]].type.tensor_type.elem_type == onnx.TensorProto.INT64:
+            if not options.truncate_64bit_tensors:
+                raise Failed(f"The tensor '{node.output[0]}' has the type int64.")
+            result = operator(getattr(OPS, node.op_type.upper()), [first], tensor(dims, TYPES.INT32))
         elif node.op_type in ("Relu", "Tanh", "Cast", "Sub"):
             inputs = [known[name] for name in node.input]
             result = operator(getattr(OPS, node.op_type.upper()), inputs, tensor(dims))

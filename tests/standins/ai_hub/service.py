@@ -78,6 +78,7 @@ def _options(kind, text):
         parser.add_argument("--quantize_weight_type", choices=["float16"])
         parser.add_argument("--quantize_io", action="store_true")
         parser.add_argument("--truncate_64bit_io", action="store_true")
+        parser.add_argument("--truncate_64bit_tensors", action="store_true")
     else:
         parser.add_argument("--compute_unit", choices=["all", "npu", "gpu", "cpu"], default="all")
         parser.add_argument("--max_profiler_iterations", type=int, default=100)
@@ -96,15 +97,11 @@ class File:
 @dataclass
 class Job:
     id: str
-    kind: str  # compile, quantize, profile or inference
+    kind: str  # compile, quantize or inference
     message: object
     options: argparse.Namespace
     listings: int = 0
     result: object = None
-
-    @property
-    def field(self):
-        return "inference" if self.kind == "profile" else self.kind
 
 
 class AiHub:
@@ -135,7 +132,8 @@ class AiHub:
 
     @property
     def kinds(self):
-        return [job.kind for job in self.jobs if job.message.name.startswith("edgebench")]
+        """What each of our jobs is for, by its name. To AI Hub, a profile is an inference job."""
+        return [job.message.name.split()[4] for job in self.jobs if job.message.name.startswith("edgebench")]
 
     def connection(self, token=TOKEN):
         return json.dumps({"conn_type": "generic", "host": self.url, "password": token})
@@ -256,8 +254,6 @@ class AiHub:
         if kind != "quantize":
             (device,) = message.devices.devices if makes else [message.device]
             assert (device.name, device.os) in [listed[:2] for listed in DEVICES]
-        if not makes and message.is_profiling_on:
-            kind = "profile"
         job = Job(f"j{len(self.jobs)}", kind, message, _options(kind, message.options))
         setattr(message, f"{which}_id", job.id)
         message.job_state = pb.JOB_STATE_CREATED
@@ -279,7 +275,7 @@ class AiHub:
                 self._run(job)
         listed = [job for job in reversed(self.jobs) if job.listings > self.listings_to_appear]
         for job in listed[offset:][: min(_PAGE, int(query["limit"][0]))]:
-            summary = getattr(page.job_summaries.add(), f"{job.field}_job_summary")
+            summary = getattr(page.job_summaries.add(), f"{job.kind}_job_summary")
             summary.job_id, summary.name, summary.job_state = job.id, job.message.name, job.message.job_state
             summary.creation_time.CopyFrom(job.message.creation_time)
         return page
@@ -295,7 +291,7 @@ class AiHub:
                 artifacts=[{"url": self._signed(log), "filename": "hub.log"}]
             )
         assert action is None
-        return pb.Job(**{f"{job.field}_job": job.message}, available_artifacts=[pb.JOB_ARTIFACT_TYPE_HUB_LOG])
+        return pb.Job(**{f"{job.kind}_job": job.message}, available_artifacts=[pb.JOB_ARTIFACT_TYPE_HUB_LOG])
 
     def feeds(self, dataset):
         """Each batch of an uploaded dataset."""
@@ -341,15 +337,14 @@ class AiHub:
                 model.set_tensor(tensor["index"], feed[tensor["name"]])
             model.invoke()
             outputs.append([_dequantized(model, tensor) for tensor in model.get_output_details()])
-        if job.kind == "profile":
-            return self.pb.InferenceJobResult(detail=self._profile(job, model._get_ops_details()))
         with h5py.File(stream := io.BytesIO(), "w") as file:
             for order, arrays in enumerate(zip(*outputs, strict=True)):
                 group = file.create_group(f"data/{order}")
                 group.attrs.update(name=f"output_{order}", order=order, batch_count=len(arrays))
                 group.update({f"batch_{batch}": array for batch, array in enumerate(arrays)})
         made = self._add_file(self.pb.Dataset(), stream.getvalue())
-        return self.pb.InferenceJobResult(output_dataset_id=made.id)
+        detail = self._profile(job, model._get_ops_details()) if job.message.is_profiling_on else None
+        return self.pb.InferenceJobResult(output_dataset_id=made.id, detail=detail)
 
     def _profile(self, job, operators):
         detail = self.pb.ProfileDetail(major_version=1, minor_version=2)

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -82,16 +83,24 @@ def _session(model: str, inputs: list[str], outputs: list[str]) -> Session:
 
 
 def stage(source: str, shapes: dict[str, list[int]], target: Path) -> tuple[dict[str, str], dict[str, str]]:
-    """Copy the model, since onnx2tf rewrites its input file. Returns alias -> name for inputs and outputs.
+    """Copy the model with ``give_plain_names``, since onnx2tf rewrites its input file."""
+    import onnx
 
-    The copy has fixed shapes and plain names: onnx2tf renames ``images:0``, and then ignores the
-    option that keeps that input's layout.
+    model = onnx.load(source)
+    names = give_plain_names(model, shapes)
+    onnx.save(model, str(target))
+    return names
+
+
+def give_plain_names(model: Any, shapes: dict[str, list[int]]) -> tuple[dict[str, str], dict[str, str]]:
+    """Rename inputs and outputs, and fix the inputs' shapes. Returns alias -> name for each side.
+
+    onnx2tf renames ``images:0``, and then ignores the option that keeps that input's layout.
     """
     import onnx
 
     from ..onnxruntime.quantize.graph import all_graphs
 
-    model = onnx.load(source)
     graph = model.graph
     inputs = {f"edgebench_in{i}": name for i, name in enumerate(shapes)}
     outputs = {f"edgebench_out{i}": value.name for i, value in enumerate(graph.output)}
@@ -111,7 +120,6 @@ def stage(source: str, shapes: dict[str, list[int]], target: Path) -> tuple[dict
         if value.name != alias:  # an input that is also an output
             graph.node.append(onnx.helper.make_node("Identity", [value.name], [alias]))
             value.name = alias
-    onnx.save(model, str(target))
     return inputs, outputs
 
 
