@@ -16,11 +16,11 @@ demo: .venv-demo/ready
 	.venv-demo/bin/edgebench demo --store edgebench-demo
 
 test: .venv/ready
-	tests/install-programs sshd ssh-keygen openssl libnss-wrapper dropbear tcsh fish gcc aapt apksigner
+	tests/install-programs sshd ssh-keygen openssl libnss-wrapper dropbear tcsh fish gcc aapt apksigner mksh toybox
 	$(PYTEST) -m "not system"
 
 test-system: .venv/ready
-	tests/install-programs sshd ssh-keygen openssl libnss-wrapper postgres redis-server chromium docker-compose qemu-x86_64 qemu-aarch64
+	tests/install-programs sshd ssh-keygen openssl libnss-wrapper postgres redis-server chromium docker-compose qemu-x86_64 qemu-aarch64 mksh toybox
 	$(PYTEST) -m system
 
 lint: .venv/ready

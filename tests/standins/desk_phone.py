@@ -6,11 +6,23 @@ from urllib.parse import quote, urlencode
 
 from tests.standins import benchmark_model
 from tests.support.arm import cpuinfo
+from tests.support.sshd import program
 
 SERIAL = "STANDIN0001"
 
+# Those of toybox's commands that we use, which Android has too.
+COMMANDS = "cat chmod grep ln mkdir readlink rm sha256sum stat taskset timeout touch"
 
-def add_cpus(root):
+
+def make_phone(root):
+    """Its programs are Android's own: mksh and toybox."""
+    (root / "data/local/tmp").mkdir(parents=True)
+    (programs := root / "system/bin").mkdir(parents=True)
+    (programs / "sh").symlink_to(program("mksh"))
+    for name in COMMANDS.split():
+        (programs / name).symlink_to(program("toybox"))
+    for name in ("dumpsys", "getprop"):
+        (programs / name).symlink_to(Path(__file__).with_name("android") / name)
     (root / "proc").mkdir()
     (root / "proc/cpuinfo").write_text(cpuinfo([0xD80, 0xD82]))
     for cpu, capacity in enumerate((380, 1024)):
@@ -22,8 +34,7 @@ class DeskPhone:
     def __init__(self, folder, thermal_status="0", **faults):
         self.root = folder / "phone"
         self.files = self.root / "data/local/tmp/edgebench"
-        self.files.parent.mkdir(parents=True)
-        add_cpus(self.root)
+        make_phone(self.root)
         self.plug({SERIAL: "device"})
         self.adb = folder / "adb"
         command = [f"PHONE_ROOT={self.root}", f"THERMAL_STATUS={thermal_status}"]

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import yaml
 
-from tests.standins.desk_phone import add_cpus
+from tests.standins.desk_phone import make_phone
 
 PHASES = ("install", "pre_test", "test", "post_test")
 
@@ -53,9 +53,9 @@ class Host:
         self._stopped = False
         # Like the real unzip, this keeps no file executable.
         zipfile.ZipFile(io.BytesIO(package)).extractall(folder / "test package")
-        for name in ("logs", "bin", "phone/data/local/tmp"):
+        for name in ("logs", "bin"):
             (folder / name).mkdir(parents=True)
-        add_cpus(folder / "phone")
+        make_phone(folder / "phone")
         # The real host has no numpy, nor any other package of ours.
         (folder / "bin/python3").write_text(f"#!/bin/sh\nexec '{sys.executable}' -S \"$@\"\n")
         (folder / "bin/python3").chmod(0o755)

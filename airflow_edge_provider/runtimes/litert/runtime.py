@@ -48,6 +48,10 @@ _OPTION_PATTERNS = {
 PHONE_THREADS = 4
 # On a phone, each batch is a start of benchmark_model, in billed time.
 PHONE_SAMPLES = 32
+_NNAPI_DEPRECATED = (
+    "this runs through NNAPI, which Android 15 deprecates; for the NPU, name its vendor's delegate in "
+    'target_options, as in {"library": "libQnnTFLiteDelegate.so", "backend_type": "htp"} on a Snapdragon'
+)
 
 
 class LiteRT(Runtime):
@@ -72,7 +76,7 @@ class LiteRT(Runtime):
         if on_phone:
             _check_phone_inputs(artifact)
         threads = options.threads or (PHONE_THREADS if on_phone else device.hardware.get("cores") or 1)
-        warnings = []
+        warnings = [_NNAPI_DEPRECATED] if delegate == "nnapi" else []
         if delegate == "nnapi" and "nnapi_accelerator_name" not in settings:
             warnings.append(
                 "NNAPI chooses its own processor; set nnapi_accelerator_name to be sure of an NPU"
@@ -163,6 +167,7 @@ class LiteRT(Runtime):
             else super().read_outputs(artifact, setup, outcome)
         )
         if "ai_hub" in outcome.value:
+            ai_hub.check_placement(outcome.value["layers"], setup.args["unit"])
             feeds = (ai_hub.named(feed, artifact) for feed in feeds)
         return from_file(feeds, artifact.details, artifact.output_specs)
 

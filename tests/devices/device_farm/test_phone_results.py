@@ -115,6 +115,9 @@ def test_an_old_build_is_counted_from_its_log_and_says_what_it_lacks(phone, run_
     profile = run_step(ProfileStep.of(model=model, target="npu", processes=1), phone(benchmark_model=program))
     assert profile.layers_by_compute_unit == {"NNAPI": 2, "CPU": 1}
     assert "median of means" in str(profile.warnings) and "nnapi_accelerator_name" in str(profile.warnings)
+    assert any(
+        "Android 15 deprecates" in text and "libQnnTFLiteDelegate.so" in text for text in profile.warnings
+    )
 
 
 def test_an_external_delegate_travels_with_the_run(farm, phone, model, run_step, tmp_path):

@@ -16,6 +16,8 @@ from ...task import WorkError
 FOLDER = "/data/local/tmp/edgebench"
 _EXIT = "edgebench-exit="
 _PID = ".pid"  # of the last program that was started
+# The thermal status ignores the heat: without sensors, with a HAL that reports none, or when it is forced.
+_FROZEN_STATUS = ("HAL Ready: false", "ThermalHAL 1.0 connected", "IsStatusOverride: true")
 
 
 def _out_of_time() -> WorkError:
@@ -113,8 +115,9 @@ class Adb:
     def state(self) -> DeviceState:
         thermal, _ = self.run(["dumpsys", "thermalservice"], inside=False)
         battery, _ = self.run(["dumpsys", "battery"], inside=False)
-        # Without the vendor's sensors, the status stays 0 however hot the phone is.
-        status = "HAL Ready: false" not in thermal and re.search(r"Thermal Status: (\d+)", thermal)
+        status = not any(sign in thermal for sign in _FROZEN_STATUS) and re.search(
+            r"Thermal Status: (\d+)", thermal
+        )
         numbers = {key: int(text) for key, text in re.findall(r"^ *(\w+): (-?\d+)$", battery, re.M)}
         powered = re.findall(r" powered: (true|false)", battery)
         level, scale, tenths = numbers.get("level"), numbers.get("scale") or 100, numbers.get("temperature")

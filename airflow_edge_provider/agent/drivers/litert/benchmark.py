@@ -124,11 +124,14 @@ def checked(subject: LiteRTSubject, text: str, code: int) -> Report:
     name = _DELEGATE_NAMES.get(subject["delegate"] or "")
     if name and (report.rolled_back or not report.kernels.get(name)):
         reasons = "".join(f"\n  {line}" for line in (report.refusals or report.errors)[:10])
-        raise WorkError(
-            f"the {name} delegate took no layer, so the model would be timed on the CPU{reasons}",
-            "use target cpu, or replace the operators that the delegate refuses",
-            "input",
-        )
+        remedy = "use target cpu, or replace the operators that the delegate refuses"
+        if name == "NNAPI":
+            remedy = (
+                "Android 15 deprecates NNAPI, and many phones have no driver for it: name the NPU vendor's "
+                f"delegate as library in target_options. Or {remedy}"
+            )
+        cause = f"the {name} delegate took no layer, so the model would be timed on the CPU{reasons}"
+        raise WorkError(cause, remedy, "input")
     return report
 
 

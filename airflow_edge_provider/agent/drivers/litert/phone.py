@@ -27,7 +27,7 @@ _TIMING_SHARE = 0.6
 # The share that may go to waiting for a hot phone, which is billed like any other time.
 _SETTLE_SHARE = 0.25
 _SETTLE_POLL_S = 2
-_HOT_BATTERY_C = 40  # for phones without a thermal status, such as those before Android 10
+_HOT_BATTERY_C = 40  # whatever the thermal status, which some phones lack and others never raise
 _HEAT_KEYS = ("thermal_status", "battery_temperature_c")
 _LOW_BATTERY_PERCENT = 15
 _PROPERTIES = {"build": "ro.build.fingerprint", "model": "ro.product.model", "soc": "ro.soc.model"}
@@ -142,9 +142,9 @@ class Phone:
 
 def _heat(state: DeviceState) -> str | None:
     status, degrees = state.get("thermal_status"), state.get("battery_temperature_c") or 0
-    if status is None and degrees >= _HOT_BATTERY_C:
-        return f"battery at {degrees:.0f} °C"
-    return f"thermal status {status}" if status else None
+    if status:
+        return f"thermal status {status}"
+    return f"battery at {degrees:.0f} °C" if degrees >= _HOT_BATTERY_C else None
 
 
 @dataclass

@@ -7,10 +7,10 @@ import pytest
 
 from airflow_edge_provider.agent.batches import write_batches
 from airflow_edge_provider.agent.drivers.litert.adb import Adb
-from airflow_edge_provider.agent.drivers.litert.benchmark import timing_flags
+from airflow_edge_provider.agent.drivers.litert.benchmark import checked, timing_flags
 from airflow_edge_provider.agent.drivers.litert.phone import Phone, PhoneTask
 from airflow_edge_provider.agent.protocol import MeasureArgs
-from airflow_edge_provider.agent.task import run_item
+from airflow_edge_provider.agent.task import WorkError, run_item
 from tests.agent.drivers.litert.test_log import TIMINGS
 from tests.support.arm import cpuinfo
 
@@ -127,3 +127,32 @@ def test_big_cores_are_those_that_are_on_and_that_the_shell_may_use(phone, allow
     text = f"{cpuinfo([0xD05, 0xD05, 0xD0B, 0xD0B])}Cpus_allowed_list:\t{allowed}\n"
     phone.adb.run = lambda line, **_: (text if line[0] == "cat" else "", 0)
     assert phone.adb.layout()["big_cores"] == big
+
+
+def test_a_hot_battery_counts_although_the_thermal_status_is_0(phone, tmp_path, monkeypatch):
+    waits = []
+    monkeypatch.setattr(time, "sleep", waits.append)
+    phone.adb.state = lambda: {"thermal_status": 0, "battery_temperature_c": 47 if len(waits) < 2 else 33}
+    args = arguments(subject("old", "all1"), processes=1, layers=False)
+    assert measure(phone, tmp_path / "hot", args)["warnings"] == ["the phone was hot (battery at 47 °C)"]
+    assert measure(phone, tmp_path / "cooled", args | {"settle_s": 10})["warnings"] == []
+    assert len(waits) == 2
+
+
+@pytest.mark.parametrize(
+    ("dump", "status"),
+    [
+        ("IsStatusOverride: false\nThermal Status: 0\n\tThermalHAL 2.0 connected: yes\n", 0),
+        ("IsStatusOverride: false\nThermal Status: 0\n\tThermalHAL 1.0 connected: yes\n", None),
+        ("IsStatusOverride: true\nThermal Status: 0\n\tThermalHAL 2.0 connected: yes\n", None),
+    ],
+)
+def test_a_thermal_status_that_cannot_change_is_not_recorded(phone, dump, status):
+    phone.adb.run = lambda line, **_: (dump, 0)
+    assert phone.adb.state()["thermal_status"] == status
+
+
+def test_a_phone_whose_nnapi_takes_nothing_is_pointed_to_its_vendors_delegate():
+    with pytest.raises(WorkError) as caught:
+        checked(subject("old", "all1") | {"delegate": "nnapi"}, TIMINGS, 0)
+    assert "vendor's delegate" in caught.value.problem["remedy"]
