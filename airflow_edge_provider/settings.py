@@ -5,13 +5,11 @@ from __future__ import annotations
 import json
 import os
 import shlex
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.store import DEFAULT_PROJECT, Store, default_location
-from airflow_edge_provider.store.backend import full_location
 from airflow_edge_provider.urls import without_secrets
 
 
@@ -53,10 +51,7 @@ def open_store(store: str | None, project: str | None) -> Store:
 
 
 def store_flag(store: Store) -> str:
-    """What a suggested command must end in to find this store: nothing, if it would open it anyway."""
-    with suppress(InputError):
-        if full_location(setting("store", None).value) == store.location:
-            return ""
+    """What a suggested command ends in. Its reader's shell may have another store than this process."""
     return f" --store {shlex.quote(without_secrets(store.location))}"
 
 

@@ -80,6 +80,7 @@ def _print_points(sweep: Sweep) -> None:
             **{name: words.setting(name, point.settings[name]) for name in sweep.varied},
             "median": words.ms(point.latency_ms.median) if point.latency_ms else "failed",
             "throughput": words.throughput(point.samples_per_s),
+            "generation": words.generation(point.generation),
             "peak memory": words.memory(point.peak_memory_mb),
             "energy": words.energy(point.energy_mj),
             "latency cannot be told from": words.point_numbers(point.latency_ties) or None,
@@ -223,7 +224,7 @@ def print_record(record: Record, as_json: bool) -> None:
             "name": record.name,
             "model": f"{model} ({precision})" if precision else model,
             "run as": "the baseline of another model" if getattr(record, "is_baseline", False) else None,
-            "device": record.device and record.device.name,
+            "device": record.where,
             "commit": record.commit,
             "tags": tags_of(record),
         }

@@ -77,7 +77,7 @@ def log(
 
 
 def _row(record: Record) -> list[str | None]:
-    device = record.device.name if record.device else None
+    device = record.where
     model = getattr(record, "model", None)
     result = f"{'check: ' if record.check else ''}{headline(record)}"
     return [record.id, model, device, result, record.name or "", tags_of(record)]

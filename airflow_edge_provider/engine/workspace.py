@@ -46,6 +46,7 @@ class Labels(Value):
     task_id: str | None = None
     commit: str | None = None  # as the user gave it
     check: bool = False
+    device_name: str | None = None
     # The commit of the model's repository, or else the version of the DAG's bundle.
     found_commit: str | None = Field(None, exclude=True)
 

@@ -246,7 +246,8 @@ class _Tasks:
             if issubclass(kind, RemoteOperator):  # also one that builds on a service
                 arguments["deferrable"] = self._deferrable
             arguments |= {"model": before[0].output} if before else self._source(cell.model)
-            self._builds[key] = self._add(kind, group, wanted, multiple_outputs=False, **arguments)
+            self._builds[key] = task = self._add(kind, group, wanted, multiple_outputs=False, **arguments)
+            task.device_name = name if build.on_device else None
             self.exports.setdefault(cell.model, self._builds[key])
         return [*before, self._builds[key]]
 
@@ -278,6 +279,7 @@ class _Tasks:
                 night_cells=self._night_cells,
                 **placement,
             )
+            task.device_name = name
             task.set_upstream(list({chain[-1].task_id: chain[-1] for chain in chains}.values()))
             tasks.append(task)
         return tasks

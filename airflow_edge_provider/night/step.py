@@ -28,6 +28,7 @@ from airflow_edge_provider.records import (
     words,
 )
 from airflow_edge_provider.records.findings import Kind, adding, finding
+from airflow_edge_provider.records.nights import UNKNOWN
 from airflow_edge_provider.report.summary import summarize
 from airflow_edge_provider.settings import store_flag
 from airflow_edge_provider.store import Store
@@ -111,8 +112,8 @@ class NightStep(Step):
         last = next(own_nights, None)
         tonight = {cell.key for cell in self.cells}
         # A task outside a fleet that failed has no variant, and comes back under its model's name.
-        keys = [key for key, _ in points_of(last) if key not in tonight and key[2] != "?"] if last else []
-        if not keys or any(cell.variant == "?" for cell in self.cells):
+        keys = [key for key, _ in points_of(last) if key not in tonight and key[2] != UNKNOWN] if last else []
+        if not keys or any(cell.variant == UNKNOWN for cell in self.cells):
             return None
         names = [
             CellKey(model=model, device=device, variant=variant).label for model, device, variant in keys

@@ -62,6 +62,7 @@ class StepOperator(BaseOperator):
     ui_color = "#d7ecf7"
     operator_extra_links = (ResultLink(),)
     outcome: Value | None = None  # the result or the failure, for that link
+    device_name: str | None = None  # a fleet sets it, to its own name for the task's device
     _has_started = False
 
     step_class: ClassVar[type[Step]]
@@ -210,6 +211,7 @@ class StepOperator(BaseOperator):
             task_id=self.task_id,
             commit=str(self.commit) if self.commit else None,
             check=self.check,
+            device_name=self.device_name,
             found_commit=getattr(bundle, "version", None),
         )
 
@@ -271,21 +273,26 @@ class StepOperator(BaseOperator):
                     )
 
     def _failure_without_runner(self, context: Context, error: EdgebenchError) -> Failure:
-        from airflow_edge_provider.devices.address import Address
         from airflow_edge_provider.engine.failures import failure_of
         from airflow_edge_provider.engine.workspace import Labels
 
-        device = None
         labels = Labels(
             dag_id=self.dag_id, run_id=context.get("run_id"), task_id=self.task_id, check=self.check
         )
-        with suppress(InputError):  # the labels or the address may be what is wrong
+        with suppress(InputError):  # the labels may be what is wrong
             labels = self._labels(context)
+        return failure_of(error, labels.stamp("failure", self.project or ""), self.device_target())
+
+    def device_target(self) -> str | None:
+        """The device as it was given, without any secret; ``None`` where that names no device."""
+        from airflow_edge_provider.devices.address import Address
+
+        with suppress(InputError):
             address = Address.parse(self.address())
             if address.is_connection:
                 address.check()  # it may be user:password@host, which redact does not take for a URL
-            device = redact(address.target)
-        return failure_of(error, labels.stamp("failure", self.project or ""), device)
+            return redact(address.target)
+        return None
 
     def model_name(self, store: Store) -> str | None:
         """For a failure, which has no artifact to take it from."""

@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from airflow_edge_provider.hooks.internals import mapped_arguments
 from airflow_edge_provider.night.cell import CellSpec, cell_of_profile
+from airflow_edge_provider.operators.base import StepOperator
 from airflow_edge_provider.operators.cells import CELLS_KEY, CellsOperator
 from airflow_edge_provider.operators.xcoms import RESULT_KEY, UNMAPPED, CurrentXComs
 from airflow_edge_provider.records import Cell, Comparison, Failure, Profile, parse_record
 from airflow_edge_provider.records.findings import finding
+from airflow_edge_provider.records.nights import UNKNOWN
 from airflow_edge_provider.steps.measure.profile import CompareStep, ProfileStep
 from airflow_edge_provider.store import Store
 
@@ -93,8 +95,10 @@ class Gatherer:
             settings = {"target_options": record.settings.get("provider_options"), **record.settings}
             return _Measured(cell_of_profile(self._store, record), settings)
         failure = self._failure(task.task_id, index)
-        device = failure.device.name if failure and failure.device else "?"
-        spec = CellSpec(model=_label(task.task_id, index), device=device, variant="?")
+        # A mapped task is no operator of ours until it runs.
+        given = task.device_target() if isinstance(task, StepOperator) else None
+        device = failure.where if failure else given if given and "{" not in given else None
+        spec = CellSpec(model=_label(task.task_id, index), device=device or UNKNOWN, variant=UNKNOWN)
         upstream = sorted(task.get_flat_relative_ids(upstream=True))
         ancestors = [(task_id, at) for task_id in upstream for at in {UNMAPPED, index}]
         own = (task.task_id, index)

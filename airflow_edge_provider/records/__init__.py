@@ -39,6 +39,7 @@ from airflow_edge_provider.records.details import DataUsed, Details
 from airflow_edge_provider.records.migrate import migrated_record
 from airflow_edge_provider.records.nights import Cell, CellKey, Evidence, Loss, Night, Pin
 from airflow_edge_provider.records.runs import (
+    AgainstBaseline,
     Bisection,
     Comparison,
     Conditions,
@@ -71,6 +72,7 @@ __all__ = [
     "KINDS",
     "SCHEMA_VERSION",
     "Accuracy",
+    "AgainstBaseline",
     "Artifact",
     "Bisection",
     "Blob",

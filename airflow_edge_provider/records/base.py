@@ -248,12 +248,18 @@ class Record(Value):
     commit: str | None = None  # of the model that it is about
     check: bool = False  # made to judge a change, so that it is kept apart from the project's history
     device: DeviceInfo | None = None
+    device_name: str | None = None  # in the fleet file; ``device.name`` is its connection or address
     files: dict[str, Blob] = {}  # by role; every stored file that the record needs is named here
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def warnings(self) -> list[str]:
         return list(map(str, self.coded_warnings))
+
+    @property
+    def where(self) -> str | None:
+        """Its device, by the name that its user knows."""
+        return (self.device_name or self.device.name) if self.device else None
 
     def with_warnings(self, warnings: Iterable[Message | str]) -> Self:
         """In place of its own, and each once."""

@@ -18,6 +18,8 @@ from airflow_edge_provider.records.base import (
 )
 from airflow_edge_provider.records.runs import Generation
 
+UNKNOWN = "?"  # the variant, and maybe the device, of a task outside a fleet that gave no result
+
 
 class CellKey(Value):
     model: str
@@ -30,7 +32,9 @@ class CellKey(Value):
 
     @property
     def label(self) -> str:
-        return f"{self.model} {self.variant} on {self.device}"
+        variant = "" if self.variant == UNKNOWN else f" {self.variant}"
+        device = "" if self.device == UNKNOWN else f" on {self.device}"
+        return f"{self.model}{variant}{device}"
 
 
 class Loss(Value):

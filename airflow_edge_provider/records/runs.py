@@ -233,11 +233,20 @@ class Conditions(Value):
     output_axes: dict[str, int | None] = {}  # the axis that counts samples, in the file of outputs
 
 
+class AgainstBaseline(Value):
+    """What an accuracy check showed beside that of another model, on the same data."""
+
+    artifact_id: str  # the baseline's
+    score: float | None = None  # the baseline's
+    findings: list[Finding] = []
+
+
 class Invocation(Measured):
     kind: Literal["invocation"] = "invocation"
     uri: str
     output_specs: list[TensorSpec]
     accuracy: Accuracy | None = None
+    against_baseline: AgainstBaseline | None = None  # in a night or a bisection
     # Only a night's checks have these.
     conditions: Conditions | None = None
     nan_outputs: dict[str, float] = {}  # the share of NaN, in the outputs that have any
@@ -258,6 +267,7 @@ class SweepPoint(Value):
     model_memory_mb: float | None = None
     energy_mj: float | None = None
     energy_sensor: str | None = None
+    generation: Generation | None = None
     # Indexes of the points that it cannot be told apart from.
     latency_ties: list[int] = []
     throughput_ties: list[int] = []

@@ -82,9 +82,13 @@ class Baselines:
         """Every cell's promotions, oldest first."""
         return filter(None, map(self._read, self._store.backend.names(self._root)))
 
+    def history(self, cell: CellKey) -> list[Promotion]:
+        """The cell's own promotions, and each time that one was taken back, oldest first."""
+        return self._read(cell_folder(cell))
+
     def promotions(self, cell: CellKey) -> list[Promotion]:
         """The cell's own promotions that were not taken back, oldest first."""
-        return in_force(self._read(cell_folder(cell)))
+        return in_force(self.history(cell))
 
     def of(self, cell: CellKey) -> Promotion | None:
         return next(reversed(self.promotions(cell)), None)

@@ -51,6 +51,7 @@ class IndexRow(TypedDict, total=False):
     format: str
     sha256: str
     device: str
+    device_name: str
     # Nights only
     run_after: str
     run_at: datetime  # not stored: history.nights adds it
@@ -63,6 +64,8 @@ def summarize(stored: Document) -> IndexRow:
     row = cast(IndexRow, {key: record[key] for key in _ROW_KEYS if record.get(key)})
     if record.get("device"):
         row["device"] = record["device"]["name"]
+        if record.get("device_name"):
+            row["device_name"] = record["device_name"]
     if record["kind"] == "night":
         row |= {"run_id": record["run_id"], "status": record["status"]}
         row["cells"] = list(map(_summarize_cell, record["cells"]))

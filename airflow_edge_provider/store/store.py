@@ -170,11 +170,12 @@ class Store:
         kind: str | None = None,
         tags: Mapping[str, str] | None = None,
         checks: bool = False,
+        device: str | None = None,
         **equal: str | None,
     ) -> Iterator[IndexRow]:
-        """Index rows, newest first, with their current tags. ``equal``: model, device, name or dag_id.
+        """Index rows, newest first, with their current tags. ``equal``: model, name or dag_id.
 
-        ``checks``: whether the records of checks are among them.
+        ``checks``: whether the records of checks are among them. ``device``: by either of its names.
         """
         if kind is not None and kind not in KINDS:
             raise InputError(f"unknown kind {kind!r}", nearest(kind, KINDS))
@@ -184,7 +185,8 @@ class Store:
         if checks:
             indexes.append(self.check_rows(kind))
         for row in heapq.merge(*indexes, key=lambda row: age_key(row["id"]), reverse=True):
-            if all(row.get(key) == value for key, value in wanted.items()):
+            on_device = device is None or device in (row.get("device"), row.get("device_name"))
+            if on_device and all(row.get(key) == value for key, value in wanted.items()):
                 current = _retag(row.get("tags", {}), changes.get(row["id"], {}))
                 if all(current.get(key) == value for key, value in (tags or {}).items()):
                     yield {**row, "tags": current}

@@ -1,4 +1,4 @@
-"""A fleet may have a store of its own, which the commands that a night offers must then name."""
+"""The commands that a night offers name its store, since they are pasted into another shell."""
 
 import re
 import shlex
@@ -39,7 +39,6 @@ def test_every_place_offers_a_command_that_works_for_a_fleets_own_store(tmp_path
     assert Baselines(own).of(cell).artifact_id == cell.artifact_id
 
 
-def test_the_usual_store_is_not_named_and_a_urls_password_never_is(store, monkeypatch):
-    monkeypatch.setenv("AIRFLOW__EDGEBENCH__STORE", f"file://{store.location}/")
-    assert store_flag(store) == ""
+def test_the_usual_store_is_named_too_and_a_urls_password_never_is(store):
+    assert store_flag(store) == f" --store {store.location}"
     assert store_flag(Store("memory://me:secret@bucket/nights")) == " --store memory://bucket/nights"

@@ -307,10 +307,9 @@ def rejection_of(invocation: Invocation) -> RejectedError | None:
     accuracy = invocation.accuracy
     if accuracy is None or accuracy.passed or not accuracy.verified:
         return None
-    assert invocation.device
     return RejectedError(
         f"{invocation.model} ({invocation.precision}) does not match its reference on "
-        f"{invocation.device.name}: {'; '.join(accuracy.reasons)} ({describe_accuracy(accuracy)})",
+        f"{invocation.where}: {'; '.join(accuracy.reasons)} ({describe_accuracy(accuracy)})",
         _remedy(invocation),
     )
 

@@ -12,7 +12,7 @@ from airflow_edge_provider.agent.protocol import Energy, MeasuredSubject, Measur
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import EdgebenchError
 from airflow_edge_provider.jobs import JobResult, Outcome
-from airflow_edge_provider.records import Latency, Profile, Sustained
+from airflow_edge_provider.records import Generation, Latency, Profile, Sustained
 from airflow_edge_provider.runtimes.base import Reading
 from airflow_edge_provider.runtimes.tensorrt import telemetry
 from airflow_edge_provider.steps.builds import source_of
@@ -34,6 +34,7 @@ class Figures(TypedDict):
     model_memory_mb: float | None
     energy_mj: float | None
     energy_sensor: str | None
+    generation: Generation | None
 
 
 def _across(
@@ -132,6 +133,7 @@ def figures_of(subject: Subject, measured: MeasuredSubject, reading: Reading) ->
         model_memory_mb=_across(processes, "model_memory_mb"),
         energy_mj=watts * energy["run_ms"] if watts else None,
         energy_sensor=energy["sensor"] if watts else None,
+        generation=reading.generation,
     )
 
 
@@ -170,7 +172,6 @@ def add_profile(
         fps=1000 / median_ms,
         load_ms=_across(processes, "load_ms") or reading.load_ms,
         first_inference_ms=_across(processes, "first_ms"),
-        generation=reading.generation,
         slowest_layers=layers and layer_analysis.slowest(layers),
         layers_by_compute_unit=reading.layers_by_compute_unit
         or (layer_analysis.count_by_unit(layers) if layers else None),
