@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
 
 from airflow_edge_provider.accuracy.gate import (
     ROUNDING,
@@ -20,6 +21,9 @@ from airflow_edge_provider.records import (
 )
 from airflow_edge_provider.records.figures import lower_is_better
 from airflow_edge_provider.records.findings import finding
+
+if TYPE_CHECKING:
+    from airflow_edge_provider.accuracy.common_terms import Meeting
 
 _MIN_AGREEMENT_DROP = 0.02
 _UNVERIFYING = (Code.NEAR_CHANCE, Code.UNKNOWN_TASK)
@@ -56,6 +60,23 @@ def of_accuracy(before: Accuracy, after: Accuracy, max_drop: float) -> Iterator[
     if before.cosine and after.cosine is not None and 1 - after.cosine > max(2 * (1 - before.cosine), 0.002):
         figures = f"{before.cosine:.4f} to {after.cosine:.4f}"
         yield finding("less_accurate", f"cosine with its FP32 source fell from {figures}")
+
+
+def of_losses(before: Accuracy, after: Accuracy, meeting: Meeting | None, max_drop: float) -> list[Finding]:
+    """What a model lost against its baseline: in its score, and in single classes, which a mean hides."""
+    found = list(of_accuracy(before, after, max_drop))
+    if not meeting:
+        return found
+    # Classes that the model has learnt since would make up for a loss on the others.
+    if not found and (shared := meeting.shared_scores) and shared[0] - shared[1] > max_drop + ROUNDING:
+        figures = f"from {shared[0]:.4g} to {shared[1]:.4g}"
+        name = words.metric(after.metric, "accuracy")
+        found.append(finding("less_accurate", f"on the baseline's classes, {name} fell {figures}"))
+    collapsed = meeting.check.lost_classes()
+    found += [finding("less_accurate", text, name) for name, text in collapsed.items()]
+    if gone := words.some([repr(name) for name in meeting.lost_classes if name not in collapsed]):
+        found.append(finding("less_accurate", f"it lacks classes of the baseline: {gone}", gone))
+    return found
 
 
 def of_warnings(warnings: Iterable[Message]) -> list[Finding]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from airflow_edge_provider.accuracy.findings import of_accuracy, of_answers, of_warnings
+from airflow_edge_provider.accuracy.findings import of_answers, of_losses, of_warnings
 from airflow_edge_provider.accuracy.gate import (
     ROUNDING,
     AccuracyOptions,
@@ -95,22 +95,9 @@ def _difference(before: ScoredRun, after: ScoredRun) -> Difference:
 
 def _findings(difference: Difference, limits: AccuracyOptions, max_drop: float) -> list[Finding]:
     before, after, meeting = difference.before, difference.after, difference.meeting
-    found = list(of_accuracy(before, after, max_drop))
+    found = of_losses(before, after, meeting, max_drop)
     if not meeting:
         return found
-    # Classes that the model has learnt since would make up for a loss on the others.
-    if not found and (shared := meeting.shared_scores) and shared[0] - shared[1] > max_drop + ROUNDING:
-        figures = f"from {shared[0]:.4g} to {shared[1]:.4g}"
-        name = words.metric(after.metric, "accuracy")
-        found.append(finding("less_accurate", f"on the baseline's classes, {name} fell {figures}"))
-    collapsed = meeting.check.lost_classes()
-    found += [finding("less_accurate", text, name) for name, text in collapsed.items()]
-    if gone := [repr(name) for name in meeting.lost_classes if name not in collapsed]:
-        found.append(
-            finding(
-                "less_accurate", f"it lacks classes of the baseline: {words.some(gone)}", words.some(gone)
-            )
-        )
     if not difference.scored:
         found += _of_answers(meeting, limits, max_drop)
     if lost := [repr(name) for name in meeting.lost_outputs]:

@@ -24,6 +24,7 @@ from airflow_edge_provider.night.baseline import (
 )
 from airflow_edge_provider.records import (
     Accuracy,
+    AgainstBaseline,
     Artifact,
     Cell,
     Conditions,
@@ -32,12 +33,11 @@ from airflow_edge_provider.records import (
     Invocation,
     is_quantized,
 )
-from airflow_edge_provider.records.damage import AGAINST_BASELINE
 from airflow_edge_provider.records.findings import adding, finding
 from airflow_edge_provider.runtimes.base import runtime_of
 from airflow_edge_provider.steps.builds import is_unchecked_quantized, source_of
 from airflow_edge_provider.steps.measure.check import AccuracyCheckStep, accuracy_check_step
-from airflow_edge_provider.steps.measure.invoke import add_damage, fed_the_same
+from airflow_edge_provider.steps.measure.invoke import fed_the_same, with_baseline
 from airflow_edge_provider.steps.measure.profile import as_baseline
 
 if TYPE_CHECKING:
@@ -166,10 +166,9 @@ class Checks:
         result = self._compare(model, baseline, failure, problem, remedy)
         if baseline and result.baseline and result.evidence == evidence.COMPARED:
             self._work.keep(baseline.invocation.model_copy(update={"accuracy": result.baseline}))
-        if result.damage:
-            files = model.invocation.files | add_damage(self._work, result.damage, AGAINST_BASELINE)
-            self._work.keep(model.invocation.model_copy(update={"files": files}))
         before = baseline.invocation if baseline else self._earlier[0] if self._earlier else None
+        if before and result.baseline and result.evidence != evidence.SAME_FILE:
+            self._keep_comparison(model.invocation, before, result)
         unverified = is_unchecked_quantized(self._model) or self._is_ready_quantized
         unverified = unverified or any(found.kind == "unverified" for found in result.findings)
         update = {
@@ -182,6 +181,16 @@ class Checks:
         }
         found = [*of_nan(model.invocation, before), *result.findings, *self._remarks(model)]
         return adding(cell.model_copy(update=update), found)
+
+    def _keep_comparison(self, invocation: Invocation, before: Invocation, result: AccuracyResult) -> None:
+        """In the model's invocation, for the pages."""
+        assert result.baseline
+        own = runtime_of(self._model, self.step.runtime).own_check
+        damage = own.changed_answers(self._work, before, invocation) if own else result.damage
+        against = AgainstBaseline(
+            artifact_id=self._pinned.id, score=result.baseline.score, findings=result.findings
+        )
+        self._work.keep(with_baseline(self._work, invocation, against, damage))
 
     def _compare(
         self,
@@ -262,7 +271,7 @@ class Checks:
         explained = accuracy.on_real_data and not accuracy.verified  # by a warning of tonight's check
         if self._is_ready_quantized:
             detail = f"it came as {self._model.precision}, so no FP32 model shows what quantizing cost it"
-            yield finding("unverified", detail)
+            yield finding("unverified", f"{detail}; make that the model's source, and this a variant's")
         elif (is_unchecked_quantized(self._model) and not explained) or (
             is_quantized(self._model.precision) and not accuracy.on_real_data
         ):
@@ -270,4 +279,5 @@ class Checks:
                 "unverified", "its accuracy was never checked on real data; give it calibration or validation"
             )
         elif accuracy.differs and not model.invocation.nan_outputs:
-            yield finding("unverified", f"it differs from its source on random data: {accuracy.reasons[0]}")
+            detail = f"it differs from its source on random data: {accuracy.reasons[0]}"
+            yield finding("unverified", f"{detail}; give it validation, to see whether that matters")

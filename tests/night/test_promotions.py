@@ -62,7 +62,8 @@ def test_the_command_for_an_int8_cell_accepts_the_whole_change(store, tmp_path, 
     source, int8, red = night(layers=3)
     command = f"edgebench promote {source.id}"
     assert promote_commands(red.cells, red.cells[1]) == promote_commands(red.cells) == [command]
-    assert red.summary.endswith(command) and f"\n    {command}\n" in formats.render(red, "md")
+    assert red.summary.endswith(f"{command} --store {store.location}")
+    assert f"\n    {command}\n" in formats.render(red, "md")
     stored = red.to_dict()
     for old in (stored, *stored["cells"]):
         old.pop("coded_warnings", None), old.pop("promote_id", None)
@@ -73,7 +74,7 @@ def test_the_command_for_an_int8_cell_accepts_the_whole_change(store, tmp_path, 
 
     assert accepted(first) == accepted(red) == [False, False]
     left = cli("promote", int8.id).stderr
-    assert f"still on the old baseline: net fp32 on board; `{command}`" in left
+    assert f"still on the old baseline: net fp32 on board; `{command} --store " in left
     assert accepted(red) == [False, True]
     assert "still on" not in cli(*command.split()[1:]).stderr
     assert accepted(red) == [True, True]

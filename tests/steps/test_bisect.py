@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+import onnx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -104,6 +106,18 @@ def test_accuracy_is_bisected_past_a_model_that_cannot_run(store, tmp_path, cnn)
     found = BisectOperator(task_id="bisect", validation=data, **arguments).execute({})
     assert f"less accurate model is {paths[2]}: accuracy fell from 1 to 0.9" in found["summary"]
     assert found["versions"][1]["artifact_id"] == found["last_good"]
+
+
+def test_a_lost_class_is_found_although_the_mean_allows_it(store, tmp_path):
+    model = onnx.load(good := classifier(tmp_path / "good.onnx", 0))
+    weights = onnx.numpy_helper.to_array(model.graph.initializer[0]) - np.float32([0, 0, 0, 9])
+    model.graph.initializer[0].CopyFrom(onnx.numpy_helper.from_array(weights, "w"))
+    onnx.save(model, blind := tmp_path / "blind.onnx")
+    options = {"find": "less_accurate", "validation": validation(tmp_path / "data.npz")}
+    found = run_step(BisectStep.of(models=[good, blind], max_accuracy_drop=0.5, **options), store)
+    assert "the accuracy of 'class 3' fell from 1.000 to 0.000" in found.summary
+    against = store.find(found.comparisons[0].record_id).against_baseline
+    assert (against.artifact_id, against.score) == (found.last_good, 1)
 
 
 def test_without_labels_it_needs_a_reference(store, tmp_path):

@@ -104,13 +104,16 @@ def judge(
 
 
 def answers(scores: Scores, reference: Scores) -> Damage:
-    """How both models go on from a few prompts, for the pages."""
+    """How both models go on from the prompts that both were given, for the pages."""
+    theirs = {pair[0]: pair[1] for pair in reference["answers"]}
     samples = [
         SampleDamage(
-            name=f"Prompt {number}", text=prompt, reference=Answer(text=theirs), candidate=Answer(text=ours)
+            name=f"Prompt {number}",
+            text=prompt,
+            reference=Answer(text=theirs[prompt]),
+            candidate=Answer(text=answer),
         )
-        for number, ((prompt, ours), (_, theirs)) in enumerate(
-            zip(scores["answers"], reference["answers"], strict=False), 1
-        )
+        for number, (prompt, answer) in enumerate(scores["answers"], 1)
+        if prompt in theirs
     ]
     return Damage(metric=None, classes=[], samples=samples)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import logging
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from airflow_edge_provider.accuracy.findings import of_accuracy
+from airflow_edge_provider.accuracy.findings import of_losses
 from airflow_edge_provider.accuracy.gate import AccuracyOptions, describe_accuracy
 from airflow_edge_provider.engine.step import (
     Data,
@@ -22,18 +24,39 @@ from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import InputError, JobError
 from airflow_edge_provider.jobs import JobResult
 from airflow_edge_provider.options import TEMPLATE, Flag
-from airflow_edge_provider.records import Artifact, Bisection, Comparison, Version, VersionComparison, words
+from airflow_edge_provider.records import (
+    AgainstBaseline,
+    Artifact,
+    Bisection,
+    Comparison,
+    Invocation,
+    Version,
+    VersionComparison,
+    words,
+)
+from airflow_edge_provider.records.damage import Damage
+from airflow_edge_provider.records.findings import finding
 from airflow_edge_provider.records.words import short_commit
+from airflow_edge_provider.runtimes.base import runtime_of
 from airflow_edge_provider.steps.artifacts import resolve
 from airflow_edge_provider.steps.bisect.search import Search, is_under_half, latency_verdict
 from airflow_edge_provider.steps.bisect.stored import StoredCell
 from airflow_edge_provider.steps.builds import source_of
 from airflow_edge_provider.steps.measure.check import accuracy_check_step
-from airflow_edge_provider.steps.measure.invoke import InvokeStep
+from airflow_edge_provider.steps.measure.invoke import InvokeStep, with_baseline
 from airflow_edge_provider.steps.measure.profile import CompareStep, MeasureOptions, as_baseline
 from airflow_edge_provider.urls import without_secrets
 
+if TYPE_CHECKING:
+    from airflow_edge_provider.accuracy.common_terms import Meeting
+
 log = logging.getLogger(__name__)
+
+_Part = tuple[SavedNotes, JobResult]
+
+
+class _TimingStep(CompareStep):
+    only_speed: ClassVar[bool] = True
 
 
 class _Notes(JoinedNotes):
@@ -140,7 +163,7 @@ class BisectStep(MeasureOptions, AccuracyOptions, Step):
         options = {key: getattr(self, key) for key in MeasureOptions.model_fields} | notes.settings
         first, version = notes.versions[0], notes.versions[notes.index]
         options |= {"inputs": self.inputs or self.validation}
-        return CompareStep.of(baseline=first.artifact_id, candidate=version.artifact_id, **options)
+        return _TimingStep.of(baseline=first.artifact_id, candidate=version.artifact_id, **options)
 
     def _read_latency(
         self, work: Workspace, device: DeviceView, notes: _Notes, result: JobResult
@@ -165,9 +188,8 @@ class BisectStep(MeasureOptions, AccuracyOptions, Step):
         return checks
 
     def _read_accuracy(self, work: Workspace, notes: _Notes, result: JobResult) -> VersionComparison:
-        first, version = (
-            step.record(work, *notes.part(result, key)) for key, step in self._checks(work, notes).items()
-        )
+        runs = [(step, notes.part(result, key)) for key, step in self._checks(work, notes).items()]
+        first, version = (step.record(work, *part) for step, part in runs)
         before, after = work.keep(as_baseline(first)).accuracy, version.accuracy
         assert before and after
         scored = None not in (before.score, after.score) and not before.near_chance
@@ -177,14 +199,18 @@ class BisectStep(MeasureOptions, AccuracyOptions, Step):
                 "no labels that the first model meets say which model is more accurate",
                 "give data with labels, or a metric; or a reference, to find where the answers changed",
             )
-        falls = [found.detail for found in of_accuracy(before, after, self.max_accuracy_drop)]
+        meeting, damage = _side_by_side(work, runs, first, version)
+        falls = of_losses(before, after, meeting, self.max_accuracy_drop)
         # A retrained model may answer differently from a shared reference, and be no worse.
         if before.passed and not (scored and notes.reference):
-            falls += after.reasons
+            falls += [finding("less_accurate", reason) for reason in after.reasons]
+        against = AgainstBaseline(artifact_id=first.parents[0], score=before.score, findings=falls)
+        work.keep(with_baseline(work, version, against, damage))
+        figures = f"score {after.score:.4g}" if scored else describe_accuracy(after)
         return VersionComparison(
             index=notes.index,
             verdict="bad" if falls else "good",
-            detail=falls[0] if falls else f"score {after.score:.4g}" if scored else describe_accuracy(after),
+            detail=falls[0].detail if falls else figures,
             record_id=version.id,
         )
 
@@ -212,6 +238,20 @@ class BisectStep(MeasureOptions, AccuracyOptions, Step):
             versions=notes.versions,
             comparisons=notes.comparisons,
         )
+
+
+def _side_by_side(
+    work: Workspace, runs: Sequence[tuple[InvokeStep, _Part]], first: Invocation, version: Invocation
+) -> tuple[Meeting | None, Damage | None]:
+    """The two models' answers, as a night compares them. Where they do not fit, the scores alone decide."""
+    from airflow_edge_provider.accuracy.common_terms import meet
+
+    if own := runtime_of(work.get(version.parents[0], Artifact), runs[-1][0].runtime).own_check:
+        return None, own.changed_answers(work, first, version)
+    with suppress(InputError):
+        meeting = meet(*(step.model_outputs(work, *part) for step, part in runs))
+        return meeting, meeting.check.damage()
+    return None, None
 
 
 def _skipped(notes: _Notes, error: InputError | JobError) -> VersionComparison:

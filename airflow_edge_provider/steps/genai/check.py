@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from airflow_edge_provider.agent.drivers.genai.driver import SCORES
@@ -14,7 +15,7 @@ from airflow_edge_provider.data.load import MAX_CHARACTERS, Texts, take_texts
 from airflow_edge_provider.engine.locks import worker_lock
 from airflow_edge_provider.engine.step import DeviceView, Plan
 from airflow_edge_provider.engine.workspace import Workspace, cache_key
-from airflow_edge_provider.errors import InputError, agent_errors, require
+from airflow_edge_provider.errors import InputError, StoreError, agent_errors, require
 from airflow_edge_provider.jobs import Item, JobResult
 from airflow_edge_provider.records import Accuracy, Artifact, Blob, Code, Invocation, is_quantized, message
 from airflow_edge_provider.records.damage import Damage, as_files
@@ -94,10 +95,21 @@ def plan(step: InvokeStep, work: Workspace, device: DeviceView, artifact: Artifa
     )
 
 
-def compare(baseline: JobResult, candidate: JobResult, verified: bool) -> Accuracy:
+def compare(baseline: JobResult, candidate: JobResult, verified: bool) -> tuple[Accuracy, Damage]:
     """Two runs on the device against each other, by the limits for a model that should be the same."""
     before, after = (_read_scores(result) for result in (baseline, candidate))
-    return judge(after, before, UNCHANGED, None, verified)
+    return judge(after, before, UNCHANGED, None, verified), answers(after, before)
+
+
+def changed_answers(work: Workspace, baseline: Invocation, model: Invocation) -> Damage | None:
+    """``None`` where the store no longer has the baseline's answers, or they are to other prompts."""
+    with suppress(StoreError):
+        before, after = (
+            json.loads(work.path(run.files["outputs"]).read_bytes()) for run in (baseline, model)
+        )
+        found = answers(after, before)
+        return found if found.samples else None
+    return None
 
 
 def _read_scores(result: JobResult) -> Scores:

@@ -27,6 +27,7 @@ from airflow_edge_provider.jobs import Item, JobResult, Outcome
 from airflow_edge_provider.options import OnlyFor
 from airflow_edge_provider.records import (
     Accuracy,
+    AgainstBaseline,
     Artifact,
     Blob,
     Code,
@@ -37,7 +38,7 @@ from airflow_edge_provider.records import (
     is_quantized,
     message,
 )
-from airflow_edge_provider.records.damage import AGAINST_REFERENCE, Damage
+from airflow_edge_provider.records.damage import AGAINST_BASELINE, AGAINST_REFERENCE, Damage
 from airflow_edge_provider.runtimes.base import RunOptions, runtime_of
 from airflow_edge_provider.runtimes.catalog import READY_FORMATS
 from airflow_edge_provider.steps.artifacts import resolve
@@ -301,6 +302,13 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
 def add_damage(work: Workspace, damage: Damage | None, role: str = AGAINST_REFERENCE) -> dict[str, Blob]:
     """For a record's ``files``."""
     return {role: work.add_text(damage.model_dump_json(), f"{role}.json")} if damage else {}
+
+
+def with_baseline(
+    work: Workspace, invocation: Invocation, against: AgainstBaseline, damage: Damage | None
+) -> Invocation:
+    files = invocation.files | add_damage(work, damage, AGAINST_BASELINE)
+    return invocation.model_copy(update={"against_baseline": against, "files": files})
 
 
 def rejection_of(invocation: Invocation) -> RejectedError | None:

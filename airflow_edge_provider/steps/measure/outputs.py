@@ -12,6 +12,7 @@ from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import InputError, JobError
 from airflow_edge_provider.jobs import JobResult
 from airflow_edge_provider.records import Accuracy, Artifact, Code
+from airflow_edge_provider.records.damage import Damage
 from airflow_edge_provider.runtimes.base import runtime_of
 from airflow_edge_provider.steps.measure.invoke import InvokeNotes, InvokeStep
 from airflow_edge_provider.steps.measure.options import TimingOptions
@@ -28,6 +29,12 @@ class Side(NamedTuple):
     options: TimingOptions
     device: DeviceView
     python: object
+
+
+class Compared(NamedTuple):
+    accuracy: Accuracy | None = None
+    damage: Damage | None = None
+    problem: str | None = None  # why there is neither
 
 
 class _WholeOutputsStep(InvokeStep):
@@ -68,27 +75,36 @@ def _same_inputs(work: Workspace, steps: Sequence[InvokeStep], sides: Sequence[S
 
 def compare(
     work: Workspace, sides: Sequence[TimingOptions], notes: JoinedNotes, result: JobResult
-) -> tuple[Accuracy | None, str | None]:
-    """The candidate's outputs against the baseline's, by the gate's usual limits; or else why not."""
-    from airflow_edge_provider.accuracy.compare import compare_outputs
+) -> Compared:
+    """The candidate's outputs against the baseline's, by the gate's usual limits."""
+    from airflow_edge_provider.accuracy.compare import check_outputs
     from airflow_edge_provider.data.outputs import lined_up
 
     noted = [InvokeNotes.model_validate(notes.parts[key]) for key in _KEYS]
     verified = sides[0].inputs is not None
     try:
         if own := Subject.from_note(work, noted[0].subject).runtime.own_check:
-            return own.compare(*(notes.part(result, key)[1] for key in _KEYS), verified), None
+            return Compared(*own.compare(*(notes.part(result, key)[1] for key in _KEYS), verified))
         before, after = (
-            _step(run.subject.artifact, side).model_outputs(work, *notes.part(result, key)).outputs()
+            _step(run.subject.artifact, side).model_outputs(work, *notes.part(result, key))
             for key, run, side in zip(_KEYS, noted, sides, strict=True)
         )
-        expected, actual = lined_up(before, after, [run.size for run in noted])
+        expected, actual = lined_up(before.outputs(), after.outputs(), [run.size for run in noted])
         first = next(expected)
         renamed = (_named_like(feed, first) for feed in actual)
-        accuracy = compare_outputs(chain([first], expected), renamed, AccuracyOptions(), verified=verified)
+        check = check_outputs(
+            chain([first], expected),
+            renamed,
+            AccuracyOptions(),
+            data=before.data,
+            verified=verified,
+            scored=False,
+        )
     except (InputError, JobError) as error:
-        return None, error.cause
-    return (None, NOTHING_COMPARED) if Code.NOTHING_COMPARED in accuracy.codes else (accuracy, None)
+        return Compared(problem=error.cause)
+    if Code.NOTHING_COMPARED in check.accuracy.codes:
+        return Compared(problem=NOTHING_COMPARED)
+    return Compared(check.accuracy, check.damage())
 
 
 def _named_like(feed: Feed, other: Feed) -> Feed:

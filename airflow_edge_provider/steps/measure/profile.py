@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal, Self, TypeVar, cast
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, cast
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -14,9 +14,11 @@ from airflow_edge_provider.errors import GateError, InputError
 from airflow_edge_provider.jobs import Item, JobResult
 from airflow_edge_provider.options import TEMPLATE, Flag
 from airflow_edge_provider.records import Artifact, Comparison, Contrast, Measured, Profile, Value
+from airflow_edge_provider.records.damage import AGAINST_BASELINE
 from airflow_edge_provider.runtimes import catalog
 from airflow_edge_provider.steps.artifacts import resolve
 from airflow_edge_provider.steps.measure import interpreters, outputs
+from airflow_edge_provider.steps.measure.invoke import add_damage
 from airflow_edge_provider.steps.measure.options import MeasureOptions
 from airflow_edge_provider.steps.measure.readings import add_profile, read_extras, renumbered, sustained_of
 from airflow_edge_provider.steps.measure.subjects import Subject, SubjectNote
@@ -169,6 +171,8 @@ class ProfileStep(_MeasureStep):
 class CompareStep(_MeasureStep):
     """Measure two models, or one under two settings, interleaved in one job, and say which is slower."""
 
+    only_speed: ClassVar[bool] = False  # then ``inputs`` alone do not ask for the outputs to be compared
+
     baseline: ModelRef = Field(
         description="The model to compare against: a task's output, a path or URL, or a record id."
     )
@@ -224,7 +228,8 @@ class CompareStep(_MeasureStep):
         ]
         args = self._args(subjects)
         args["unlike"] = unlike
-        wants_outputs = unlike or (len(subjects) == 2 and "answers_changed" in self.fail_on)
+        asked = (self.inputs and not self.only_speed) or "answers_changed" in self.fail_on
+        wants_outputs = unlike or (len(subjects) == 2 and asked)
         runs, problem = outputs.plan(work, sides) if wants_outputs else ({}, None)
         notes = _Notes(
             subjects=[subject.note() for subject in subjects],
@@ -246,7 +251,8 @@ class CompareStep(_MeasureStep):
         assert profile.comparison
         shared = Comparison.model_fields.keys() & Profile.model_fields.keys() - {"kind", "id", "created_at"}
         fields = {name: getattr(profile, name) for name in shared} | dict(profile.comparison)
-        fields |= {"parents": [*profile.parents, profile.id], "files": {"log": profile.files["log"]}}
+        files = {role: blob for role, blob in profile.files.items() if role in ("log", AGAINST_BASELINE)}
+        fields |= {"parents": [*profile.parents, profile.id], "files": files}
         return work.add(Comparison, **fields, candidate_profile_id=profile.id)
 
     def enforce(self, record: Value) -> None:
@@ -262,9 +268,11 @@ class CompareStep(_MeasureStep):
     def _with_outputs(self, work: Workspace, profile: Profile, noted: _Notes, result: JobResult) -> Profile:
         """The profile, with what the two sides' outputs show, and with the baseline's own warnings."""
         assert profile.comparison
-        accuracy, problem = None, noted.outputs_problem
-        if not problem:
-            accuracy, problem = outputs.compare(work, list(map(self.varied, self._changes)), noted, result)
+        accuracy, damage, problem = (
+            outputs.Compared(problem=noted.outputs_problem)
+            if noted.outputs_problem
+            else outputs.compare(work, list(map(self.varied, self._changes)), noted, result)
+        )
         base = work.get(profile.comparison.baseline_profile_id, Profile)
         warnings = [f"the baseline: {text}" for text in base.warnings if text not in profile.warnings]
         if problem:
@@ -272,7 +280,8 @@ class CompareStep(_MeasureStep):
         elif accuracy and accuracy.differs:
             warnings.append(f"the outputs differ from the baseline's: {accuracy.reasons[0]}")
         contrast = profile.comparison.model_copy(update={"accuracy": accuracy})
-        return profile.model_copy(update={"comparison": contrast}).warned(*warnings)
+        files = profile.files | add_damage(work, damage, AGAINST_BASELINE)
+        return profile.model_copy(update={"comparison": contrast, "files": files}).warned(*warnings)
 
 
 def _plan(

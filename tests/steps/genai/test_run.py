@@ -14,8 +14,10 @@ from airflow_edge_provider.records import Profile, new_id
 from airflow_edge_provider.report.pages import render_report
 from airflow_edge_provider.steps.measure.invoke import InvokeStep
 from airflow_edge_provider.steps.measure.profile import CompareStep, ProfileStep
+from airflow_edge_provider.steps.measure.sweep import SweepStep
 from tests.support.cells import artifact_of, kinds, night
 from tests.support.language_models import CONTEXT, WIDTH, damaged, shuffle
+from tests.support.pages import Page, client_of
 
 QUICK = {"settle_s": 0, "threads": 1, "prompt_tokens": 32, "new_tokens": 16}
 OUTPUT_LAYER = "lm_head.MatMul.weight_Q4"
@@ -223,4 +225,15 @@ def test_a_ready_folder_is_judged_by_its_baselines_perplexity(tiny, store, tmp_p
     (first,) = night(store, str(tiny.folder), **options).cells
     assert first.pinned and "lost against FP32 is not measured" in first.findings[-1].detail
     worse = weakened(tiny, tmp_path)
-    assert "less_accurate" in kinds(night(store, str(worse), **options).cells[0])
+    (second,) = night(store, str(worse), **options).cells
+    assert "less_accurate" in kinds(second)
+    was, now = (json.loads(Path(store.find(cell.invocation_id).uri).read_text()) for cell in (first, second))
+    shown = json.loads(store.files.read(store.find(second.invocation_id).files["baseline_damage"]))["samples"]
+    assert [[sample["text"], sample["reference"]["text"]] for sample in shown] == was["answers"]
+    assert [[sample["text"], sample["candidate"]["text"]] for sample in shown] == now["answers"]
+
+
+def test_a_sweep_has_each_points_tokens_a_second(tiny, store, run_step):
+    sweep = run_step(SweepStep.of(model=tiny.int4, vary={"threads": [1, 2]}, processes=1, runs=3, **QUICK))
+    page = Page(client_of(store.location).get(f"/records/{sweep.id}"))
+    assert all(f"{point.generation.decode_tokens_per_s:.1f} tokens/s" in page.text for point in sweep.points)
