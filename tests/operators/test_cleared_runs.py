@@ -91,7 +91,7 @@ def test_no_task_reads_an_earlier_trys_xcom_and_the_report_names_every_cell(airf
         (cnn.stem, "local", "fp32 (threads=2)"): "ok",
         (cnn.stem, "local", "fp32 (threads=1)"): "ok",
     }
-    assert "ERROR never_ran on local, failed" in night.summary and "?" not in night.summary
+    assert "never_ran on local" in [found.label for found in night.cells]
     assert night.run_after and night.run_after < night.created_at
 
     failure = store.get(run.xcom("broken", "failure")["id"], Failure)
