@@ -25,6 +25,7 @@ from airflow_edge_provider.records import (
     Sweep,
     words,
 )
+from airflow_edge_provider.records.details import Placement
 from airflow_edge_provider.report.summary import CELL_HEADER, cell_accuracy, cell_change, cell_row
 
 _WIDE_TERMINAL = 140  # columns that the full table of cells needs
@@ -134,6 +135,13 @@ def _profile(record: Profile) -> dict[str, object]:
     }
 
 
+def _placement(placement: Placement | None) -> str | None:
+    if not placement:
+        return None
+    counts = f"NPU partitions: {placement['partitions']}, layers on the CPU: {len(placement['cpu_layers'])}"
+    return f"{counts} ({placement['compiler']})"
+
+
 def _fields(record: Record) -> dict[str, object]:
     match record:
         case Artifact():
@@ -144,6 +152,7 @@ def _fields(record: Record) -> dict[str, object]:
                 "inputs": words.specs(record.input_specs),
                 "outputs": words.specs(record.output_specs),
                 "accuracy": _accuracy(record.accuracy) or (None if record.verified else "unverified"),
+                "placement": _placement(record.details.get("placement")),
                 **{key.replace("_", " "): value for key, value in plain.items() if len(str(value)) < 60},
             }
         case Profile():

@@ -31,6 +31,7 @@ from airflow_edge_provider.night.budget import Budget
 from airflow_edge_provider.options import applies_to
 from airflow_edge_provider.runtimes import catalog
 from airflow_edge_provider.runtimes.catalog import BuildStep, RuntimeEntry
+from airflow_edge_provider.runtimes.onnxruntime.targets import build_target
 from airflow_edge_provider.runtimes.tensorrt.shapes import by_input
 from airflow_edge_provider.steps.export.step import ExportStep
 from airflow_edge_provider.steps.measure.invoke import InvokeStep
@@ -371,6 +372,8 @@ class _Loader:
         cache = options.get("calibration_cache")
         if cache and precision != "int8" and cache.where[:-1] != where:
             del options["calibration_cache"]  # it is for the model's INT8 variants
+        if (target := options.get("target")) and not has_template(target.value):
+            options["target"] = target._replace(value=build_target(str(target.value)) or "cpu")
         options |= {
             key: Option(value, where) for key, value in {"precision": precision, **step.fixed}.items()
         }

@@ -104,12 +104,21 @@ class _Calibrated(_Built, total=False):
     held_out: list[int]  # calibration samples that were kept for the check
 
 
+class Placement(TypedDict):
+    """What the vendor's compiler does with an NPU build."""
+
+    compiler: str
+    partitions: int  # on the NPU
+    cpu_layers: list[str]  # apart from the conversions of the model's inputs and outputs
+
+
 class Quantized(_Calibrated, Searched, total=False):
     recipe: Any  # the fields of a Recipe; for TFLite, a name
     int8_layers: int  # with INT8 or 4-bit weights
     calibration_samples: int
     worker_speedup: float | None
     search_s: float
+    placement: Placement | None
 
 
 class TensorrtBuilt(_Calibrated, total=False):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Literal
 
 from airflow_edge_provider.agent.drivers.onnxruntime.driver import (
     CPU,
@@ -57,6 +58,20 @@ _UNITS = {
 
 # Their nodes return once the work is queued, and nothing makes them wait for it.
 ASYNCHRONOUS = ("NvTensorRTRTX", "MIGraphX", "ROCM", "Dml", "WebGpu", "CANN")
+
+BuildTarget = Literal["cpu", "qnn", "tensorrt"]
+_BUILD_TARGETS: dict[str, BuildTarget] = {
+    **{name.lower(): "cpu" for name in (*PRESETS, *_UNITS, "CoreML", "OpenVINO")},
+    "npu": "qnn",
+    "qnn": "qnn",
+    "tensorrt": "tensorrt",
+    "nvtensorrtrtx": "tensorrt",
+}
+
+
+def build_target(target: str) -> BuildTarget | None:
+    """The form of INT8 that a preset or a provider takes. ``None`` for a name that is not known."""
+    return _BUILD_TARGETS.get(target.lower().removesuffix(SUFFIX.lower()))
 
 
 def choose(
@@ -129,6 +144,8 @@ def configure(
         session = _session({"intra_op_num_threads": str(threads)} | options)
     elif provider in NVIDIA:
         session, float32_as = _without_tf32(provider, options, version, available), _nvidia_precision(options)
+        if provider == TENSORRT and precision == "int8":  # without it, TensorRT refuses Q/DQ nodes
+            session["provider_options"] = {"trt_int8_enable": "1", **session["provider_options"]}
     elif provider == _QNN:
         float32_as = "fp16" if compute_unit(provider, options) == "NPU" else None
         if plugin and "backend_type" not in options:  # unlike the built-in provider, it may have no default

@@ -41,7 +41,7 @@ def check_quantized(path: Path, name: str) -> None:
             raise InputError(
                 f"{name} is quantized in a form that TensorRT rejects: node "
                 f"{node.name or node.output[0]!r} {flaw}",
-                "give the FP32 model with calibration data, or quantize it with the recipe tensorrt",
+                "give the FP32 model with calibration data, or quantize it for the target tensorrt",
             )
 
 

@@ -4,18 +4,24 @@ from __future__ import annotations
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveFloat, model_validator
+from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
 
 from airflow_edge_provider.accuracy.gate import AccuracyOptions
-from airflow_edge_provider.agent.drivers.onnxruntime.quantize.recipe import Recipe
+from airflow_edge_provider.agent.drivers.onnxruntime.quantize.recipe import ACCELERATED, Recipe
 from airflow_edge_provider.data.options import Use
 from airflow_edge_provider.engine.step import Data, ModelRef
 from airflow_edge_provider.options import TEMPLATE, InputShapes
 from airflow_edge_provider.records import Build
+from airflow_edge_provider.runtimes.onnxruntime.targets import BuildTarget, build_target
 from airflow_edge_provider.steps.builds import record_build
 from airflow_edge_provider.steps.onnx_model import OnnxModelOptions
 
 USES: tuple[Use, ...] = ("calibration", "validation")
+
+
+def _known_target(value: object) -> object:
+    """Any target that runs models stands for the one that is built for it: npu for qnn, gpu for cpu."""
+    return build_target(value) or value if isinstance(value, str) else value
 
 
 class QuantizeOptions(AccuracyOptions, OnnxModelOptions):
@@ -29,11 +35,16 @@ class QuantizeOptions(AccuracyOptions, OnnxModelOptions):
     recipe: Annotated[Literal["auto", "static", "dynamic", "int4", "tensorrt"], TEMPLATE] = Field(
         "auto", description="auto searches for the fastest INT8 model that passes. int4 is for weights only."
     )
+    target: Annotated[BuildTarget, BeforeValidator(_known_target), TEMPLATE] = Field(
+        "cpu",
+        description="Where the result will run. auto and static build the form that it takes; for qnn, "
+        "Qualcomm's NPU, that has fixed input shapes. A fleet passes its cell's.",
+    )
     per_channel: bool = Field(True, description="One weight scale per output channel.")
     reduce_range: bool | None = Field(
         None,
         description="7-bit weights. On x86 without VNNI, 8-bit weights can overflow. Default: on, unless "
-        "you ask for tensorrt or int16.",
+        "you ask for int16 or build for an accelerator.",
     )
     calibration_method: Literal["minmax", "percentile", "mse"] | None = Field(
         None,
@@ -58,9 +69,13 @@ class QuantizeOptions(AccuracyOptions, OnnxModelOptions):
     )
 
     @model_validator(mode="after")
-    def _int16_is_static(self) -> Self:
+    def _fits_together(self) -> Self:
         if self.activations == "int16" and self.recipe not in ("auto", "static"):
             raise ValueError(f"the recipe {self.recipe} has no int16 activations; use static or auto")
+        if self.activations == "int16" and self.target == "tensorrt":
+            raise ValueError("TensorRT has no int16 activations; leave activations out")
+        if self.recipe == "tensorrt" and self.target == "qnn":
+            raise ValueError("the recipe tensorrt is not for the target qnn; use static or auto")
         return self
 
     @property
@@ -75,13 +90,16 @@ class QuantizeOptions(AccuracyOptions, OnnxModelOptions):
 
     def first_recipe(self) -> Recipe:
         """The recipe that the options name; for ``auto``, where the search starts."""
+        kind: str = self.recipe
+        if kind in ("auto", "static"):
+            kind = self.target if self.target in ACCELERATED else "static"
         wide = self.activations == "int16"
         # There the weights' rounding is nearly all of the loss.
         worth_tuning = (wide or self.recipe == "int4") and bool(self.calibration)
         # Only the CPU's 8-bit kernels overflow.
-        may_overflow = not wide and self.recipe not in ("tensorrt", "int4")
+        may_overflow = not wide and kind not in (*ACCELERATED, "int4")
         return Recipe(
-            kind="static" if self.recipe == "auto" else self.recipe,
+            kind=kind,
             per_channel=self.per_channel,
             reduce_range=may_overflow if self.reduce_range is None else self.reduce_range,
             calibration_method=self.calibration_method or "minmax",

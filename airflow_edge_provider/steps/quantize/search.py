@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any
@@ -69,11 +69,20 @@ class Search:
         return min(fastest, key=lambda trial: noise_of(trial.accuracy), default=None)
 
     def smallest(self, start: Recipe) -> Trial | None:
-        """This recipe with few layers in float. It is for size or for an NPU, so speed here has no say."""
+        """This recipe with few layers in float. It is for size or accuracy, so speed here has no say."""
         trial = None if self._nothing_compared() else self._try(start)
         if trial := trial and self.keep_in_float(trial):
             self.validator.time(trial)
         return trial
+
+    def for_accelerator(self, recipes: Sequence[Recipe]) -> Trial | None:
+        """The first of these that passes, or else the last with few layers in float. None is timed."""
+        trial = None
+        for recipe in recipes:
+            trial = self._try(recipe) or trial
+            if self._nothing_compared() or (trial and trial.accuracy.passed):
+                break
+        return trial and self.keep_in_float(trial)
 
     def closest(self) -> Trial | None:
         """Where nothing passes."""

@@ -75,11 +75,11 @@ def _rounded_activations(
 ) -> tuple[dict[str, set[str]], Mapping[str, Range | None]]:
     """The tensors that each layer rounds, by its name, and each such tensor's calibrated range."""
     clamps = {node.input[0]: node for node in quantizer.model.graph.node if node.op_type in ("Relu", "Clip")}
-    # A Conv also rounds its output, after the clamp that follows it. In TFLite every layer does.
+    # A Conv also rounds its output, after the clamp that follows it. Some kinds do so for every layer.
     ends = {
         node.name: clamps.get(node.output[0], node)
         for node in nodes
-        if node.op_type == "Conv" or recipe.kind == "convolutions"
+        if node.op_type == "Conv" or recipe.kind in ("convolutions", "qnn")
     }
     tensors = {
         node.name: floats & {node.input[0], *(ends[node.name].output if node.name in ends else ())}

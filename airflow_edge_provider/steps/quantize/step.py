@@ -34,6 +34,7 @@ from airflow_edge_provider.runtimes.base import load_runtime
 from airflow_edge_provider.runtimes.onnxruntime.session import run_batches, worker_version
 from airflow_edge_provider.steps import artifacts
 from airflow_edge_provider.steps.artifacts import take_libraries
+from airflow_edge_provider.steps.quantize import placement
 from airflow_edge_provider.steps.quantize.messages import rejection, warnings_for
 from airflow_edge_provider.steps.quantize.options import USES, QuantizeOptions
 
@@ -238,6 +239,8 @@ class _Build:
         }
         if self._libraries:
             options["custom_ops"] = [blob.sha256 for blob in self._libraries]
+        if self.step.target == "qnn":
+            tools = [tools, placement.compiler_version()]
         return cache_key(
             "quantize", _METHOD_VERSION, GATE_VERSION, self.source.sha256, self._data_hashes, options, tools
         )
@@ -299,6 +302,10 @@ class _Build:
                 f"{self.source.size_bytes:,} bytes): few weights were quantized, and their scales and "
                 "the added nodes outweigh the saving"
             )
+        if self.step.target == "qnn":
+            libraries = [self.work.path(blob) for blob in self._libraries]
+            details["placement"], about_placement = placement.place(path, self.work.folder(), libraries)
+            warnings += about_placement
         if data.held_out:
             details["held_out"] = data.held_out
         artifact = artifacts.add_artifact(

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.build import Quantizer
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.graph import layers
+from airflow_edge_provider.agent.drivers.onnxruntime.quantize.recipe import ACCELERATED, Recipe
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.run import run_model
 from airflow_edge_provider.records.details import Quantized
 from airflow_edge_provider.steps.held_out import Split
@@ -24,8 +25,8 @@ def build(
     """The best candidate, which may have failed the gate, and what the record says of the search."""
     started = time.monotonic()
     recipe = step.first_recipe()
-    quantizer = Quantizer(source, data.calibration.batches(), scratch, custom_ops)
-    any_kind = step.recipe == "auto" and recipe.activations == "int8"
+    quantizer = Quantizer(source, data.calibration.batches(), scratch, custom_ops, recipe.kind)
+    any_kind = step.recipe == "auto" and step.target == "cpu" and recipe.activations == "int8"
     if any_kind:
         recipe = replace(recipe, kind=suitable_kinds(quantizer)[0])
     quantizer.chosen(recipe)  # refuse before the slow part
@@ -37,7 +38,12 @@ def build(
 
     probe = data.validation if data.calibration.synthetic else data.calibration
     search = Search(quantizer, validator, backend, probe, started + step.time_budget_s)
-    best = search.fastest(recipe, _other_settings(step, quantizer)) if any_kind else search.smallest(recipe)
+    if recipe.kind in ACCELERATED:
+        best = search.for_accelerator(_accelerator_recipes(step))
+    elif any_kind:
+        best = search.fastest(recipe, _other_settings(step, quantizer))
+    else:
+        best = search.smallest(recipe)
     if any_kind and not best and not step.activations and layers(quantizer.model, "static"):
         wide = step.model_copy(update={"activations": "int16", "reduce_range": recipe.reduce_range})
         best = search.smallest(wide.first_recipe())
@@ -46,6 +52,14 @@ def build(
     details: Quantized = {"worker_speedup": best.speedup, "search_s": round(time.monotonic() - started, 2)}
     details.update(search.details(best))
     return best, details
+
+
+def _accelerator_recipes(step: QuantizeOptions) -> list[Recipe]:
+    """An NPU has 16-bit activations, which cost it less than converting to float around a layer."""
+    recipes = [step.first_recipe()]
+    if step.target == "qnn" and not step.activations:
+        recipes.append(step.model_copy(update={"activations": "int16"}).first_recipe())
+    return recipes
 
 
 def _other_settings(step: QuantizeOptions, quantizer: Quantizer) -> dict[str, object]:

@@ -25,33 +25,34 @@ from ....task import WorkError
 from .channels import float_values, scale_per_channel
 from .dense import DenseSurvey
 from .equalization import equalize_channels, find_spans
-from .graph import LAYER_OPS, biased_layers, float_activations, layers, prepare, tidy_versions, with_glue
+from .graph import LAYER_OPS, biased_layers, float_activations, layers, prepare, tidy_versions
 from .int4 import pack_layers
 from .ranges import Observed, Survey, observe, require_finite, watch
 from .recipe import Recipe
 from .repair import protect_float_nodes, repair_layer, rounded
 from .rounding import PatchSurvey
+from .targets import FORMS
 
 _PATCH_BATCHES = 64  # at most; ranges are taken from all
 _DENSE_BATCHES = 128  # at most
-_TENSORRT_OPTIONS: dict[str, object] = {
-    "ActivationSymmetric": True,
-    "WeightSymmetric": True,
-    "QuantizeBias": False,  # its parser rejects an int32 DequantizeLinear
-    "AddQDQPairToWeight": True,  # older parsers reject int8 weights
-    "DedicatedQDQPair": True,
-    # It picks each layer's output type itself, and fuses more where the output has no pair.
-    "OpTypesToExcludeOutputQuantization": ["Conv", "Gemm", "MatMul"],
-}
 
 
 class Quantizer:
     """One float model. It is prepared once and calibrated once, however many recipes are applied."""
 
     def __init__(
-        self, source: Path, calibration: Sequence[Feed], scratch: Path, custom_ops: Sequence[Path] = ()
+        self,
+        source: Path,
+        calibration: Sequence[Feed],
+        scratch: Path,
+        custom_ops: Sequence[Path] = (),
+        kind: str = "static",
     ) -> None:
+        """``kind`` is that of the recipes to come, where their target needs a graph of its own."""
         self.model, self._names = prepare(source, scratch, custom_ops)
+        if kind in FORMS and (for_target := FORMS[kind].prepare):
+            self.model = for_target(self.model, calibration[0], scratch, custom_ops)
+            self._names |= {node.name for node in self.model.graph.node}
         self.custom_ops = custom_ops
         self._calibration = calibration
         self.observed: dict[str, Observed] = {}
@@ -101,7 +102,7 @@ class Quantizer:
                 quantizer.per_channel = not floats
             quantizer.quantize_model()
             scale_per_channel(graph, floats, recipe.weight_levels)
-            if recipe.kind == "static":
+            if recipe.has_ranges and FORMS[recipe.kind].protects_float_nodes:
                 protect_float_nodes(graph, set(quantizer.nodes_to_quantize))
             quantizer.model.remove_unused_constant()
             quantizer.model.topological_sort()
@@ -175,14 +176,9 @@ class Quantizer:
         )
 
     def _static(self, recipe: Recipe, chosen: Collection[str]) -> QDQQuantizer:
-        if recipe.kind == "tensorrt":
-            nodes = [node for node in self.model.graph.node if node.name in chosen]
-            activations, options = QuantType.QInt8, _TENSORRT_OPTIONS
-        else:
-            nodes = with_glue(self.model, chosen, recipe.float_layers)
-            # Unsigned activations have the fast kernels. A float output keeps close class scores apart.
-            activations = QuantType.QUInt8
-            options = {"OpTypesToExcludeOutputQuantization": ["Gemm", "MatMul"]}
+        form = FORMS[recipe.kind]
+        nodes = form.nodes(self.model, chosen, recipe.float_layers)
+        activations, options = form.activations, form.options
         if recipe.activations == "int16":
             if not hasattr(QuantType, "QUInt16"):
                 raise WorkError("16-bit activations need ONNX Runtime 1.17 or later", "upgrade it", "input")
@@ -207,7 +203,7 @@ class Quantizer:
             tensors_range=TensorsData(CalibrationMethod.MinMax, arrays),
             nodes_to_quantize=[node.name for node in nodes],
             op_types_to_quantize=sorted({node.op_type for node in nodes}),
-            extra_options=dict(options),
+            extra_options={**options, **form.options_for(nodes)},
         )
 
     def ranges(self, nodes: Sequence[NodeProto], method: str) -> dict[str, tuple[float, float]]:

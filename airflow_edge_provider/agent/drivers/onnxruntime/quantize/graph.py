@@ -23,6 +23,7 @@ PER_CHANNEL_OPSET = 13  # older DequantizeLinear has no axis
 
 LAYER_OPS = {
     "static": ("Conv", "Gemm", "MatMul"),
+    "qnn": ("Conv", "Gemm", "MatMul"),
     "tensorrt": ("Conv", "Gemm", "MatMul"),
     "convolutions": ("Conv", "Gemm", "MatMul"),  # TFLite's
     "int4": ("Gemm", "MatMul"),
@@ -57,15 +58,15 @@ def prepare(source: Path, scratch: Path, custom_ops: Sequence[Path] = ()) -> tup
     Also every name that a node had on the way.
     """
     model = _inline_functions(onnx.load(str(source)))
-    _upgrade_opset(model)
+    raise_opset(model, PER_CHANNEL_OPSET)
     _freeze_weights(model)
     tidy_versions(model)
-    _name_nodes(model.graph)
+    name_nodes(model.graph)
     names = {node.name for node in model.graph.node}
     if _needs_folding(model.graph):
-        model = _fold(model, scratch / "folded.onnx", custom_ops)
-        _name_nodes(model.graph)
-    _infer_types(model)
+        model = fold(model, scratch, custom_ops)
+        name_nodes(model.graph)
+    infer_types(model)
     return model, names | {node.name for node in model.graph.node}
 
 
@@ -190,17 +191,17 @@ def _inline_functions(model: ModelProto) -> ModelProto:
         ) from error
 
 
-def _upgrade_opset(model: ModelProto) -> None:
+def raise_opset(model: ModelProto, least: int) -> None:
     opset = next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), None)
     if opset is None:
-        model.opset_import.append(helper.make_opsetid("", PER_CHANNEL_OPSET))
-    elif opset < PER_CHANNEL_OPSET:
+        model.opset_import.append(helper.make_opsetid("", least))
+    elif opset < least:
         try:
-            model.CopyFrom(onnx.version_converter.convert_version(model, PER_CHANNEL_OPSET))
+            model.CopyFrom(onnx.version_converter.convert_version(model, least))
         except (RuntimeError, onnx.version_converter.ConvertError) as error:
             raise WorkError(
-                f"the model has opset {opset} and cannot be raised to {PER_CHANNEL_OPSET}: {error}",
-                f"export it again with opset {PER_CHANNEL_OPSET} or later",
+                f"the model has opset {opset} and cannot be raised to {least}: {error}",
+                f"export it again with opset {least} or later",
                 "input",
             ) from error
 
@@ -212,7 +213,7 @@ def _freeze_weights(model: ModelProto) -> None:
         model.graph.input.remove(value)
 
 
-def _name_nodes(graph: GraphProto) -> None:
+def name_nodes(graph: GraphProto) -> None:
     """Recipes pick nodes by name, which ONNX lets a file leave out or repeat."""
     taken, seen = {node.name for node in graph.node}, {""}
     for index, node in enumerate(graph.node):
@@ -238,7 +239,8 @@ def _needs_folding(graph: GraphProto) -> bool:
     return False
 
 
-def _fold(model: ModelProto, path: Path, custom_ops: Sequence[Path]) -> ModelProto:
+def fold(model: ModelProto, scratch: Path, custom_ops: Sequence[Path]) -> ModelProto:
+    path = scratch / "folded.onnx"
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     options.optimized_model_filepath = str(path)
@@ -249,7 +251,7 @@ def _fold(model: ModelProto, path: Path, custom_ops: Sequence[Path]) -> ModelPro
     return folded
 
 
-def _infer_types(model: ModelProto) -> None:
+def infer_types(model: ModelProto) -> None:
     # On a copy without the weights' bytes, which inference would otherwise serialize twice.
     graph = model.graph
     small, weights = [], []

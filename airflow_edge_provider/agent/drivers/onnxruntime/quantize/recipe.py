@@ -5,10 +5,13 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 from typing import Any
 
+# The kinds that are named after their target. What they take on a CPU says nothing about them.
+ACCELERATED = ("qnn", "tensorrt")
+
 
 @dataclass(frozen=True)
 class Recipe:
-    kind: str  # static, dynamic, int4 or tensorrt; for TFLite: full, convolutions or dynamic
+    kind: str  # static, dynamic, int4, qnn or tensorrt; for TFLite: full, convolutions or dynamic
     per_channel: bool = True
     # 7-bit weights. x86 without VNNI adds pairs of products in 16 bits, which 8-bit weights overflow.
     reduce_range: bool = True

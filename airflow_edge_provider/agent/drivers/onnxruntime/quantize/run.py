@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Iterable, Iterator, Sequence, TypedDict
 from ....measure.state import proc_kilobytes
 from ....task import Task, WorkError
 from ..driver import SessionArgs, run_batches, runnable
-from .recipe import Recipe
+from .recipe import ACCELERATED, Recipe
 
 if TYPE_CHECKING:
     from ....batches import Feed
@@ -73,7 +73,7 @@ def build(
 
     recipe = Recipe.from_dict(values)
     batches = Batches(Path(calibration)) if calibration else []
-    quantizer = Quantizer(Path(source), batches, Path.cwd(), list(map(Path, custom_ops)))
+    quantizer = Quantizer(Path(source), batches, Path.cwd(), list(map(Path, custom_ops)), recipe.kind)
     return {"int8_layers": quantizer.build(recipe, Path(path))}
 
 
@@ -88,7 +88,7 @@ def run_model(
     model: Path, kind: str | None, batches: Iterable[Feed], custom_ops: Sequence[Path] = ()
 ) -> Iterator[Feed]:
     """The outputs of a model that this kind of recipe built, or with ``None`` of the float model."""
-    run = _simulate if kind == "tensorrt" else run_batches
+    run = _simulate if kind in ACCELERATED else run_batches
     try:
         yield from run({"model": str(model), "custom_ops": list(map(str, custom_ops))}, batches)
     except WorkError as error:
@@ -101,7 +101,7 @@ def run_model(
 
 
 def _simulate(subject: SessionArgs, batches: Iterable[Feed]) -> Iterator[Feed]:
-    """Round as the Q/DQ nodes say, and compute in float: the CPU's INT8 kernels have flaws a GPU lacks."""
+    """Round as the Q/DQ nodes say, and compute in float: the CPU's INT8 kernels have flaws of their own."""
     import onnxruntime
 
     from .graph import open_session
