@@ -1015,9 +1015,11 @@ class OrtQuantizeOperator(DeviceOperator):
     :param validation: Inputs for the gate, optionally with labels. Default: half of calibration.
     :param recipe: auto searches for the fastest INT8 model that passes. int4 is for weights only. Default:
         auto.
+    :param target: Where the result will run. auto and static build the form that it takes; for qnn,
+        Qualcomm's NPU, that has fixed input shapes. A fleet passes its cell's. Default: cpu.
     :param per_channel: One weight scale per output channel. Default: true.
     :param reduce_range: 7-bit weights. On x86 without VNNI, 8-bit weights can overflow. Default: on, unless
-        you ask for tensorrt or int16.
+        you ask for int16 or build for an accelerator.
     :param calibration_method: How activation ranges are chosen. percentile (99.99) and mse take a second
         pass over the data; memory does not grow with the samples. Default: minmax.
     :param activations: int16 goes with static or auto, and is for NPUs: a CPU gains little or nothing.
@@ -1077,6 +1079,7 @@ class OrtQuantizeOperator(DeviceOperator):
         calibration: Any = None,
         validation: Any = None,
         recipe: Literal["auto", "static", "dynamic", "int4", "tensorrt"] | str | XComArg | None = "auto",
+        target: Literal["cpu", "qnn", "tensorrt"] | str | XComArg | None = "cpu",
         per_channel: bool | None = True,
         reduce_range: bool | None = None,
         calibration_method: Literal["minmax", "percentile", "mse"] | None = None,

@@ -95,6 +95,7 @@ def test_an_encoder_is_one_partition(compiler, quantize, tmp_path, activations):
     assert (built.details["placement"]["partitions"], built.details["placement"]["cpu_layers"]) == (1, [])
     assert built.accuracy.cosine > 0.99 and not built.details["recipe"]["float_layers"]
     assert [list(spec.shape) for spec in built.input_specs] == [[1, TOKENS]] * 2
+    assert list(built.output_specs[0].shape) == [1, TOKENS, WIDTH]
     assert {"LayerNormalization", "Gelu"} <= {node.op_type for node in onnx.load(built.uri).graph.node}
     assert built.details["worker_speedup"] is None  # a CPU's time says nothing about the NPU's
 

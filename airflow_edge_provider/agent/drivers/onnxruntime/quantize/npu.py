@@ -44,6 +44,8 @@ def prepare_for_npu(
             sizes = example[value.name].shape
             value.type.CopyFrom(helper.make_tensor_type_proto(value.type.tensor_type.elem_type, sizes))
     del model.graph.value_info[:]
+    for axis in (axis for value in model.graph.output for axis in value.type.tensor_type.shape.dim):
+        axis.ClearField("dim_param")  # folding fills in the sizes that have no name
     raise_opset(model, _LAYER_NORM_OPSET)
     # With the shapes known, the nodes that compute sizes become constants.
     model = fold(model, scratch, custom_ops)
