@@ -167,7 +167,7 @@ class Window(Value):
     end_s: float
     runs: int
     median_ms: float
-    deadline_misses: int | None = None
+    deadline_misses: int | None = None  # of the frames that fell due in it
     memory_mb: float | None = None
     temperature_c: float | None = None
     frequency_mhz: float | None = None

@@ -168,6 +168,13 @@ def best_points(sweep: Sweep) -> dict[str, str]:
     best = {"fastest": named(sweep.fastest, sweep.points[sweep.fastest].latency_ties)}
     if (index := sweep.highest_throughput) is not None:
         best["highest throughput"] = named(index, sweep.points[index].throughput_ties)
+    if any(point.latency_ties or point.throughput_ties for point in sweep.points):
+        best["ties"] = (
+            "one process gives no interval; raise processes"
+            if sweep.processes == 1
+            else f"their gap is under the threshold, or within the noise of {sweep.processes} processes; "
+            "to narrow the intervals, raise processes or use a quieter device"
+        )
     return best
 
 

@@ -132,14 +132,22 @@ def ties(
 ) -> dict[int, list[int]]:
     """For each point, those whose time for ``samples`` cannot be told from its own.
 
-    The intervals allow for each point being compared with all the others.
+    Two are told apart by their paired runs, with an interval that allows for each point being compared with
+    all the others. With few processes that is very wide, so intervals of their own that lie apart do too.
+    The paired test leaves half of the error rate to that.
     """
     tied: dict[int, list[int]] = {index: [] for index in points}
+    own = {
+        index: [ms / samples[index] for ms in summarize(processes).ci95 or (0, math.inf)]
+        for index, processes in points.items()
+    }
     for one, other in combinations(points, 2):
         found = _estimate(points[one], points[other], between_devices)
         found = found._replace(centre=found.centre + math.log(samples[one] / samples[other]))
-        interval = found.interval(1 - ALPHA / (len(points) - 1)) if found.df else None
-        if verdict_of(math.exp(found.centre), interval, threshold) not in ("slower", "faster"):
+        interval = found.interval(1 - ALPHA / 2 / (len(points) - 1)) if found.df else None
+        gap = max(own[one][0] / own[other][1], own[other][0] / own[one][1]) / (1 + between_devices)
+        apart = gap > 1 and abs(math.expm1(found.centre)) > threshold
+        if not apart and verdict_of(math.exp(found.centre), interval, threshold) not in ("slower", "faster"):
             tied[one].append(other)
             tied[other].append(one)
     return tied

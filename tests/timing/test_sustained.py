@@ -31,13 +31,19 @@ def test_a_stall_costs_every_frame_that_waited_behind_it(monkeypatch):
     run = paced(monkeypatch, lambda number: 0.57 if number == 20 else 0.05)
     assert (run["frames"], run["deadline_misses"]) == (100, 10)
     assert run["worst_response_ms"] == pytest.approx(570)
-    assert [window["deadline_misses"] for window in run["windows"][:4]] == [0, 1, 9, 0]
+    assert [window["deadline_misses"] for window in run["windows"][:4]] == [0, 6, 4, 0]
 
 
 def test_frames_that_were_never_reached_are_missed_and_the_run_ends_on_time(monkeypatch):
     run = paced(monkeypatch, lambda _: 0.25)
     assert (run["deadline_misses"], sum(window["runs"] for window in run["windows"])) == (100, 40)
     assert run["windows"][-1]["end_s"] == pytest.approx(10)
+
+
+def test_a_miss_counts_in_the_window_in_which_its_frame_fell_due(monkeypatch):
+    run = paced(monkeypatch, lambda _: 0.04, rate_hz=30)
+    misses = [window["deadline_misses"] for window in run["windows"]]
+    assert misses == pytest.approx([30] * 10, abs=2) and sum(misses) == run["deadline_misses"] == 300
 
 
 def test_a_frame_that_is_due_after_its_window_or_flat_out_running_leave_no_empty_window(monkeypatch):

@@ -106,3 +106,19 @@ def test_a_sweeps_points_tie_by_latency_or_by_throughput():
     assert latency.ties(points, dict.fromkeys(points, 1), 0.02) == {0: [1], 1: [0], 3: [], 4: []}
     assert latency.ties(points, {0: 1, 1: 1, 3: 4, 4: 4}, 0.02) == {0: [1, 3], 1: [0, 3], 3: [0, 1], 4: []}
     assert latency.ties({0: points[0][:1], 3: points[3][:1]}, {0: 1, 3: 1}, 0.02) == {0: [3], 3: [0]}
+
+
+def test_points_whose_plotted_intervals_lie_apart_never_tie_and_equal_points_seldom_part():
+    def point(ms):
+        return [{"blocks": [[ms * rng.lognormvariate(0, 0.15)]]} for _ in range(3)]
+
+    rng, parted, apart = random.Random(1), 0, 0
+    for _ in range(150):
+        points = dict(enumerate(map(point, (10, 10, 10, 10, 30, 57))))
+        tied = latency.ties(points, dict.fromkeys(points, 1), 0.02)
+        parted += not {1, 2, 3} <= {*tied[0]}
+        for index in (4, 5):
+            if latency.summarize(points[0]).ci95[1] < latency.summarize(points[index]).ci95[0]:
+                apart += 1
+                assert index not in tied[0]
+    assert apart > 200 and parted <= 0.05 * 150

@@ -13,6 +13,8 @@ import resource
 import statistics
 import sys
 import time
+from bisect import bisect_right
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Callable
@@ -113,12 +115,14 @@ def sustain(duration_s: float, rate_hz: float | None, window_s: float) -> Sustai
     frames = max(1, round(duration_s * rate_hz)) if rate_hz else math.inf
     stride = max(1, int(window_s / max(_run_s, period_s) / _WINDOW_SAMPLES))
     windows: list[Window] = []
+    ends_s: list[float] = []
+    misses: Counter[int] = Counter()  # by the window in which the frame fell due, whenever it ran
     done, worst_s, now = 0, 0.0, 0.0
     start = time.perf_counter()
     while done < frames and now < duration_s:
         until = min((now // window_s + 1) * window_s, duration_s)
         samples: list[float] = []
-        first, misses = done, 0
+        first = done
         while done < frames and now < until:
             due_s = done * period_s
             if due_s > now:
@@ -129,17 +133,20 @@ def sustain(duration_s: float, rate_hz: float | None, window_s: float) -> Sustai
             now = ended - start
             if (done - first) % stride == 0:
                 samples.append((ended - began) * 1e3)
-            misses += now - due_s > period_s
+            if rate_hz and now - due_s > period_s:
+                misses[bisect_right(ends_s, due_s)] += 1
             worst_s = max(worst_s, now - due_s)
             done += 1
         window: Window = {"end_s": now, "runs": done - first, "median_ms": statistics.median(samples)}
         window["memory_mb"] = _status_mb("VmRSS")
-        if rate_hz:
-            window["deadline_misses"] = misses
         windows.append(window)
+        ends_s.append(now)
     if not rate_hz:
         return {"windows": windows}
-    windows[-1]["deadline_misses"] += int(frames) - done
+    waiting = done  # the first frame that never ran, and is in no window yet
+    for index, window in enumerate(windows):
+        due = max(waiting, int(min(frames, math.ceil(window["end_s"] * rate_hz))))
+        window["deadline_misses"], waiting = misses[index] + due - waiting, due
     return {
         "windows": windows,
         "frames": int(frames),
