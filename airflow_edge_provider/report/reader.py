@@ -52,12 +52,14 @@ class _Project(NamedTuple):
     store: Store
     may_read: MayRead
 
-    def nights(self, including: Night | None = None, *, checks: bool = False) -> Iterator[IndexRow]:
-        rows = history.nights(self.store, including, checks=checks)
+    def nights(
+        self, including: Night | None, *, checks: bool = False, cells: bool = True
+    ) -> Iterator[IndexRow]:
+        rows = history.nights(self.store, including, checks=checks, cells=cells)
         return (row for row in rows if self.may_read(row.get("dag_id")))
 
     def heads(self, including: Night | None = None, *, checks: bool = False) -> Iterator[NightHead]:
-        rows = self.nights(including, checks=checks)
+        rows = self.nights(including, checks=checks, cells=False)
         return (NightHead.model_validate({**row, "project": self.store.project}) for row in rows)
 
     def rows(self, kind: str | None) -> Iterator[ListedRow]:
@@ -174,7 +176,7 @@ class Reader:
 
     def reports_after(self, record: Record) -> list[str]:
         """The ids of the nights that the record's run reported after it, oldest first."""
-        rows = history.reports(self.store_of(record), checks=record.check)
+        rows = history.reports(self.store_of(record), checks=record.check, cells=False)
         since = takewhile(lambda row: age_key(row["id"]) > age_key(record.id), rows)
         run = record.dag_id, record.run_id
         return [row["id"] for row in since if (row.get("dag_id"), row.get("run_id")) == run][::-1]

@@ -141,6 +141,7 @@ def _delete(store: Store, garbage: list[Entry], records: list[str]) -> None:
     for kind, month in {(name.partition("-")[0], age_key(name)[:6]) for name in records}:
         store.index(kind).forget_month(month)
         store.index(CHECKS).forget_month(month)
+        store.night_heads().forget_month(month)
 
 
 def _documents(entries: list[Entry], folder: str) -> list[Entry]:

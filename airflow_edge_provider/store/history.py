@@ -8,14 +8,14 @@ from __future__ import annotations
 import heapq
 import json
 from bisect import insort
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import datetime, timedelta
 
 from airflow_edge_provider.errors import InputError, nearest
 from airflow_edge_provider.records import KINDS, CellKey, Night
-from airflow_edge_provider.store.rows import POINT_KEYS, CellSummary, IndexRow, summarize
+from airflow_edge_provider.store.rows import POINT_KEYS, CellSummary, IndexRow, summarize, summarize_head
 from airflow_edge_provider.store.store import Store, folder_name, time_of
 
 RECENT_NIGHTS = 14
@@ -59,20 +59,26 @@ def _same_run(earlier: IndexRow, later: IndexRow) -> bool:
     return same_time and _report_of(earlier) == _report_of(later)
 
 
-def reports(store: Store, *, checks: bool = False) -> Iterator[IndexRow]:
-    """Every report of a night, or else of a check, the most recent first."""
-    return store.check_rows("night") if checks else store.index("night").rows()
+def reports(store: Store, *, checks: bool = False, cells: bool = True) -> Iterator[IndexRow]:
+    """Every report of a night, or else of a check, the most recent first. It is quicker without ``cells``."""
+    if checks:
+        return store.check_rows("night")
+    return (store.index("night") if cells else store.night_heads()).rows()
 
 
-def _last_reports(store: Store, checks: bool) -> Iterator[IndexRow]:
+def _last_reports(rows: Iterator[IndexRow]) -> Iterator[IndexRow]:
     """Each run's last report, the most recently reported first."""
     seen: dict[Report, list[IndexRow]] = {}
-    for night in reports(store, checks=checks):
+    for night in rows:
         report = _report_of(night)
         if any(_same_run(night, later) for later in seen.setdefault(report, [])):
             continue
         seen[report].append(night)
         yield night
+
+
+def _head(night: Night) -> IndexRow:
+    return summarize_head(night.model_dump(mode="json", exclude={"cells"}))
 
 
 def _order(night: IndexRow) -> tuple[datetime, str]:
@@ -89,7 +95,9 @@ def _in_run_order(rows: Iterator[IndexRow]) -> Iterator[IndexRow]:
     yield from reversed(waiting)
 
 
-def nights(store: Store, including: Night | None = None, *, checks: bool = False) -> Iterator[IndexRow]:
+def nights(
+    store: Store, including: Night | None = None, *, checks: bool = False, cells: bool = True
+) -> Iterator[IndexRow]:
     """Index rows with ``run_at``, one for each run's report, the newest run first.
 
     ``including`` takes the place of its run's night, even if it is superseded or not yet stored.
@@ -99,23 +107,29 @@ def nights(store: Store, including: Night | None = None, *, checks: bool = False
     def dated(night: IndexRow) -> IndexRow:
         return night | {"run_at": _run_at(night)}
 
-    rows = _in_run_order(map(dated, _last_reports(store, checks)))
+    rows = _in_run_order(map(dated, _last_reports(reports(store, checks=checks, cells=cells))))
     if including is None:
         return rows
-    own = dated(summarize(including.to_dict()))
+    own = dated(summarize(including.to_dict()) if cells else _head(including))
     others = (night for night in rows if not (_same_run(own, night) or _same_run(night, own)))
     return heapq.merge([own], others, key=_order, reverse=True)
 
 
 def superseded_by(store: Store, night: Night) -> str | None:
     """The id of the last report of this night's run, unless that is this night."""
-    own = summarize(night.to_dict())
-    for row in reports(store, checks=night.check):
-        if row["id"] <= night.id:
-            break
-        if _same_run(own, row):
-            return row["id"]
-    return None
+    return later_reports(store, [night]).get(night.id)
+
+
+def later_reports(store: Store, earlier: Sequence[Night]) -> dict[str, str]:
+    """For each of these nights whose run has reported again: the id of its last report."""
+    found: dict[str, str] = {}
+    for checks in {night.check for night in earlier}:
+        heads = [_head(night) for night in earlier if night.check == checks]
+        for row in reports(store, checks=checks, cells=False):
+            if not (heads := [head for head in heads if head["id"] < row["id"] and head["id"] not in found]):
+                break
+            found |= {head["id"]: row["id"] for head in heads if _same_run(head, row)}
+    return found
 
 
 def cell_folder(cell: CellKey) -> str:
@@ -207,3 +221,4 @@ def index_night(store: Store, night: Night) -> None:
     # So that the morning's first page opens no record to list it, even where it may not write.
     for kind in KINDS:
         store.index(kind).refresh_index()
+    store.night_heads().refresh_index()

@@ -43,11 +43,17 @@ class _Index(NamedTuple, Generic[S]):
 
 class RecordIndex(Generic[S]):
     def __init__(
-        self, backend: Backend, project_key: str, kind: str, summarize: Callable[[Document], S]
+        self,
+        backend: Backend,
+        project_key: str,
+        kind: str,
+        summarize: Callable[[Document], S],
+        name: str | None = None,
     ) -> None:
+        """``name`` is for a second index of the same documents."""
         self._backend = backend
         self._root = f"{project_key}/records/{kind}"
-        self._index_root = f"{project_key}/index/{kind}"
+        self._index_root = f"{project_key}/index/{name or kind}"
         self._summarize = summarize
 
     def key(self, document_id: str) -> str:

@@ -59,6 +59,11 @@ class IndexRow(TypedDict, total=False):
     cells: list[list[Any]]  # model, device, variant, the values of POINT_KEYS, the kinds of its findings
 
 
+def summarize_head(night: Document) -> IndexRow:
+    """A night's row without its cells, which are nearly all of its size."""
+    return summarize({**night, "cells": []})
+
+
 def summarize(stored: Document) -> IndexRow:
     record = migrated_record(stored)
     row = cast(IndexRow, {key: record[key] for key in _ROW_KEYS if record.get(key)})

@@ -30,7 +30,7 @@ from airflow_edge_provider.store.backend import open_backend
 from airflow_edge_provider.store.files import Files
 from airflow_edge_provider.store.holds import Holds
 from airflow_edge_provider.store.index import Document, RecordIndex, age_key
-from airflow_edge_provider.store.rows import IndexRow, summarize
+from airflow_edge_provider.store.rows import IndexRow, summarize, summarize_head
 from airflow_edge_provider.urls import without_secrets
 
 log = logging.getLogger(__name__)
@@ -127,6 +127,10 @@ class Store:
 
     def index(self, kind: str) -> RecordIndex[IndexRow]:
         return RecordIndex(self.backend, self.key, kind, summarize)
+
+    def night_heads(self) -> RecordIndex[IndexRow]:
+        """The nights without their cells."""
+        return RecordIndex(self.backend, self.key, "night", summarize_head, "night-heads")
 
     def put(self, record: Record) -> None:
         self.prepare()
