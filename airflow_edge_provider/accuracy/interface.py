@@ -41,7 +41,7 @@ from airflow_edge_provider.records import Meaning
 _METADATA = {
     "classification": re.compile(r"classify|classification|.*ForImageClassification"),
     "detection": re.compile(r"detect|detection|.*ForObjectDetection"),
-    "segmentation": re.compile(r"segmentation|.*ForSemanticSegmentation"),
+    "segmentation": re.compile(r"semantic|segmentation|.*ForSemanticSegmentation"),
     "embedding": re.compile(r"embedding"),
     "regression": re.compile(r"regression"),
 }
@@ -105,7 +105,7 @@ class _Reader:
     def __init__(self, runs: Sequence[Feed], options: AccuracyOptions, truth: GroundTruth) -> None:
         self._runs, self._options, self._truth = runs, options, truth
         self._examples = {name: _example(runs, name) for name in runs[0]}
-        self._known_roles: dict[str, list[Role]] = {}
+        self._known_roles: dict[tuple[str, bool], list[Role]] = {}
         self._labelled_tasks = _LABELLED_TASKS.get(truth.label_kind or "", ())
         self._hints = truth.data.hints if truth.data is not None else Hints()
         said = self._hints.stated_task or ""
@@ -221,15 +221,29 @@ class _Reader:
             row_units=_units_by_target_size(truth),
         )
 
-    def _roles(self, name: str) -> list[Role]:
-        if name not in self._known_roles:
+    def _roles(self, name: str, *, by_name: bool = False) -> list[Role]:
+        """A name is evidence only in a file that states its architecture, which fixes what names mean."""
+        by_name = by_name or bool(self._hints.stated_task)
+        if (name, by_name) not in self._known_roles:
             said = self._hints.source_names.get(name, name)
-            self._known_roles[name] = sorted(roles_of(said, self._examples[name], self._truth))
-        return self._known_roles[name]
+            roles = roles_of(said, self._examples[name], self._truth, by_name=by_name)
+            self._known_roles[name, by_name] = sorted(roles)
+        return self._known_roles[name, by_name]
+
+    def _all_roles(self, wanted: str | None) -> dict[str, list[Role]]:
+        """Once other evidence gives the task, names may say which output holds its answers."""
+        plain, named = (
+            {name: self._roles(name, by_name=by_name) for name in self._examples} for by_name in (False, True)
+        )
+        if wanted:
+            return named
+        first, second = _likeliest(plain, None), _likeliest(named, None)
+        confirmed = first and second and first[0].doubt < GUESS and first[0].task == second[0].task
+        return named if confirmed else plain
 
     def _as_arrays(self, wanted: str | None, grounds: str | None) -> Reading | None:
         examples = self._examples
-        roles = {name: self._roles(name) for name in examples}
+        roles = self._all_roles(wanted)
         if not (choice := _likeliest(roles, wanted)):
             return None
         (doubt, task, reason), name = choice

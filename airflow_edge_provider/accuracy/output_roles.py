@@ -17,7 +17,7 @@ from airflow_edge_provider.accuracy.answers import (
 from airflow_edge_provider.accuracy.tasks.base import GroundTruth
 from airflow_edge_provider.accuracy.tasks.segmentation import MOST_CLASSES, class_axis, is_masks
 
-# The last resort, since raw logits, an embedding and a regression can all hold the same numbers.
+# Raw logits, an embedding and a regression can all hold the same numbers.
 _NAMES = {
     "classification": re.compile(r"logit|prob|softmax", re.IGNORECASE),
     "embedding": re.compile(r"embed|hidden|feature|pooler|latent", re.IGNORECASE),
@@ -35,22 +35,23 @@ class Role(NamedTuple):
     reason: str
 
 
-def roles_of(name: str, array: np.ndarray, truth: GroundTruth) -> list[Role]:
-    """Every task that could have this output, and how sure that is."""
+def roles_of(name: str, array: np.ndarray, truth: GroundTruth, *, by_name: bool) -> list[Role]:
+    """Every task that could have this output, and how sure that is. ``by_name`` lets its name tell."""
     sizes = [size for size in array.shape[1:] if size > 1]
     if not array.size:
         return []
     is_map = len(sizes) in (2, 3) and array.ndim in (3, 4) and array.dtype.kind in "fiub"
-    found = [_segmentation(name, array, truth)] if is_map else []
+    found = [_segmentation(name, array, truth, by_name)] if is_map else []
     if array.dtype.kind != "f" and not (is_byte(array) and len(sizes) == 1):
         return found + (
             [] if sizes else [Role(LIKELY, "classification", f"from its values: {name!r} holds classes")]
         )
 
-    named = next((task for task, pattern in _NAMES.items() if pattern.search(name)), None)
+    named = next((task for task, pattern in _NAMES.items() if by_name and pattern.search(name)), None)
     found += [Role(POSSIBLE, task, "") for task in _NAMES]
     if len(sizes) <= 1:
         values = as_floats(array).reshape(len(array), -1)
+        named = "classification" if by_name and sizes and name in _CLASS_SCORES else named
         return [*found, _by_values(name, values) or _by_name_or_labels(name, named, values, truth)]
     if named and _fits_name(array, named):
         found.append(Role(LIKELY, named, f"from the name {name!r}"))
@@ -88,8 +89,8 @@ def _by_name_or_labels(name: str, named: str | None, rows: np.ndarray, truth: Gr
         return Role(LIKELY if rows.shape[1] >= _MIN_EMBEDDING else POSSIBLE, named, by_name)
     if named != "regression" and labels is not None and _are_classes(labels, two=single):
         return Role(LIKELY if single else SURE, "classification", "from the labels")
-    if named or (name in _CLASS_SCORES and not single):
-        return Role(LIKELY, named or "classification", by_name)
+    if named:
+        return Role(LIKELY, named, by_name)
     if not single and len(truth.class_names) == rows.shape[1]:
         return Role(LIKELY, "classification", "from the names of its classes")
     if labels is not None and _are_targets(labels, rows):
@@ -122,11 +123,11 @@ def holds_classes(array: np.ndarray) -> bool:
     return one_channel and (array.dtype.kind != "f" or is_whole(array))
 
 
-def _segmentation(name: str, array: np.ndarray, truth: GroundTruth) -> Role:
+def _segmentation(name: str, array: np.ndarray, truth: GroundTruth, by_name: bool) -> Role:
     if truth.labels is not None and is_masks(truth.labels):
         return Role(SURE, "segmentation", "from the labels")
     doubt, reason = _segmentation_by_values(name, array) or (POSSIBLE, "")
-    if doubt >= GUESS and array.ndim == 4 and _NAMES["classification"].search(name):
+    if by_name and doubt >= GUESS and array.ndim == 4 and _NAMES["classification"].search(name):
         doubt, reason = SURE, f"from the name {name!r}"
     return Role(doubt, "segmentation", reason)
 

@@ -25,6 +25,7 @@ _SCORE_SPAN = 64  # a vector of bytes that spans this much holds quantized score
 _MOST_SCALE = 4 / 3  # by which class scores may grow or shrink
 _NOT_FINITE = "differs from the reference in values that are NaN or infinite"
 _MIN_BLANK_VALUES = 8  # fewer equal answers can be chance
+_MIN_GUESSED_ANSWERS = 4  # and so can fewer changed ones, among values that may be no class scores
 
 
 class Limits(Enum):
@@ -259,7 +260,8 @@ class OutputTally:
         limit = f"min_agreement {words.limit(gate.min_agreement)}"
         if classes.given and not self._known:
             # These may be no classes. But whatever it means, a vector that is close keeps its largest value.
-            return [f"{lowest} is below half of {limit}"] if lowest.share < gate.min_agreement / 2 else []
+            is_lost = lowest.total >= _MIN_GUESSED_ANSWERS and lowest.share < gate.min_agreement / 2
+            return [f"{lowest} is below half of {limit}"] if is_lost else []
         if lowest.share < gate.min_agreement - ROUNDING:
             return [f"{lowest} is below {limit}"]
         # A classifier's figure is over all samples, which can hide the loss of its rarer classes.

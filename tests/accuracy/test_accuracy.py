@@ -47,19 +47,20 @@ def test_a_wrong_second_output_fails_and_is_named():
 
 
 @pytest.mark.parametrize(
-    ("name", "shape", "is_scores"),
+    ("task", "shape", "is_scores"),
     [
-        ("output", (5, 10), True),
-        ("output", (5, 10, 1, 1), True),
-        ("output", (5, 1), False),
-        ("output", (5, 7, 10), False),
-        ("sentence_embedding", (5, 384), False),
-        ("logits", (5, 7, 10), True),
-        ("logits", (5, 3, 8, 8), True),
+        (None, (5, 10), True),
+        (None, (5, 10, 1, 1), True),
+        (None, (5, 1), False),
+        (None, (5, 7, 10), False),
+        ("embedding", (5, 384), False),
+        ("classification", (5, 7, 10), True),
+        ("classification", (5, 3, 8, 8), True),
     ],
 )
-def test_agreement_is_reported_only_for_class_scores(name, shape, is_scores):
-    accuracy = compare(normal(*shape), normal(*shape), name=name)
+def test_agreement_is_reported_only_for_class_scores(task, shape, is_scores):
+    runs = [{"y": normal(*shape)}]
+    accuracy = compare_outputs(runs, runs, AccuracyOptions(model_task=task))
     assert accuracy.top1_agreement == (1 if is_scores else None)
     assert accuracy.passed
 

@@ -152,7 +152,8 @@ def test_a_byte_image_may_differ_by_rounding():
 
 def test_a_classifier_that_loses_its_rare_class_fails():
     scores = np.float32([[5.2, 5]] * 95 + [[5, 5.2]] * 5)
-    assert "(without the background, 0) 0/5" in compare(scores, scores[[0] * 100], name="logits").reasons[0]
+    gate = AccuracyOptions(model_task="classification")
+    assert "(without the background, 0) 0/5" in compare(scores, scores[[0] * 100], gate).reasons[0]
     assert compare(scores, scores[[*range(99), 0]]).top1_agreement == 0.99
 
 

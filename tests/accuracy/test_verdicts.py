@@ -21,22 +21,37 @@ def compare(reference, candidate, name, labels=None, **options):
 
 
 def test_a_classifier_with_the_same_answers_passes_unless_the_user_limits_its_cosine():
-    noisy = LOGITS + NOISE / 2
-    accuracy = compare(LOGITS, noisy, "logits")
+    noisy, known = LOGITS + NOISE / 2, {"model_task": "classification"}
+    accuracy = compare(LOGITS, noisy, "y", **known)
     assert accuracy.cosine < 0.98 and (accuracy.agreement, accuracy.passed, accuracy.verified) == (
         1,
         True,
         True,
     )
-    assert not compare(LOGITS, noisy, "logits", min_cosine=0.99).passed
-    assert not compare(LOGITS, noisy, "embedding").passed
-    assert not compare(LOGITS[:7], noisy[:7], "logits").passed
-    assert not compare(LOGITS[::20].repeat(4, 0), noisy[::20].repeat(4, 0), "logits").passed
+    assert not compare(LOGITS, noisy, "y", min_cosine=0.99, **known).passed
+    assert not compare(LOGITS, noisy, "y", model_task="embedding").passed
+    assert not compare(LOGITS[:7], noisy[:7], "y", **known).passed
+    assert not compare(LOGITS[::20].repeat(4, 0), noisy[::20].repeat(4, 0), "y", **known).passed
 
 
 @pytest.mark.parametrize("scale", [0.5, 2, 255])
 def test_scores_of_a_wrong_scale_fail(scale):
-    assert f"{scale:g} times the reference's" in compare(LOGITS, LOGITS * scale, "logits").reasons[0]
+    assert f"{scale:g} times the reference's" in compare(LOGITS, LOGITS * scale, "y", CLASSES).reasons[0]
+
+
+@pytest.mark.parametrize("shape", [(60, 20), (6, 10, 20), (3, 4, 10, 10)])
+@pytest.mark.parametrize("noise", [0.05, 0.5])
+def test_a_name_alone_neither_verifies_nor_changes_a_verdict(shape, noise):
+    sides = LOGITS.reshape(shape), (LOGITS + NOISE * noise).reshape(shape)
+    for name in ("output", "logits", "scores", "features", "embedding", "boxes"):
+        accuracy = compare(*sides, name)
+        assert accuracy.unsure and (accuracy.passed, accuracy.verified) == (noise < 0.1, noise > 0.1)
+
+
+def test_labels_outweigh_a_name_but_a_name_tells_which_output_they_are_for():
+    assert compare(LOGITS, LOGITS, "features", CLASSES).score == 1
+    runs = [{"embedding": NOISE, "logits": LOGITS}]
+    assert compare_outputs(runs, runs, AccuracyOptions(), labels=CLASSES).score == 1
 
 
 def test_close_values_of_an_unknown_task_are_verified_by_the_users_word_or_by_labels():
@@ -61,4 +76,4 @@ def test_an_unnamed_embedding_is_not_failed_as_a_classifier():
 
 def test_labels_that_the_task_cannot_use_are_an_error():
     with pytest.raises(InputError, match="the labels give no score for embedding"):
-        compare(LOGITS, LOGITS, "embedding", labels=CLASSES)
+        compare(LOGITS, LOGITS, "y", labels=CLASSES, model_task="embedding")

@@ -5,10 +5,11 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 
-def save(path, nodes, inputs, outputs, weights=None, opset=17, ir_version=8, external=False):
+def save(path, nodes, inputs, outputs, weights=None, opset=17, ir_version=8, external=False, task=None):
     initializers = [numpy_helper.from_array(value, name) for name, value in (weights or {}).items()]
     graph = helper.make_graph(nodes, "test", inputs, outputs, initializers)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=ir_version)
+    helper.set_model_props(model, {"task": task} if task else {})
     if external:
         (path.parent / f"{path.name}.data").unlink(missing_ok=True)  # onnx would append to it
     onnx.save(model, path, save_as_external_data=external, location=f"{path.name}.data", size_threshold=64)
@@ -38,7 +39,7 @@ def cnn(path, *, seed=0, layers=2, channels=8, size=16, batch="N", external=Fals
         helper.make_node("MatMul", ["flat", "head"], ["logits"], "classifier"),
     ]
     inputs, outputs = [tensor("image", [batch, 3, size, size])], [tensor("logits", [batch, 10])]
-    return save(path, nodes, inputs, outputs, weights, external=external)
+    return save(path, nodes, inputs, outputs, weights, external=external, task="classification")
 
 
 def images(path, *, samples=32, size=16, seed=1):
