@@ -1,15 +1,17 @@
 """Samples in chunks that are known by their content (``agent/chunks.py`` has the format).
 
-The values of its last item decide where a chunk ends. So one more sample changes only the chunk that it
-falls in, and the store and the devices already have all the others.
+Chunks end where they ended the last time, or else where an item's own values say so. So one more sample
+changes only the chunk that it falls in, and the store and the devices already have all the others.
 """
 
 from __future__ import annotations
 
+import hashlib
+import json
 import math
 import zlib
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, groupby
@@ -25,33 +27,51 @@ from airflow_edge_provider.data.layout import Group
 from airflow_edge_provider.records import Blob
 
 USUAL_CHUNK_BYTES = 8 * 2**20
-_LARGEST = 4  # times the usual size, unless one item is larger
+# Times the usual size, unless one item is larger. The difference leaves room for more samples.
+_LARGEST_NEW, _LARGEST = 3, 4
 
 
 def blob_of(chunk: Chunk) -> Blob:
     return Blob.of_file(CHUNK_NAME, chunk["sha256"], chunk["size_bytes"])
 
 
-def write_chunks(work: Files, items: Iterable[Feed]) -> list[Chunk]:
-    folder, items = work.folder(), iter(items)
+def write_like_before(
+    work: Files, items: Iterable[Feed], names: Sequence[str], series: Sequence[object]
+) -> list[Chunk]:
+    """With chunks that end at the same ``names`` as those that were last written for this ``series``."""
+    key = hashlib.sha256(json.dumps(["chunk ends", *series]).encode()).hexdigest()
+    earlier = set((work.recall(key) or {}).get("names", ()))
+    chunks = write_chunks(work, items, {number for number, name in enumerate(names) if name in earlier})
+    counts = accumulate(sum(run["count"] for run in chunk["runs"]) for chunk in chunks)
+    work.remember(key, {"names": [names[count - 1] for count in counts]})
+    return chunks
+
+
+def write_chunks(work: Files, items: Iterable[Feed], ends: Collection[int] = ()) -> list[Chunk]:
+    """``ends`` are the positions of the items that end a chunk. Without any, the items' values decide."""
+    folder, numbered = work.folder(), enumerate(items)
+    largest_bytes = (_LARGEST if ends else _LARGEST_NEW) * USUAL_CHUNK_BYTES
     chunks: list[Chunk] = []
     while True:
         path, runs = folder / str(len(chunks)), list[Run]()
         with path.open("wb") as file:
-            for item in items:
+            for number, item in numbered:
                 arrays = {name: (array.dtype.str, array.shape) for name, array in item.items()}
                 if not runs or list(runs[-1]["arrays"].items()) != list(arrays.items()):
                     runs.append({"count": 0, "arrays": arrays})
                 runs[-1]["count"] += 1
                 content = b"".join(array.tobytes() for array in item.values())
                 file.write(content)
-                ends = zlib.crc32(content) / 2**32 < len(content) / USUAL_CHUNK_BYTES
-                if ends or file.tell() >= _LARGEST * USUAL_CHUNK_BYTES:
+                if (number in ends if ends else _is_end(content)) or file.tell() >= largest_bytes:
                     break
         if not runs:
             return chunks
         blob = work.add_file(path, CHUNK_NAME)
         chunks.append({"sha256": blob.sha256, "size_bytes": blob.size_bytes, "runs": runs})
+
+
+def _is_end(content: bytes) -> bool:
+    return zlib.crc32(content) / 2**32 < len(content) / USUAL_CHUNK_BYTES
 
 
 class _Piece(NamedTuple):

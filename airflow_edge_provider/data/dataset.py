@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import copy
 import hashlib
-import json
 import math
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
@@ -47,7 +47,7 @@ class Dataset:
     # For images and text.
     samples: list[Sample] | None = None
     packed: Packed | None = None
-    contents: Sequence[object] | None = None  # JSON that tells the files or sentences, and label files, apart
+    contents: bytes | None = None  # compressed JSON that tells the files or sentences, and label files, apart
     categories: dict[int, str] = field(default_factory=dict)  # a COCO file's or a data.yaml's, by id
     unused_zero: bool = False  # whether category 0 is listed, and has no box
     preprocess: str | dict[str, Any] | None = None  # as it was given
@@ -211,7 +211,7 @@ class Dataset:
         """Equal for the same samples and labels, whatever the model that they were prepared for."""
         digest = hashlib.sha256(self._indices.tobytes())
         if self.contents is not None:
-            digest.update(json.dumps(self.contents).encode())
+            digest.update(zlib.decompress(self.contents))
         else:
             for block in self.blocks:
                 digest.update(b"".join(sorted(map(_checksums, block.columns))))

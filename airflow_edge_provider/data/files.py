@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import codecs
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -39,6 +39,10 @@ class Files(Protocol):
     def add_file(self, path: Path, name: str, companions: Sequence[str] = ()) -> Blob: ...
 
     def path(self, blob: Blob) -> Path: ...
+
+    def recall(self, key: str) -> Any: ...
+
+    def remember(self, key: str, value: Mapping[str, Any]) -> None: ...
 
     def once(self, key: str, make: Callable[[], T]) -> T: ...
 

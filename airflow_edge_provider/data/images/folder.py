@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
 import io
 import os
 import warnings
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -64,6 +66,17 @@ class Folder:
                 yield from map(self.image, some, pool.map(self.read, some))
 
 
+@dataclass(frozen=True, slots=True)
+class ImageFile:
+    """Reads the image when called. Every sample has one, and a ``partial`` is five times its size."""
+
+    folder: Folder
+    file: str
+
+    def __call__(self) -> Image.Image:
+        return self.folder.image(self.file)
+
+
 @contextmanager
 def open_image(source: Path | IO[bytes], name: str) -> Iterator[Image.Image]:
     Image.init()
@@ -97,10 +110,16 @@ def is_hidden(file: str) -> bool:
 
 
 def in_order(files: Sequence[str]) -> list[str]:
-    return sorted((file for file in files if not is_hidden(file)), key=lambda file: file.split("/"))
+    return sorted((file for file in files if not is_hidden(file)), key=_parts)
 
 
-def local_folder(root: Path, name: str, version: Callable[[Path], str]) -> Folder:
+def _parts(file: str) -> list[str]:
+    return file.split("/")
+
+
+def local_folder(root: Path, name: str) -> Folder:
+    """A file's version is its SHA-256, as it was when first asked for."""
+
     @contextmanager
     def reading() -> Iterator[None]:
         try:
@@ -120,8 +139,19 @@ def local_folder(root: Path, name: str, version: Callable[[Path], str]) -> Folde
     with reading():
         files = in_order(list(walk(root, frozenset([root.resolve()]))))
         subfolders = in_order([path.name for path in root.iterdir() if path.is_dir()])
-    read = reading()(lambda file: (root / file).read_bytes())
-    return Folder(name, files, subfolders, read, reading()(lambda file: version(root / file)))
+    digests = np.zeros((len(files), 32), np.uint8)  # a dict of strings would take seven times as much
+
+    def read(file: str) -> bytes:
+        with reading(), open(os.path.join(root, file), "rb") as stream:  # a Path would intern each name
+            return stream.read()
+
+    def version(file: str) -> str:
+        digest = digests[bisect_left(files, _parts(file), key=_parts)]
+        if not digest.any():
+            digest[:] = list(hashlib.sha256(read(file)).digest())
+        return digest.tobytes().hex()
+
+    return Folder(name, files, subfolders, read, version)
 
 
 def remote_folder(url: str, filesystem: Any, root: str) -> Folder | None:

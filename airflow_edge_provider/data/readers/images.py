@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import PurePath, PurePosixPath
@@ -14,7 +16,14 @@ from airflow_edge_provider.data.dataset import Dataset
 from airflow_edge_provider.data.files import Files
 from airflow_edge_provider.data.hub import model_config
 from airflow_edge_provider.data.images.annotations import Annotations, Coco, Masks, read_label_folder
-from airflow_edge_provider.data.images.folder import Folder, is_heic, is_image, local_folder, remote_folder
+from airflow_edge_provider.data.images.folder import (
+    Folder,
+    ImageFile,
+    is_heic,
+    is_image,
+    local_folder,
+    remote_folder,
+)
 from airflow_edge_provider.data.images.pixels import image_input
 from airflow_edge_provider.data.images.recipe import PRESETS, Recipe, departure, recipe_for, recipe_of
 from airflow_edge_provider.data.labels import first_few, from_subfolders
@@ -58,7 +67,7 @@ def _list(work: Files, source: str, preprocess: bool) -> Folder | None:
         and (path := local_path(source)).is_dir()
         and not are_arrays(file.name for file in path.glob("*"))
     ):
-        folder = local_folder(path, source.rstrip("/"), work.hash)
+        folder = local_folder(path, source.rstrip("/"))
     if folder is None or are_arrays(folder.files):
         return None
     if any(map(is_image, folder.files)):
@@ -168,7 +177,7 @@ def _annotations(request: Request, place: str, files: list[str]) -> Annotations:
     if is_data_yaml(place):
         return _named_annotations(request, read_names(path, name), name, files)
     if path.is_dir():
-        found = read_label_folder(path, local_folder(path, name, request.work.hash), files)
+        found = read_label_folder(path, local_folder(path, name), files)
     else:
         found = Coco(path, name, files)
     if found.kind == "masks" and _place(place) == _place(request.source):
@@ -224,9 +233,12 @@ def _prepared(
         prepare, how, warning = target.prepare, [repr(target)], departure(recipe, target.size)
         tables = target.tables
     names = (f"{folder.name}/{as_utf8(file)}" for file in files)
-    samples = [Sample(as_utf8(file), image=partial(folder.image, file)) for file in files]
+    samples = [
+        Sample(file if file.isascii() else as_utf8(file), image=ImageFile(folder, file)) for file in files
+    ]
     arrays = map(prepare, folder.images(files), names)
-    data = prepared_dataset(request, samples, arrays, [versions, PIL.__version__, *how], tables)
+    key = [hashlib.sha256(json.dumps(versions).encode()).hexdigest(), PIL.__version__, *how]
+    data = prepared_dataset(request, samples, arrays, key, tables, series=[folder.name, *how[:1]])
     data = data.changed(warnings=[warning] if warning else [])
     if recipe and isinstance(given := request.options.preprocess, str) and given not in PRESETS:
         return data.changed(recipe=recipe.model_dump(mode="json", exclude_unset=True))

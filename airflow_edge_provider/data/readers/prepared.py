@@ -7,6 +7,7 @@ import inspect
 import json
 import logging
 import shutil
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import astuple, replace
@@ -19,7 +20,7 @@ from airflow_edge_provider.agent.batches import Feed
 from airflow_edge_provider.agent.blobs import INDEX_NAME
 from airflow_edge_provider.agent.chunks import Table
 from airflow_edge_provider.data.arrays import MAX_DATA_BYTES, check_size, plain_array
-from airflow_edge_provider.data.chunks import Packed, blob_of, write_chunks
+from airflow_edge_provider.data.chunks import Packed, blob_of, write_chunks, write_like_before
 from airflow_edge_provider.data.dataset import Dataset
 from airflow_edge_provider.data.functions import is_function, load_function
 from airflow_edge_provider.data.layout import cast
@@ -30,7 +31,7 @@ from airflow_edge_provider.records import Blob
 
 log = logging.getLogger(__name__)
 
-_VERSION = 2  # raise it when the same files and options would give other arrays
+_VERSION = 3  # raise it when the same files and options would give other arrays
 
 
 def prepared_dataset(
@@ -39,10 +40,11 @@ def prepared_dataset(
     arrays: Iterable[Prepared],
     key: Sequence[object] | None,
     tables: dict[str, Table] | None = None,
+    series: Sequence[object] | None = None,
 ) -> Dataset:
     """Without labels. Tasks share the arrays under ``key``, so ``arrays`` should be lazy.
 
-    Inputs that have one of the ``tables`` come as bytes.
+    Inputs that have one of the ``tables`` come as bytes. ``series`` stays the same as files come and go.
     """
     work, known = request.work, tables or {}
 
@@ -50,25 +52,35 @@ def prepared_dataset(
         log.info("Preprocessing %d samples of %s", len(samples), request.name)
         geometries: dict[Geometry | None, int] = {}  # many images share one
         places: list[int] = []
+        digest = hashlib.sha256()  # not of the chunks, whose ends depend on earlier runs
 
         def feeds() -> Iterator[Feed]:
             for feed, geometry in arrays:
                 places.append(geometries.setdefault(geometry, len(geometries)))
+                for name, array in feed.items():
+                    digest.update(repr((name, array.dtype.str, array.shape)).encode() + array.tobytes())
                 yield feed
 
-        chunks = write_chunks(work, _within_limits(request, feeds(), len(samples), known))
-        index = {"chunks": chunks, "tables": known, "places": places}
+        items = _within_limits(request, feeds(), len(samples), known)
+        if series:
+            names = [sample.name for sample in samples]
+            chunks = write_like_before(work, items, names, [*series, request.most_samples(), request.use])
+        else:
+            chunks = write_chunks(work, items)
+        index: dict[str, object] = {"tables": known, "places": places}
         index["geometries"] = [geometry and astuple(geometry) for geometry in geometries]
+        digest.update(json.dumps(index).encode())
+        index |= {"chunks": chunks, "sha256": digest.hexdigest()}
         path = work.folder() / INDEX_NAME
         path.write_text(json.dumps(index), encoding="utf-8")
         return [work.add_file(path, path.name), *map(blob_of, chunks)]
 
     blob, *_ = write() if key is None else work.shared_files(["prepared", _VERSION, *key], write)
     index = json.loads(work.path(blob).read_bytes())
-    packed = Packed(blob.sha256, index["chunks"], index["tables"])
+    packed = Packed(index["sha256"], index["chunks"], index["tables"])
     geometries = [values and Geometry(*values) for values in index["geometries"]]
     return request.dataset(packed.groups(work, f"{request.name} (preprocessed)")).changed(
-        sha256=blob.sha256,
+        sha256=packed.sha256,
         packed=packed,
         samples=[
             replace(one, geometry=geometries[at]) for one, at in zip(samples, index["places"], strict=True)
@@ -106,7 +118,8 @@ def labelled(
     """``contents`` identifies the files or sentences, and ``label_files`` their boxes or masks."""
     key = json.dumps([data.sha256, None if labels is None else labels.tolist(), data.classes, label_files])
     sha256 = hashlib.sha256(key.encode()).hexdigest()
-    return data.with_labels(labels).changed(sha256=sha256, contents=[contents, label_files])
+    listing = zlib.compress(json.dumps([contents, label_files]).encode(), 1)
+    return data.with_labels(labels).changed(sha256=sha256, contents=listing)
 
 
 def labelled_with_text(

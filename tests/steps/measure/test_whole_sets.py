@@ -132,6 +132,17 @@ def test_one_more_photo_adds_one_chunk_to_the_store_and_the_wire(run_step, store
     assert len(stored_chunks(store) - before) == caplog.text.count("sending samples.bin") == 1
 
 
+def test_so_does_a_photo_whose_values_would_end_a_chunk(run_step, store, cnn, photos, monkeypatch):
+    step = InvokeStep.of(model=cnn, inputs=photos, preprocess=RECIPE)
+    run_step(step)
+    monkeypatch.setattr(chunks, "_is_end", lambda content: True)
+    for number, name in enumerate(["0.png", "030b.png", "030c.png", "last.png"], 100):
+        before = stored_chunks(store)
+        add_photo(photos, number, name)
+        run_step(step)
+        assert len(stored_chunks(store) - before) == 1
+
+
 def test_a_deferred_job_gets_its_chunks_in_turns_within_a_small_cache(
     run_step, store, sshd, cnn, photos, tmp_path
 ):
