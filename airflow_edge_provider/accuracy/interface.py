@@ -238,8 +238,9 @@ class _Reader:
         if wanted:
             return named
         first, second = _likeliest(plain, None), _likeliest(named, None)
-        confirmed = first and second and first[0].doubt < GUESS and first[0].task == second[0].task
-        return named if confirmed else plain
+        known = "classification" if self._truth.labels is not None else None  # or scoring them fails
+        known = first[0].task if first and first[0].doubt < GUESS else known
+        return named if second and second[0].task == known else plain
 
     def _as_arrays(self, wanted: str | None, grounds: str | None) -> Reading | None:
         examples = self._examples
