@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from airflow_edge_provider.data.dataset import Dataset
 
 _WORST = {"max_diff": max, "mean_diff": max, "cosine": min, "relative_error": max, "top1_agreement": min}
+_SUSPECTS = {"r2": "the targets' unit", "ndcg": "the labels' direction (higher is more relevant)"}
 _LOOK_AHEAD_BYTES = 32 << 20  # of outputs, from which to tell the task, and whose number of rows varies
 _LOOK_AHEAD_RUNS = 1024  # small outputs take far more memory than their values do
 
@@ -337,7 +338,7 @@ class _Comparison:
             for text in (*self._unused_labels, *(scores.warnings if scores else ()))
         ]
         if scores and scores.near_chance:
-            suspect = "the targets' unit" if scores.metric == "r2" else "the class order"
+            suspect = _SUSPECTS.get(scores.metric, "the class order")
             head = f", or the head (read as {self._decoder.name}; set decode)" if self._decoder else ""
             text = (
                 f"{self._reference_name} has {scores.near_chance} on the labels, no better than chance, "

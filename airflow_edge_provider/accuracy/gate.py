@@ -32,6 +32,8 @@ _AGREEMENT_NAMES = {
     "oriented_detection": "F1 of rotated boxes",
     "segmentation": "mIoU of masks",
     "embedding": "neighbours kept",
+    "ranking": "rank correlation",
+    "token_classification": "F1 of entities",
     "regression": "agreement",
     "generation": "next-token agreement",
 }
@@ -44,6 +46,8 @@ ModelTask = Literal[
     "oriented_detection",
     "segmentation",
     "embedding",
+    "ranking",
+    "token_classification",
     "regression",
     "values",
 ]

@@ -89,6 +89,8 @@ def _by_name_or_labels(name: str, named: str | None, rows: np.ndarray, truth: Gr
         return Role(LIKELY if rows.shape[1] >= _MIN_EMBEDDING else POSSIBLE, named, by_name)
     if named != "regression" and labels is not None and _are_classes(labels, two=single):
         return Role(LIKELY if single else SURE, "classification", "from the labels")
+    if single and truth.samples and truth.samples[0].text_pair:  # such scores may all have one sign
+        return Role(LIKELY, "regression", "from the data: it gives each pair of texts one score")
     if named:
         return Role(LIKELY, named, by_name)
     if not single and len(truth.class_names) == rows.shape[1]:

@@ -17,7 +17,7 @@ from airflow_edge_provider.records import damage
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-    from airflow_edge_provider.data.samples import Geometry
+    from airflow_edge_provider.data.samples import Geometry, Sample
 
 _CLASSES, _NAMED, _TEXT_CHARS = 5, 4, 300
 _SIDE = 240
@@ -59,13 +59,16 @@ def show_damage(evaluator: Evaluator, evaluation: Evaluation) -> damage.Damage |
             )
             for answer in answers
         )
-        name, text = (
-            evaluator.truth.sample_name(index),
-            sample.text[:_TEXT_CHARS] if sample and sample.text else None,
-        )
+        name, text = evaluator.truth.sample_name(index), _text_of(sample) if sample else None
         samples.append(damage.SampleDamage(name=name, text=text, reference=reference, candidate=candidate))
     metric = evaluation.scores.metric if evaluation.scores and by_labels else None
     return damage.Damage(metric=metric, classes=classes, samples=samples) if classes or samples else None
+
+
+def _text_of(sample: Sample) -> str | None:
+    """A query's passages are in the answers."""
+    texts = [sample.text] if sample.is_query else [sample.text, sample.text_pair]
+    return " | ".join(text[:_TEXT_CHARS] for text in texts if text) or None
 
 
 def _in_words(answer: Detections | np.ndarray | str, evaluator: Evaluator) -> str:

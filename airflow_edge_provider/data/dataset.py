@@ -19,7 +19,7 @@ from airflow_edge_provider.data.axes import Hints, output_axis, rows_may_vary
 from airflow_edge_provider.data.chunks import Packed
 from airflow_edge_provider.data.classes import category_ids
 from airflow_edge_provider.data.layout import Block, Column, Group, fit_group
-from airflow_edge_provider.data.samples import LabelKind, Sample, even_sample
+from airflow_edge_provider.data.samples import LabelKind, Sample, even_sample, queries_of, whole_queries
 from airflow_edge_provider.data.shapes import show
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.records import Shapes, TensorSpec
@@ -192,6 +192,8 @@ class Dataset:
         """At most this many, even across the classes of ``labels``, which by default are its own."""
         if len(self) <= count:
             return self
+        if queries := queries_of(self.samples):
+            return self.subset(whole_queries(queries, count))
         labels = self.labels if labels is None else labels
         classes = [None] * len(self)
         if labels is not None and labels.size == len(self) and labels.dtype.kind != "f":

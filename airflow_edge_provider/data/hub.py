@@ -15,10 +15,12 @@ from airflow_edge_provider.urls import is_url, local_path, without_secrets
 
 
 def model_file(work: Files, model: str, file: str) -> Path | None:
-    """``None`` where the model has no such file. ``model`` may also name one of its JSON files."""
+    """``None`` where the model has no such file. ``model`` may also name one of its files."""
     if model.endswith(".json"):
         path = work.localize(model)
         path = path if file in ("tokenizer.json", "preprocessor_config.json") else path.with_name(file)
+    elif model.endswith("vocab.txt"):
+        path = work.localize(model).with_name(file)
     elif is_url(model):
         try:
             path = work.localize(f"{model.rstrip('/')}/{file}")  # the weights stay where they are

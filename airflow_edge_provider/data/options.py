@@ -113,8 +113,19 @@ class DataOptions(BaseModel):
     max_samples: Annotated[PositiveInt | None, NOT_FOR_GENAI] = Field(
         None, description="Use only this many of validation or inputs: a seeded sample, even across classes."
     )
-    text_column: str | None = Field(None, description="The column of sentences. Default: text or sentence.")
-    label_column: str | None = Field(None, description="The column of labels. Default: label.")
+    text_column: str | None = Field(
+        None,
+        description="The column of sentences. Default: text, sentence, sentence1 or query; for words, "
+        "tokens or words.",
+    )
+    text_pair_column: Annotated[str | None, NOT_FOR_GENAI] = Field(
+        None,
+        description="The column of each pair's second text, or none. Default: text_pair or sentence2, or "
+        "passage beside query.",
+    )
+    label_column: str | None = Field(
+        None, description="The column of labels. Default: label or relevance; for words, ner_tags or tags."
+    )
 
     @property
     def label_files(self) -> str | None:

@@ -6,7 +6,8 @@ import hashlib
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -69,6 +70,18 @@ class Boxes:
     shapes: Sequence[Any] = ()
 
 
+class Word(NamedTuple):
+    token: int  # its first, counted without padding
+    start: int  # in the characters of the sample's text
+    end: int
+
+
+def word_spans(words: Sequence[str]) -> list[tuple[int, int]]:
+    """Where each word starts and ends, once they are joined with spaces."""
+    ends = accumulate(len(word) + 1 for word in words)
+    return [(end - 1 - len(word), end - 1) for word, end in zip(words, ends, strict=True)]
+
+
 @dataclass(frozen=True, slots=True)
 class Tokens:
     """Where a sentence lies among the positions of the model's input."""
@@ -76,6 +89,7 @@ class Tokens:
     start: int  # after any padding on the left
     count: int
     padded: int  # all the positions
+    words: Callable[[], list[Word]] = list
 
 
 def _nothing() -> None:
@@ -94,6 +108,9 @@ class Sample:
     mask: Callable[[], np.ndarray | None] = _nothing
     label: str | tuple[str, ...] | None = None  # of the kind "text": a transcript, or each word's tag
     tokens: Tokens | None = None
+    text_pair: str | None = None
+    is_query: bool = False  # the samples with this text are passages to rank for it
+    words: tuple[str, ...] | None = None  # where the file has them apart
 
 
 def even_sample(keys: Sequence[object], classes: Sequence[Hashable], count: int) -> list[int]:
@@ -102,7 +119,28 @@ def even_sample(keys: Sequence[object], classes: Sequence[Hashable], count: int)
     Each is ranked by the hash of its key, so that one more file changes little.
     """
     seen, turns = Counter[Hashable](), list[tuple[int, int, int]]()
-    for index in sorted(range(len(keys)), key=lambda at: hashlib.sha256(ascii(keys[at]).encode()).digest()):
+    for index in sorted(range(len(keys)), key=lambda at: _hash(keys[at])):
         turns.append((seen[classes[index]], len(turns), index))
         seen[classes[index]] += 1
     return sorted(index for _, _, index in sorted(turns)[:count])
+
+
+def queries_of(samples: Sequence[Sample] | None) -> list[str]:
+    """Each sample's. Empty unless they are passages to rank."""
+    return [sample.text or "" for sample in samples or () if sample.is_query]
+
+
+def whole_queries(queries: Sequence[str], count: int) -> list[int]:
+    """The indices of at most ``count`` pairs. A query loses passages only where none fits whole."""
+    rows: dict[str, list[int]] = {}
+    for index, query in enumerate(queries):
+        rows.setdefault(query, []).append(index)
+    chosen: list[int] = []
+    for query in sorted(rows, key=_hash):
+        if len(chosen) + len(rows[query]) <= count:
+            chosen += rows[query]
+    return sorted(chosen) or rows[min(rows, key=_hash)][:count]
+
+
+def _hash(key: object) -> bytes:
+    return hashlib.sha256(ascii(key).encode()).digest()

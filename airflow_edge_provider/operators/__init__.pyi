@@ -55,8 +55,11 @@ class AiHubCompileOperator(RemoteOperator):
         Ultralytics data.yaml. Not for genai.
     :param max_samples: Use only this many of validation or inputs: a seeded sample, even across classes.
         Not for genai.
-    :param text_column: The column of sentences. Default: text or sentence.
-    :param label_column: The column of labels. Default: label.
+    :param text_column: The column of sentences. Default: text, sentence, sentence1 or query; for words,
+        tokens or words.
+    :param text_pair_column: The column of each pair's second text, or none. Default: text_pair or
+        sentence2, or passage beside query. Not for genai.
+    :param label_column: The column of labels. Default: label or relevance; for words, ner_tags or tags.
     :param min_agreement: Lowest agreement with the reference: in top classes, boxes, masks or neighbours. A
         language model has its own default. Default: 0.9.
     :param min_cosine: Lowest mean cosine similarity of an output. Default: 0.99, but none where top
@@ -103,6 +106,7 @@ class AiHubCompileOperator(RemoteOperator):
         classes: Any = None,
         max_samples: int | None = None,
         text_column: str | None = None,
+        text_pair_column: str | None = None,
         label_column: str | None = None,
         min_agreement: float | None = 0.9,
         min_cosine: float | None = None,
@@ -117,6 +121,8 @@ class AiHubCompileOperator(RemoteOperator):
             "oriented_detection",
             "segmentation",
             "embedding",
+            "ranking",
+            "token_classification",
             "regression",
             "values",
         ]
@@ -179,8 +185,11 @@ class AiHubProfileOperator(RemoteOperator):
         Ultralytics data.yaml. Not for genai.
     :param max_samples: Use only this many of validation or inputs: a seeded sample, even across classes.
         Not for genai.
-    :param text_column: The column of sentences. Default: text or sentence.
-    :param label_column: The column of labels. Default: label.
+    :param text_column: The column of sentences. Default: text, sentence, sentence1 or query; for words,
+        tokens or words.
+    :param text_pair_column: The column of each pair's second text, or none. Default: text_pair or
+        sentence2, or passage beside query. Not for genai.
+    :param label_column: The column of labels. Default: label or relevance; for words, ner_tags or tags.
     :param deferrable: Wait in the triggerer, holding no worker slot. ``local`` never defers.
     :param lock_timeout_s: How long the job may wait for the device. Default: two hours.
     :param project: The project in the store. Default: ``[edgebench] project``.
@@ -230,6 +239,7 @@ class AiHubProfileOperator(RemoteOperator):
         classes: Any = None,
         max_samples: int | None = None,
         text_column: str | None = None,
+        text_pair_column: str | None = None,
         label_column: str | None = None,
         deferrable: bool = ...,
         lock_timeout_s: float | None = None,
@@ -286,8 +296,11 @@ class BisectOperator(DeviceOperator):
         Ultralytics data.yaml. Not for genai.
     :param max_samples: Use only this many of validation or inputs: a seeded sample, even across classes.
         Not for genai.
-    :param text_column: The column of sentences. Default: text or sentence.
-    :param label_column: The column of labels. Default: label.
+    :param text_column: The column of sentences. Default: text, sentence, sentence1 or query; for words,
+        tokens or words.
+    :param text_pair_column: The column of each pair's second text, or none. Default: text_pair or
+        sentence2, or passage beside query. Not for genai.
+    :param label_column: The column of labels. Default: label or relevance; for words, ner_tags or tags.
     :param min_agreement: Lowest agreement with the reference: in top classes, boxes, masks or neighbours. A
         language model has its own default. Default: 0.9.
     :param min_cosine: Lowest mean cosine similarity of an output. Default: 0.99, but none where top
@@ -350,6 +363,7 @@ class BisectOperator(DeviceOperator):
         classes: Any = None,
         max_samples: int | None = None,
         text_column: str | None = None,
+        text_pair_column: str | None = None,
         label_column: str | None = None,
         min_agreement: float | None = 0.9,
         min_cosine: float | None = None,
@@ -364,6 +378,8 @@ class BisectOperator(DeviceOperator):
             "oriented_detection",
             "segmentation",
             "embedding",
+            "ranking",
+            "token_classification",
             "regression",
             "values",
         ]
@@ -422,8 +438,11 @@ class CompareOperator(DeviceOperator):
         Ultralytics data.yaml. Not for genai.
     :param max_samples: Use only this many of validation or inputs: a seeded sample, even across classes.
         Not for genai.
-    :param text_column: The column of sentences. Default: text or sentence.
-    :param label_column: The column of labels. Default: label.
+    :param text_column: The column of sentences. Default: text, sentence, sentence1 or query; for words,
+        tokens or words.
+    :param text_pair_column: The column of each pair's second text, or none. Default: text_pair or
+        sentence2, or passage beside query. Not for genai.
+    :param label_column: The column of labels. Default: label or relevance; for words, ner_tags or tags.
     :param device: ``"local"``, or the id of an Airflow ``ssh`` connection.
     :param deferrable: Wait in the triggerer, holding no worker slot. ``local`` never defers.
     :param lock_timeout_s: How long the job may wait for the device. Default: two hours.
@@ -472,6 +491,7 @@ class CompareOperator(DeviceOperator):
         classes: Any = None,
         max_samples: int | None = None,
         text_column: str | None = None,
+        text_pair_column: str | None = None,
         label_column: str | None = None,
         device: str = "local",
         deferrable: bool = ...,
@@ -541,8 +561,11 @@ class DeviceFarmProfileOperator(RemoteOperator):
         Ultralytics data.yaml. Not for genai.
     :param max_samples: Use only this many of validation or inputs: a seeded sample, even across classes.
         Not for genai.
-    :param text_column: The column of sentences. Default: text or sentence.
-    :param label_column: The column of labels. Default: label.
+    :param text_column: The column of sentences. Default: text, sentence, sentence1 or query; for words,
+        tokens or words.
+    :param text_pair_column: The column of each pair's second text, or none. Default: text_pair or
+        sentence2, or passage beside query. Not for genai.
+    :param label_column: The column of labels. Default: label or relevance; for words, ner_tags or tags.
     :param deferrable: Wait in the triggerer, holding no worker slot. ``local`` never defers.
     :param lock_timeout_s: How long the job may wait for the device. Default: two hours.
     :param project: The project in the store. Default: ``[edgebench] project``.
@@ -600,6 +623,7 @@ class DeviceFarmProfileOperator(RemoteOperator):
         classes: Any = None,
         max_samples: int | None = None,
         text_column: str | None = None,
+        text_pair_column: str | None = None,
         label_column: str | None = None,
         deferrable: bool = ...,
         lock_timeout_s: float | None = None,
@@ -646,8 +670,11 @@ class ExportOnnxOperator(StepOperator):
         Ultralytics data.yaml. Not for genai.
     :param max_samples: Use only this many of validation or inputs: a seeded sample, even across classes.
         Not for genai.
-    :param text_column: The column of sentences. Default: text or sentence.
-    :param label_column: The column of labels. Default: label.
+    :param text_column: The column of sentences. Default: text, sentence, sentence1 or query; for words,
+        tokens or words.
+    :param text_pair_column: The column of each pair's second text, or none. Default: text_pair or
+        sentence2, or passage beside query. Not for genai.
+    :param label_column: The column of labels. Default: label or relevance; for words, ner_tags or tags.
     :param project: The project in the store. Default: ``[edgebench] project``.
     :param store: A folder or object-store URL. Default: ``[edgebench] store``.
     :param store_conn_id: The connection with the store's credentials. Default: ``[edgebench]
@@ -681,6 +708,7 @@ class ExportOnnxOperator(StepOperator):
         classes: Any = None,
         max_samples: int | None = None,
         text_column: str | None = None,
+        text_pair_column: str | None = None,
         label_column: str | None = None,
         project: str | None = None,
         store: str | None = None,
@@ -852,8 +880,11 @@ class InvokeOperator(DeviceOperator):
         Ultralytics data.yaml. Not for genai.
     :param max_samples: Use only this many of validation or inputs: a seeded sample, even across classes.
         Not for genai.
-    :param text_column: The column of sentences. Default: text or sentence.
-    :param label_column: The column of labels. Default: label.
+    :param text_column: The column of sentences. Default: text, sentence, sentence1 or query; for words,
+        tokens or words.
+    :param text_pair_column: The column of each pair's second text, or none. Default: text_pair or
+        sentence2, or passage beside query. Not for genai.
+    :param label_column: The column of labels. Default: label or relevance; for words, ner_tags or tags.
     :param min_agreement: Lowest agreement with the reference: in top classes, boxes, masks or neighbours. A
         language model has its own default. Default: 0.9.
     :param min_cosine: Lowest mean cosine similarity of an output. Default: 0.99, but none where top
@@ -906,6 +937,7 @@ class InvokeOperator(DeviceOperator):
         classes: Any = None,
         max_samples: int | None = None,
         text_column: str | None = None,
+        text_pair_column: str | None = None,
         label_column: str | None = None,
         min_agreement: float | None = 0.9,
         min_cosine: float | None = None,
@@ -920,6 +952,8 @@ class InvokeOperator(DeviceOperator):
             "oriented_detection",
             "segmentation",
             "embedding",
+            "ranking",
+            "token_classification",
             "regression",
             "values",
         ]
@@ -959,8 +993,11 @@ class OptimizeOnnxOperator(DeviceOperator):
         Ultralytics data.yaml. Not for genai.
     :param max_samples: Use only this many of validation or inputs: a seeded sample, even across classes.
         Not for genai.
-    :param text_column: The column of sentences. Default: text or sentence.
-    :param label_column: The column of labels. Default: label.
+    :param text_column: The column of sentences. Default: text, sentence, sentence1 or query; for words,
+        tokens or words.
+    :param text_pair_column: The column of each pair's second text, or none. Default: text_pair or
+        sentence2, or passage beside query. Not for genai.
+    :param label_column: The column of labels. Default: label or relevance; for words, ner_tags or tags.
     :param device: ``"local"``, or the id of an Airflow ``ssh`` connection.
     :param deferrable: Wait in the triggerer, holding no worker slot. ``local`` never defers.
     :param lock_timeout_s: How long the job may wait for the device. Default: two hours.
@@ -990,6 +1027,7 @@ class OptimizeOnnxOperator(DeviceOperator):
         classes: Any = None,
         max_samples: int | None = None,
         text_column: str | None = None,
+        text_pair_column: str | None = None,
         label_column: str | None = None,
         device: str = "local",
         deferrable: bool = ...,
@@ -1056,8 +1094,11 @@ class OrtQuantizeOperator(DeviceOperator):
         Ultralytics data.yaml. Not for genai.
     :param max_samples: Use only this many of validation or inputs: a seeded sample, even across classes.
         Not for genai.
-    :param text_column: The column of sentences. Default: text or sentence.
-    :param label_column: The column of labels. Default: label.
+    :param text_column: The column of sentences. Default: text, sentence, sentence1 or query; for words,
+        tokens or words.
+    :param text_pair_column: The column of each pair's second text, or none. Default: text_pair or
+        sentence2, or passage beside query. Not for genai.
+    :param label_column: The column of labels. Default: label or relevance; for words, ner_tags or tags.
     :param device: ``"local"``, or the id of an Airflow ``ssh`` connection.
     :param deferrable: Wait in the triggerer, holding no worker slot. ``local`` never defers.
     :param lock_timeout_s: How long the job may wait for the device. Default: two hours.
@@ -1101,6 +1142,8 @@ class OrtQuantizeOperator(DeviceOperator):
             "oriented_detection",
             "segmentation",
             "embedding",
+            "ranking",
+            "token_classification",
             "regression",
             "values",
         ]
@@ -1113,6 +1156,7 @@ class OrtQuantizeOperator(DeviceOperator):
         classes: Any = None,
         max_samples: int | None = None,
         text_column: str | None = None,
+        text_pair_column: str | None = None,
         label_column: str | None = None,
         device: str = "local",
         deferrable: bool = ...,
@@ -1166,8 +1210,11 @@ class ProfileOperator(DeviceOperator):
         Ultralytics data.yaml. Not for genai.
     :param max_samples: Use only this many of validation or inputs: a seeded sample, even across classes.
         Not for genai.
-    :param text_column: The column of sentences. Default: text or sentence.
-    :param label_column: The column of labels. Default: label.
+    :param text_column: The column of sentences. Default: text, sentence, sentence1 or query; for words,
+        tokens or words.
+    :param text_pair_column: The column of each pair's second text, or none. Default: text_pair or
+        sentence2, or passage beside query. Not for genai.
+    :param label_column: The column of labels. Default: label or relevance; for words, ner_tags or tags.
     :param device: ``"local"``, or the id of an Airflow ``ssh`` connection.
     :param deferrable: Wait in the triggerer, holding no worker slot. ``local`` never defers.
     :param lock_timeout_s: How long the job may wait for the device. Default: two hours.
@@ -1215,6 +1262,7 @@ class ProfileOperator(DeviceOperator):
         classes: Any = None,
         max_samples: int | None = None,
         text_column: str | None = None,
+        text_pair_column: str | None = None,
         label_column: str | None = None,
         device: str = "local",
         deferrable: bool = ...,
@@ -1337,8 +1385,11 @@ class SweepOperator(DeviceOperator):
         Ultralytics data.yaml. Not for genai.
     :param max_samples: Use only this many of validation or inputs: a seeded sample, even across classes.
         Not for genai.
-    :param text_column: The column of sentences. Default: text or sentence.
-    :param label_column: The column of labels. Default: label.
+    :param text_column: The column of sentences. Default: text, sentence, sentence1 or query; for words,
+        tokens or words.
+    :param text_pair_column: The column of each pair's second text, or none. Default: text_pair or
+        sentence2, or passage beside query. Not for genai.
+    :param label_column: The column of labels. Default: label or relevance; for words, ner_tags or tags.
     :param device: ``"local"``, or the id of an Airflow ``ssh`` connection.
     :param deferrable: Wait in the triggerer, holding no worker slot. ``local`` never defers.
     :param lock_timeout_s: How long the job may wait for the device. Default: two hours.
@@ -1382,6 +1433,7 @@ class SweepOperator(DeviceOperator):
         classes: Any = None,
         max_samples: int | None = None,
         text_column: str | None = None,
+        text_pair_column: str | None = None,
         label_column: str | None = None,
         device: str = "local",
         deferrable: bool = ...,
@@ -1419,8 +1471,11 @@ class TfliteCompileOperator(StepOperator):
         Ultralytics data.yaml. Not for genai.
     :param max_samples: Use only this many of validation or inputs: a seeded sample, even across classes.
         Not for genai.
-    :param text_column: The column of sentences. Default: text or sentence.
-    :param label_column: The column of labels. Default: label.
+    :param text_column: The column of sentences. Default: text, sentence, sentence1 or query; for words,
+        tokens or words.
+    :param text_pair_column: The column of each pair's second text, or none. Default: text_pair or
+        sentence2, or passage beside query. Not for genai.
+    :param label_column: The column of labels. Default: label or relevance; for words, ner_tags or tags.
     :param min_agreement: Lowest agreement with the reference: in top classes, boxes, masks or neighbours. A
         language model has its own default. Default: 0.9.
     :param min_cosine: Lowest mean cosine similarity of an output. Default: 0.99, but none where top
@@ -1462,6 +1517,7 @@ class TfliteCompileOperator(StepOperator):
         classes: Any = None,
         max_samples: int | None = None,
         text_column: str | None = None,
+        text_pair_column: str | None = None,
         label_column: str | None = None,
         min_agreement: float | None = 0.9,
         min_cosine: float | None = None,
@@ -1476,6 +1532,8 @@ class TfliteCompileOperator(StepOperator):
             "oriented_detection",
             "segmentation",
             "embedding",
+            "ranking",
+            "token_classification",
             "regression",
             "values",
         ]
@@ -1522,8 +1580,11 @@ class TrtexecCompileOperator(DeviceOperator):
         Ultralytics data.yaml. Not for genai.
     :param max_samples: Use only this many of validation or inputs: a seeded sample, even across classes.
         Not for genai.
-    :param text_column: The column of sentences. Default: text or sentence.
-    :param label_column: The column of labels. Default: label.
+    :param text_column: The column of sentences. Default: text, sentence, sentence1 or query; for words,
+        tokens or words.
+    :param text_pair_column: The column of each pair's second text, or none. Default: text_pair or
+        sentence2, or passage beside query. Not for genai.
+    :param label_column: The column of labels. Default: label or relevance; for words, ner_tags or tags.
     :param min_agreement: Lowest agreement with the reference: in top classes, boxes, masks or neighbours. A
         language model has its own default. Default: 0.9.
     :param min_cosine: Lowest mean cosine similarity of an output. Default: 0.99, but none where top
@@ -1573,6 +1634,7 @@ class TrtexecCompileOperator(DeviceOperator):
         classes: Any = None,
         max_samples: int | None = None,
         text_column: str | None = None,
+        text_pair_column: str | None = None,
         label_column: str | None = None,
         min_agreement: float | None = 0.9,
         min_cosine: float | None = None,
@@ -1587,6 +1649,8 @@ class TrtexecCompileOperator(DeviceOperator):
             "oriented_detection",
             "segmentation",
             "embedding",
+            "ranking",
+            "token_classification",
             "regression",
             "values",
         ]

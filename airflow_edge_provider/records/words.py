@@ -25,6 +25,8 @@ _METRICS = {
     "rotated_map": "rotated mAP",
     "miou": "mIoU",
     "r2": "R²",
+    "ndcg": "nDCG@10",
+    "entity_f1": "entity F1",
     "perplexity": "perplexity",
 }
 

@@ -16,6 +16,7 @@ from airflow_edge_provider.records import Code, Message, message
 
 if TYPE_CHECKING:
     from airflow_edge_provider.data.dataset import Dataset
+    from airflow_edge_provider.data.samples import Sample
     from airflow_edge_provider.records import Accuracy, Artifact
 
 _MOST_RECORDED = 256  # the indices go into a record, which travels through XCom
@@ -115,6 +116,11 @@ def _fingerprints(data: Dataset, *, finite: bool) -> list[bytes]:
                 )
             digest.update(repr(array.tolist()).encode() if array.dtype == object else array.tobytes())
         # Two files may pad the same sentence to different lengths.
-        text = data.samples[index].text if data.samples else None
-        found.append(text.encode() if text else digest.digest())
+        found.append((_text_key(data.samples[index]) if data.samples else None) or digest.digest())
     return found
+
+
+def _text_key(sample: Sample) -> bytes:
+    """A query's passages stay on one side."""
+    texts = [sample.text] if sample.is_query else [sample.text, sample.text_pair]
+    return "\0".join(filter(None, texts)).encode()

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from airflow_edge_provider.accuracy.tasks.base import TaskEvaluator
+from airflow_edge_provider.accuracy.tasks.entities import EntityEvaluator
+from airflow_edge_provider.accuracy.tasks.ranking import RankingEvaluator
 
-_EVALUATORS: list[type[TaskEvaluator]] = []
+_EVALUATORS: list[type[TaskEvaluator]] = [RankingEvaluator, EntityEvaluator]
 TASKS = {evaluator.task: evaluator for evaluator in _EVALUATORS}

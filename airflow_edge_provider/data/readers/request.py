@@ -71,8 +71,14 @@ class Request:
             self.options.data_options(),
             self.max_samples,
             self.wanted_shapes,
+            self.model_task,
         )
         return repr((given, self.use, self.needs_classes, self._counts, self.has_metric, self.guess_inputs))
+
+    @property
+    def model_task(self) -> str | None:
+        """As the user stated it."""
+        return getattr(self.options, "model_task", None)
 
     @property
     def has_metric(self) -> bool:
@@ -95,7 +101,7 @@ class Request:
 
     @property
     def _counts(self) -> set[int | None]:
-        classifies = getattr(self.options, "model_task", None) in (None, "classification")
+        classifies = self.model_task in (None, "classification")
         return class_counts(self.hints.outputs) if classifies else set()
 
     @cached_property

@@ -25,6 +25,7 @@ from airflow_edge_provider.agent.drivers.onnxruntime.quantize.graph import open_
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.recipe import Recipe
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.run import run_model
 from airflow_edge_provider.data.dataset import Dataset
+from airflow_edge_provider.data.samples import queries_of, whole_queries
 from airflow_edge_provider.records import Accuracy, Code
 from airflow_edge_provider.steps.quantize.noise import value_shortfall
 
@@ -110,6 +111,8 @@ class Validator:
         early: dict[int, Feed] = {}
         if screen and count >= 2 * _SCREEN_BATCHES and self.pass_s > _SCREEN_FROM_S:
             picked = [index * count // _SCREEN_BATCHES for index in range(_SCREEN_BATCHES)]
+            if len(queries := queries_of(self._data.samples)) == count:  # single passages have no order
+                picked = whole_queries(queries, count // 4)
             early = dict(zip(picked, run(self._batches[index] for index in picked), strict=True))
             if self._clearly_fails((first := self._check_some(early)).accuracy):
                 return first
