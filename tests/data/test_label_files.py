@@ -189,12 +189,22 @@ class TestDataYaml:
 def test_cityscapes_masks_meet_their_images(load, pictures, tmp_path):
     folder, masks = pictures("ulm/ulm_1_leftImg8bit.png"), tmp_path / "gtFine" / "ulm"
     masks.mkdir(parents=True)
-    Image.new("L", (8, 8), 26).save(masks / "ulm_1_gtFine_labelIds.png")
-    with pytest.raises(InputError, match="labelTrainIds"):
-        load(folder, preprocess="imagenet", labels=masks.parent)
+    ids = np.uint8([0, 7, 9, 23, 26, 29, 33, 255])  # unlabelled, road, parking, sky, car, caravan, bicycle
+    Image.fromarray(np.tile(ids, (8, 1))).save(masks / "ulm_1_gtFine_labelIds.png")
+    data = load(folder, preprocess="imagenet", labels=masks.parent)
+    assert data.samples[0].mask()[0].tolist() == [255, 0, 255, 10, 13, 255, 18, 255]
+    assert "19 training classes" in data.warnings[0]
     Image.new("L", (8, 8), 13).save(masks / "ulm_1_gtFine_labelTrainIds.png")
     data = load(folder, preprocess="imagenet", labels=masks.parent)
     assert (data.samples[0].mask().max(), data.warnings) == (13, [])
+
+
+@pytest.mark.parametrize("prefix", ["", "class_"])
+def test_numbered_folders_say_in_which_order_they_were_read(load, pictures, prefix):
+    folder = pictures(*(f"{prefix}{number}/a.png" for number in (1, 2, 10)))
+    data = load(folder, preprocess="imagenet")
+    assert data.classes == [f"{prefix}{number}" for number in (1, 10, 2)]
+    assert "give classes if the model has another" in data.warnings[0]
 
 
 class TestMasks:

@@ -26,7 +26,11 @@ _YOLO_LINE = (
     "write each object as: class, centre x, centre y, width, height, as shares of the image from 0 to 1; "
     "keypoints follow the box, and an outline or four corners replace it"
 )
-_MASK_ENDINGS = ("", "_mask", "_label", "_seg", "_gtFine_labelTrainIds", "_gtCoarse_labelTrainIds")
+_CITYSCAPES_MASKS = ("_gtFine_labelTrainIds", "_gtCoarse_labelTrainIds")
+_CITYSCAPES_ID_MASKS = ("_gtFine_labelIds", "_gtCoarse_labelIds")
+_MASK_ENDINGS = ("", "_mask", "_label", "_seg", *_CITYSCAPES_MASKS, *_CITYSCAPES_ID_MASKS)
+# The label id of each of the 19 classes that Cityscapes' models learn. Its benchmark ignores the others.
+_CITYSCAPES_IDS = (7, 8, 11, 12, 13, 17, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 31, 32, 33)
 _CITYSCAPES_IMAGE = "_leftImg8bit"
 _NOT_OF_AN_IMAGE = ("classes", "labels", "train", "val", "test")  # lists that tools put among YOLO's files
 _IGNORED = 255
@@ -267,6 +271,7 @@ class Masks(Annotations):
         self._root, self._folder, self._paths = root, folder, paths
         self._black_and_white = False
         self.reduce_labels = False  # as in ADE20K: classes count from 1, and 0 is unlabelled
+        self.class_ids: Sequence[int] = ()  # the value that stands for each class, where it is another
 
     def attach(self, files: Sequence[str], samples: Sequence[Sample]) -> tuple[list[Sample], list[object]]:
         paths, two_values = [self._paths[file] for file in files], True
@@ -285,6 +290,10 @@ class Masks(Annotations):
 
     def _read(self, path: str) -> np.ndarray:
         mask = self._stored(path)
+        if self.class_ids:
+            classes = np.full(max(self.class_ids) + 2, _IGNORED, np.int32)
+            classes[list(self.class_ids)] = range(len(self.class_ids))
+            return classes.take(mask, mode="clip")
         if self._black_and_white:
             return mask // 255
         return np.where((mask == 0) | (mask == _IGNORED), _IGNORED, mask - 1) if self.reduce_labels else mask
@@ -322,11 +331,9 @@ def _masks(root: Path, folder: Folder, stems: dict[str, str]) -> Masks:
         }
         if pairs := _pair(wanted, masks, folder.name):
             break
-    if not pairs and any(stem.endswith("_labelIds") for stem in masks):
-        raise InputError(
-            f"{folder.name} has Cityscapes' labelIds masks, which do not hold the classes that models learn",
-            "make the labelTrainIds masks with csCreateTrainIdLabelImgs, from the package cityscapesscripts",
-        )
     found = Masks(root, folder, {file: masks[stem] for file, stem in pairs.items()})
+    if pairs and ending in _CITYSCAPES_ID_MASKS:
+        found.class_ids = _CITYSCAPES_IDS
+        found.warnings.append(f"the labelIds in {folder.name} were read as Cityscapes' 19 training classes")
     found.note_absent(_unpaired(wanted, pairs, (stem for stem in masks if stem.endswith(ending))), len(pairs))
     return found
