@@ -92,6 +92,14 @@ def _taken_by(runtime: RuntimeEntry, options: Mapping[str, Option]) -> dict[str,
     return {key: option for key, option in options.items() if key not in _refused_by(runtime.name)}
 
 
+def _share_of(
+    runtime: RuntimeEntry, runtimes: Iterable[RuntimeEntry], options: Mapping[str, Option]
+) -> dict[str, Option]:
+    """A device's options, without those that are meant for its other ``runtimes``."""
+    of_any = {key for other in runtimes for key in _taken_by(other, options)}
+    return {key: options[key] for key in options if key not in of_any & _refused_by(runtime.name)}
+
+
 def _build_keys(builds: Iterable[BuildStep | None]) -> set[str]:
     steps = list(filter(None, builds))
     keys = option_names(*(pkgutil.resolve_name(build.step) for build in steps))
@@ -157,15 +165,23 @@ class _Loader:
         self._shared_keys = self._run_keys | _build_keys(catalog.builds().values())
         self._shared_keys -= {"precision", "python"}
 
-    def _runtime(self, device: str) -> RuntimeEntry:
+    def _runtime(self, device: str, variant: str | None = None) -> RuntimeEntry:
+        """A variant's own runtime wins over its device's."""
         entry = self._file.devices[device]
         kind = _kind_by_key(entry) or Address.parse(entry.device or "").kind
-        name, where = entry.runtime or kind.runtime or "onnxruntime", ("devices", device, "runtime")
+        name = entry.runtime or kind.runtime or "onnxruntime"
+        where: Where = ("devices", device, "runtime")
+        if variant and (own := self._own_runtime(device, variant)):
+            name, where = own, ("devices", device, "variants", variant, "runtime")
         if name not in catalog.RUNTIMES:
             raise self._error(where, f"{name!r} is not valid", nearest(name, catalog.RUNTIMES))
         if kind.runtime not in (None, name):
             raise self._error(where, f"a {kind.name} runs {kind.runtime}", "leave runtime out")
         return catalog.RUNTIMES[name]
+
+    def _own_runtime(self, device: str, variant: str) -> str | None:
+        given = (self._file.devices[device].variants or {}).get(variant, {}).get("runtime")
+        return None if given is None else str(given)
 
     def fleet(self) -> Fleet:
         file, folder = self._file, self._folder
@@ -210,8 +226,13 @@ class _Loader:
         models: Mapping[str, dict[str, Option]],
     ) -> FleetDevice:
         where = ("devices", name)
-        runtime = self._runtime(name)
-        valid = self._run_keys | _build_keys(runtime.builds.values())
+        runtimes = {variant: self._runtime(name, variant) for variant in entry.variants or ()}
+        builds = (
+            build
+            for runtime in runtimes.values() or [self._runtime(name)]
+            for build in runtime.builds.values()
+        )
+        valid = self._run_keys | _build_keys(builds)
         kind = _kind_by_key(entry)
         address_keys = {other.name for other in KINDS.values() if other.settings} | _address_keys(kind)
         own = self._check.take(
@@ -226,10 +247,11 @@ class _Loader:
         cells: list[FleetCell] = []
         for variant, (values, chosen) in self._variants(name, list(shared)).items():
             specific = self._check.take(
-                values, (*where, "variants", variant), valid | {"precision", "budget", "source"}
+                values, (*where, "variants", variant), valid | {"precision", "budget", "source", "runtime"}
             )
             by_model = {model: shared[model] for model in chosen}
-            cells += self._variant_cells(name, variant, by_model, own, specific) if by_model else []
+            inherited = _share_of(runtimes[variant], runtimes.values(), own) if runtimes else own
+            cells += self._variant_cells(name, variant, by_model, inherited, specific) if by_model else []
         self._refuse_unused({key: own[key] for key in own.keys() - settings}, cells)
         return FleetDevice(entry, address, cells)
 
@@ -255,15 +277,16 @@ class _Loader:
     ) -> list[FleetCell]:
         """One for each model. The variant's options win over the device's, and those over a model's."""
         where = ("devices", device, "variants", variant)
-        unnamed = self._runtime(device).default_variants[0] if specific else variant.lower()
+        unnamed = self._runtime(device, variant).default_variants[0] if specific else variant.lower()
         limits, source = specific.pop("budget", None), specific.pop("source", None)
+        specific.pop("runtime", None)
         budget = self._check.parse(Budget, limits.value, limits.where) if limits else Budget()
         files = ready_files(source, list(by_model), self._document) if source else {}
         cells = []
         for model in files or by_model:
             ready = bool(files) or self._is_tflite(model)
             file = files.get(model) or self._file.models[model].source
-            runtime = self._reader(device, file, where) if ready else self._runtime(device)
+            runtime = self._reader(device, variant, file) if ready else self._runtime(device, variant)
             for key, option in (of_device | specific).items():
                 if option.value and key in _refused_by(runtime.name):
                     raise self._error(option.where, f"it does not apply to {runtime.name}", "remove it")
@@ -287,18 +310,18 @@ class _Loader:
         self._refuse_unused(specific, cells)
         return cells
 
-    def _reader(self, device: str, file: str, where: Where) -> RuntimeEntry:
-        """The runtime for a ready file. A device that does not settle its own uses the file's."""
-        runtime, entry, found = self._runtime(device), self._file.devices[device], format_named(file)
+    def _reader(self, device: str, variant: str, file: str) -> RuntimeEntry:
+        """The runtime for a ready file. Where none is stated, it is the one that reads the file."""
+        runtime, entry, found = self._runtime(device, variant), self._file.devices[device], format_named(file)
         if found in (None, *(known.name for known in runtime.formats)):
             return runtime
         assert found
-        if entry.runtime or runtime.name != "onnxruntime":
+        if entry.runtime or self._own_runtime(device, variant) or runtime.name != "onnxruntime":
             raise self._error(
-                where,
+                ("devices", device, "variants", variant),
                 f"{PurePosixPath(without_secrets(file)).name} is a ready {found} file, "
                 f"which {runtime.name} does not run",
-                f"run it on a device with runtime: {catalog.reader_of(found).name}",
+                f"give the variant or its device runtime: {catalog.reader_of(found).name}",
             )
         return catalog.reader_of(found)
 
@@ -361,7 +384,7 @@ class _Loader:
     ) -> Build | None:
         if step is None or (step.only_with and step.only_with not in options):
             return None
-        place, address = self._place(step, options.get("build_on")), {}
+        place, address = self._place(step, options.get("build_on"), where[1]), {}
         if step.hosted and place == step.hosted.name and (settings := KINDS[place].settings):
             step, given = (
                 step.hosted,
@@ -381,12 +404,20 @@ class _Loader:
         tied = any(chosen.get(key) == value for key, value in step.tied_by.items())
         return Build(step, chosen | address, tied or place == "device")
 
-    def _place(self, step: BuildStep, given: Option | None) -> str:
-        """A choice that several devices share holds for those that have it."""
-        places = _places(step)
-        if given and str(given.value) not in (places if given.where[0] == "devices" else self._places):
+    def _place(self, step: BuildStep, given: Option | None, device: str | int) -> str:
+        """A choice that several devices or runtimes share holds for those that have it."""
+        places = valid = _places(step)
+        if given and given.where[:-1] == ("devices", device):
+            valid = [*places, *self._places_on(str(device))]
+        if given and str(given.value) not in (valid if given.where[0] == "devices" else self._places):
             raise self._error(given.where, f"{given.value!r} is not valid", nearest(str(given.value), places))
         return given.value if given and given.value in places else places[0]
+
+    def _places_on(self, device: str) -> list[str]:
+        """Those of all its variants' runtimes."""
+        runtimes = (self._runtime(device, variant) for variant in self._file.devices[device].variants or ())
+        builds = (build for runtime in runtimes for build in runtime.precisions.values() if build)
+        return [place for build in builds for place in _places(build)]
 
     def _run_options(self, options: dict[str, Option], runtime: RuntimeEntry, where: Where) -> Options:
         options = _at_opt(options)

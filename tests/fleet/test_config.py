@@ -230,3 +230,28 @@ def test_nothing_is_built_from_a_tflite_source(load):
 def test_a_ready_file_that_cannot_be_used_is_refused_with_its_line(load, keys, message):
     with pytest.raises(InputError, match=f"line 6: .*{message}"):
         load(READY % keys)
+
+
+def test_a_devices_variants_may_span_runtimes(load):
+    variants = "{int8: {}, lite: {runtime: litert}, trt: {runtime: tensorrt, precision: int8, dla_core: 0}}"
+    fleet = load(f"{PLAIN}    threads: 2\n    build_on: device\n    variants: {variants}\n")
+    cells = fleet.devices["pi"].cells
+    found = [(cell.build.step.name, cell.build.on_device, cell.options.get("threads")) for cell in cells]
+    assert found == [("quantize", True, 2), ("tflite", False, 2), ("tensorrt", True, None)]
+    assert [cell.build.options["precision"] for cell in cells[1:]] == ["fp16", "int8"]
+
+
+@pytest.mark.parametrize(
+    ("variants", "message"),
+    [
+        ("{v: {runtime: lite_rt}}", "variants.v.runtime.*'lite_rt' is not valid"),
+        ("{v: {runtime: [litert]}}", "is not valid"),
+        ("{int4: {runtime: litert}}", "not a precision that litert offers"),
+        ("{v: {runtime: tensorrt, threads: 2}}", "does not apply to tensorrt"),
+        ("{int8: {dla_core: 0}, v: {runtime: tensorrt}}", "does not apply"),
+        ("{v: {runtime: onnxruntime, source: q.tflite}}", "which onnxruntime does not run"),
+    ],
+)
+def test_a_variants_runtime_is_checked(load, variants, message):
+    with pytest.raises(InputError, match=message):
+        load(f"{PLAIN}    variants: {variants}\n")
