@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from airflow_edge_provider.records import Cell, Finding, Severity, is_quantized
@@ -13,24 +13,35 @@ def _with(cell: Cell, findings: Sequence[Finding], **fields: object) -> Cell:
     return cell.model_copy(update={"findings": list(findings), **fields})
 
 
-def mark_best(cells: Sequence[Cell]) -> list[Cell]:
-    """For each model and device, the fastest variant that passed on real data.
+def contenders(cells: Iterable[Cell]) -> list[Cell]:
+    """Fastest first. The source counts even without data, since it cannot be less accurate."""
 
-    None is best where the source itself is faster and had no data, since it cannot be less accurate.
-    """
-    groups: dict[tuple[str, str], list[Cell]] = {}
-    for cell in cells:
+    def counts(cell: Cell) -> bool:
         is_source = cell.variant == "fp32" and not is_quantized(cell.precision or "")
-        if cell.status == "ok" and (cell.verified or is_source) and cell.median_ms is not None:
+        return cell.status == "ok" and (cell.verified or is_source) and cell.median_ms is not None
+
+    return sorted(filter(counts, cells), key=lambda cell: cell.median_ms or 0)
+
+
+def mark_best(cells: Sequence[Cell]) -> list[Cell]:
+    """For each model and device, the fastest variant that passed on real data, and that ``get`` would write.
+
+    None is best where the source itself is faster and had no data.
+    """
+    ran = (cell for cell in cells if cell.status not in ("offline", "missing"))
+    failed = {cell.sha256 for cell in ran if cell.sha256 and (cell.has_error or cell.status == "rejected")}
+    groups: dict[tuple[str, str], list[Cell]] = {}
+    for cell in contenders(cells):
+        if not cell.has_error and cell.sha256 not in failed:
             groups.setdefault((cell.model, cell.device), []).append(cell)
     marked = {}
-    for group in groups.values():
-        best = min(group, key=lambda cell: cell.median_ms or 0)
-        slower = [cell.variant for cell in group if cell is not best]
+    for best, *slower in groups.values():
         notes = []
         if best.variant == "fp32" and slower:
-            notes = [finding("note", f"fp32 is faster here than {' and '.join(slower)}")]
-        marked[best.key] = _with(best, [*best.findings, *notes], best=best.verified)
+            names = " and ".join(cell.variant for cell in slower)
+            notes = [finding("note", f"fp32 is faster here than {names}")]
+        verified = best.verified and all(found.kind != "unverified" for found in best.findings)
+        marked[best.key] = _with(best, [*best.findings, *notes], best=verified)
     return [marked.get(cell.key, cell) for cell in cells]
 
 

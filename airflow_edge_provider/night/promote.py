@@ -13,7 +13,7 @@ from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import InputError, StoreError
 from airflow_edge_provider.night.cell import pin_of
 from airflow_edge_provider.options import TEMPLATE, Flag
-from airflow_edge_provider.records import Artifact, Cell, CellKey, Code, Night, Pin
+from airflow_edge_provider.records import Artifact, Cell, CellKey, Code, Invocation, Night, Pin
 from airflow_edge_provider.settings import store_flag
 from airflow_edge_provider.steps.artifacts import resolve
 from airflow_edge_provider.steps.builds import is_unchecked_quantized, source_of
@@ -45,14 +45,27 @@ def _cell_objection(store: Store, cell: Cell) -> str | None:
 
 
 def mark_first_baselines(store: Store, cells: Sequence[Cell]) -> list[Cell]:
-    """Set ``pinned`` on each good cell without a baseline. Only a fleet's cells look one up, or get one."""
+    """Set ``pinned`` on each good cell without a baseline. Only a fleet's cells look one up, or get one.
+
+    A baseline of an unknown task may be ruined, and would then hide every later loss. So the first
+    verified artifact replaces it.
+    """
 
     def is_first(cell: Cell) -> bool:
-        if not cell.source_sha256 or cell.baseline_id or cell.has_error or _cell_objection(store, cell):
+        if not cell.source_sha256 or cell.has_error or _cell_objection(store, cell):
             return False
-        return Baselines(store).current(cell, store.get(str(cell.artifact_id), Artifact)) is None
+        if cell.baseline_id and not cell.passed_on_real_data:
+            return False
+        current = Baselines(store).current(cell, store.get(str(cell.artifact_id), Artifact))
+        return _is_of_unknown_task(store, current) if current else not cell.baseline_id
 
     return [cell.model_copy(update={"pinned": is_first(cell)}) for cell in cells]
+
+
+def _is_of_unknown_task(store: Store, promotion: Promotion) -> bool:
+    check = store.find(promotion.invocation_id) if promotion.invocation_id else None
+    accuracy = check.accuracy if isinstance(check, Invocation) else None
+    return accuracy is not None and Code.UNKNOWN_TASK in accuracy.codes
 
 
 def pin_baselines(store: Store, night: Night) -> None:

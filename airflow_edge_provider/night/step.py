@@ -60,7 +60,7 @@ class NightStep(Step):
             )
         store = work.store
         run = work.labels.dag_id, work.labels.run_id
-        cells = judging.mark_best(list(map(_with_evidence_judged, control_false_alarms(self.cells))))
+        cells = list(map(_with_evidence_judged, control_false_alarms(self.cells)))
         cells = judging.downgrade_expected(cells, _passed_before(store, cells, run))
         due = self.run_after or datetime.now(UTC)
         cells = with_origins(store, cells, (row for row in _other_nights(store, run) if row["run_at"] <= due))
@@ -70,6 +70,7 @@ class NightStep(Step):
             if lost := self._lost_history(store, run):
                 cells = [adding(cell, [lost]) for cell in cells]
             cells = mark_first_baselines(store, judging.with_severities(cells, self.severity))
+        cells = judging.mark_best(judging.with_severities(cells, self.severity))
         fields: dict[str, object] = {
             "status": "passed",
             "report_uri": "",

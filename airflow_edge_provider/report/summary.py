@@ -105,7 +105,7 @@ def coverage(cells: Sequence[Cell]) -> str:
         cell.verdict is not None and all(found.kind != "not_compared" for found in cell.findings)
         for cell in cells
     )
-    pinned = sum(cell.pinned for cell in cells)
+    pinned = sum(cell.pinned and not cell.baseline_id for cell in cells)
     counts = [f"{compared} compared with a baseline"]
     if pinned:
         counts.append(f"{pinned} only pinned as a first baseline")

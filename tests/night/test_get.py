@@ -285,3 +285,20 @@ def test_outside_nights_a_file_of_another_name_is_a_new_version_only_with_the_sa
     assert get(store, tmp_path / "out", model=second.id)["model"] == "v2"
     with pytest.raises(InputError, match="is of another model"):
         get(store, tmp_path / "out", model=artifact_of(store, cnn).id)
+
+
+@pytest.mark.parametrize(
+    ("device", "severity"), [("board", "error"), ("other", "error"), ("board", "warning")]
+)
+def test_the_star_goes_to_the_fastest_variant_that_get_would_write(store, tmp_path, device, severity):
+    slow, fast = (artifact_of(store, classifier(tmp_path / f"{wrong}.onnx", wrong)) for wrong in (0, 1))
+    cells = [
+        cell(device=name, variant=variant, artifact_id=one.id, sha256=one.sha256, median_ms=ms, score=1)
+        for name in ("board", "other")
+        for variant, one, ms in (("fp32", slow, 2), ("int8", fast, 1))
+    ]
+    cells = [one.model_copy(update=WORSE) if one.key[1:] == (device, "int8") else one for one in cells]
+    judged = run_step(NightStep.of(cells=cells, severity={"less_accurate": severity}), store)
+    winner = slow if severity == "error" else fast
+    assert [one.artifact_id for one in judged.cells if one.best] == [winner.id] * 2
+    assert get(store, tmp_path / "out", best="net/board")["artifact_id"] == winner.id

@@ -151,3 +151,14 @@ def test_a_build_whose_task_is_unknown_is_unverified_but_gets_a_baseline(store, 
     (first,) = night(store, built, variant="int8", calibration=data, **NO_CLOCK).cells
     assert "unknown_task" in built.accuracy.codes
     assert (first.outcome, first.best, first.pinned) == ("unverified", False, True)
+
+
+def test_the_first_verified_build_replaces_a_baseline_of_an_unknown_task(store, tmp_path):
+    data = quantize_models.rows(tmp_path / "rows.npz")
+    source = quantize_models.matmul(tmp_path / "net.onnx", quantize_models.normal(0, 32, 8))
+    cells = []
+    for word in ({}, {"model_task": "values"}, {"model_task": "values"}):
+        built = run_step(QuantizeStep.of(model=source, calibration=data, recipe="static", **word), store)
+        cells += night(store, built, variant="int8", calibration=data, **word, **NO_CLOCK).cells
+    assert [(one.verified, one.pinned) for one in cells] == [(False, True), (True, True), (True, False)]
+    assert Baselines(store).of(cells[0]).invocation_id == cells[1].invocation_id

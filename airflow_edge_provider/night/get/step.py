@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from itertools import chain
 from typing import Annotated, Self
 
 from pydantic import Field, model_validator
@@ -12,6 +13,7 @@ from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import GateError, InputError
 from airflow_edge_provider.night.get.folder import write_model
 from airflow_edge_provider.night.get.manifest import Manifest, manifest_of
+from airflow_edge_provider.night.judging import contenders
 from airflow_edge_provider.options import TEMPLATE, Flag
 from airflow_edge_provider.records import ID_PATTERN, Artifact, CellKey, Night, words
 from airflow_edge_provider.report.attention import ship_objection
@@ -88,7 +90,9 @@ def _best(store: Store, name: str, force: bool) -> tuple[str, list[str]]:
     cells = [cell for cell in night.cells if cell.key[:2] == key[:2]]
     where = f"on the night of {words.utc(row['run_at'])} ({night.id})"
     remedy = "take the pinned model with --baseline MODEL/DEVICE/VARIANT, or any artifact by its id"
-    winner = next((cell for cell in cells if cell.best), None)
+    # Without a best one, the fastest may have been promoted since, or be written by force.
+    fastest = [cell for cell in contenders(cells)[:1] if cell.verified]
+    winner = next(chain((cell for cell in cells if cell.best), fastest), None)
     if winner is None:
         states = ", ".join(f"{cell.variant} is {words.label_of(cell.outcome)}" for cell in cells)
         remedy = f"give the model validation data if it has none, and run a night; or {remedy}"
@@ -100,7 +104,9 @@ def _best(store: Store, name: str, force: bool) -> tuple[str, list[str]]:
             f"the best variant of {name} {where}, {winner.variant}, did not pass. {objection}", remedy
         )
     warnings = [
-        f"{cell.variant} was not a candidate: it is {cell.status}" for cell in cells if cell.status != "ok"
+        f"{cell.variant} was not a candidate: it is {words.label_of(cell.outcome)}"
+        for cell in cells
+        if cell is not winner and (cell.status != "ok" or cell.has_error)
     ]
     log.info("%s was the best variant %s", winner.variant, where)
     return str(winner.artifact_id), warnings
