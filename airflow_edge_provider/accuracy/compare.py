@@ -474,8 +474,12 @@ def read_as(
     outputs: Iterable[Feed], gate: AccuracyOptions, data: Dataset, settled: Meaning | None = None
 ) -> Reading:
     """What one model's outputs mean, as a check would read them."""
-    first = _look_ahead((run, {}) for run in outputs)
-    return read_outputs([run for run, _ in first], gate, _truth(data, None), settled)
+    return read_outputs(first_runs(outputs), gate, _truth(data, None), settled)
+
+
+def first_runs(outputs: Iterable[Feed]) -> list[Feed]:
+    """As many as it takes to tell what they mean."""
+    return [run for run, _ in _look_ahead((run, {}) for run in outputs)]
 
 
 def _truth(data: Dataset | None, labels: np.ndarray | None) -> GroundTruth:

@@ -101,6 +101,10 @@ def read_outputs(
     return _Reader(runs, options, truth).read(settled) if runs else Reading()
 
 
+def clues_of(runs: Sequence[Feed], options: AccuracyOptions, truth: GroundTruth) -> Clues:
+    return _Reader(runs, options, truth).clues()
+
+
 class _Reader:
     def __init__(self, runs: Sequence[Feed], options: AccuracyOptions, truth: GroundTruth) -> None:
         self._runs, self._options, self._truth = runs, options, truth
@@ -149,11 +153,12 @@ class _Reader:
         # What the values alone showed, labels may correct.
         if settled.inferred and self._truth.label_kind and not settled.with_labels:
             return None
-        if options.decode and options.decode != settled.decode:
+        # Where a file has another head than its source, ``decode`` states the source's.
+        if options.decode and options.decode != settled.decode and not settled.reference_head:
             return None
         with suppress(InputError):
             if settled.head and settled.decode:
-                decoder = HeadDecoder(settled.decode, Head.model_validate(settled.head), self._clues())
+                decoder = HeadDecoder(settled.decode, Head.model_validate(settled.head), self.clues())
                 return Reading.of_objects(decoder, settled.inferred)
             if task not in OBJECT_TASKS:
                 return replace(self._as_task(task, None), inferred=settled.inferred)
@@ -191,7 +196,7 @@ class _Reader:
         if callable(decode) or (isinstance(decode, str) and decode not in LAYOUTS):
             function = decode if callable(decode) else load_function(decode)
             return Reading.of_objects(UsersFunction(name_of(decode), tuple(self._runs[0]), function))
-        clues, inferred = self._clues(), None
+        clues, inferred = self.clues(), None
         if isinstance(decode, dict):
             name, head = "mapping", Head.model_validate(decode)
             renamed = self._hints.source_names.items()
@@ -205,7 +210,7 @@ class _Reader:
         unconfirmed = not (decode or clues.described or clues.head_name)
         return replace(Reading.of_objects(decoder, inferred), head_unconfirmed=unconfirmed)
 
-    def _clues(self) -> Clues:
+    def clues(self) -> Clues:
         truth, stated, by_file = self._truth, self._options.model_task, self._by_file
         hints = self._hints
         # To judge only its boxes, a pose model must still be read as one.

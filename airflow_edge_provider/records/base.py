@@ -141,8 +141,13 @@ class Meaning(Value):
     model_task: str
     decode: str | None = None
     head: dict[str, Any] | None = None
+    reference_head: dict[str, Any] | None = None  # its source's, where a ready file has its own
     inferred: str | None = None  # the evidence; None where the user gave it
     with_labels: bool = False  # whether labels were there to confirm it
+
+    @property
+    def of_reference(self) -> Meaning:
+        return self.model_copy(update={"head": self.reference_head or self.head, "reference_head": None})
 
 
 class Accuracy(Value):
@@ -156,6 +161,7 @@ class Accuracy(Value):
     model_task: str | None = None  # what the outputs were read as
     decode: str | None = None  # a detector's layout
     head: dict[str, Any] | None = None  # where its outputs hold the boxes, as ``decode`` takes it
+    reference_head: dict[str, Any] | None = None  # where the reference has another
     inferred: str | None = None  # from what the task and the layout were inferred; None where they were given
     agreement: float | None = None  # the task's own, which min_agreement gates
     task_error: float | None = None  # a smooth, squared measure of the same, to rank layers by
@@ -212,7 +218,7 @@ class Accuracy(Value):
         """``None`` where this check settled nothing."""
         if not self.model_task or self.unsure or not self.on_real_data or self.near_chance:
             return None
-        known = self.model_dump(include={"model_task", "decode", "head", "inferred"})
+        known = self.model_dump(include={"model_task", "decode", "head", "reference_head", "inferred"})
         return Meaning(**known, with_labels=self.score is not None)
 
 

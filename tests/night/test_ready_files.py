@@ -14,6 +14,7 @@ from airflow_edge_provider.steps.export.step import ExportStep
 from airflow_edge_provider.steps.measure.invoke import InvokeStep
 from airflow_edge_provider.steps.ready import ReadyStep
 from tests.standins.tflite_models import write_converted
+from tests.support import models
 from tests.support.cells import QUICK, kinds, night, run_step
 
 RANDOM = np.random.default_rng(0)
@@ -22,6 +23,7 @@ WEIGHTS -= WEIGHTS.mean((1, 2, 3), keepdims=True)
 IMAGES = RANDOM.random((200, 3, 4, 4), "f")
 LOGITS = IMAGES.reshape(200, -1) @ WEIGHTS.reshape(5, -1).T
 STEP = 1 / 255
+CLOCK_ONLY_WARNS = dict.fromkeys(("slower", "slower_tail", "not_compared", "more_memory"), "warning")
 
 
 @pytest.fixture
@@ -34,6 +36,7 @@ def source(store, tmp_path):
         [numpy_helper.from_array(WEIGHTS.reshape(5, -1).T.copy(), "w")],
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    helper.set_model_props(model, {"task": "classification"})
     onnx.save(model, tmp_path / "net.onnx")
     return run_step(ExportStep.of(model=tmp_path / "net.onnx"), store)
 
@@ -119,3 +122,62 @@ def test_an_edge_tpu_file_is_told_its_delegate(store, tmp_path):
     assert "libedgetpu" in caught.value.remedy
     with pytest.raises(InputError, match="runs only on an Edge TPU"):
         run_step(ExportStep.of(model=file), store)
+
+
+def detector(path, scale=1, shift=0, corners=False, nan=False):
+    """A box and two class scores for each cell of an 8 by 8 grid, on images of 64 by 32 pixels."""
+    x, y = (side.ravel() for side in np.meshgrid(np.arange(4, 64, 8), np.arange(2, 32, 4)))
+    boxes = np.float32([x + shift, y, [8] * 64, [4] * 64]) / np.float32(scale).reshape(-1, 1)
+    scores = np.full((2, 64), 0.01, "f")
+    scores[0, [3, 20, 41]], scores[1, [9, 30, 60]], scores[1, 0] = 0.9, 0.8, np.nan if nan else 0.01
+    table = np.vstack([boxes, scores])
+    if corners:  # after NMS
+        edges = [boxes[:2] - boxes[2:] / 2, boxes[:2] + boxes[2:] / 2]
+        table = np.vstack([*edges, scores.max(0), scores.argmax(0)]).T[np.argsort(-scores.max(0))[:8]]
+    nodes = [
+        helper.make_node("ReduceMean", ["x"], ["mean"], keepdims=0),
+        helper.make_node("Mul", ["mean", "zero"], ["nothing"]),
+        helper.make_node("Add", ["table", "nothing"], [path.stem]),
+    ]
+    ends = [models.tensor("x", [1, 3, 32, 64])], [models.tensor(path.stem, [1, *table.shape])]
+    weights = {"table": np.float32(table[None]), "zero": np.zeros((), "f")}
+    return models.save(path, nodes, *ends, weights, task="detect")
+
+
+FRACTIONS = {"scale": [64, 32, 64, 32]}
+
+
+@pytest.fixture
+def ready_detector(store, tmp_path):
+    source = run_step(ExportStep.of(model=detector(tmp_path / "net.onnx")), store)
+    np.savez(tmp_path / "val.npz", x=RANDOM.random((2, 3, 32, 64), "f"))
+    return lambda **head: run_step(
+        ReadyStep.of(model=source, source=detector(tmp_path / "theirs.onnx", **head)), store
+    )
+
+
+def test_a_detector_keeps_its_own_head_and_so_does_its_baseline(store, ready_detector, tmp_path):
+    options = {"validation": tmp_path / "val.npz", "severity": CLOCK_ONLY_WARNS, **QUICK}
+    (first,) = night(store, ready_detector(**FRACTIONS), variant="theirs", **options).cells
+    assert (first.verified, first.best, first.agreement, first.cosine) == (True, True, 1, None)
+    assert any("units fractions for pixels" in found.detail for found in first.findings)
+    (second,) = night(store, ready_detector(corners=True), variant="theirs", **options).cells
+    assert (second.verified, second.agreement, second.baseline_agreement) == (True, 1, 1)
+    assert second.accuracy_evidence.kind == "compared"
+
+
+@pytest.mark.parametrize(
+    ("head", "options", "error", "message"),
+    [
+        ({"shift": 4, **FRACTIONS}, {}, RejectedError, "F1"),
+        ({"shift": 4, "corners": True}, {}, RejectedError, "F1"),
+        ({"scale": 2}, {}, RejectedError, "F1"),
+        ({"nan": True, **FRACTIONS}, {}, RejectedError, "NaN"),
+        (FRACTIONS, {"min_cosine": 0.9}, InputError, "cannot compare them"),
+    ],
+)
+def test_its_own_head_excuses_no_damage(store, ready_detector, tmp_path, head, options, error, message):
+    ready = ready_detector(**head)
+    step = InvokeStep.of(model=ready, reference=ready.parents[0], inputs=tmp_path / "val.npz", **options)
+    with pytest.raises(error, match=message):
+        run_step(step, store)

@@ -10,11 +10,18 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from airflow_edge_provider.accuracy.heads.base import THRESHOLD, Candidate, Clues, are_scores, corners_of
+from airflow_edge_provider.accuracy.heads.base import (
+    THRESHOLD,
+    Candidate,
+    Clues,
+    are_scores,
+    corners_of,
+    units_of,
+)
 from airflow_edge_provider.accuracy.heads.boxes import find_boxes, find_rtdetr
 from airflow_edge_provider.accuracy.heads.decoder import HeadDecoder
 from airflow_edge_provider.accuracy.heads.detr import find_detr
-from airflow_edge_provider.accuracy.heads.head import LAYOUTS
+from airflow_edge_provider.accuracy.heads.head import LAYOUTS, Head
 from airflow_edge_provider.accuracy.heads.ssd import find_ssd
 from airflow_edge_provider.accuracy.heads.yolo import find_yolo, find_yolox
 from airflow_edge_provider.accuracy.overlaps import iou
@@ -36,7 +43,7 @@ _OTHER_WAYS = "to a mapping that states the head, or to a package.module:functio
 _MOST_BOXES, _MIN_BOXES = 200, 5  # that are held against the labels
 _OVERLAPS = np.array([0.5, 0.6, 0.7, 0.8, 0.9])
 _OTHER_UNIT = 1.2  # boxes that are off by a smaller factor are only inexact
-_LEAD = 0.2  # in the share of boxes on a labelled object, that one reading needs over another
+LEAD = 0.2  # in the share of boxes on a labelled object, that one reading needs over another
 
 
 class UnclearHeadError(InputError):
@@ -51,12 +58,35 @@ def candidates(clues: Clues, layout: str | None = None) -> list[Candidate]:
     found = [candidate for find in finders for candidate in find(replace(clues, stated=bool(layout)))]
     if clues.task not in (None, "detection"):
         found = [candidate for candidate in found if candidate.head.task == clues.task]
+    found = [_with_keypoint_units(each, clues) for each in found]
     used = [HeadDecoder(each.layout, each.head, clues).outputs for each in found]
     return [
         each
         for each, outputs in zip(found, used, strict=True)
         if len(outputs) == max(map(len, used)) and (layout or not _leaves_scores(each, outputs, clues))
     ]
+
+
+def with_units_seen(decoder: HeadDecoder, clues: Clues) -> Head:
+    """Its head, with the units that the values of these runs show."""
+    head = decoder.head
+    samples = [rows for run in clues.runs for rows in decoder.rows(run, decoder.samples(run))]
+    boxes = np.vstack([rows["boxes"] for rows in samples])
+    if head.units == "original" or head.box_format == "yolox" or not boxes.any():
+        return head
+    head = head.changed(units=units_of(boxes[boxes.any(1)]))
+    if not head.keypoints:
+        return head
+    values = np.vstack([rows["keypoints"] for rows in samples]).reshape(-1, head.keypoint_values)
+    own = units_of(values[:, :2])
+    return head.changed(keypoint_units=None if own == head.units else own)
+
+
+def _with_keypoint_units(candidate: Candidate, clues: Clues) -> Candidate:
+    """Ultralytics' earlier TFLite files have boxes as fractions, but keypoints in pixels."""
+    if not candidate.head.keypoints:
+        return candidate
+    return candidate._replace(head=with_units_seen(HeadDecoder(*candidate[:2], clues), clues))
 
 
 def _leaves_scores(candidate: Candidate, used: Sequence[str], clues: Clues) -> bool:
@@ -78,7 +108,7 @@ def choose_head(clues: Clues, layout: str | None, labelled: Sequence[Sample]) ->
     if len(found) > 1:
         shares = [each.share_on_labels(each.boxes) for each in seen] or [0, 0]
         best, (second, first) = int(np.argmax(shares)), sorted(shares)[-2:]
-        if first < second + _LEAD:
+        if first < second + LEAD:
             raise _several_fit(found)
     if seen and not layout and (better := seen[best].better_reading()):
         raise UnclearHeadError(
@@ -145,7 +175,7 @@ class _Seen(NamedTuple):
     def better_reading(self) -> str | None:
         """Another order, format or scale of the four numbers, if the labels clearly prefer one."""
         # Of so many readings, one suits a few boxes by chance.
-        least = self.share_on_labels(self.boxes) + _LEAD + 0.5 / np.sqrt(max(len(self.boxes), 1))
+        least = self.share_on_labels(self.boxes) + LEAD + 0.5 / np.sqrt(max(len(self.boxes), 1))
         if least > 1 or not (objects := self.labels[self.labels[..., 2] > 0]).size:
             return None
         low, high = self.boxes[:, :2], self.boxes[:, 2:]

@@ -162,8 +162,8 @@ class HeadDecoder(Decoder):
             lowest = 0 if self._is_grid or head.nms else float(scores.min(initial=1))
             yield Decoded(found, Grid(boxes, scores) if self._is_grid else None, lowest)
 
-    def _scale(self, size: tuple[int, int] | None) -> np.ndarray:
-        return np.array(size if size and self.head.units == "fractions" else (1, 1), np.float32)
+    def _scale(self, size: tuple[int, int] | None, units: str | None = None) -> np.ndarray:
+        return np.array(size if size and (units or self.head.units) == "fractions" else (1, 1), np.float32)
 
     def _corners(self, numbers: np.ndarray, size: tuple[int, int] | None) -> np.ndarray:
         head = self.head
@@ -211,7 +211,8 @@ class HeadDecoder(Decoder):
         if head.keypoints:
             count = self._widths["keypoints"] // head.keypoint_values
             values = rows["keypoints"].reshape(-1, count, head.keypoint_values)
-            points = values[..., [1, 0] if head.axis_order == "yx" else [0, 1]] * self._scale(size)
+            points = values[..., [1, 0] if head.axis_order == "yx" else [0, 1]]
+            points = points * self._scale(size, head.keypoint_units)
             visible = values[..., 2:] if head.keypoint_values == 3 else np.ones_like(points[..., :1])
             found = found._replace(shapes=np.concatenate([move(points), visible], -1))
         return found._replace(boxes=move(found.boxes))

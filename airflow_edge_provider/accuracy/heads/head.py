@@ -31,6 +31,7 @@ class Head(BaseModel):
     count: str | None = None  # an output that says how many rows of each sample are no padding
     keypoints: str | None = None
     keypoint_values: Literal[2, 3] = 3  # x and y, or also the visibility
+    keypoint_units: Literal["pixels", "fractions"] | None = None  # where they are not the boxes'
     angle: str | None = None  # in radians, clockwise
     mask_coefficients: str | None = None
     prototypes: str | None = None  # an output
@@ -77,7 +78,7 @@ class Head(BaseModel):
         return self.changed(**changes)
 
     def boxes_only(self) -> Head:
-        return self.changed(prototypes=None, **dict.fromkeys(EXTRAS.values()))
+        return self.changed(prototypes=None, keypoint_units=None, **dict.fromkeys(EXTRAS.values()))
 
     def to_mapping(self) -> dict[str, Any]:
         return self.model_dump(exclude_defaults=True)

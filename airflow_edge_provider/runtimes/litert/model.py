@@ -28,6 +28,7 @@ T = TypeVar("T")
 
 _REMEDY = "copy the file again, or make it with edgebench compile tflite"
 _SSD_OPERATOR = "TFLite_Detection_PostProcess"
+_METADATA_FILES = ("metadata.json", "TFLITE_ULTRALYTICS_METADATA.json", "temp_meta.txt")
 _MAX_METADATA_BYTES = 1 << 20
 _PRECISIONS = {"float32": "fp32", "float16": "fp16", "int8": "int8", "uint8": "int8", "int4": "int4"}
 
@@ -118,7 +119,7 @@ def _metadata(content: bytes) -> dict[str, str]:
         zipfile.BadZipFile, zlib.error, ValueError, SyntaxError, RuntimeError, TypeError, OSError, EOFError
     ):
         archive = zipfile.ZipFile(io.BytesIO(content))
-        for name in sorted({"metadata.json", "temp_meta.txt"} & set(archive.namelist())):
+        for name in (name for name in _METADATA_FILES if name in archive.namelist()):
             text = archive.open(name).read(_MAX_METADATA_BYTES).decode()
             found = json.loads(text) if name.endswith(".json") else ast.literal_eval(text)
             return {key: str(value) for key, value in dict(found).items() if value}

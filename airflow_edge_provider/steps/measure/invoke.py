@@ -170,6 +170,7 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
     def record(self, work: Workspace, notes: SavedNotes, result: JobResult) -> Invocation:
         """The invocation, whether or not it passed its check."""
         from airflow_edge_provider.accuracy.compare import check_outputs
+        from airflow_edge_provider.accuracy.ready_files import check_ready_file
         from airflow_edge_provider.data.outputs import write_outputs
 
         noted = InvokeNotes.model_validate(notes)
@@ -208,13 +209,12 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
                 fields["warnings"].append(_AGAINST_ITSELF)
             files["reference"] = expected.file()
             with worker_lock():
-                check = check_outputs(
-                    expected.outputs(),
-                    actual,
-                    self,
-                    data=expected.described(),
-                    settled=self.settled(subject.artifact),
-                )
+                described, settled = expected.described(), self.settled(subject.artifact)
+                if _is_from_other_tools(subject.artifact, reference):
+                    runs = partial(_outputs, subject, outcome, data, noted.size)
+                    check = check_ready_file(expected.outputs, runs, self, data=described, settled=settled)
+                else:
+                    check = check_outputs(expected.outputs(), actual, self, data=described, settled=settled)
                 files |= add_damage(work, check.damage())
             fields["accuracy"] = accuracy = check.accuracy
             fields["warnings"] += accuracy.coded_warnings
@@ -335,6 +335,10 @@ def _remedy(invocation: Invocation) -> str:
             "device's CPU or another version of its runtime; or ease the limit that it missed"
         )
     return "use a higher precision on this device, build it there, or lower the limit that it missed"
+
+
+def _is_from_other_tools(model: Artifact, reference: Artifact) -> bool:
+    return "ready" in model.details or (not model.build and model.format != reference.format)
 
 
 def _outputs(subject: Subject, outcome: Outcome, data: Dataset, size: int) -> Iterator[Outputs]:

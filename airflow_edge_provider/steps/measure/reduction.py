@@ -35,6 +35,8 @@ def choose_reduction(
         return None
     (name,), decoder = reading.outputs, reading.decoder
     values = first[0][name]
+    if all(spec.name != name for spec in data.outputs):  # a ready file with another head
+        return None
     if first[0].axes[name] != 0 or values.dtype.kind != "f":
         return None
     if isinstance(decoder, HeadDecoder) and decoder.name in ("yolo", "yolox"):
