@@ -40,7 +40,7 @@ def classifier(path, *, batch="batch", prefix="", more=(), seed=0, **options):
         nodes.append(helper.make_node(op, [previous, *parameters], [output], name, domain=domain))
         previous = output
     ends = [tensor("image", [batch, *SAMPLE])], [tensor("scores", [batch, 4])]
-    return save(path, nodes, *ends, weights, task="classification", **options)
+    return save(path, nodes, *ends, weights, **options)
 
 
 def images(path, count=16, seed=1):

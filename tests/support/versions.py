@@ -16,7 +16,7 @@ def classifier(path, wrong, *, seed=0, external=False):
     weights = np.eye(4, dtype=np.float32)[answers] + np.float32(seed / 1000)
     node = helper.make_node("MatMul", ["x", "w"], ["logits"])
     tensors = [models.tensor("x", ["N", SAMPLES])], [models.tensor("logits", ["N", 4])]
-    return models.save(path, [node], *tensors, {"w": weights}, external=external, task="classification")
+    return models.save(path, [node], *tensors, {"w": weights}, external=external)
 
 
 def validation(path, *, labelled=True):

@@ -86,7 +86,9 @@ def mobilenet(tmp_path_factory):
 @pytest.mark.parametrize(("precision", "share", "cosine"), [("fp16", 0.52, 0.9999), ("int8", 0.31, 0.99)])
 def test_mobilenet_v2_runs_in_litert_and_matches_onnx_runtime(precision, share, cosine, mobilenet, run_step):
     path, data = mobilenet
-    step = TfliteStep.of(model=path, precision=precision, calibration=data, min_agreement=0.7)
+    step = TfliteStep.of(
+        model=path, precision=precision, calibration=data, min_agreement=0.7, model_task="classification"
+    )
     artifact = run_step(step)
     assert artifact.accuracy.passed and artifact.accuracy.verified
     assert artifact.warnings == ([FEW_SAMPLES] if precision == "int8" else [])
