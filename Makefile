@@ -5,7 +5,7 @@ export ORT_DISABLE_TELEMETRY = 1
 # Without cached bytecode, every Airflow process spends seconds compiling.
 unexport PYTHONDONTWRITEBYTECODE
 
-EXTRAS = aws,demo,genai,huggingface,mlflow,netron,tflite
+EXTRAS = audio,aws,demo,genai,huggingface,mlflow,netron,tflite
 PYTEST = .venv/bin/python -m pytest --numprocesses 2 --dist loadgroup --durations 15
 install = $(1)/bin/python -m uv pip install --quiet --python $(1) --constraints constraints.txt
 

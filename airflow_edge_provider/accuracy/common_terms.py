@@ -146,6 +146,9 @@ def meet(baseline: ModelOutputs, model: ModelOutputs) -> Meeting:
         raise InputError("the two models were not run on the same samples")
     # The labels help to tell what the baseline's outputs mean.
     known = {name: getattr(model.data, name) for name in ("labels", "label_kind", "categories")}
+    if model.data.label_kind == "text":
+        both = zip(baseline.data.samples or (), model.data.samples or (), strict=True)
+        known["samples"] = [replace(own, label=other.label) for own, other in both]
     baseline = replace(baseline, data=baseline.data.changed(**known))
     classes, reason = _join_classes(baseline, model), "the model has none of the baseline's outputs"
     for form in _forms(baseline, model, classes):

@@ -522,7 +522,7 @@ def _scorer(
         return None, []
     counted = Masks(truth.data).of_labels(truth.labels)
     # The names of subfolders are labels too, whatever the model does.
-    from_folders = bool(truth.samples) and truth.geometry(0) is not None
+    from_folders = bool(truth.samples) and truth.samples[0].is_file
     regression = reading.task == "regression" and bool(gate.model_task or not reading.class_outputs)
     if regression and not from_folders and truth.labels.dtype.kind in "fiub":
         return TargetScorer(truth.labels, reading.outputs, counted), []

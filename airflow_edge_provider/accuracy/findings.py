@@ -11,6 +11,7 @@ from airflow_edge_provider.accuracy.gate import (
     agreement_name,
     comparable_scores,
     fall,
+    worsened,
 )
 from airflow_edge_provider.records import (
     Accuracy,
@@ -19,7 +20,7 @@ from airflow_edge_provider.records import (
     Message,
     words,
 )
-from airflow_edge_provider.records.figures import lower_is_better
+from airflow_edge_provider.records.figures import is_perplexity
 from airflow_edge_provider.records.findings import finding
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ def of_accuracy(before: Accuracy, after: Accuracy, max_drop: float) -> Iterator[
         return
     if scores := comparable_scores(before, after):
         if not fall(after.metric, *scores) <= max_drop + ROUNDING:  # NaN too
-            moved, unit = ("rose", "token") if lower_is_better(after.metric) else ("fell", "sample")
+            moved, unit = worsened(after.metric), "token" if is_perplexity(after.metric) else "sample"
             figures = f"{scores[0]:.4g} to {scores[1]:.4g} on {words.count(after.samples, unit)}"
             yield finding("less_accurate", f"{words.metric(after.metric, 'accuracy')} {moved} from {figures}")
         elif (

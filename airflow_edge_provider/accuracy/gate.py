@@ -13,7 +13,7 @@ from airflow_edge_provider.data.functions import is_function
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.options import NOT_FOR_GENAI
 from airflow_edge_provider.records import Accuracy, words
-from airflow_edge_provider.records.figures import lower_is_better
+from airflow_edge_provider.records.figures import is_perplexity, lower_is_better
 from airflow_edge_provider.validation import validated
 
 # Relative error weighs large samples more than the mean cosine does, so it gets some room.
@@ -35,6 +35,7 @@ _AGREEMENT_NAMES = {
     "ranking": "rank correlation",
     "token_classification": "F1 of entities",
     "regression": "agreement",
+    "ctc": "word agreement",
     "generation": "next-token agreement",
 }
 
@@ -49,6 +50,7 @@ ModelTask = Literal[
     "ranking",
     "token_classification",
     "regression",
+    "ctc",
     "values",
 ]
 
@@ -73,8 +75,8 @@ class AccuracyOptions(BaseModel):
         0.9,
         ge=0,
         le=1,
-        description="Lowest agreement with the reference: in top classes, boxes, masks or neighbours. A "
-        "language model has its own default.",
+        description="Lowest agreement with the reference: in top classes, boxes, masks, words or neighbours. "
+        "A language model has its own default.",
     )
     min_cosine: Annotated[float | None, NOT_FOR_GENAI] = Field(
         None,
@@ -87,7 +89,10 @@ class AccuracyOptions(BaseModel):
         None, ge=0, description="Highest relative error of an output. Default: follows min_cosine (0.21)."
     )
     max_accuracy_drop: float = Field(
-        0.02, ge=0, description="Largest fall in real accuracy, where there are labels or a metric."
+        0.02,
+        ge=0,
+        description="Largest fall in real accuracy, or rise in word error rate, where there are labels or "
+        "a metric.",
     )
     metric: Annotated[str | Callable[..., float] | None, NOT_FOR_GENAI] = Field(
         None,
@@ -182,7 +187,21 @@ def randomness_remedy(operators: Iterable[str]) -> str:
 
 def fall(metric: str | None, before: float, after: float) -> float:
     """How much worse a score got, as ``max_accuracy_drop`` counts it. For perplexity: its relative rise."""
-    return after / before - 1 if lower_is_better(metric) else before - after
+    if is_perplexity(metric):
+        return after / before - 1
+    return after - before if lower_is_better(metric) else before - after
+
+
+def before_fall(metric: str | None, score: float, fallen: float) -> float:
+    """What a score was, before it got worse by this much."""
+    if is_perplexity(metric):
+        return score / (1 + fallen)
+    return score - fallen if lower_is_better(metric) else score + fallen
+
+
+def worsened(metric: str | None) -> str:
+    """The verb for a score that got worse."""
+    return "rose" if lower_is_better(metric) else "fell"
 
 
 def comparable_scores(before: Accuracy, after: Accuracy) -> tuple[float, float] | None:
@@ -191,7 +210,7 @@ def comparable_scores(before: Accuracy, after: Accuracy) -> tuple[float, float] 
         return None
     # Two tokenizers cut the same text into different numbers of tokens.
     tokens = before.samples / max(after.samples, 1)
-    return before.score**tokens if lower_is_better(after.metric) else before.score, after.score
+    return before.score**tokens if is_perplexity(after.metric) else before.score, after.score
 
 
 def agreement_name(model_task: str | None) -> str:
@@ -220,7 +239,7 @@ def describe_accuracy(accuracy: Accuracy) -> str:
         figures.append(f"{words.metric(accuracy.metric)} {accuracy.score:.4g}{against}")
     if accuracy.box_score is not None:
         figures.append(f"box mAP {accuracy.box_score:.4g}")
-    unit = "token" if lower_is_better(accuracy.metric) else "sample"
+    unit = "token" if is_perplexity(accuracy.metric) else "sample"
     samples = words.count(accuracy.samples, unit if accuracy.on_real_data else f"random {unit}")
     task = f"; read as {describe_task(accuracy)}" if accuracy.inferred else ""
     return f"{', '.join(figures) or 'no figures'} on {samples}{task}"

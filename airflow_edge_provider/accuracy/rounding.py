@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import reduce
+
 import numpy as np
 
 from airflow_edge_provider.records import words
@@ -9,6 +11,10 @@ from airflow_edge_provider.records import words
 TOLERANCE = 1e-3
 _FLOAT16_TOLERANCE = 4e-3  # four of its steps
 _MASK = 1e8  # values this large stand for minus infinity, and say nothing about an output's scale
+# A deep network amplifies rounding in a few places, in proportion to the values around them. A wrong graph
+# moves most values, or some by much more. wav2vec2's rounding stays under a fifth of both limits.
+_AMPLIFIED_SHARE, _AMPLIFIED = 0.05, 20
+_LONG_AXIS = 8
 
 
 def equal_to_rounding(reference: np.ndarray, candidate: np.ndarray) -> bool:
@@ -30,6 +36,8 @@ def beyond_rounding(reference: np.ndarray, candidate: np.ndarray, tolerance: flo
     # The allowance near zero is the tolerance itself, except in outputs that are tiny or huge throughout.
     unit = max(min(1, 100 * peak), peak / 100, 1e-3)
     difference, allowed = np.abs(actual - expected), tolerance * (unit + size)
+    if 0 < np.count_nonzero(difference > allowed) <= _AMPLIFIED_SHARE * len(size):
+        allowed += tolerance * _AMPLIFIED * _typical_sizes(reference)[finite]
     if not (difference > allowed).any():
         return ""
     worst = np.argmax(difference - allowed)
@@ -37,3 +45,17 @@ def beyond_rounding(reference: np.ndarray, candidate: np.ndarray, tolerance: flo
         f"is {actual[worst]:.7g} where {expected[worst]:.7g} is expected: "
         f"off by {difference[worst]:.3g}, and tolerance {words.limit(tolerance)} allows {allowed[worst]:.3g}"
     )
+
+
+def _typical_sizes(array: np.ndarray) -> np.ndarray:
+    """For each value, the smallest median along its rows and columns: pixels must not vouch for scores.
+
+    Zero in a vector, where nothing shows which values belong together.
+    """
+    axes = [axis for axis, length in enumerate(array.shape) if length >= _LONG_AXIS]
+    if len(axes) < 2:
+        return np.zeros(array.shape)
+    sizes = np.abs(array.astype(np.float64))
+    sizes[~(sizes < _MASK)] = 0
+    medians = (np.median(sizes, axis, keepdims=True) for axis in axes)
+    return np.broadcast_to(reduce(np.minimum, medians), array.shape)

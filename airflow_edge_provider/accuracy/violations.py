@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from airflow_edge_provider.accuracy.gate import ROUNDING, AccuracyOptions
+from airflow_edge_provider.accuracy.gate import ROUNDING, AccuracyOptions, fall, worsened
 from airflow_edge_provider.accuracy.lost_classes import against_source, lost
 from airflow_edge_provider.accuracy.scoring import Scores
 from airflow_edge_provider.accuracy.tasks.base import Evaluation, Evaluator
@@ -38,7 +38,10 @@ def missed_score(scores: Scores | None, gate: AccuracyOptions) -> list[Message]:
     )
     limit = f"max_accuracy_drop {words.limit(gate.max_accuracy_drop)}"
     return [
-        message(Code.SCORE, f"{name} fell from {before:.4g} to {after:.4g}, more than {limit}")
+        message(
+            Code.SCORE,
+            f"{name} {worsened(scores.metric)} from {before:.4g} to {after:.4g}, more than {limit}",
+        )
         for name, (before, after) in figures.items()
-        if not before - after <= gate.max_accuracy_drop + ROUNDING  # NaN too
+        if not fall(scores.metric, before, after) <= gate.max_accuracy_drop + ROUNDING  # NaN too
     ]

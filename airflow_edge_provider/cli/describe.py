@@ -123,6 +123,7 @@ def _profile(record: Profile) -> dict[str, object]:
         **_generation(record.generation),
         "fps": record.fps and f"{record.fps:.1f}",
         "throughput": words.throughput(record.samples_per_s),
+        "real-time factor": record.real_time_factor and f"{record.real_time_factor:.3g}",
         "load": words.ms(record.load_ms),
         "peak memory": words.memory(record.peak_memory_mb),
         "model memory": words.memory(record.model_memory_mb),
@@ -198,7 +199,9 @@ def _short_row(cell: Cell) -> list[str | None]:
     outcome, *_, best = cell_row(cell)
     latency = [
         words.ms(cell.median_ms),
-        words.generation(cell.generation) or words.throughput(cell.samples_per_s),
+        words.generation(cell.generation)
+        or words.real_time(cell.real_time_factor)
+        or words.throughput(cell.samples_per_s),
         words.run_settings(cell.shapes, cell.threads),
     ]
     return [

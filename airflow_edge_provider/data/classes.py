@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 import unicodedata
 from collections import defaultdict
@@ -13,7 +14,7 @@ import numpy as np
 from airflow_edge_provider.data.files import read_text
 from airflow_edge_provider.data.tables import unquoted
 from airflow_edge_provider.data.ultralytics import is_data_yaml, read_names
-from airflow_edge_provider.errors import InputError, nearest
+from airflow_edge_provider.errors import InputError, as_utf8, nearest
 from airflow_edge_provider.records import TensorSpec
 
 GIVE_CLASSES = "give classes: the model's class names in order, as a list or a file with one on each line"
@@ -22,12 +23,39 @@ GIVE_CLASSES = "give classes: the model's class names in order, as a list or a f
 def read_classes(path: Path, name: str) -> list[str]:
     if is_data_yaml(name):
         return read_names(path, name)
-    lines = (
-        unquoted(line.strip().rstrip(",;").strip()).strip() for line in read_text(path, name).split("\n")
-    )
+    text = read_text(path, name)
+    if path.suffix.lower() == ".json":
+        return _json_classes(text, name)
+    numbered = [line.rpartition(" ") for line in text.split("\n") if line.strip()]
+    tokens = [token for at, (token, _, number) in enumerate(numbered) if token and number == str(at)]
+    if len(tokens) == len(numbered) and any(token.startswith("<") for token in tokens):
+        return tokens  # a recognizer's tokens.txt, with lines such as "<blk> 0"
+    lines = (unquoted(line.strip().rstrip(",;").strip()).strip() for line in text.split("\n"))
     if not (classes := [line for line in lines if line]):
         raise InputError(f"{name} holds no class names", "write one on each line, in the model's order")
     return classes
+
+
+def _json_classes(text: str, name: str) -> list[str]:
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{name} is not JSON: {error}", "save it again") from error
+    if content and isinstance(content, list):
+        return [as_utf8(str(item)) for item in content]
+    return numbered_names(content, name)
+
+
+def numbered_names(numbers: object, where: str) -> list[str]:
+    """From each name's number, as in a tokenizer's vocab.json."""
+    if isinstance(numbers, dict) and all(isinstance(number, int) for number in numbers.values()):
+        names = {number: as_utf8(name) for name, number in numbers.items()}
+        if names and sorted(names) == list(range(len(names))):
+            return [names[number] for number in range(len(names))]
+    raise InputError(
+        f"{where} does not give a name for each number from 0",
+        'write it as {"<pad>": 0, "a": 1}, without gaps',
+    )
 
 
 def class_counts(outputs: Sequence[TensorSpec]) -> set[int | None]:

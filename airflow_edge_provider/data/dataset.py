@@ -44,7 +44,7 @@ class Dataset:
     label_kind: LabelKind | None = None  # ``labels`` holds values; the other kinds are in ``samples``
     classes: list[str] | None = None  # the model's, in order
     warnings: list[str] = field(default_factory=list)
-    # For images and text.
+    # For images, audio and text.
     samples: list[Sample] | None = None
     packed: Packed | None = None
     contents: bytes | None = None  # compressed JSON that tells the files or sentences, and label files, apart
@@ -127,6 +127,11 @@ class Dataset:
             if column.kind == "rows" and (shape := self._shapes.get(column.spec.name))
         )
         return block.fixed_batch or next(stated, 1) or 1
+
+    def audio_seconds(self, size: int) -> float | None:
+        """In a run of this many clips as long as the first, with padding. ``None`` for other data."""
+        duration = self.samples[0].duration if self.samples else None
+        return duration.input_s * size if duration else None
 
     @property
     def rows_may_vary(self) -> bool:

@@ -176,11 +176,11 @@ def _as_array(numbers: Sequence[float | None]) -> np.ndarray:
 def from_subfolders(
     own: Sequence[str], subfolders: list[str], model: ModelClasses, where: str, warn: Warn
 ) -> tuple[np.ndarray, list[str]]:
-    """The class of each image, whose subfolder is in ``own``, and the names of the model's classes."""
+    """The class of each file, whose subfolder is in ``own``, and the names of the model's classes."""
     if not all(own):
         raise InputError(
-            f"{where} has images both in subfolders and beside them",
-            "put each image in its class's folder",
+            f"{where} has samples both in subfolders and beside them",
+            "put each file in its class's folder",
         )
     classes, counts, used = model.given, model.counts, sorted(set(own))
     stated = model.stated

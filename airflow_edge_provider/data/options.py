@@ -18,6 +18,7 @@ from pydantic import (
     PositiveInt,
 )
 
+from airflow_edge_provider.data.audio.recipe import AudioRecipe, is_for_audio
 from airflow_edge_provider.data.images.recipe import PRESETS, Recipe
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.options import NOT_FOR_GENAI, Flag, Location
@@ -59,6 +60,8 @@ def _as_text(value: Any) -> Any:
 def _checked(preprocess: str | dict[str, Any] | None) -> str | dict[str, Any] | None:
     if isinstance(preprocess, dict):
         try:
+            if is_for_audio(preprocess):
+                return validated(AudioRecipe, preprocess).model_dump(mode="json", exclude_unset=True)
             recipe = validated(Recipe, preprocess)
         except InputError as error:
             raise ValueError(f"{error.cause}; {error.remedy}") from None
@@ -90,8 +93,8 @@ class DataOptions(BaseModel):
         NOT_FOR_GENAI,
     ] = Field(
         None,
-        description="For images and text: imagenet, torchvision, yolo, a Hugging Face model id or folder, a "
-        "mapping, or package.module:function.",
+        description="For images, audio and text: imagenet, torchvision, yolo, a Hugging Face model id or "
+        "folder, a mapping, or package.module:function.",
     )
     labels: Annotated[
         str | None,
@@ -101,14 +104,14 @@ class DataOptions(BaseModel):
     ] = Field(
         None,
         description="For images: a COCO .json, an Ultralytics data.yaml, a folder of YOLO .txt files or of "
-        "masks; or none.",
+        "masks. For audio: a table of transcripts or classes. Or none.",
     )
     classes: Annotated[
         str | list[str] | None, BeforeValidator(_as_text), Location(), Flag("names"), NOT_FOR_GENAI
     ] = Field(
         None,
-        description="The model's classes in order: a list, a text file with one on each line, or an "
-        "Ultralytics data.yaml.",
+        description="The model's classes in order: a list, a text file with one on each line, an "
+        "Ultralytics data.yaml, or a speech recognizer's vocab.json.",
     )
     max_samples: Annotated[PositiveInt | None, NOT_FOR_GENAI] = Field(
         None, description="Use only this many of validation or inputs: a seeded sample, even across classes."
@@ -124,7 +127,9 @@ class DataOptions(BaseModel):
         "passage beside query.",
     )
     label_column: str | None = Field(
-        None, description="The column of labels. Default: label or relevance; for words, ner_tags or tags."
+        None,
+        description="The column of labels. Default: label or relevance; for words, ner_tags or tags; for "
+        "speech, transcription.",
     )
 
     @property

@@ -6,9 +6,10 @@ import gzip
 import math
 import tempfile
 import zipfile
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 from typing import IO, NamedTuple, cast
 
@@ -20,6 +21,7 @@ from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.records import TensorSpec
 
 _IN_MEMORY_BYTES = 1 << 20
+_MOST_LISTED = 16  # batches of one output; a record travels through XCom
 
 
 class _Form(NamedTuple):
@@ -100,11 +102,20 @@ def write_outputs(
             if 1 < count == len(spool.forms) and spool.is_regular():
                 specs.append(spool.write_joined(archive, name))
                 continue
+            each = []
             for number, array in zip(spool.forms, spool.arrays(), strict=True):
                 key = name if count == 1 else f"{name}/{number}"
                 write_array(archive, key, array, spool.compress)
-                specs.append(_spec(key, array.dtype, array.shape))
+                each.append(_spec(key, array.dtype, array.shape))
+            specs += each if len(each) <= _MOST_LISTED else [_summary(name, each)]
     return specs
+
+
+def _summary(name: str, specs: Sequence[TensorSpec]) -> TensorSpec:
+    """One entry for all batches, without the sizes that vary."""
+    by_axis = zip_longest(*{tuple(spec.shape or ()) for spec in specs})
+    shape = [sizes[0] if len(set(sizes)) == 1 else None for sizes in by_axis]
+    return TensorSpec(name=f"{name}/*", dtype=specs[0].dtype, shape=shape)
 
 
 def _spec(name: str, dtype: np.dtype, shape: Iterable[int]) -> TensorSpec:

@@ -1,4 +1,4 @@
-"""An image or a sentence besides its arrays: its name, its place in the input, and its labels."""
+"""An image, a clip or a sentence besides its arrays: its name, its place in the input, and its labels."""
 
 from __future__ import annotations
 
@@ -54,7 +54,17 @@ class Geometry:
         return xyxy.clip(0, [self.width, self.height] * 2)
 
 
-Prepared = tuple[dict[str, np.ndarray], Geometry | None]  # one sample by input name, without a batch axis
+@dataclass(frozen=True, slots=True)
+class Duration:
+    """How long a clip is, and how much audio the model's input holds once that is cut or padded."""
+
+    clip_s: float
+    input_s: float
+    masked: bool = False  # whether the model is told which part is padding
+
+
+# One sample by input name, without a batch axis; and where the original lies in it.
+Prepared = tuple[dict[str, np.ndarray], Geometry | Duration | None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,6 +121,12 @@ class Sample:
     text_pair: str | None = None
     is_query: bool = False  # the samples with this text are passages to rank for it
     words: tuple[str, ...] | None = None  # where the file has them apart
+    duration: Duration | None = None
+
+    @property
+    def is_file(self) -> bool:
+        """An image or a clip. The subfolder that it lies in may be a class, or mean nothing."""
+        return bool(self.geometry or self.duration)
 
 
 def even_sample(keys: Sequence[object], classes: Sequence[Hashable], count: int) -> list[int]:

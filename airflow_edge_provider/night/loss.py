@@ -10,9 +10,8 @@ import math
 from collections.abc import Iterator
 
 from airflow_edge_provider.accuracy.findings import of_accuracy
-from airflow_edge_provider.accuracy.gate import comparable_scores, fall
+from airflow_edge_provider.accuracy.gate import before_fall, comparable_scores, fall
 from airflow_edge_provider.records import Accuracy, Cell, Contrast, Finding, Loss, words
-from airflow_edge_provider.records.figures import lower_is_better
 from airflow_edge_provider.records.findings import finding
 
 # The sum is looked at again after every change, in every cell, so it must be far beyond chance.
@@ -59,10 +58,7 @@ def of_summed_accuracy(
         if value is not None:
             restored[name] = min(value + falls.get(name, 0), 1)
     if before.score is not None:
-        lost = falls.get("score", 0)
-        restored["score"] = (
-            before.score / (1 + lost) if lower_is_better(before.metric) else before.score + lost
-        )
+        restored["score"] = before_fall(before.metric, before.score, falls.get("score", 0))
     for found in of_accuracy(before.model_copy(update=restored), after, max_drop):
         yield finding("less_accurate", f"{found.detail}, added up over this change and earlier promotions")
 

@@ -67,6 +67,7 @@ def with_timing(cell: Cell, profile: Profile) -> Cell:
         "median_ms": profile.latency_ms.median,
         "median_ci95": profile.latency_ms.ci95,
         "samples_per_s": profile.samples_per_s,
+        "real_time_factor": profile.real_time_factor,
         "generation": profile.generation,
         "shapes": profile.settings.get("shapes", {}),
         "threads": profile.settings.get("threads"),

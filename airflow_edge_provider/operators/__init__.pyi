@@ -47,27 +47,28 @@ class AiHubCompileOperator(RemoteOperator):
         those of the data, at batch 1.
     :param batch_axes: The axis that counts samples, or none, by input or output name. Default: inferred.
         Not for genai.
-    :param preprocess: For images and text: imagenet, torchvision, yolo, a Hugging Face model id or folder,
-        a mapping, or package.module:function. Not for genai.
+    :param preprocess: For images, audio and text: imagenet, torchvision, yolo, a Hugging Face model id or
+        folder, a mapping, or package.module:function. Not for genai.
     :param labels: For images: a COCO .json, an Ultralytics data.yaml, a folder of YOLO .txt files or of
-        masks; or none. Not for genai.
-    :param classes: The model's classes in order: a list, a text file with one on each line, or an
-        Ultralytics data.yaml. Not for genai.
+        masks. For audio: a table of transcripts or classes. Or none. Not for genai.
+    :param classes: The model's classes in order: a list, a text file with one on each line, an Ultralytics
+        data.yaml, or a speech recognizer's vocab.json. Not for genai.
     :param max_samples: Use only this many of validation or inputs: a seeded sample, even across classes.
         Not for genai.
     :param text_column: The column of sentences. Default: text, sentence, sentence1 or query; for words,
         tokens or words.
     :param text_pair_column: The column of each pair's second text, or none. Default: text_pair or
         sentence2, or passage beside query. Not for genai.
-    :param label_column: The column of labels. Default: label or relevance; for words, ner_tags or tags.
-    :param min_agreement: Lowest agreement with the reference: in top classes, boxes, masks or neighbours. A
-        language model has its own default. Default: 0.9.
+    :param label_column: The column of labels. Default: label or relevance; for words, ner_tags or tags; for
+        speech, transcription.
+    :param min_agreement: Lowest agreement with the reference: in top classes, boxes, masks, words or
+        neighbours. A language model has its own default. Default: 0.9.
     :param min_cosine: Lowest mean cosine similarity of an output. Default: 0.99, but none where top
         classes, objects or masks are compared. Not for genai.
     :param max_relative_error: Highest relative error of an output. Default: follows min_cosine (0.21). Not
         for genai.
-    :param max_accuracy_drop: Largest fall in real accuracy, where there are labels or a metric. Default:
-        0.02.
+    :param max_accuracy_drop: Largest fall in real accuracy, or rise in word error rate, where there are
+        labels or a metric. Default: 0.02.
     :param metric: A function(outputs, labels), or its package.module:function; higher is better. Not for
         genai.
     :param model_task: What the outputs mean; with values, they are judged as plain numbers. Default:
@@ -124,6 +125,7 @@ class AiHubCompileOperator(RemoteOperator):
             "ranking",
             "token_classification",
             "regression",
+            "ctc",
             "values",
         ]
         | None = None,
@@ -177,19 +179,20 @@ class AiHubProfileOperator(RemoteOperator):
     :param new_tokens: How many tokens one run generates. Default: 64. Only for genai.
     :param batch_axes: The axis that counts samples, or none, by input or output name. Default: inferred.
         Not for genai.
-    :param preprocess: For images and text: imagenet, torchvision, yolo, a Hugging Face model id or folder,
-        a mapping, or package.module:function. Not for genai.
+    :param preprocess: For images, audio and text: imagenet, torchvision, yolo, a Hugging Face model id or
+        folder, a mapping, or package.module:function. Not for genai.
     :param labels: For images: a COCO .json, an Ultralytics data.yaml, a folder of YOLO .txt files or of
-        masks; or none. Not for genai.
-    :param classes: The model's classes in order: a list, a text file with one on each line, or an
-        Ultralytics data.yaml. Not for genai.
+        masks. For audio: a table of transcripts or classes. Or none. Not for genai.
+    :param classes: The model's classes in order: a list, a text file with one on each line, an Ultralytics
+        data.yaml, or a speech recognizer's vocab.json. Not for genai.
     :param max_samples: Use only this many of validation or inputs: a seeded sample, even across classes.
         Not for genai.
     :param text_column: The column of sentences. Default: text, sentence, sentence1 or query; for words,
         tokens or words.
     :param text_pair_column: The column of each pair's second text, or none. Default: text_pair or
         sentence2, or passage beside query. Not for genai.
-    :param label_column: The column of labels. Default: label or relevance; for words, ner_tags or tags.
+    :param label_column: The column of labels. Default: label or relevance; for words, ner_tags or tags; for
+        speech, transcription.
     :param deferrable: Wait in the triggerer, holding no worker slot. ``local`` never defers.
     :param lock_timeout_s: How long the job may wait for the device. Default: two hours.
     :param project: The project in the store. Default: ``[edgebench] project``.
@@ -288,27 +291,28 @@ class BisectOperator(DeviceOperator):
     :param new_tokens: How many tokens one run generates. Default: 64. Only for genai.
     :param batch_axes: The axis that counts samples, or none, by input or output name. Default: inferred.
         Not for genai.
-    :param preprocess: For images and text: imagenet, torchvision, yolo, a Hugging Face model id or folder,
-        a mapping, or package.module:function. Not for genai.
+    :param preprocess: For images, audio and text: imagenet, torchvision, yolo, a Hugging Face model id or
+        folder, a mapping, or package.module:function. Not for genai.
     :param labels: For images: a COCO .json, an Ultralytics data.yaml, a folder of YOLO .txt files or of
-        masks; or none. Not for genai.
-    :param classes: The model's classes in order: a list, a text file with one on each line, or an
-        Ultralytics data.yaml. Not for genai.
+        masks. For audio: a table of transcripts or classes. Or none. Not for genai.
+    :param classes: The model's classes in order: a list, a text file with one on each line, an Ultralytics
+        data.yaml, or a speech recognizer's vocab.json. Not for genai.
     :param max_samples: Use only this many of validation or inputs: a seeded sample, even across classes.
         Not for genai.
     :param text_column: The column of sentences. Default: text, sentence, sentence1 or query; for words,
         tokens or words.
     :param text_pair_column: The column of each pair's second text, or none. Default: text_pair or
         sentence2, or passage beside query. Not for genai.
-    :param label_column: The column of labels. Default: label or relevance; for words, ner_tags or tags.
-    :param min_agreement: Lowest agreement with the reference: in top classes, boxes, masks or neighbours. A
-        language model has its own default. Default: 0.9.
+    :param label_column: The column of labels. Default: label or relevance; for words, ner_tags or tags; for
+        speech, transcription.
+    :param min_agreement: Lowest agreement with the reference: in top classes, boxes, masks, words or
+        neighbours. A language model has its own default. Default: 0.9.
     :param min_cosine: Lowest mean cosine similarity of an output. Default: 0.99, but none where top
         classes, objects or masks are compared. Not for genai.
     :param max_relative_error: Highest relative error of an output. Default: follows min_cosine (0.21). Not
         for genai.
-    :param max_accuracy_drop: Largest fall in real accuracy, where there are labels or a metric. Default:
-        0.02.
+    :param max_accuracy_drop: Largest fall in real accuracy, or rise in word error rate, where there are
+        labels or a metric. Default: 0.02.
     :param metric: A function(outputs, labels), or its package.module:function; higher is better. Not for
         genai.
     :param model_task: What the outputs mean; with values, they are judged as plain numbers. Default:
@@ -381,6 +385,7 @@ class BisectOperator(DeviceOperator):
             "ranking",
             "token_classification",
             "regression",
+            "ctc",
             "values",
         ]
         | None = None,
@@ -430,19 +435,20 @@ class CompareOperator(DeviceOperator):
     :param new_tokens: How many tokens one run generates. Default: 64. Only for genai.
     :param batch_axes: The axis that counts samples, or none, by input or output name. Default: inferred.
         Not for genai.
-    :param preprocess: For images and text: imagenet, torchvision, yolo, a Hugging Face model id or folder,
-        a mapping, or package.module:function. Not for genai.
+    :param preprocess: For images, audio and text: imagenet, torchvision, yolo, a Hugging Face model id or
+        folder, a mapping, or package.module:function. Not for genai.
     :param labels: For images: a COCO .json, an Ultralytics data.yaml, a folder of YOLO .txt files or of
-        masks; or none. Not for genai.
-    :param classes: The model's classes in order: a list, a text file with one on each line, or an
-        Ultralytics data.yaml. Not for genai.
+        masks. For audio: a table of transcripts or classes. Or none. Not for genai.
+    :param classes: The model's classes in order: a list, a text file with one on each line, an Ultralytics
+        data.yaml, or a speech recognizer's vocab.json. Not for genai.
     :param max_samples: Use only this many of validation or inputs: a seeded sample, even across classes.
         Not for genai.
     :param text_column: The column of sentences. Default: text, sentence, sentence1 or query; for words,
         tokens or words.
     :param text_pair_column: The column of each pair's second text, or none. Default: text_pair or
         sentence2, or passage beside query. Not for genai.
-    :param label_column: The column of labels. Default: label or relevance; for words, ner_tags or tags.
+    :param label_column: The column of labels. Default: label or relevance; for words, ner_tags or tags; for
+        speech, transcription.
     :param device: ``"local"``, or the id of an Airflow ``ssh`` connection.
     :param deferrable: Wait in the triggerer, holding no worker slot. ``local`` never defers.
     :param lock_timeout_s: How long the job may wait for the device. Default: two hours.
@@ -553,19 +559,20 @@ class DeviceFarmProfileOperator(RemoteOperator):
     :param new_tokens: How many tokens one run generates. Default: 64. Only for genai.
     :param batch_axes: The axis that counts samples, or none, by input or output name. Default: inferred.
         Not for genai.
-    :param preprocess: For images and text: imagenet, torchvision, yolo, a Hugging Face model id or folder,
-        a mapping, or package.module:function. Not for genai.
+    :param preprocess: For images, audio and text: imagenet, torchvision, yolo, a Hugging Face model id or
+        folder, a mapping, or package.module:function. Not for genai.
     :param labels: For images: a COCO .json, an Ultralytics data.yaml, a folder of YOLO .txt files or of
-        masks; or none. Not for genai.
-    :param classes: The model's classes in order: a list, a text file with one on each line, or an
-        Ultralytics data.yaml. Not for genai.
+        masks. For audio: a table of transcripts or classes. Or none. Not for genai.
+    :param classes: The model's classes in order: a list, a text file with one on each line, an Ultralytics
+        data.yaml, or a speech recognizer's vocab.json. Not for genai.
     :param max_samples: Use only this many of validation or inputs: a seeded sample, even across classes.
         Not for genai.
     :param text_column: The column of sentences. Default: text, sentence, sentence1 or query; for words,
         tokens or words.
     :param text_pair_column: The column of each pair's second text, or none. Default: text_pair or
         sentence2, or passage beside query. Not for genai.
-    :param label_column: The column of labels. Default: label or relevance; for words, ner_tags or tags.
+    :param label_column: The column of labels. Default: label or relevance; for words, ner_tags or tags; for
+        speech, transcription.
     :param deferrable: Wait in the triggerer, holding no worker slot. ``local`` never defers.
     :param lock_timeout_s: How long the job may wait for the device. Default: two hours.
     :param project: The project in the store. Default: ``[edgebench] project``.
@@ -662,19 +669,20 @@ class ExportOnnxOperator(StepOperator):
     :param custom_ops: Libraries of custom operators that the model needs, as paths or URLs.
     :param batch_axes: The axis that counts samples, or none, by input or output name. Default: inferred.
         Not for genai.
-    :param preprocess: For images and text: imagenet, torchvision, yolo, a Hugging Face model id or folder,
-        a mapping, or package.module:function. Not for genai.
+    :param preprocess: For images, audio and text: imagenet, torchvision, yolo, a Hugging Face model id or
+        folder, a mapping, or package.module:function. Not for genai.
     :param labels: For images: a COCO .json, an Ultralytics data.yaml, a folder of YOLO .txt files or of
-        masks; or none. Not for genai.
-    :param classes: The model's classes in order: a list, a text file with one on each line, or an
-        Ultralytics data.yaml. Not for genai.
+        masks. For audio: a table of transcripts or classes. Or none. Not for genai.
+    :param classes: The model's classes in order: a list, a text file with one on each line, an Ultralytics
+        data.yaml, or a speech recognizer's vocab.json. Not for genai.
     :param max_samples: Use only this many of validation or inputs: a seeded sample, even across classes.
         Not for genai.
     :param text_column: The column of sentences. Default: text, sentence, sentence1 or query; for words,
         tokens or words.
     :param text_pair_column: The column of each pair's second text, or none. Default: text_pair or
         sentence2, or passage beside query. Not for genai.
-    :param label_column: The column of labels. Default: label or relevance; for words, ner_tags or tags.
+    :param label_column: The column of labels. Default: label or relevance; for words, ner_tags or tags; for
+        speech, transcription.
     :param project: The project in the store. Default: ``[edgebench] project``.
     :param store: A folder or object-store URL. Default: ``[edgebench] store``.
     :param store_conn_id: The connection with the store's credentials. Default: ``[edgebench]
@@ -872,27 +880,28 @@ class InvokeOperator(DeviceOperator):
     :param new_tokens: How many tokens one run generates. Default: 64. Only for genai.
     :param batch_axes: The axis that counts samples, or none, by input or output name. Default: inferred.
         Not for genai.
-    :param preprocess: For images and text: imagenet, torchvision, yolo, a Hugging Face model id or folder,
-        a mapping, or package.module:function. Not for genai.
+    :param preprocess: For images, audio and text: imagenet, torchvision, yolo, a Hugging Face model id or
+        folder, a mapping, or package.module:function. Not for genai.
     :param labels: For images: a COCO .json, an Ultralytics data.yaml, a folder of YOLO .txt files or of
-        masks; or none. Not for genai.
-    :param classes: The model's classes in order: a list, a text file with one on each line, or an
-        Ultralytics data.yaml. Not for genai.
+        masks. For audio: a table of transcripts or classes. Or none. Not for genai.
+    :param classes: The model's classes in order: a list, a text file with one on each line, an Ultralytics
+        data.yaml, or a speech recognizer's vocab.json. Not for genai.
     :param max_samples: Use only this many of validation or inputs: a seeded sample, even across classes.
         Not for genai.
     :param text_column: The column of sentences. Default: text, sentence, sentence1 or query; for words,
         tokens or words.
     :param text_pair_column: The column of each pair's second text, or none. Default: text_pair or
         sentence2, or passage beside query. Not for genai.
-    :param label_column: The column of labels. Default: label or relevance; for words, ner_tags or tags.
-    :param min_agreement: Lowest agreement with the reference: in top classes, boxes, masks or neighbours. A
-        language model has its own default. Default: 0.9.
+    :param label_column: The column of labels. Default: label or relevance; for words, ner_tags or tags; for
+        speech, transcription.
+    :param min_agreement: Lowest agreement with the reference: in top classes, boxes, masks, words or
+        neighbours. A language model has its own default. Default: 0.9.
     :param min_cosine: Lowest mean cosine similarity of an output. Default: 0.99, but none where top
         classes, objects or masks are compared. Not for genai.
     :param max_relative_error: Highest relative error of an output. Default: follows min_cosine (0.21). Not
         for genai.
-    :param max_accuracy_drop: Largest fall in real accuracy, where there are labels or a metric. Default:
-        0.02.
+    :param max_accuracy_drop: Largest fall in real accuracy, or rise in word error rate, where there are
+        labels or a metric. Default: 0.02.
     :param metric: A function(outputs, labels), or its package.module:function; higher is better. Not for
         genai.
     :param model_task: What the outputs mean; with values, they are judged as plain numbers. Default:
@@ -955,6 +964,7 @@ class InvokeOperator(DeviceOperator):
             "ranking",
             "token_classification",
             "regression",
+            "ctc",
             "values",
         ]
         | None = None,
@@ -985,19 +995,20 @@ class OptimizeOnnxOperator(DeviceOperator):
     :param custom_ops: Libraries of custom operators that the model needs, as paths or URLs.
     :param batch_axes: The axis that counts samples, or none, by input or output name. Default: inferred.
         Not for genai.
-    :param preprocess: For images and text: imagenet, torchvision, yolo, a Hugging Face model id or folder,
-        a mapping, or package.module:function. Not for genai.
+    :param preprocess: For images, audio and text: imagenet, torchvision, yolo, a Hugging Face model id or
+        folder, a mapping, or package.module:function. Not for genai.
     :param labels: For images: a COCO .json, an Ultralytics data.yaml, a folder of YOLO .txt files or of
-        masks; or none. Not for genai.
-    :param classes: The model's classes in order: a list, a text file with one on each line, or an
-        Ultralytics data.yaml. Not for genai.
+        masks. For audio: a table of transcripts or classes. Or none. Not for genai.
+    :param classes: The model's classes in order: a list, a text file with one on each line, an Ultralytics
+        data.yaml, or a speech recognizer's vocab.json. Not for genai.
     :param max_samples: Use only this many of validation or inputs: a seeded sample, even across classes.
         Not for genai.
     :param text_column: The column of sentences. Default: text, sentence, sentence1 or query; for words,
         tokens or words.
     :param text_pair_column: The column of each pair's second text, or none. Default: text_pair or
         sentence2, or passage beside query. Not for genai.
-    :param label_column: The column of labels. Default: label or relevance; for words, ner_tags or tags.
+    :param label_column: The column of labels. Default: label or relevance; for words, ner_tags or tags; for
+        speech, transcription.
     :param device: ``"local"``, or the id of an Airflow ``ssh`` connection.
     :param deferrable: Wait in the triggerer, holding no worker slot. ``local`` never defers.
     :param lock_timeout_s: How long the job may wait for the device. Default: two hours.
@@ -1069,14 +1080,14 @@ class OrtQuantizeOperator(DeviceOperator):
     :param shapes: Sizes for inputs with dynamic dimensions, for random data.
     :param time_budget_s: A search starts no candidate that would end after it. The first always runs.
         Default: 240.
-    :param min_agreement: Lowest agreement with the reference: in top classes, boxes, masks or neighbours. A
-        language model has its own default. Default: 0.9.
+    :param min_agreement: Lowest agreement with the reference: in top classes, boxes, masks, words or
+        neighbours. A language model has its own default. Default: 0.9.
     :param min_cosine: Lowest mean cosine similarity of an output. Default: 0.99, but none where top
         classes, objects or masks are compared. Not for genai.
     :param max_relative_error: Highest relative error of an output. Default: follows min_cosine (0.21). Not
         for genai.
-    :param max_accuracy_drop: Largest fall in real accuracy, where there are labels or a metric. Default:
-        0.02.
+    :param max_accuracy_drop: Largest fall in real accuracy, or rise in word error rate, where there are
+        labels or a metric. Default: 0.02.
     :param metric: A function(outputs, labels), or its package.module:function; higher is better. Not for
         genai.
     :param model_task: What the outputs mean; with values, they are judged as plain numbers. Default:
@@ -1086,19 +1097,20 @@ class OrtQuantizeOperator(DeviceOperator):
     :param custom_ops: Libraries of custom operators that the model needs, as paths or URLs.
     :param batch_axes: The axis that counts samples, or none, by input or output name. Default: inferred.
         Not for genai.
-    :param preprocess: For images and text: imagenet, torchvision, yolo, a Hugging Face model id or folder,
-        a mapping, or package.module:function. Not for genai.
+    :param preprocess: For images, audio and text: imagenet, torchvision, yolo, a Hugging Face model id or
+        folder, a mapping, or package.module:function. Not for genai.
     :param labels: For images: a COCO .json, an Ultralytics data.yaml, a folder of YOLO .txt files or of
-        masks; or none. Not for genai.
-    :param classes: The model's classes in order: a list, a text file with one on each line, or an
-        Ultralytics data.yaml. Not for genai.
+        masks. For audio: a table of transcripts or classes. Or none. Not for genai.
+    :param classes: The model's classes in order: a list, a text file with one on each line, an Ultralytics
+        data.yaml, or a speech recognizer's vocab.json. Not for genai.
     :param max_samples: Use only this many of validation or inputs: a seeded sample, even across classes.
         Not for genai.
     :param text_column: The column of sentences. Default: text, sentence, sentence1 or query; for words,
         tokens or words.
     :param text_pair_column: The column of each pair's second text, or none. Default: text_pair or
         sentence2, or passage beside query. Not for genai.
-    :param label_column: The column of labels. Default: label or relevance; for words, ner_tags or tags.
+    :param label_column: The column of labels. Default: label or relevance; for words, ner_tags or tags; for
+        speech, transcription.
     :param device: ``"local"``, or the id of an Airflow ``ssh`` connection.
     :param deferrable: Wait in the triggerer, holding no worker slot. ``local`` never defers.
     :param lock_timeout_s: How long the job may wait for the device. Default: two hours.
@@ -1145,6 +1157,7 @@ class OrtQuantizeOperator(DeviceOperator):
             "ranking",
             "token_classification",
             "regression",
+            "ctc",
             "values",
         ]
         | None = None,
@@ -1202,19 +1215,20 @@ class ProfileOperator(DeviceOperator):
     :param new_tokens: How many tokens one run generates. Default: 64. Only for genai.
     :param batch_axes: The axis that counts samples, or none, by input or output name. Default: inferred.
         Not for genai.
-    :param preprocess: For images and text: imagenet, torchvision, yolo, a Hugging Face model id or folder,
-        a mapping, or package.module:function. Not for genai.
+    :param preprocess: For images, audio and text: imagenet, torchvision, yolo, a Hugging Face model id or
+        folder, a mapping, or package.module:function. Not for genai.
     :param labels: For images: a COCO .json, an Ultralytics data.yaml, a folder of YOLO .txt files or of
-        masks; or none. Not for genai.
-    :param classes: The model's classes in order: a list, a text file with one on each line, or an
-        Ultralytics data.yaml. Not for genai.
+        masks. For audio: a table of transcripts or classes. Or none. Not for genai.
+    :param classes: The model's classes in order: a list, a text file with one on each line, an Ultralytics
+        data.yaml, or a speech recognizer's vocab.json. Not for genai.
     :param max_samples: Use only this many of validation or inputs: a seeded sample, even across classes.
         Not for genai.
     :param text_column: The column of sentences. Default: text, sentence, sentence1 or query; for words,
         tokens or words.
     :param text_pair_column: The column of each pair's second text, or none. Default: text_pair or
         sentence2, or passage beside query. Not for genai.
-    :param label_column: The column of labels. Default: label or relevance; for words, ner_tags or tags.
+    :param label_column: The column of labels. Default: label or relevance; for words, ner_tags or tags; for
+        speech, transcription.
     :param device: ``"local"``, or the id of an Airflow ``ssh`` connection.
     :param deferrable: Wait in the triggerer, holding no worker slot. ``local`` never defers.
     :param lock_timeout_s: How long the job may wait for the device. Default: two hours.
@@ -1377,19 +1391,20 @@ class SweepOperator(DeviceOperator):
     :param new_tokens: How many tokens one run generates. Default: 64. Only for genai.
     :param batch_axes: The axis that counts samples, or none, by input or output name. Default: inferred.
         Not for genai.
-    :param preprocess: For images and text: imagenet, torchvision, yolo, a Hugging Face model id or folder,
-        a mapping, or package.module:function. Not for genai.
+    :param preprocess: For images, audio and text: imagenet, torchvision, yolo, a Hugging Face model id or
+        folder, a mapping, or package.module:function. Not for genai.
     :param labels: For images: a COCO .json, an Ultralytics data.yaml, a folder of YOLO .txt files or of
-        masks; or none. Not for genai.
-    :param classes: The model's classes in order: a list, a text file with one on each line, or an
-        Ultralytics data.yaml. Not for genai.
+        masks. For audio: a table of transcripts or classes. Or none. Not for genai.
+    :param classes: The model's classes in order: a list, a text file with one on each line, an Ultralytics
+        data.yaml, or a speech recognizer's vocab.json. Not for genai.
     :param max_samples: Use only this many of validation or inputs: a seeded sample, even across classes.
         Not for genai.
     :param text_column: The column of sentences. Default: text, sentence, sentence1 or query; for words,
         tokens or words.
     :param text_pair_column: The column of each pair's second text, or none. Default: text_pair or
         sentence2, or passage beside query. Not for genai.
-    :param label_column: The column of labels. Default: label or relevance; for words, ner_tags or tags.
+    :param label_column: The column of labels. Default: label or relevance; for words, ner_tags or tags; for
+        speech, transcription.
     :param device: ``"local"``, or the id of an Airflow ``ssh`` connection.
     :param deferrable: Wait in the triggerer, holding no worker slot. ``local`` never defers.
     :param lock_timeout_s: How long the job may wait for the device. Default: two hours.
@@ -1463,27 +1478,28 @@ class TfliteCompileOperator(StepOperator):
         those of the data, at batch 1.
     :param batch_axes: The axis that counts samples, or none, by input or output name. Default: inferred.
         Not for genai.
-    :param preprocess: For images and text: imagenet, torchvision, yolo, a Hugging Face model id or folder,
-        a mapping, or package.module:function. Not for genai.
+    :param preprocess: For images, audio and text: imagenet, torchvision, yolo, a Hugging Face model id or
+        folder, a mapping, or package.module:function. Not for genai.
     :param labels: For images: a COCO .json, an Ultralytics data.yaml, a folder of YOLO .txt files or of
-        masks; or none. Not for genai.
-    :param classes: The model's classes in order: a list, a text file with one on each line, or an
-        Ultralytics data.yaml. Not for genai.
+        masks. For audio: a table of transcripts or classes. Or none. Not for genai.
+    :param classes: The model's classes in order: a list, a text file with one on each line, an Ultralytics
+        data.yaml, or a speech recognizer's vocab.json. Not for genai.
     :param max_samples: Use only this many of validation or inputs: a seeded sample, even across classes.
         Not for genai.
     :param text_column: The column of sentences. Default: text, sentence, sentence1 or query; for words,
         tokens or words.
     :param text_pair_column: The column of each pair's second text, or none. Default: text_pair or
         sentence2, or passage beside query. Not for genai.
-    :param label_column: The column of labels. Default: label or relevance; for words, ner_tags or tags.
-    :param min_agreement: Lowest agreement with the reference: in top classes, boxes, masks or neighbours. A
-        language model has its own default. Default: 0.9.
+    :param label_column: The column of labels. Default: label or relevance; for words, ner_tags or tags; for
+        speech, transcription.
+    :param min_agreement: Lowest agreement with the reference: in top classes, boxes, masks, words or
+        neighbours. A language model has its own default. Default: 0.9.
     :param min_cosine: Lowest mean cosine similarity of an output. Default: 0.99, but none where top
         classes, objects or masks are compared. Not for genai.
     :param max_relative_error: Highest relative error of an output. Default: follows min_cosine (0.21). Not
         for genai.
-    :param max_accuracy_drop: Largest fall in real accuracy, where there are labels or a metric. Default:
-        0.02.
+    :param max_accuracy_drop: Largest fall in real accuracy, or rise in word error rate, where there are
+        labels or a metric. Default: 0.02.
     :param metric: A function(outputs, labels), or its package.module:function; higher is better. Not for
         genai.
     :param model_task: What the outputs mean; with values, they are judged as plain numbers. Default:
@@ -1535,6 +1551,7 @@ class TfliteCompileOperator(StepOperator):
             "ranking",
             "token_classification",
             "regression",
+            "ctc",
             "values",
         ]
         | None = None,
@@ -1572,27 +1589,28 @@ class TrtexecCompileOperator(DeviceOperator):
         are refused, as are those that change the layout of inputs and outputs.
     :param batch_axes: The axis that counts samples, or none, by input or output name. Default: inferred.
         Not for genai.
-    :param preprocess: For images and text: imagenet, torchvision, yolo, a Hugging Face model id or folder,
-        a mapping, or package.module:function. Not for genai.
+    :param preprocess: For images, audio and text: imagenet, torchvision, yolo, a Hugging Face model id or
+        folder, a mapping, or package.module:function. Not for genai.
     :param labels: For images: a COCO .json, an Ultralytics data.yaml, a folder of YOLO .txt files or of
-        masks; or none. Not for genai.
-    :param classes: The model's classes in order: a list, a text file with one on each line, or an
-        Ultralytics data.yaml. Not for genai.
+        masks. For audio: a table of transcripts or classes. Or none. Not for genai.
+    :param classes: The model's classes in order: a list, a text file with one on each line, an Ultralytics
+        data.yaml, or a speech recognizer's vocab.json. Not for genai.
     :param max_samples: Use only this many of validation or inputs: a seeded sample, even across classes.
         Not for genai.
     :param text_column: The column of sentences. Default: text, sentence, sentence1 or query; for words,
         tokens or words.
     :param text_pair_column: The column of each pair's second text, or none. Default: text_pair or
         sentence2, or passage beside query. Not for genai.
-    :param label_column: The column of labels. Default: label or relevance; for words, ner_tags or tags.
-    :param min_agreement: Lowest agreement with the reference: in top classes, boxes, masks or neighbours. A
-        language model has its own default. Default: 0.9.
+    :param label_column: The column of labels. Default: label or relevance; for words, ner_tags or tags; for
+        speech, transcription.
+    :param min_agreement: Lowest agreement with the reference: in top classes, boxes, masks, words or
+        neighbours. A language model has its own default. Default: 0.9.
     :param min_cosine: Lowest mean cosine similarity of an output. Default: 0.99, but none where top
         classes, objects or masks are compared. Not for genai.
     :param max_relative_error: Highest relative error of an output. Default: follows min_cosine (0.21). Not
         for genai.
-    :param max_accuracy_drop: Largest fall in real accuracy, where there are labels or a metric. Default:
-        0.02.
+    :param max_accuracy_drop: Largest fall in real accuracy, or rise in word error rate, where there are
+        labels or a metric. Default: 0.02.
     :param metric: A function(outputs, labels), or its package.module:function; higher is better. Not for
         genai.
     :param model_task: What the outputs mean; with values, they are judged as plain numbers. Default:
@@ -1652,6 +1670,7 @@ class TrtexecCompileOperator(DeviceOperator):
             "ranking",
             "token_classification",
             "regression",
+            "ctc",
             "values",
         ]
         | None = None,

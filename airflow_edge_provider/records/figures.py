@@ -13,7 +13,18 @@ _SINGLE_RUNS = "it needs the time of each run, which this device's tool does not
 _SENSOR = "it needs a sensor that the login may read: RAPL, hwmon, tegrastats or nvidia-smi"
 
 Unit = Literal[
-    "ms", "MB", "bytes", "mJ", "samples/s", "tokens/s", "frames", "share", "cosine", "ratio", "score"
+    "ms",
+    "MB",
+    "bytes",
+    "mJ",
+    "samples/s",
+    "tokens/s",
+    "frames",
+    "share",
+    "cosine",
+    "ratio",
+    "factor",
+    "score",
 ]
 _FORMATS: dict[Unit, Callable[[Any], str | None]] = {
     "ms": words.ms,
@@ -26,6 +37,7 @@ _FORMATS: dict[Unit, Callable[[Any], str | None]] = {
     "share": "{:.1%}".format,
     "cosine": "{:.4f}".format,
     "ratio": words.change,
+    "factor": "{:.3g}".format,
     "score": "{:.4g}".format,
 }
 
@@ -58,6 +70,11 @@ class Figure:
 
 def lower_is_better(metric: str | None) -> bool:
     """Of a score."""
+    return metric in ("perplexity", "wer")
+
+
+def is_perplexity(metric: str | None) -> bool:
+    """It is a mean over tokens, and changes by factors."""
     return metric == "perplexity"
 
 
@@ -68,6 +85,7 @@ FIGURES = {
         Figure("baseline_ms", "ms", "lower"),
         Figure("ratio", "ratio", "lower", gauge=True),
         Figure("samples_per_s", "samples/s", "higher"),
+        Figure("real_time_factor", "factor", "lower", "real_time_factor", needs="it needs audio as its data"),
         Figure("peak_memory_mb", "MB", "lower", "memory_mb", gauge=True),
         Figure("size_bytes", "bytes", "lower", "size_mb", gauge=True),
         Figure("score", "score", "higher", "accuracy", gauge=True),

@@ -101,6 +101,7 @@ class Cell(CellKey):
     invocation_id: str | None = None
     failure_id: str | None = None
     samples_per_s: float | None = None
+    real_time_factor: float | None = None
     shapes: Shapes = {}
     threads: int | None = None
     generation: Generation | None = None

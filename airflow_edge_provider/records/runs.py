@@ -197,6 +197,7 @@ class Profile(Measured):
     latency_ms: Latency
     fps: float | None
     samples_per_s: float | None = None  # fps times the samples in the timed batch
+    real_time_factor: float | None = None  # the median run's time, over that of the audio in its input
     load_ms: float | None
     first_inference_ms: float | None = None
     generation: Generation | None = None

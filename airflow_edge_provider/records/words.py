@@ -28,6 +28,7 @@ _METRICS = {
     "ndcg": "nDCG@10",
     "entity_f1": "entity F1",
     "perplexity": "perplexity",
+    "wer": "word error rate",
 }
 
 
@@ -84,6 +85,10 @@ def throughput(samples_per_s: float | None) -> str | None:
     if samples_per_s is None:
         return None
     return f"{samples_per_s:,.0f} samples/s" if samples_per_s >= 100 else f"{samples_per_s:.3g} samples/s"
+
+
+def real_time(factor: float | None) -> str | None:
+    return None if factor is None else f"real-time factor {factor:.3g}"
 
 
 def shapes(sizes: Shapes) -> str:

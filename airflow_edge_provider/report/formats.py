@@ -43,6 +43,7 @@ _CSV_FIELDS = (
     "pinned",
     "artifact_id",
     "profile_id",
+    "real_time_factor",
 )
 
 

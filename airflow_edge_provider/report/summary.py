@@ -76,7 +76,9 @@ CELL_HEADER = (
 def cell_row(cell: Cell) -> list[str]:
     figures = [
         shown(cell, "median_ms"),
-        words.generation(cell.generation) or (shown(cell, "samples_per_s") or "").removesuffix(" samples/s"),
+        words.generation(cell.generation)
+        or words.real_time(cell.real_time_factor)
+        or (shown(cell, "samples_per_s") or "").removesuffix(" samples/s"),
         words.run_settings(cell.shapes, cell.threads),
         cell_change(cell),
         cell_accuracy(cell),

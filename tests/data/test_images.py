@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from airflow_edge_provider.data.images.folder import Folder
+from airflow_edge_provider.data.images import folder as image_files
 from airflow_edge_provider.data.readers import request
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.steps.measure.invoke import InvokeStep
@@ -36,9 +36,9 @@ def names(data):
 
 @pytest.fixture
 def decoded(monkeypatch):
-    files, decode = [], Folder.image
+    files, decode = [], image_files.load_image
     monkeypatch.setattr(
-        Folder, "image", lambda self, file, *more: files.append(file) or decode(self, file, *more)
+        image_files, "load_image", lambda self, file, *more: files.append(file) or decode(self, file, *more)
     )
     return files
 

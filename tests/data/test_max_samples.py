@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from airflow_edge_provider.data import tables
-from airflow_edge_provider.data.images.folder import Folder
+from airflow_edge_provider.data.images import folder as image_files
 from airflow_edge_provider.data.readers import request, text
 from airflow_edge_provider.errors import InputError
 
@@ -13,8 +13,8 @@ WORDS = {"words": ("string", ["N"])}
 
 def test_images_are_sampled_evenly_and_the_others_are_not_decoded(load, pictures, monkeypatch):
     folder = pictures(*(f"{kind}/{n}.png" for kind, count in enumerate((20, 6, 2)) for n in range(count)))
-    decoded, decode = [], Folder.image
-    monkeypatch.setattr(Folder, "image", lambda *given: decoded.append(given[1]) or decode(*given))
+    decoded, decode = [], image_files.load_image
+    monkeypatch.setattr(image_files, "load_image", lambda *given: decoded.append(given[1]) or decode(*given))
     data = load(folder, preprocess="imagenet", max_samples=10)
     assert np.bincount(data.labels).tolist() == [4, 4, 2]
     assert decoded == [sample.name for sample in data.samples]

@@ -32,3 +32,10 @@ def test_large_outputs_are_joined_and_written_without_being_held_in_memory(tmp_p
     assert np.array_equal(saved["masks"], np.moveaxis(expected, 0, axis))
     assert np.array_equal(saved["boxes/7"], np.full((700, 4), 7))
     assert saved["name"].tolist() == list(map(str, range(200)))
+
+
+def test_many_batches_of_different_lengths_are_listed_as_one(tmp_path):
+    batches = [Outputs({"y": np.zeros((1, frames, 3))}, {"y": 0}, 1) for frames in range(1, 40)]
+    (spec,) = write_outputs(tmp_path / "out.npz", batches)
+    assert (spec.name, spec.shape) == ("y/*", [1, None, 3])
+    assert np.load(tmp_path / "out.npz")["y/38"].shape == (1, 39, 3)

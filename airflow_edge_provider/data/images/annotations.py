@@ -16,7 +16,8 @@ from PIL import ImageOps
 from pydantic import BaseModel, FiniteFloat, ValidationError
 
 from airflow_edge_provider.data.files import read_text
-from airflow_edge_provider.data.images.folder import Folder, is_image, open_image
+from airflow_edge_provider.data.folders import Folder
+from airflow_edge_provider.data.images.folder import is_image, open_image
 from airflow_edge_provider.data.images.outlines import Wanted, coco_shape, yolo_object
 from airflow_edge_provider.data.labels import first_few
 from airflow_edge_provider.data.samples import Boxes, Geometry, LabelKind, Sample

@@ -4,29 +4,28 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from pathlib import PurePath, PurePosixPath
 
-import numpy as np
 import PIL
 from PIL.Image import Image
 
+from airflow_edge_provider.data.audio.recipe import is_for_audio
 from airflow_edge_provider.data.dataset import Dataset
-from airflow_edge_provider.data.files import Files
+from airflow_edge_provider.data.folders import Folder, local_folder
 from airflow_edge_provider.data.hub import model_config
 from airflow_edge_provider.data.images.annotations import Annotations, Coco, Masks, read_label_folder
-from airflow_edge_provider.data.images.folder import (
-    Folder,
-    ImageFile,
-    is_heic,
-    is_image,
-    local_folder,
-    remote_folder,
-)
+from airflow_edge_provider.data.images.folder import ImageFile, is_heic, is_image, load_images
 from airflow_edge_provider.data.images.pixels import image_input
 from airflow_edge_provider.data.images.recipe import PRESETS, Recipe, departure, recipe_for, recipe_of
-from airflow_edge_provider.data.labels import first_few, from_subfolders
+from airflow_edge_provider.data.labels import first_few
+from airflow_edge_provider.data.readers.folders import (
+    INPUT_SAMPLES,
+    list_folder,
+    subfolder_labels,
+    subfolders_of,
+)
 from airflow_edge_provider.data.readers.prepared import (
     call_function,
     function_key,
@@ -40,45 +39,20 @@ from airflow_edge_provider.data.ultralytics import is_data_yaml, labels_of, read
 from airflow_edge_provider.errors import InputError, as_utf8
 from airflow_edge_provider.urls import is_url, local_path, without_secrets
 
-_INPUT_SAMPLES = 16  # for profiling, and for the checks of export and optimize
 _SIDECARS = (".txt", ".json", ".xml", ".yaml", ".md", ".cache", ".npy", ".aae", ".xmp")
 _CONVERT_HEIC = "convert them to JPEG, as with heif-convert or sips"
 
 
-def image_folder(request: Request) -> Folder | None:
-    """``None`` for anything but a folder of images. A remote one is only listed."""
-    work, source, preprocess = request.work, request.source, bool(request.options.preprocess)
-    return work.once(repr(("folder", source, preprocess)), lambda: _list(work, source, preprocess))
-
-
-def _list(work: Files, source: str, preprocess: bool) -> Folder | None:
-    def are_arrays(files: Iterable[str]) -> bool:
-        """Arrays may have previews beside them, and Ultralytics leaves arrays beside images."""
-        return not preprocess and any(
-            "/" not in file and file.lower().endswith((".npz", ".npy")) for file in files
-        )
-
-    folder = None
-    if is_url(source):
-        if listed := work.filesystem(source):
-            folder = remote_folder(source, *listed)
-    elif (
-        source
-        and (path := local_path(source)).is_dir()
-        and not are_arrays(file.name for file in path.glob("*"))
-    ):
-        folder = local_folder(path, source.rstrip("/"))
-    if folder is None or are_arrays(folder.files):
-        return None
+def holds_images(folder: Folder) -> bool:
     if any(map(is_image, folder.files)):
-        return folder
+        return True
     if any(map(is_heic, folder.files)):
         raise InputError(f"{folder.name} holds HEIC photos, which cannot be read", _CONVERT_HEIC)
-    return None
+    return False
 
 
 def read_images(request: Request) -> Dataset:
-    folder = image_folder(request)
+    folder = list_folder(request)
     assert folder
     if not request.options.preprocess:
         raise InputError(
@@ -88,9 +62,9 @@ def read_images(request: Request) -> Dataset:
         )
     warnings: list[str] = []
     files, annotations = _choose_files(request, folder, warnings)
-    subfolders = [file.partition("/")[0] if "/" in file else "" for file in files]
-    labels, classes = _subfolder_labels(request, folder, subfolders, warnings)
-    chosen = request.sample(files, subfolders, _INPUT_SAMPLES)
+    subfolders = subfolders_of(files)
+    labels, classes = subfolder_labels(request, folder, subfolders, warnings)
+    chosen = request.sample(files, subfolders, INPUT_SAMPLES)
     files = [files[index] for index in chosen]
     versions = [[file, folder.version(file)] for file in files]
     recipe = None if user_function(request) else _recipe(request)
@@ -132,25 +106,6 @@ def _choose_files(
             f"left out of {folder.name}, as {annotations.name} lacks them: {first_few(unlabelled)}"
         )
     return annotations.files, annotations
-
-
-def _subfolder_labels(
-    request: Request, folder: Folder, subfolders: list[str], warnings: list[str]
-) -> tuple[np.ndarray | None, list[str] | None]:
-    """For a classifier whose images are sorted into subfolders: their labels, and its classes."""
-    if (
-        request.classes.counts
-        and request.needs_labels
-        and not request.options.label_files
-        and any(subfolders)
-    ):
-        try:
-            return from_subfolders(
-                subfolders, folder.subfolders, request.classes, folder.name, warnings.append
-            )
-        except InputError as error:
-            warnings += request.without_labels(error)
-    return None, None
 
 
 def _place(source: str) -> PurePath:
@@ -210,6 +165,10 @@ def _named_annotations(request: Request, names: list[str], name: str, files: lis
 
 def _recipe(request: Request) -> Recipe:
     given = request.options.preprocess
+    if isinstance(given, dict) and is_for_audio(given):
+        raise InputError(
+            f"preprocess is for audio, and {request.name} holds images", "give a folder of audio clips"
+        )
     if not isinstance(given, str) or given in PRESETS:
         return recipe_for(given or {}, request.hints)
     name = without_secrets(given)
@@ -232,11 +191,10 @@ def _prepared(
         target = image_input(recipe, request.required, request.shapes)
         prepare, how, warning = target.prepare, [repr(target)], departure(recipe, target.size)
         tables = target.tables
-    names = (f"{folder.name}/{as_utf8(file)}" for file in files)
     samples = [
         Sample(file if file.isascii() else as_utf8(file), image=ImageFile(folder, file)) for file in files
     ]
-    arrays = map(prepare, folder.images(files), names)
+    arrays = map(prepare, load_images(folder, files), map(folder.name_of, files))
     key = [hashlib.sha256(json.dumps(versions).encode()).hexdigest(), PIL.__version__, *how]
     data = prepared_dataset(request, samples, arrays, key, tables, series=[folder.name, *how[:1]])
     data = data.changed(warnings=[warning] if warning else [])

@@ -1,4 +1,4 @@
-"""Preprocessed images and sentences. On disk they are chunks, and an index."""
+"""Preprocessed images, clips and sentences. On disk they are chunks, and an index."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from airflow_edge_provider.data.dataset import Dataset
 from airflow_edge_provider.data.functions import is_function, load_function
 from airflow_edge_provider.data.layout import cast
 from airflow_edge_provider.data.readers.request import Request
-from airflow_edge_provider.data.samples import Geometry, Prepared, Sample
+from airflow_edge_provider.data.samples import Duration, Geometry, Prepared, Sample
 from airflow_edge_provider.errors import EdgebenchError, InputError
 from airflow_edge_provider.records import Blob
 
@@ -41,16 +41,19 @@ def prepared_dataset(
     key: Sequence[object] | None,
     tables: dict[str, Table] | None = None,
     series: Sequence[object] | None = None,
+    *,
+    clips: bool = False,
 ) -> Dataset:
     """Without labels. Tasks share the arrays under ``key``, so ``arrays`` should be lazy.
 
     Inputs that have one of the ``tables`` come as bytes. ``series`` stays the same as files come and go.
+    With ``clips``, each comes with its duration, in place of an image's geometry.
     """
     work, known = request.work, tables or {}
 
     def write() -> list[Blob]:
         log.info("Preprocessing %d samples of %s", len(samples), request.name)
-        geometries: dict[Geometry | None, int] = {}  # many images share one
+        geometries: dict[Geometry | Duration | None, int] = {}  # many images share one
         places: list[int] = []
         digest = hashlib.sha256()  # not of the chunks, whose ends depend on earlier runs
 
@@ -78,13 +81,12 @@ def prepared_dataset(
     blob, *_ = write() if key is None else work.shared_files(["prepared", _VERSION, *key], write)
     index = json.loads(work.path(blob).read_bytes())
     packed = Packed(index["sha256"], index["chunks"], index["tables"])
-    geometries = [values and Geometry(*values) for values in index["geometries"]]
+    field, kind = ("duration", Duration) if clips else ("geometry", Geometry)
+    extents = [{field: values and kind(*values)} for values in index["geometries"]]
     return request.dataset(packed.groups(work, f"{request.name} (preprocessed)")).changed(
         sha256=packed.sha256,
         packed=packed,
-        samples=[
-            replace(one, geometry=geometries[at]) for one, at in zip(samples, index["places"], strict=True)
-        ],
+        samples=[replace(one, **extents[at]) for one, at in zip(samples, index["places"], strict=True)],
         preprocess=request.options.preprocess,
     )
 
@@ -123,7 +125,7 @@ def labelled(
 
 
 def labelled_with_text(
-    data: Dataset, labels: Sequence[str | tuple[str, ...]], contents: Sequence[object]
+    data: Dataset, labels: Sequence[str | tuple[str, ...] | None], contents: Sequence[object]
 ) -> Dataset:
     """For labels that only the task's evaluator can score: a transcript, or a tag for each word."""
     samples = [replace(one, label=label) for one, label in zip(data.samples or (), labels, strict=True)]
@@ -146,7 +148,7 @@ def function_key(request: Request, function: Callable[[Any], Any]) -> list[objec
 
 
 def call_function(request: Request, function: Callable[[Any], Any], value: object, name: str) -> Feed:
-    """The user's function on one image or sentence."""
+    """The user's function on one image, clip or sentence."""
     where = f"what {request.options.preprocess} gives for {name}"
     try:
         result = function(value)

@@ -174,7 +174,7 @@ def check_model(
 
 def _other_sizes(feed: Feed, axes: Sequence[tuple[str, int]]) -> Iterator[Feed]:
     changes: list[Callable[[int], int]] = [
-        lambda n: n + 1,
+        lambda n: n + (n // 32 | 1),  # an odd step, and for a waveform more than one frame
         lambda n: n * 2,
         lambda n: n // 2,
         lambda n: n - 1,

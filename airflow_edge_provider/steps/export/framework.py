@@ -27,6 +27,7 @@ from airflow_edge_provider.records import Artifact, ModelFacts, TensorSpec
 from airflow_edge_provider.records.details import Exported
 from airflow_edge_provider.steps import artifacts
 from airflow_edge_provider.steps.artifacts import take_libraries
+from airflow_edge_provider.steps.export.audio import ENCODER_ONLY, own_audio, token_metadata
 from airflow_edge_provider.steps.export.check import (
     Case,
     Checked,
@@ -45,6 +46,7 @@ from airflow_edge_provider.steps.export.inputs import (
     stated_image_size,
 )
 from airflow_edge_provider.steps.export.options import DEFAULT_OPSET, ExportOptions
+from airflow_edge_provider.steps.export.output_axes import name_output_axes
 from airflow_edge_provider.steps.export.process import (
     ExporterClient,
     FrameworkError,
@@ -76,7 +78,7 @@ def _export_source(
     opened = here if source.kind == "factory" else exporter_process(step.python, work.folder())
     with worker_lock(), opened as exporter:
         log.info("Loading %s", source.label)
-        model = _Model(exporter, step, source, recipe, any_size)
+        model = _Model(work, exporter, step, source, recipe, any_size)
         examples = choose_examples(work, step, model.signature)
         versions = exporter.call("versions") | {"onnxruntime": onnxruntime.__version__}
         tools = versions | {"onnx here": onnx.__version__}
@@ -85,7 +87,7 @@ def _export_source(
         custom_ops = [work.path(library) for library in libraries]
         content = source.content_hash()
         cacheable = content and not step.compare_speed
-        key = cache_key("export", 2, content, any_size, step.build(), examples.sha256, tools)
+        key = cache_key("export", 3, content, any_size, step.build(), examples.sha256, tools)
         if cacheable and (cached := artifacts.cached_artifact(work, key, model=source.name)):
             return cached
         path, facts, checked = _first_that_passes(work, step, model, examples, custom_ops)
@@ -98,6 +100,8 @@ def _export_source(
             checked.details["data"] = describe_data(inputs=examples.data)
             checked.warnings += examples.data.warnings
         checked.warnings += [text for text in _departures(recipe, facts) if text not in checked.warnings]
+        if model.about.get("part") == "encoder":
+            checked.warnings.append(ENCODER_ONLY)
         if step.dynamic_axes is None and model.signature.specs is None:
             checked.warnings += fixed_length_warning(examples.feeds[0], facts.input_specs, model.run)
         if step.compare_speed:
@@ -128,6 +132,7 @@ class _Model:
 
     def __init__(
         self,
+        work: Workspace,
         exporter: ExporterClient,
         step: ExportOptions,
         source: ModelSource,
@@ -135,6 +140,7 @@ class _Model:
         any_size: bool,
     ) -> None:
         self._exporter, self._step, self.label = exporter, step, source.label
+        audio = own_audio(work, step, source.place) if source.kind == "huggingface" else None
         with self.explaining("cannot be loaded", "check that it loads under the interpreter that exports"):
             if source.kind == "factory":
                 loaded = exporter.call("load_factory", factory=step.model_factory)
@@ -142,7 +148,9 @@ class _Model:
                 loaded = exporter.call("load_function", name=step.model, search_path=search_path())
             elif source.kind == "huggingface":
                 size = stated_image_size(step.shapes) or recipe.default_size
-                loaded = exporter.call("load_huggingface", name=source.place, size=size, any_size=any_size)
+                loaded = exporter.call(
+                    "load_huggingface", name=source.place, size=size, any_size=any_size, audio=audio
+                )
             else:
                 loaded = exporter.call("load_file", kind=source.kind, path=str(source.path))
         self.methods: list[str] = exporter.call("methods", opset=step.opset or DEFAULT_OPSET)
@@ -152,6 +160,8 @@ class _Model:
             **loaded.get("about", {}),
         }
         self.metadata: dict[str, str] = loaded.get("metadata", {})
+        if audio:
+            self.metadata |= token_metadata(work, source.place)
         specs = None if loaded["specs"] is None else [TensorSpec(**spec) for spec in loaded["specs"]]
         own = Signature(specs, loaded["example"], loaded["parameters"], loaded["frozen"])
         names = _chosen(own.names, step.input_names, "input") if own.names else []
@@ -162,7 +172,9 @@ class _Model:
             own.example and {renamed.get(name, name): array for name, array in own.example.items()},
             own.parameters,
             own.frozen,
-            source.lasting_place if source.kind == "huggingface" and "input_ids" in own.names else None,
+            source.lasting_place
+            if audio or (source.kind == "huggingface" and "input_ids" in own.names)
+            else None,
         )
 
     @contextmanager
@@ -241,7 +253,7 @@ def _first_that_passes(
         for method in list(methods):
             log.info("Exporting with %s at opset %d", method, opset)
             try:
-                path, facts = _export(work, step, model, method, cases[0], layout, opset)
+                path, facts = _export(work, step, model, method, [*cases, *resized], layout, opset)
                 tolerance = default_tolerance(facts.precision) if step.tolerance is None else step.tolerance
                 names, verified = [spec.name for spec in facts.input_specs], bool(examples.sha256)
                 accuracy = check_model(
@@ -283,10 +295,12 @@ def _export(
     step: ExportOptions,
     model: _Model,
     method: str,
-    case: Case,
+    cases: list[Case],
     layout: list[TensorSpec],
     opset: int,
 ) -> tuple[Path, ModelFacts]:
+    """The first case is the example."""
+    case = cases[0]
     raw, path = work.folder() / "raw.onnx", work.folder() / "model.onnx"
     remedy = "try another opset, or replace the operation that is named"
     with model.explaining(f"cannot be exported at opset {opset} by {method}", remedy):
@@ -297,6 +311,7 @@ def _export(
         canonical.renumber(proto, renames)
     canonical.strip_traces(proto)
     canonical.name_axes(proto, layout)
+    name_output_axes(proto, layout, cases)
     if model.metadata:
         onnx.helper.set_model_props(proto, model.metadata)
     writing.make_portable(proto)

@@ -127,9 +127,16 @@ def _usual_specs(kind: str, names: list[str], step: ExportOptions, signature: Si
     if kind == "text":
         names = names or [name for name in signature.parameters if name in TOKEN_INPUTS]
     names = names or signature.parameters[:1] or ["input"]
+    if kind == "audio":
+        return [_spec(names[0], np.dtype("float32"), [*step.shapes.get(names[0], _audio_shape(step))])]
     if kind == "text":
         return [_spec(name, np.dtype("int64"), ["batch", None]) for name in names]
     return [_spec(names[0], np.dtype("float32"), [*step.shapes.get(names[0], ["batch", 3, None, None])])]
+
+
+def _audio_shape(step: ExportOptions) -> list[Dimension]:
+    features = step.preprocess.get("features") if isinstance(step.preprocess, dict) else None
+    return ["batch", None] if features in (None, "waveform") else ["batch", None, None]
 
 
 def _hints(step: ExportOptions, specs: Sequence[TensorSpec]) -> Hints:

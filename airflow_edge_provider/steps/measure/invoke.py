@@ -248,7 +248,7 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
                 accuracy = score_outputs(outputs, self, data, self.settled(artifact))
         except InputError as error:
             # Subfolders count as labels without being given as such.
-            if data.label_kind != "values" or not (data.samples and data.samples[0].geometry):
+            if data.label_kind != "values" or not (data.samples and data.samples[0].is_file):
                 raise
             return None, [message(Code.LABELS, f"there is no score: {error.cause}; {error.remedy}")]
         return accuracy, accuracy.coded_warnings

@@ -170,6 +170,7 @@ def add_profile(
         **figures,
         files=files,
         fps=1000 / median_ms,
+        real_time_factor=median_ms / 1000 / subject.audio_s if subject.audio_s else None,
         load_ms=_across(processes, "load_ms") or reading.load_ms,
         first_inference_ms=_across(processes, "first_ms"),
         slowest_layers=layers and layer_analysis.slowest(layers),

@@ -86,6 +86,7 @@ class _Prepared(Value):
     inputs: Blob | None = None
     libraries: list[Blob] = []  # of custom operators
     samples: int | None = None  # in one run of these shapes
+    audio_s: float | None = None  # the same
     data_warnings: list[str] = []
     preprocess: str | dict[str, Any] | None = None
 
@@ -122,6 +123,7 @@ class Subject(_Prepared):
             shapes=shapes,
             libraries=take_libraries(work, options.custom_ops),
             samples=data.example_size if data else None,
+            audio_s=data.audio_seconds(data.example_size) if data else None,
             data_warnings=data.warnings if data else [],
             preprocess=data.preprocess if data else None,
         )

@@ -55,3 +55,24 @@ def test_an_import_error_names_what_is_missing(tmp_path, monkeypatch, name, reme
     monkeypatch.syspath_prepend(tmp_path)
     reply = Exporter().call("load_function", {"name": name, "search_path": []})
     assert remedy in reply["problem"]["remedy"]
+
+
+class Reshaping(nn.Module):
+    """The tracer loses track of sizes that pass through a reshape."""
+
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(4, 3)
+
+    def forward(self, x):
+        rows = self.head(x.reshape(-1, 4))
+        each = rows.reshape(x.shape[0], -1, 3)
+        return {"each": each, "first": self.head(x.flatten(1)[:, :4]), "rows": rows}
+
+
+def test_output_axes_have_the_names_of_the_inputs_that_they_follow(export):
+    axes = {"x": {0: "batch", 1: "tokens"}}
+    artifact = export(model_factory=lambda: (Reshaping(), torch.ones(1, 5, 4)), dynamic_axes=axes)
+    each, first, rows = (spec.shape for spec in artifact.output_specs)
+    assert (each[:2], first) == (["batch", "tokens"], ["batch", 3])
+    assert rows[0] not in ("batch", "tokens", "frames")

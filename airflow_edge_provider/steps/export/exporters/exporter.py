@@ -16,7 +16,7 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from .source import Feed, Source, SourceError, need, summary
+from .source import Audio, Feed, Source, SourceError, need, summary
 
 _TOOLS = ("torch", "onnxscript", "tensorflow", "tensorflow-cpu", "keras", "tf2onnx", "onnx")
 
@@ -57,11 +57,13 @@ class Exporter:
             return self._take(tensorflow.keras.models.load_model(path, compile=False))
         return self._take(tensorflow.saved_model.load(path))
 
-    def load_huggingface(self, name: str, size: Sequence[int] | None, any_size: bool) -> dict[str, object]:
+    def load_huggingface(
+        self, name: str, size: Sequence[int] | None, any_size: bool, audio: Audio | None
+    ) -> dict[str, object]:
         need("torch", "torch")
         from .huggingface_source import HuggingFaceSource
 
-        self._source = source = HuggingFaceSource(name, size, any_size)
+        self._source = source = HuggingFaceSource(name, size, any_size, audio)
         return self._described() | {"about": source.about, "metadata": source.metadata}
 
     def load_function(self, name: str, search_path: list[str]) -> dict[str, object]:

@@ -1,4 +1,4 @@
-"""A transformers model of images or text, with no code from the user."""
+"""A transformers model of images, text or audio, with no code from the user."""
 
 from __future__ import annotations
 
@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
-from .source import SourceError, need
+from .source import Audio, SourceError, need
 from .torch_source import TorchSource
 
 _FUNCTION = "write a function that returns (model, example inputs); name it as package.module:function"
 _TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 _EXAMPLE_TOKENS = 16
+_ONLY_FOR_TRAINING = "masked_spec_embed"  # wav2vec2 puts it in place of the frames that it hides
 _RESNET_DEPTHS = {"resnet50": [3, 4, 6, 3], "resnet101": [3, 4, 23, 3]}
 
 
@@ -33,21 +34,31 @@ class _Answers(torch.nn.Module):
 
 
 class HuggingFaceSource(TorchSource):
-    def __init__(self, name: str, size: Sequence[int] | None, any_size: bool) -> None:
+    def __init__(self, name: str, size: Sequence[int] | None, any_size: bool, audio: Audio | None) -> None:
         """With ``any_size``, an image's height and width stay dynamic, and ``size`` is the usual one."""
         transformers = need("transformers", "genai")
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         architecture = (config.architectures or ["AutoModel"])[0]
-        if getattr(config, "is_encoder_decoder", False) and "Detection" not in architecture:
+        if architecture == "WhisperForCausalLM":
+            raise SourceError(
+                f"{name} is Whisper's decoder alone", "export the whole model's id, for its encoder"
+            )
+        encoder_only = config.model_type == "whisper" and "Classification" not in architecture
+        decodes = getattr(config, "is_encoder_decoder", False) and config.model_type != "whisper"
+        if decodes and "Detection" not in architecture:
             raise SourceError(f"{name} has an encoder and a decoder", _FUNCTION)
         kind = getattr(transformers, architecture, transformers.AutoModel)
         renames = _replace_timm_resnet(transformers, config)
         model, report = kind.from_pretrained(
             name, config=config, key_mapping=renames, use_safetensors=True, output_loading_info=True
         )
-        if missing := sorted(report["missing_keys"]):  # transformers would fill them with random values
+        # transformers would fill them with random values.
+        if missing := sorted(key for key in report["missing_keys"] if not key.endswith(_ONLY_FOR_TRAINING)):
             raise SourceError(f"{name} lacks weights for {', '.join(missing[:3])}", _FUNCTION)
-        example, dimensions = _example(model, name, size)
+        if encoder_only:
+            model = model.get_encoder()
+            architecture = type(model).__name__
+        example, dimensions = _audio_example(model, audio) if audio else _example(model, name, size)
         self.metadata = {"task": architecture}
         if any_size and size and "pixel_values" in example:
             dimensions[2:] = "height", "width"
@@ -59,6 +70,8 @@ class HuggingFaceSource(TorchSource):
             for key, array in self.example.items()
         ]
         self.about = {"revision": getattr(config, "_commit_hash", None)}
+        if encoder_only:
+            self.about["part"] = "encoder"
         labels = [str(label) for _, label in sorted((config.id2label or {}).items())]
         if labels and not labels[0].startswith("LABEL_"):
             self.metadata["names"] = json.dumps(labels)
@@ -87,6 +100,15 @@ def _replace_timm_resnet(transformers: Any, config: Any) -> dict[str, str] | Non
     return {f"conv_encoder.model.{old}.": f"conv_encoder.model.{new}." for old, new in names.items()}
 
 
+def _audio_example(model: Any, audio: Audio) -> tuple[dict[str, Any], list[int | str]]:
+    values = torch.randn(1, *audio["shape"], generator=torch.Generator().manual_seed(0))
+    example = {model.main_input_name: values}
+    if audio["masked"]:
+        example["attention_mask"] = mask = torch.ones_like(values, dtype=torch.int64)
+        mask[:, -mask.shape[1] // 8 :] = 0  # as for text
+    return example, ["batch", "time"] if audio["any_length"] else ["batch", *audio["shape"]]
+
+
 def _example(model: Any, name: str, size: Sequence[int] | None) -> tuple[dict[str, Any], list[int | str]]:
     """The inputs, and the shape that they all have in the file."""
     config, generator = model.config, torch.Generator().manual_seed(0)
@@ -97,7 +119,8 @@ def _example(model: Any, name: str, size: Sequence[int] | None) -> tuple[dict[st
         shape = [getattr(config, "num_channels", 3), *([size, size] if isinstance(size, int) else size)]
         return {"pixel_values": torch.randn(1, *shape, generator=generator)}, ["batch", *shape]
     if model.main_input_name != "input_ids" or not hasattr(config, "vocab_size"):
-        raise SourceError(f"{name} takes neither images alone nor text alone", _FUNCTION)
+        remedy = f"a model of audio needs its feature extractor's files; for others, {_FUNCTION}"
+        raise SourceError(f"{name} takes neither images alone nor text alone", remedy)
     ids = torch.randint(config.vocab_size, (1, _EXAMPLE_TOKENS), generator=generator)
     mask = torch.ones_like(ids)
     mask[:, -2:] = 0  # without padding, transformers may leave the mask out of the graph

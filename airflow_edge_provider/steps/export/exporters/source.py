@@ -25,6 +25,14 @@ class Spec(TypedDict):
     shape: Sequence[int | str | None] | None
 
 
+class Audio(TypedDict):
+    """What a Hugging Face model's feature extractor gives for one clip."""
+
+    shape: list[int]
+    any_length: bool
+    masked: bool  # whether a mask of the same shape comes with it
+
+
 class SourceError(Exception):
     """``kind`` is input, missing (the remedy then lists packages) or failed."""
 

@@ -1,0 +1,1 @@
+"""Audio clips: decoding, features, transcripts, and the vocabulary of a speech recognizer."""
