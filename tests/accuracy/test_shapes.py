@@ -3,6 +3,7 @@
 import contextlib
 import io
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from airflow_edge_provider.accuracy.common_terms import ModelOutputs, meet
 from airflow_edge_provider.accuracy.compare import check_outputs, compare_outputs, score_outputs
 from airflow_edge_provider.accuracy.gate import AccuracyOptions
 from airflow_edge_provider.accuracy.overlaps import rotated_iou
+from airflow_edge_provider.accuracy.ready_files import check_ready_file
 from airflow_edge_provider.agent.batches import Outputs
 from airflow_edge_provider.errors import InputError
 from tests.support.detections import CLASSES, VIEW, anchors, padded, pictures, scenes
@@ -186,3 +188,24 @@ def test_rotated_overlap_equals_that_of_drawn_outlines(seed, mirrored):
     masks = coco_mask.frPyObjects([first.ravel().tolist(), second.ravel().tolist()], 1000, 1000)
     overlaps = rotated_iou(first[None], np.stack([second[::-1] if mirrored else second, first]))
     assert overlaps[0] == pytest.approx([coco_mask.iou(masks[:1], masks[1:], [0])[0, 0], 1], abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("task", "keypoints_too"), [("pose", True), ("pose", False), ("segment", False), ("obb", False)]
+)
+def test_a_ready_file_in_fractions_is_judged_by_its_shapes(task, keypoints_too):
+    found = scenes(count=3)
+
+    def check(bad):
+        runs = outputs_of(task, found, bad)
+        for run in runs:
+            run["y"][:, :4] /= 640
+            if keypoints_too:
+                run["y"][:, 4 + CLASSES :].reshape(17, 3, -1)[:, :2] /= 640
+        sides = (partial(iter, side) for side in (outputs_of(task, found), runs))
+        return check_ready_file(*sides, GATE, data=data_of(task, found), settled=None).accuracy
+
+    sound, ruined = check(0), check(1)
+    assert (sound.passed, sound.verified, sound.head["units"]) == (True, True, "fractions")
+    assert sound.score == pytest.approx(sound.reference_score, abs=0.02) and sound.score > 0.9
+    assert not ruined.passed and ruined.score < 0.7

@@ -12,6 +12,7 @@ from airflow_edge_provider.accuracy.tasks.segmentation import class_axis
 from airflow_edge_provider.agent.batches import Outputs
 from airflow_edge_provider.agent.reduce import Reduction, reduced
 from airflow_edge_provider.data.dataset import Dataset
+from airflow_edge_provider.data.shapes import fits
 from airflow_edge_provider.records import Code, Meaning, Message, message
 
 # A check reads what outputs mean from the first 32 MiB of their values.
@@ -35,8 +36,9 @@ def choose_reduction(
         return None
     (name,), decoder = reading.outputs, reading.decoder
     values = first[0][name]
-    if all(spec.name != name for spec in data.outputs):  # a ready file with another head
-        return None
+    own = next((spec for spec in data.outputs if spec.name == name), None)
+    if not own or (own.shape and not fits(values.shape[1:], own.shape[1:])):
+        return None  # a ready file with another head
     if first[0].axes[name] != 0 or values.dtype.kind != "f":
         return None
     if isinstance(decoder, HeadDecoder) and decoder.name in ("yolo", "yolox"):

@@ -43,7 +43,10 @@ def test_a_file_describes_itself(tmp_path):
     assert (facts.precision, facts.details["layers"]) == ("fp32", 2)
 
 
-@pytest.mark.parametrize(("name", "write"), [("metadata.json", json.dumps), ("temp_meta.txt", str)])
+@pytest.mark.parametrize(
+    ("name", "write"),
+    [("metadata.json", json.dumps), ("TFLITE_ULTRALYTICS_METADATA.json", json.dumps), ("temp_meta.txt", str)],
+)
 def test_the_metadata_that_ultralytics_appends_is_read(model, name, write):
     with zipfile.ZipFile(model, "a", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr(name, write({"task": "pose", "names": {0: "person"}, "kpt_shape": [17, 3]}))
