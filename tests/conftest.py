@@ -39,6 +39,7 @@ def _private_folders(tmp_path, monkeypatch):
     monkeypatch.setenv("EDGEBENCH_WORK_DIR", str(tmp_path / "local-work"))
     monkeypatch.setenv("AIRFLOW__EDGEBENCH__STORE", str(tmp_path / "store"))
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     monkeypatch.setenv("QAIHUB_CLIENT_INI", str(tmp_path / "no-account.ini"))  # never the developer's own
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import pkgutil
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 from pydantic.fields import FieldInfo
@@ -25,6 +26,10 @@ from airflow_edge_provider.records import Record
 from airflow_edge_provider.runtimes import catalog
 from airflow_edge_provider.runtimes.base import RunOptions
 from airflow_edge_provider.settings import open_store
+from airflow_edge_provider.steps.latest import making_model
+from airflow_edge_provider.store import Store
+
+_EXPORT = "airflow_edge_provider.steps.export.step:ExportStep"
 
 
 def _device_settings() -> dict[str, tuple[DeviceKind, FieldInfo]]:
@@ -94,9 +99,20 @@ def _device(given: Mapping[str, Any]) -> Device:
     return open_device(settings or given.get("device", LOCAL), allow_secrets=True)
 
 
+def _makes_model(kind: type[Step]) -> bool:
+    steps = {_EXPORT, *(build.step for build in catalog.builds().values())}
+    return f"{kind.__module__}:{kind.__name__}" in steps
+
+
 def command_for(kind: type[Step]) -> Callable[..., None]:
     def command(**values: Any) -> None:
         given = flags.given_only(values)
+        store = open_store(given.get("store"), given.get("project"))
+        moves_latest = _makes_model(kind) and not given["check"]
+        with making_model(store, str(given.get("model"))) if moves_latest else nullcontext():
+            run(given, store)
+
+    def run(given: Mapping[str, Any], store: Store) -> None:
         step = _step(kind, given)
         labels = Labels(
             name=given.get("name"),
@@ -107,7 +123,7 @@ def command_for(kind: type[Step]) -> Callable[..., None]:
         limits = Limits(given.get("timeout_s"), given.get("lock_timeout_s"))
         with working():  # a connection id imports Airflow, which logs to standard output
             device = _device(given)
-        store, as_json = open_store(given.get("store"), given.get("project")), given["as_json"]
+        as_json = given["as_json"]
         with open_runner(step, store, device, labels, limits) as runner:
             try:
                 with working():

@@ -17,6 +17,7 @@ from airflow_edge_provider.records.details import Imported
 from airflow_edge_provider.runtimes import catalog
 from airflow_edge_provider.runtimes.base import load_runtime
 from airflow_edge_provider.steps.commits import commit_of
+from airflow_edge_provider.steps.latest import latest_model
 from airflow_edge_provider.store.registry import registered_name
 from airflow_edge_provider.store.sources import download_beside
 from airflow_edge_provider.urls import without_secrets
@@ -49,7 +50,7 @@ def resolve(
                 "a check does not move latest, so this would measure an earlier model and not the change",
                 "give the model's path, or the id that the last command printed",
             )
-        artifact = work.store.latest_artifact(formats)
+        artifact = latest_model(work.store, formats)
     else:
         artifact = _import_file(work, model, for_comparison)
     if artifact.format not in formats:
