@@ -7,9 +7,11 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 
+from airflow_edge_provider.data.options import is_hub_id
 from airflow_edge_provider.errors import as_utf8
 from airflow_edge_provider.records.details import Stated
 
+HUB_ID = "huggingface_id"
 _MAX_NAMES_CHARACTERS = 12_000  # the record travels through XCom
 _TWO_SIZES = re.compile(r"[\[(]([1-9]\d{0,3}), *([1-9]\d{0,3})[\])]")
 
@@ -22,6 +24,8 @@ def stated_details(metadata: Mapping[str, str]) -> Stated:
             names = {int(index): name for index, name in names.items()}  # JSON's keys are text
         if isinstance(names, list | dict) and names:
             details["class_names"] = [as_utf8(str(names[index])) for index in range(len(names))]
+    if is_hub_id(source := metadata.get(HUB_ID, "")) and "/" in source:  # never a path on this machine
+        details["tokenizer"] = source
     if head := metadata.get("head"):
         details["stated_head"] = head[:100]
     if size := _TWO_SIZES.fullmatch(metadata.get("imgsz", "")):

@@ -28,6 +28,7 @@ class Stated(TypedDict, total=False):
     stated_head: str  # Ultralytics' name for its last module, or the operator that makes its outputs
     image_size: list[int]  # the usual height and width, for a file that takes any
     keypoint_shape: list[int]  # how many, and the numbers for each
+    tokenizer: str  # the Hugging Face model that it was exported from, whose files prepare its inputs
 
 
 class OnnxFile(Stated, total=False):
@@ -78,7 +79,6 @@ class _Built(TypedDict, total=False):
 
 class Exported(_Built, total=False):
     source: Mapping[str, str | int | None]
-    tokenizer: str  # the Hugging Face model that it was exported from
     tolerance: float
     second_sizes: list[Shapes]
     speed: dict[str, float | list[float]]

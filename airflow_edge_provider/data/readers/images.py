@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import PurePath, PurePosixPath
 
@@ -54,6 +55,8 @@ def holds_images(folder: Folder) -> bool:
 def read_images(request: Request) -> Dataset:
     folder = list_folder(request)
     assert folder
+    if not request.options.preprocess and (own := request.hints.tokenizer):  # its Hugging Face model
+        request = replace(request, options=request.options.model_copy(update={"preprocess": own}))
     if not request.options.preprocess:
         raise InputError(
             f"{folder.name} holds images, and preprocess does not say how they become the model's input",

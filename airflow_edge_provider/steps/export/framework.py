@@ -22,6 +22,7 @@ from airflow_edge_provider.engine.locks import worker_lock
 from airflow_edge_provider.engine.workspace import Workspace, cache_key
 from airflow_edge_provider.errors import EdgebenchError, InputError, RejectedError
 from airflow_edge_provider.onnx_graph import canonical, graph, writing
+from airflow_edge_provider.onnx_graph.metadata import HUB_ID
 from airflow_edge_provider.onnx_graph.opsets import check_opset, with_opset
 from airflow_edge_provider.records import Artifact, ModelFacts, TensorSpec
 from airflow_edge_provider.records.details import Exported
@@ -160,6 +161,8 @@ class _Model:
             **loaded.get("about", {}),
         }
         self.metadata: dict[str, str] = loaded.get("metadata", {})
+        if source.kind == "huggingface" and not source.path:  # so that a copy of the file knows it too
+            self.metadata[HUB_ID] = source.label
         if audio:
             self.metadata |= token_metadata(work, source.place)
         specs = None if loaded["specs"] is None else [TensorSpec(**spec) for spec in loaded["specs"]]
@@ -172,9 +175,7 @@ class _Model:
             own.example and {renamed.get(name, name): array for name, array in own.example.items()},
             own.parameters,
             own.frozen,
-            source.lasting_place
-            if audio or (source.kind == "huggingface" and "input_ids" in own.names)
-            else None,
+            source.lasting_place if source.kind == "huggingface" else None,
         )
 
     @contextmanager

@@ -1,5 +1,7 @@
 """Exports that are given images or text, and models from Hugging Face."""
 
+import shutil
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -7,7 +9,9 @@ from PIL import Image
 from airflow_edge_provider.agent.blobs import file_hash
 from airflow_edge_provider.data.axes import hints_for
 from airflow_edge_provider.data.synthetic import random_dataset
+from airflow_edge_provider.onnx_graph.metadata import HUB_ID, stated_details
 from airflow_edge_provider.steps.export.step import ExportStep
+from airflow_edge_provider.steps.measure.invoke import InvokeStep
 from airflow_edge_provider.steps.quantize.step import QuantizeStep
 
 
@@ -62,6 +66,19 @@ def test_a_hugging_face_model_brings_its_tokenizer_and_its_classes(run_step, tmp
     )
 
 
+def test_a_copy_of_a_file_from_a_hugging_face_id_still_knows_its_tokenizer(run_step, tmp_path):
+    exported = run_step(ExportStep.of(model="cross-encoder/ms-marco-MiniLM-L6-v2"))
+    copy, table = shutil.copy(exported.uri, tmp_path / "copy.onnx"), tmp_path / "pairs.csv"
+    table.write_text("query,passage,label\nwhere is Oslo,I like tea,0\nwhere is Oslo,Oslo is in Norway,1\n")
+    accuracy = run_step(InvokeStep.of(model=copy, inputs=table)).accuracy
+    assert (accuracy.model_task, accuracy.metric, accuracy.score) == ("ranking", "ndcg", 1)
+
+
+@pytest.mark.parametrize("place", ["/models/bert", "../bert", "s3://models/bert", "models.text:prepare"])
+def test_a_files_metadata_names_no_other_place_than_an_id(place):
+    assert stated_details({HUB_ID: place}) == {}
+
+
 def test_a_processor_that_keeps_the_aspect_ratio_leaves_the_size_dynamic(run_step, tmp_path):
     import transformers
 
@@ -72,3 +89,7 @@ def test_a_processor_that_keeps_the_aspect_ratio_leaves_the_size_dynamic(run_ste
     assert (free.input_specs[0].shape, free.warnings) == (["batch", 3, "height", "width"], [])
     example = random_dataset(free.input_specs, hints=hints_for(free)).example()
     assert example["pixel_values"].shape == (1, 3, 32, 32)
+    (tmp_path / "photos").mkdir()
+    Image.new("RGB", (20, 10)).save(tmp_path / "photos" / "wide.png")
+    run = run_step(InvokeStep.of(model=free, inputs=tmp_path / "photos"))  # it knows its processor
+    assert run.settings["shapes"] == {"pixel_values": [1, 3, 32, 64]}
