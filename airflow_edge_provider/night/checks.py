@@ -276,7 +276,7 @@ class Checks:
             is_quantized(self._model.precision) and not accuracy.on_real_data
         ):
             yield finding(
-                "unverified", "its accuracy was never checked on real data; give it calibration or validation"
+                "unverified", "it was built without a check on real data; give it calibration or validation"
             )
         elif accuracy.differs and not model.invocation.nan_outputs:
             detail = f"it differs from its source on random data: {accuracy.reasons[0]}"

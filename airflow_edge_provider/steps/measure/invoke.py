@@ -43,7 +43,7 @@ from airflow_edge_provider.runtimes.base import RunOptions, runtime_of
 from airflow_edge_provider.runtimes.catalog import READY_FORMATS
 from airflow_edge_provider.steps.artifacts import resolve
 from airflow_edge_provider.steps.measure.reference import Reference
-from airflow_edge_provider.steps.measure.subjects import Subject, SubjectNote, input_data
+from airflow_edge_provider.steps.measure.subjects import Subject, SubjectNote, input_data, why_unverified
 
 if TYPE_CHECKING:
     from airflow_edge_provider.accuracy.common_terms import ModelOutputs
@@ -218,6 +218,11 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
                 files |= add_damage(work, check.damage())
             fields["accuracy"] = accuracy = check.accuracy
             fields["warnings"] += accuracy.coded_warnings
+            if accuracy.verified and accuracy.passed and not is_quantized(reference.precision):
+                # This is the check that its build lacked.
+                lacking = why_unverified(subject.artifact)
+                fields["verified"] = True
+                fields["warnings"] = [warning for warning in fields["warnings"] if warning != lacking]
             random_operators = (
                 model.details.get("random_operators", []) for model in (subject.artifact, reference)
             )

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from airflow_edge_provider.agent.batches import Feed
     from airflow_edge_provider.data.dataset import Dataset
 
-UNVERIFIED = message(Code.UNVERIFIED, "unverified: this model's accuracy was never checked on real data")
+UNVERIFIED = message(Code.UNVERIFIED, "unverified: this model was built without a check on real data")
 
 
 def why_unverified(artifact: Artifact) -> Message:
