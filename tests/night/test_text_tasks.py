@@ -1,9 +1,13 @@
 """Rerankers and taggers through the quantizer, a check and nights."""
 
+import json
+
 import pytest
 
 from airflow_edge_provider.errors import RejectedError
 from airflow_edge_provider.night import evidence
+from airflow_edge_provider.night.get.step import GetStep
+from airflow_edge_provider.records import Code
 from airflow_edge_provider.steps.measure.invoke import InvokeStep
 from airflow_edge_provider.steps.quantize.step import QuantizeStep
 from tests.support import text_models
@@ -49,6 +53,10 @@ def test_a_sound_int8_passes_and_a_damaged_copy_fails(run_step, tmp_path, task, 
     )
     assert accuracy.metric == (KINDS[task][-1] if labels else None)
     assert accuracy.agreement > 0.95 and accuracy.max_diff > 0
+    run_step(GetStep.of(model=int8.id, output_dir=str(tmp_path / "release")))
+    interface = json.loads((tmp_path / "release" / "manifest.json").read_text())["interface"]
+    assert (interface["preprocess"], interface["model_task"]) == (options["preprocess"], task)
+    assert interface["classes"] == (None if task == "ranking" else text_models.TAGS)
     with pytest.raises(
         RejectedError, match=r"(rank correlation|F1 of its entities).* below min_agreement"
     ) as error:
@@ -90,3 +98,14 @@ def test_a_type_of_entity_that_is_lost_is_named(store, tmp_path):
     fewer = text_models.tagger(tmp_path / "new", tags=text_models.TAGS[:3], blind_to=["LOC"])
     (cell,) = tonight(store, fewer, data).cells
     assert "the F1 of 'LOC' fell from 1.000 to 0.000" in [found.detail for found in cell.findings]
+
+
+def test_a_check_that_passes_on_real_data_does_not_call_the_model_unchecked(run_step, tmp_path):
+    sound, _, data = made("ranking", tmp_path, labels=False)
+    int8 = run_step(QuantizeStep.of(model=str(sound), shapes={"input_ids": [1, 8]}))
+    options = {"model": int8.id, "inputs": str(data), "preprocess": str(sound.parent)}
+    for reference, verified in ((str(sound), True), (None, False)):
+        run = run_step(InvokeStep.of(reference=reference, **options))
+        assert (
+            run.verified == verified != (Code.UNVERIFIED in [warning.code for warning in run.coded_warnings])
+        )

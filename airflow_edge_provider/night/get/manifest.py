@@ -9,12 +9,14 @@ from typing import Any, TypeVar
 from airflow_edge_provider import __version__
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.night.get.findings import CellFinding, findings_of
+from airflow_edge_provider.night.get.interface import known_interface
 from airflow_edge_provider.records import (
     Accuracy,
     Artifact,
     Code,
     DeviceInfo,
     FilePart,
+    Interface,
     Invocation,
     Latency,
     Measured,
@@ -68,6 +70,7 @@ class Manifest(Value):
     files: list[FilePart]
     input_specs: list[TensorSpec]
     output_specs: list[TensorSpec]
+    interface: Interface
     commit: str | None
     source: dict[str, Any]
     builds: list[BuildEntry]  # from the source to the file
@@ -105,6 +108,7 @@ def manifest_of(work: Workspace, artifact: Artifact, warnings: list[str]) -> Man
         **artifact.model_dump(include=Manifest.model_fields.keys() - {"files", "warnings", "schema_version"}),
         artifact_id=artifact.id,
         files=artifact.files["model"].parts,
+        interface=known_interface(chain, _checks(work, devices)),
         source={"sha256": chain[0].sha256, **chain[0].details.get("source", {})},
         builds=list(map(_build, chain)),
         verified=not doubts and not any(found.blocks for found in findings),
@@ -117,6 +121,11 @@ def manifest_of(work: Workspace, artifact: Artifact, warnings: list[str]) -> Man
             *(warning.text for warning in artifact.coded_warnings if warning.code != Code.UNVERIFIED),
         ],
     )
+
+
+def _checks(work: Workspace, devices: list[DeviceEntry]) -> list[Invocation]:
+    found = (work.get(entry.invocation_id, Invocation) for entry in devices if entry.invocation_id)
+    return sorted(found, key=lambda check: check.created_at)
 
 
 def _has_outside_evidence(work: Workspace, artifact: Artifact, devices: list[DeviceEntry]) -> bool:
