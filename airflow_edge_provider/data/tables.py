@@ -118,7 +118,10 @@ def _json_rows(lines: list[str], name: str, columns: Columns, table: Table) -> I
         lists = [key if isinstance(value, list) else "" for key, value in zip(keys, values, strict=True)]
         text, words, tags = find(keys, columns.texts), find(lists, columns.words), find(lists, columns.tags)
         if words is not None and (text in (None, words) or tags is not None):
-            yield _in_words(number, where, values[words], None if tags is None else values[tags])
+            label = find(keys, columns.labels) if tags is None else None
+            table.note_unused(keys, [""] * len(keys), (words, tags, label))
+            row = _in_words(number, where, values[words], None if tags is None else values[tags])
+            yield row if label is None else row._replace(label=_as_cell(values[label]))
             continue
         if text is None:
             raise _no_column(where, columns.texts, ", ".join(keys))

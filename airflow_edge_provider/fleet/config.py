@@ -201,7 +201,7 @@ class _Loader:
             # The export's own inputs are read as all other data is.
             reading = {
                 key: defaults[key]
-                for key in ("preprocess", "text_column")
+                for key in ("preprocess", "text_column", "text_pair_column")
                 if key in defaults and "inputs" in own
             }
             exports[name] = source | self._check.options_for(ExportStep, _at_opt(reading | own), where)

@@ -204,3 +204,9 @@ def test_a_type_that_the_model_lacks_is_named(table):
         [{"tokens": ["Ada", "today"], "tags": ["b-per", "B-DATE"]}], TAGGER, classes=TAGS
     ).warnings
     assert "no class for DATE" in warning
+
+
+def test_words_may_have_one_label_and_tags_under_another_name_are_mentioned(table):
+    assert table([{"tokens": ["Ada", "left"], "label": 1}]).labels.tolist() == [1]
+    (warning,) = table([{"id": 3, "tokens": ["Ada"], "slots": ["B-PER"]}], TAGGER).warnings
+    assert "(slots), name it in label_column" in warning

@@ -140,7 +140,7 @@ def _parsed_labels(
     request: Request, rows: list[Sentence], warnings: list[str], *, ranks: bool
 ) -> np.ndarray | Tags | None:
     name, model = request.name, request.classes
-    if rows[0].words is not None:
+    if any(row.tags for row in rows):
         if request.has_metric:
             return [row.tags or () for row in rows]
         return read_tags(rows, model.given or model.stated, name, warnings.append)

@@ -91,6 +91,6 @@ class ExportOptions(OnnxModelOptions):
             "labels",
             "classes",
             "label_column",
-            *(() if self.inputs else ("preprocess", "text_column")),
+            *(() if self.inputs else ("preprocess", "text_column", "text_pair_column")),
         )
         return record_build("export", self, ("inputs", "python", "custom_ops", *unused), defaults=False)
