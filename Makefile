@@ -17,10 +17,11 @@ demo: .venv-demo/ready
 
 test: .venv/ready
 	tests/install-programs sshd ssh-keygen openssl libnss-wrapper dropbear tcsh fish gcc aapt apksigner mksh toybox
+	tests/install-programs weed || echo "Without it, the tests on S3 are skipped."
 	$(PYTEST) -m "not system"
 
 test-system: .venv/ready
-	tests/install-programs sshd ssh-keygen openssl libnss-wrapper postgres redis-server chromium docker-compose qemu-x86_64 qemu-aarch64 mksh toybox
+	tests/install-programs sshd ssh-keygen openssl libnss-wrapper postgres redis-server chromium docker-compose qemu-x86_64 qemu-aarch64 mksh toybox weed
 	$(PYTEST) -m system
 
 lint: .venv/ready

@@ -18,7 +18,7 @@ from tests.support import models
 from tests.support.airflow_home import Run
 from tests.support.browser import chromium
 from tests.support.cluster import Cluster
-from tests.support.mlflow_store import MlflowStore
+from tests.support.mlflow_server import mlflow_server
 from tests.support.nights import Nights
 from tests.support.sshd import wait_for
 
@@ -47,11 +47,16 @@ class Webhook(BaseHTTPRequestHandler):
 
 
 @pytest.fixture(scope="module")
-def platform(tmp_path_factory):
+def mlflow(tmp_path_factory):
+    with mlflow_server(tmp_path_factory.mktemp("mlflow")) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def platform(tmp_path_factory, mlflow):
     folder = tmp_path_factory.mktemp("platform")
-    mlflow, model = MlflowStore(folder), models.cnn(folder / "model.onnx")
-    mlflow.experiment("edge-benchmarks")
-    mlflow.client.delete_experiment(mlflow.experiment("unreachable"))
+    model = models.cnn(folder / "model.onnx")
+    mlflow.client.delete_experiment(mlflow.client.create_experiment("unreachable"))
     for alias in ("champion", "challenger"):
         mlflow.register("classifier", alias, {"model.onnx": model})
     gauges = {}

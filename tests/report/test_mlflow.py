@@ -1,4 +1,4 @@
-"""Models from MLflow's registry and nights as its runs, against a real store on SQLite."""
+"""Models from MLflow's registry and nights as its runs, against a real server."""
 
 import shutil
 import socket
@@ -20,24 +20,11 @@ from airflow_edge_provider.store.mlflow_queue import MlflowQueue
 from airflow_edge_provider.store.sources import download
 from tests.standins.tflite_models import write_tflite
 from tests.support import models
-from tests.support.mlflow_store import MlflowStore
 from tests.support.nights import Nights, keys
 
 pytestmark = pytest.mark.xdist_group("mlflow")
 
 CELLS = keys(1, 2)
-
-
-@pytest.fixture(scope="module")
-def shared_store(tmp_path_factory):
-    return MlflowStore(tmp_path_factory.mktemp("mlflow"))
-
-
-@pytest.fixture
-def mlflow(shared_store, monkeypatch, tmp_path):
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", shared_store.uri)
-    monkeypatch.chdir(tmp_path)
-    return shared_store
 
 
 @pytest.fixture
@@ -76,7 +63,7 @@ def test_latest_a_stage_and_a_models_id_are_sources(mlflow, run_step, store, tmp
     with pytest.raises(InputError, match="matches no version"):
         run_step(ExportStep.of(model="models:/staged/Staging"))
 
-    logged = mlflow.client.create_logged_model(mlflow.experiment("logged"), name="detector")
+    logged = mlflow.client.create_logged_model(mlflow.client.create_experiment("logged"), name="detector")
     mlflow.client.log_model_artifact(logged.model_id, str(paths[2]))
     artifact = run_step(ExportStep.of(model=logged.model_uri))
     assert (artifact.model, artifact.sha256) == ("detector", file_hash(paths[2]))
@@ -138,7 +125,6 @@ def test_without_a_server_named_no_database_is_made(mlflow, monkeypatch, tmp_pat
 def test_a_night_is_a_run_with_its_report_and_a_run_for_each_cell(mlflow, store, run_step, cli):
     made = Nights(store).add(CELLS, {CELLS[0]: "slower", CELLS[3]: "offline"})
     night = run_step(NightStep.of(cells=made.cells), tags={"odd key!": "x"})
-    mlflow.experiment("whole")
     cli("report", "--mlflow-experiment", "whole")
     parent_id = log_night(store, night, "whole")
 
@@ -162,7 +148,6 @@ def test_a_night_is_a_run_with_its_report_and_a_run_for_each_cell(mlflow, store,
 
 def test_nights_that_a_dead_server_missed_follow_with_the_next(mlflow, store, dead_server, monkeypatch):
     nights = [Nights(store).add(CELLS[:1], days_ago=days_ago) for days_ago in (2, 1, 0)]
-    mlflow.experiment("outage")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", dead_server)
     for night in nights[:2]:
         with pytest.raises(StoreError, match="is up") as raised:
@@ -188,7 +173,6 @@ def test_the_queue_that_the_first_release_left_in_the_cache_is_taken_over(store)
 
 def test_a_night_that_broke_off_is_logged_whole_and_once(mlflow, store, monkeypatch):
     night = Nights(store).add(CELLS)
-    mlflow.experiment("broken")
 
     def drop(*_):
         raise ConnectionError("reset")

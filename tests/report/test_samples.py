@@ -12,7 +12,6 @@ from airflow_edge_provider.records import Night
 from airflow_edge_provider.report.mlflow_runs import log_nights
 from tests.support import models
 from tests.support.cells import QUICK, night
-from tests.support.mlflow_store import MlflowStore
 from tests.support.pages import client_of
 
 SIGNS = ("patient-", "data:image/jpeg")
@@ -52,17 +51,16 @@ def test_no_file_of_a_night_holds_samples_by_default(store, options, changed, cl
     assert signs_in(cli("report", "--format", "html", "--samples").stdout) == SIGNS
 
 
+@pytest.mark.xdist_group("mlflow")
 def test_mlflow_gets_samples_only_when_asked_whatever_the_stored_report_holds(
-    store, options, changed, run_step, tmp_path, monkeypatch
+    store, options, changed, run_step, mlflow
 ):
     made = run_step(NightStep.of(cells=night(store, changed, **options).cells, report_samples=True))
     assert signs_in(Path(made.report_uri).read_text()) == SIGNS
-    mlflow = MlflowStore(tmp_path)
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", mlflow.uri)
     for experiment, asked, expected in (("plain", {}, ()), ("asked", {"samples": True}, SIGNS)):
-        mlflow.experiment(experiment)
         log_nights(store, made, experiment, **asked)
-        (report,) = (tmp_path / "artifacts" / experiment).rglob("report.html")
+        (run,) = (run for run in mlflow.runs(experiment) if "mlflow.parentRunId" not in run.data.tags)
+        report = Path(mlflow.client.download_artifacts(run.info.run_id, "report.html"))
         assert signs_in(report.read_text()) == expected
 
 

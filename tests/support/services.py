@@ -1,15 +1,20 @@
 """PostgreSQL, Redis and an S3 server as plain processes on loopback."""
 
+import json
 import os
 import secrets
 import shutil
+import socket
 import subprocess
-import sys
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import pytest
+
 from tests.support.sshd import free_port, kill_tree, listening, program, wait_for
+
+PROGRAMS = Path(__file__).parents[2] / ".venv-programs" / "bin"  # where tests/install-programs puts weed
 
 
 class Service:
@@ -80,16 +85,44 @@ def redis(folder):
         yield f"redis://:{password}@127.0.0.1:{port}/0"
 
 
+def _spare_ports(count):
+    """Below the range that the kernel hands out, since a server that binds late could lose one of those."""
+    ports = set()
+    while len(ports) < count:
+        with suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", port := 10_000 + secrets.randbelow(20_000)))
+            ports.add(port)
+    return list(ports)
+
+
 @contextmanager
-def s3(folder, bucket):
-    """Yields the options of a boto3 client for a server that has this bucket."""
+def s3(folder, bucket, users=("edgebench",)):
+    """SeaweedFS. Yields the options of a boto3 client for the first user; all have the same secret key."""
     import boto3
 
-    port = free_port()
-    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", port]
-    with Service(command, folder / "s3.log") as server:
-        server.wait_until(lambda: listening(port))
-        options = {"endpoint_url": f"http://127.0.0.1:{port}", "region_name": "us-east-1"}
-        options |= {"aws_access_key_id": "edgebench", "aws_secret_access_key": secrets.token_hex(16)}
-        boto3.client("s3", **options).create_bucket(Bucket=bucket)
-        yield options
+    weed = shutil.which("weed", path=f"{PROGRAMS}:{os.environ['PATH']}")
+    if not weed:
+        pytest.skip("SeaweedFS is not installed; run tests/install-programs weed")
+    secret, home = secrets.token_hex(16), Path(tempfile.mkdtemp(prefix="s3-", dir=folder))
+    identities = [
+        {"name": user, "credentials": [{"accessKey": user, "secretKey": secret}], "actions": ["Admin"]}
+        for user in users
+    ]
+    (home / "s3.json").write_text(json.dumps({"identities": identities}))
+    names = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
+    ports = dict(zip(names, _spare_ports(len(names)), strict=True))
+    command = [weed, "server", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"]
+    command += ["-master.peers=none", "-volume.minFreeSpace=0", "-s3", "-s3.config=s3.json"]
+    command += ["-s3.port.iceberg=0", *(f"-{name}={port}" for name, port in ports.items())]
+    settings = {key: value for key, value in os.environ.items() if not key.startswith("AWS_")}
+    try:
+        with Service(command, folder / "s3.log", cwd=home, env=settings) as server:
+            server.wait_until(lambda: listening(ports["s3.port"]))
+            options = {"endpoint_url": f"http://127.0.0.1:{ports['s3.port']}", "region_name": "us-east-1"}
+            options |= {"aws_access_key_id": users[0], "aws_secret_access_key": secret}
+            boto3.client("s3", **options).create_bucket(Bucket=bucket)
+            yield options
+    finally:
+        for port in ports.values():  # it has no option to put these elsewhere
+            for path in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
+                path.unlink()
