@@ -1,26 +1,27 @@
-"""``doctor`` and ``list-devices``."""
+"""The flags that name a device, and ``list-devices``."""
 
 from __future__ import annotations
 
+import inspect
 import os
 import sys
+from collections.abc import Collection, Mapping
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from pydantic.fields import FieldInfo
 
-from airflow_edge_provider.cli.output import print_json, print_pairs, print_table, working
+from airflow_edge_provider.cli import flags
+from airflow_edge_provider.cli.output import print_json, print_table, working
 from airflow_edge_provider.cli.settings import JsonOption, ProjectOption, StoreOption
-from airflow_edge_provider.devices.address import airflow_connection, open_device
-from airflow_edge_provider.devices.base import LOCAL
-from airflow_edge_provider.devices.blocking import BlockingDevice
+from airflow_edge_provider.devices.address import KINDS, airflow_connection, open_device
+from airflow_edge_provider.devices.base import LOCAL, Device, DeviceKind
 from airflow_edge_provider.devices.device_farm.phone import Listing
-from airflow_edge_provider.errors import InputError, JobError
-from airflow_edge_provider.records import DeviceInfo
-from airflow_edge_provider.runtimes import catalog
-from airflow_edge_provider.runtimes.base import Diagnostic, Runtime, load_runtime
+from airflow_edge_provider.errors import InputError
+from airflow_edge_provider.options import help_of
 from airflow_edge_provider.settings import open_store
 
 DEVICE_HELP = (
@@ -29,38 +30,36 @@ DEVICE_HELP = (
 _RECENT_RECORDS = 5000
 
 
-def _diagnostics(runtime: Runtime, info: DeviceInfo) -> list[Diagnostic]:
-    found = info.runtimes[runtime.name]
-    if not found.version:
-        return [Diagnostic(runtime.title, False, found.problem or "not found", runtime.remedy(found))]
-    return [Diagnostic(runtime.title, True, runtime.summarize(found)), *runtime.optional_parts(found)]
+def _settings() -> dict[str, tuple[DeviceKind, FieldInfo]]:
+    return {
+        name: (kind, field)
+        for kind in KINDS.values()
+        if kind.settings
+        for name, field in kind.settings.model_fields.items()
+    }
 
 
-def doctor(
-    address: Annotated[str | None, typer.Argument(metavar="[DEVICE]", help=DEVICE_HELP)] = None,
-    device: Annotated[str | None, typer.Option(help="The same, as in the other commands.")] = None,
-    store: StoreOption = None,
-    project: ProjectOption = None,
-    as_json: JsonOption = False,
-) -> None:
-    """Say what a device has and lacks, with the remedy. Exits with 1 if it has no runtime at all."""
-    with working(), BlockingDevice(open_device(address or device or LOCAL, allow_secrets=True)) as reached:
-        info = reached.describe(*catalog.RUNTIMES)
-    runtimes = [load_runtime(name) for name in info.runtimes]
-    diagnostics = [one for runtime in runtimes for one in _diagnostics(runtime, info)]
-    if as_json:
-        print_json(info.to_dict() | {"checks": [one._asdict() for one in diagnostics]})
-    else:
-        hardware = {key.replace("_mb", " (MB)"): value for key, value in info.hardware.items()}
-        print_pairs({"device": info.name, **hardware, "os": info.os, "python": info.python})
-        print()
-        rows = [
-            (name, "ok" if ok else "missing", detail, remedy or "")
-            for name, ok, detail, remedy in diagnostics
-        ]
-        print_table(("part", "state", "detail", "remedy"), rows)
-    if not any(one.ok for one in diagnostics):
-        raise JobError(f"{info.name} has no runtime to measure with", diagnostics[0].remedy or "")
+def settings_flags(kinds: Collection[str]) -> list[inspect.Parameter]:
+    """For the devices of these kinds that are named by settings, such as --phone."""
+    return [
+        flags.option(
+            name, list[str] | None if field.default == [] else str | None, f"{kind.title}: {help_of(field)}"
+        )
+        for name, (kind, field) in _settings().items()
+        if kind.name in kinds
+    ]
+
+
+def device_of(given: Mapping[str, Any]) -> Device:
+    """The device that --device or those flags name."""
+    known = _settings()
+    settings = {name: given[name] for name in known if name in given}
+    if settings and ("device" in given or not settings.keys() & KINDS):
+        name = next(iter(settings))
+        kind = known[name][0]
+        remedy = f"give {flags.flag_of(kind.name)} NAME, and no --device"
+        raise InputError(f"{flags.flag_of(name)} is for {kind.title}", remedy)
+    return open_device(settings or given.get("device", LOCAL), allow_secrets=True)
 
 
 def _connections() -> dict[str, str]:

@@ -23,7 +23,7 @@ _COMMANDS = {
     "run": ("cli.nights:run", "Run one night of a fleet file, through Airflow on SQLite."),
     "init": ("cli.settings:init", "Save the store and project that commands use by default."),
     "show": ("cli.records:show", "Show the settings in force, or one record."),
-    "doctor": ("cli.devices:doctor", "Say what a device has and lacks."),
+    "doctor": ("cli.doctor.command:doctor", "Say what a device has and lacks, and try it."),
     "list-devices": ("cli.devices:list_devices", "List the known devices, or those of a device cloud."),
     "inspect": ("cli.inspect:inspect", "Show an ONNX model's inputs, outputs and operators."),
     "export": ("steps.export.step:ExportStep", "Export a model to ONNX, and check the result."),

@@ -8,20 +8,16 @@ from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any
 
-from pydantic.fields import FieldInfo
-
 from airflow_edge_provider.cli import flags
 from airflow_edge_provider.cli.describe import print_record
-from airflow_edge_provider.cli.devices import DEVICE_HELP
+from airflow_edge_provider.cli.devices import DEVICE_HELP, device_of, settings_flags
 from airflow_edge_provider.cli.output import print_json, working
 from airflow_edge_provider.cli.settings import JsonOption, ProjectOption, StoreOption
-from airflow_edge_provider.devices.address import KINDS, open_device
-from airflow_edge_provider.devices.base import LOCAL, Device, DeviceKind
+from airflow_edge_provider.devices.address import KINDS
 from airflow_edge_provider.engine.runner import Limits, open_runner
 from airflow_edge_provider.engine.step import Step
 from airflow_edge_provider.engine.workspace import Labels
 from airflow_edge_provider.errors import EdgebenchError, InputError
-from airflow_edge_provider.options import help_of
 from airflow_edge_provider.records import Record
 from airflow_edge_provider.runtimes import catalog
 from airflow_edge_provider.runtimes.base import RunOptions
@@ -30,15 +26,6 @@ from airflow_edge_provider.steps.latest import making_model
 from airflow_edge_provider.store import Store
 
 _EXPORT = "airflow_edge_provider.steps.export.step:ExportStep"
-
-
-def _device_settings() -> dict[str, tuple[DeviceKind, FieldInfo]]:
-    return {
-        name: (kind, field)
-        for kind in KINDS.values()
-        if kind.settings
-        for name, field in kind.settings.model_fields.items()
-    }
 
 
 def _hosted(kind: type[Step]) -> dict[str, type[Step]]:
@@ -69,10 +56,7 @@ def _parameters(kind: type[Step]) -> list[inspect.Parameter]:
         found.append(
             flags.option("lock_timeout_s", float | None, "How long to wait for the device. Default: 7200.")
         )
-    for name, (owner, field) in _device_settings().items():
-        if issubclass(kind, RunOptions) or owner.name in hosted:
-            text = f"{owner.title}: {help_of(field)}"
-            found.append(flags.option(name, list[str] | None if field.default == [] else str | None, text))
+    found += settings_flags(KINDS if issubclass(kind, RunOptions) else hosted)
     return [
         *found,
         flags.option("timeout_s", float | None, "The job's deadline, once it has the device."),
@@ -86,17 +70,6 @@ def _parameters(kind: type[Step]) -> list[inspect.Parameter]:
         flags.parameter("project", ProjectOption, None),
         flags.parameter("as_json", JsonOption, False),
     ]
-
-
-def _device(given: Mapping[str, Any]) -> Device:
-    known = _device_settings()
-    settings = {name: given[name] for name in known if name in given}
-    if settings and ("device" in given or not settings.keys() & KINDS):
-        name = next(iter(settings))
-        kind = known[name][0]
-        remedy = f"give {flags.flag_of(kind.name)} NAME, and no --device"
-        raise InputError(f"{flags.flag_of(name)} is for {kind.title}", remedy)
-    return open_device(settings or given.get("device", LOCAL), allow_secrets=True)
 
 
 def _makes_model(kind: type[Step]) -> bool:
@@ -122,7 +95,7 @@ def command_for(kind: type[Step]) -> Callable[..., None]:
         )
         limits = Limits(given.get("timeout_s"), given.get("lock_timeout_s"))
         with working():  # a connection id imports Airflow, which logs to standard output
-            device = _device(given)
+            device = device_of(given)
         as_json = given["as_json"]
         with open_runner(step, store, device, labels, limits) as runner:
             try:

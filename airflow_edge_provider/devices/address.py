@@ -31,6 +31,7 @@ KINDS = {
             settings=Phone,
             runtime="litert",
             billed=True,
+            usd_per_minute=0.17,
             many_cells=True,
         ),
         DeviceKind(

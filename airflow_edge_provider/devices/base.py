@@ -46,6 +46,7 @@ class DeviceKind:
     runtime: str | None = None  # the only one that it runs
     deferrable: bool = True  # whether a triggerer can reach it
     billed: bool = False  # whether a job costs money, so that none is run twice, even to confirm a result
+    usd_per_minute: float | None = None  # its list price, to tell users roughly what they agree to
     retries_itself: bool = False  # whether a job that it reports as failed is final
     many_cells: bool = False  # whether all its cells of a night share one job
 

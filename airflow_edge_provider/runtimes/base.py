@@ -197,6 +197,10 @@ class Runtime(ABC):
         """One line for ``edgebench doctor`` about a usable install."""
         return str(info.version)
 
+    def targets(self, device: DeviceInfo) -> list[str]:
+        """Those that ``edgebench doctor --try`` tries: all that the device offers without further options."""
+        return ["cpu"]
+
     def optional_parts(self, info: RuntimeInfo) -> list[Diagnostic]:
         """More rows for ``edgebench doctor``, about what a usable install may still lack."""
         return []

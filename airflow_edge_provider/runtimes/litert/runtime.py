@@ -187,7 +187,18 @@ class LiteRT(Runtime):
             outputs = map(session.run, to_file(batches, artifact.details, artifact.input_specs))
             yield from from_file(outputs, artifact.details, artifact.output_specs)
 
+    def targets(self, device: DeviceInfo) -> list[str]:
+        details = self.installed(device).details
+        if details.get("ai_hub"):
+            return list(ai_hub.TARGETS)
+        if not details.get("phone"):
+            return ["cpu"]
+        android = re.search(r"\d+", device.os or "")
+        return ["cpu", "gpu", *(["nnapi"] if android and int(android[0]) < 15 else [])]
+
     def summarize(self, info: RuntimeInfo) -> str:
+        if info.details.get("ai_hub") or (info.details.get("phone") and not info.details.get("attached")):
+            return str(info.version)  # the service brings its own tools
         program = info.details.get("benchmark_model")
         return f"{info.version}, " + (
             f"layers from {program}" if program else "no benchmark_model for layer times"

@@ -150,6 +150,10 @@ class OnnxRuntime(Runtime):
         providers = ", ".join(name.removesuffix(targets.SUFFIX) for name in dict.fromkeys(names))
         return f"{info.version}; providers: {providers}"
 
+    def targets(self, device: DeviceInfo) -> list[str]:
+        installed = self.installed(device)
+        return targets.offered(installed.details["providers"], plugins.devices_of(installed))
+
     def optional_parts(self, info: RuntimeInfo) -> list[Diagnostic]:
         onnx = info.details["onnx"]
         remedy = None if onnx else "only quantizing on the device needs it: python3 -m pip install onnx"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Literal
 
 from airflow_edge_provider.agent.drivers.onnxruntime.driver import (
@@ -19,6 +20,7 @@ from airflow_edge_provider.runtimes.onnxruntime import plugins
 
 SUFFIX = "ExecutionProvider"
 _QNN = f"QNN{SUFFIX}"
+_AZURE = f"Azure{SUFFIX}"  # in every wheel; it calls web services, and runs no layer itself
 
 # In order of preference. Each setting keeps the work on the unit that was asked for, at the model's
 # own precision where the unit has it.
@@ -102,6 +104,22 @@ def choose(
         f"execution provider {target!r} is not available: {has}",
         f"{install} it there (edgebench doctor lists plug-ins), or {nearest(str(target), names)}",
     )
+
+
+def offered(built_in: Sequence[str], plugged: Sequence[PluginDevice]) -> list[str]:
+    """The presets that a device can serve, and by name each provider that none of them would use."""
+    presets = {}
+    for preset in ("cpu", "gpu", "npu"):
+        with suppress(InputError):
+            presets[preset], _ = choose(preset, built_in, "", plugged)
+    others = [name for name in built_in if name not in (*presets.values(), _AZURE)]
+    # The preset cpu never means a plug-in.
+    others += [
+        found["provider"]
+        for found in plugged
+        if found["unit"] == "CPU" or found["provider"] not in presets.values()
+    ]
+    return [*presets, *dict.fromkeys(name.removesuffix(SUFFIX).lower() for name in others)]
 
 
 def choose_plugin_device(

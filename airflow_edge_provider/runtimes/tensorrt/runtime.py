@@ -136,6 +136,9 @@ class Tensorrt(Runtime):
         installed = any(install.target == built for install in installs_of(device))
         return installed and not artifact.details.get("needs_rebuild")
 
+    def targets(self, device: DeviceInfo) -> list[str]:
+        return ["gpu"]
+
     def summarize(self, info: RuntimeInfo) -> str:
         installs = ", ".join(f"{found['version']} at {found['path']}" for found in info.details["installs"])
         return f"{installs} on {info.details['gpu']}" if info.details.get("gpu") else installs

@@ -1,0 +1,1 @@
+"""``edgebench doctor``: what a device has, and whether it works."""

@@ -1,0 +1,1 @@
+"""A tiny model on each target of a device, for ``edgebench doctor --try``."""
