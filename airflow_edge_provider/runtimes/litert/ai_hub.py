@@ -63,7 +63,9 @@ def read_measurement(setup: Setup, subject: MeasuredSubject, outcome: Outcome) -
     """Of the jobs' tables of layers, the one that counts has the fewest on the target."""
     unit, details = setup.args["unit"], {"ai_hub": outcome.value["ai_hub"]}
     tables = [rows for rows in subject["layers"] or [] if rows]
-    rows = min(tables, key=lambda table: sum(row["compute_unit"] == unit for row in table), default=[])
+    rows: list[dict[str, Any]] = min(
+        tables, key=lambda table: sum(row["compute_unit"] == unit for row in table), default=[]
+    )
     check_placement(rows, unit)
     layers = [_layer(row) for row in rows]
     return Reading(

@@ -100,7 +100,8 @@ def _read(
 ) -> StepResult:
     if isinstance(step, ProfileStep):
         profile = step.read(work, device, notes, result)
-        units = [f"{words.count(n, 'layer')} on {unit}" for unit, n in profile.layers_by_compute_unit.items()]
+        counts = profile.layers_by_compute_unit or {}
+        units = [f"{words.count(count, 'layer')} on {unit}" for unit, count in counts.items()]
         detail = ", ".join([f"median {words.ms(profile.latency_ms.median)}", *units])
         return StepResult(ok=True, detail=detail, warnings=profile.warnings)
     invocation = step.record(work, notes, result)
