@@ -68,6 +68,8 @@ def show_damage(evaluator: Evaluator, evaluation: Evaluation) -> damage.Damage |
 def _text_of(sample: Sample) -> str | None:
     """A query's passages are in the answers."""
     texts = [sample.text] if sample.is_query else [sample.text, sample.text_pair]
+    if sample.duration and isinstance(sample.label, str):  # a clip's transcript
+        texts = [sample.label]
     return " | ".join(text[:_TEXT_CHARS] for text in texts if text) or None
 
 

@@ -37,23 +37,19 @@ def read_classes(path: Path, name: str) -> list[str]:
 
 
 def _json_classes(text: str, name: str) -> list[str]:
+    """A list, or each name's number as in a tokenizer's vocab.json."""
     try:
         content = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{name} is not JSON: {error}", "save it again") from error
     if content and isinstance(content, list):
         return [as_utf8(str(item)) for item in content]
-    return numbered_names(content, name)
-
-
-def numbered_names(numbers: object, where: str) -> list[str]:
-    """From each name's number, as in a tokenizer's vocab.json."""
-    if isinstance(numbers, dict) and all(isinstance(number, int) for number in numbers.values()):
-        names = {number: as_utf8(name) for name, number in numbers.items()}
+    if isinstance(content, dict) and all(isinstance(number, int) for number in content.values()):
+        names = {number: as_utf8(token) for token, number in content.items()}
         if names and sorted(names) == list(range(len(names))):
             return [names[number] for number in range(len(names))]
     raise InputError(
-        f"{where} does not give a name for each number from 0",
+        f"{name} does not give a name for each number from 0",
         'write it as {"<pad>": 0, "a": 1}, without gaps',
     )
 

@@ -128,11 +128,6 @@ class Dataset:
         )
         return block.fixed_batch or next(stated, 1) or 1
 
-    def audio_seconds(self, size: int) -> float | None:
-        """In a run of this many clips as long as the first, with padding. ``None`` for other data."""
-        duration = self.samples[0].duration if self.samples else None
-        return duration.input_s * size if duration else None
-
     @property
     def rows_may_vary(self) -> bool:
         """Whether only a run for each sample would tell whose rows an output holds."""

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from airflow_edge_provider.data.classes import numbered_names
 from airflow_edge_provider.data.files import Files
 from airflow_edge_provider.data.hub import model_config
-from airflow_edge_provider.urls import without_secrets
+from airflow_edge_provider.errors import as_utf8
 
 
 def extractor_config(work: Files, model: str) -> dict[str, Any] | None:
@@ -17,6 +16,11 @@ def extractor_config(work: Files, model: str) -> dict[str, Any] | None:
         config = model_config(work, model, "processor_config.json") or {}
     config = config.get("feature_extractor", config)
     return config if isinstance(config, dict) and "sampling_rate" in config else None
+
+
+def is_ctc(stated_task: str | None) -> bool:
+    """By a file's metadata, which may name a task or an architecture."""
+    return stated_task == "ctc" or (stated_task or "").endswith("ForCTC")
 
 
 def ctc_tokens(work: Files, model: str) -> list[str] | None:
@@ -35,8 +39,10 @@ def ctc_tokens(work: Files, model: str) -> list[str] | None:
         vocabulary = one
     added = model_config(work, model, "added_tokens.json") or {}
     added |= {entry["content"]: int(at) for at, entry in config.get("added_tokens_decoder", {}).items()}
-    tokens = numbered_names(added | vocabulary, f"vocab.json of {without_secrets(model)}")
-    tokens = tokens[: own.get("vocab_size")]  # a tokenizer may add some that the model never writes
+    numbered = {number: token for token, number in (added | vocabulary).items() if isinstance(number, int)}
+    # A tokenizer may add tokens that the model never writes, or skip a number.
+    count = own.get("vocab_size") or max(numbered, default=-1) + 1
+    tokens = [as_utf8(numbered.get(number, "<unk>")) for number in range(count if numbered else 0)]
     names = {_token(config, "pad_token"): "<pad>", _token(config, "word_delimiter_token"): "|"}
     # Phonemes have no spaces between words, so each counts as a word.
     start = "▁" if "Phoneme" in str(config.get("tokenizer_class")) else ""

@@ -51,6 +51,22 @@ def load_dataset(
     )
 
 
+def audio_seconds(work: Files, data: Dataset, options: DataOptions) -> float | None:
+    """In the data's example, with its padding. ``None`` where it is not known to be audio."""
+    from airflow_edge_provider.data.readers import Request
+    from airflow_edge_provider.data.readers.audio import seconds_by_shape
+
+    if data.samples:
+        duration = data.samples[0].duration
+        seconds = duration.input_s if duration else None
+    else:
+        shapes = {name: list(array.shape) for name, array in data.example().items()}
+        seconds = seconds_by_shape(
+            Request(work, data.name, data.inputs, shapes, data.hints, options, "inputs")
+        )
+    return seconds and seconds * data.example_size
+
+
 def known_by_bytes(options: DataOptions, path: Path) -> bool:
     """Whether the file's own hash covers all that a step reads from it."""
     return path.is_file() and path.suffix.lower() not in TABLE_SUFFIXES and not options.classes

@@ -13,6 +13,7 @@ from airflow_edge_provider.accuracy.gate import (
     AccuracyOptions,
     comparable_scores,
     fall,
+    worsened,
 )
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.night import evidence, loss
@@ -193,8 +194,8 @@ class AccuracyComparison:
         was = earlier.accuracy if earlier and not record else None
         if was and _may_be_misread(difference, was, self.limits, self.arrays):
             unclear = self.not_compared(
-                f"the data changed with the model, and the baseline's score fell from {was.score:.4g} to "
-                f"{before.score:.4g}, so the data may be prepared for the new model alone"
+                f"the data changed with the model, and the baseline's score {worsened(was.metric)} from "
+                f"{was.score:.4g} to {before.score:.4g}, so the data may be prepared for the new model alone"
             )
             return replace(unclear, baseline=before)
         control = self._next_control(baseline)

@@ -142,7 +142,7 @@ def test_clips_are_cut_or_padded_in_the_models_layout(load, noises, shape):
     assert np.array_equal(first.ravel(), np.pad(short, (0, 16000 - len(short))))
     assert np.array_equal(second.ravel(), long[:16000])
     assert data.warnings == [f"1 of the 2 clips of {folder} were cut to 1 seconds"]
-    assert data.audio_seconds(1) == 1
+    assert data.samples[0].duration.input_s == 1
 
 
 def test_lengths_and_16_bit_samples_are_fed_where_the_model_takes_them(load, noises):

@@ -78,22 +78,19 @@ def test_a_sound_int8_keyword_spotter_is_verified(run_step, tmp_path):
     assert (built.precision, built.verified, built.accuracy.score) == ("int8", True, 1)
 
 
-@pytest.mark.parametrize("refused", [False, True], ids=["side by side", "by its record"])
-def test_a_higher_word_error_rate_fails_the_night_and_shows_the_words(
-    store, tmp_path, clips, sound, deaf, refused
-):
+def test_a_higher_word_error_rate_fails_the_night_and_shows_the_words(store, tmp_path, clips, sound, deaf):
     first = tonight(store, sound, clips)
-    cell = tonight(store, deaf, clips, budget={"accuracy": 0.1}, refused=refused and first.sha256)
-    assert cell.baseline_score == 0 and cell.score > 0.2
-    assert set(kinds(cell, "error")) == {"less_accurate", "budget"}
-    assert any("word error rate rose from 0 to" in found.detail for found in cell.findings)
-    file = store.get(cell.invocation_id, Invocation).files[AGAINST_BASELINE]
-    worst = Damage.model_validate_json(store.files.localize(file, tmp_path).read_text()).samples[0]
-    said = speech.sentence(int(worst.name[:4]))
-    assert worst.reference.text == said
-    assert [part.changed for part in worst.reference.parts] == [
-        bool({*word} & {*DEAF_TO}) for word in said.split()
-    ]
+    for refused, kind in ((None, evidence.COMPARED), (first.sha256, evidence.RECORDED)):
+        cell = tonight(store, deaf, clips, budget={"accuracy": 0.1}, refused=refused)
+        assert (cell.accuracy_evidence, cell.baseline_score) == (kind, 0) and cell.score > 0.2
+        assert set(kinds(cell, "error")) == {"less_accurate", "budget"}
+        assert any("word error rate rose from 0 to" in found.detail for found in cell.findings)
+        file = store.get(cell.invocation_id, Invocation).files[AGAINST_BASELINE]
+        worst = Damage.model_validate_json(store.files.localize(file, tmp_path).read_text()).samples[0]
+        said = speech.sentence(int(worst.name[:4]))
+        assert (worst.text, worst.reference.text) == (f"{said.capitalize()}.", "0 errors in 4 words")
+        marked = [(word, bool({*word} & {*DEAF_TO})) for word in said.split()]
+        assert [(part.text, part.changed) for part in worst.reference.parts] == marked
 
 
 def test_a_lower_word_error_rate_passes(store, clips, sound, deaf):
@@ -119,8 +116,10 @@ def test_a_baseline_keeps_its_own_rate_tokens_and_frames(store, tmp_path, clips,
     assert (cell.baseline_agreement == 1) if labels else (cell.score == cell.baseline_score == 0)
 
 
-def test_the_real_time_factor_is_the_latency_over_the_timed_audio(store, tmp_path):
+@pytest.mark.parametrize("on_clips", [True, False], ids=["clips", "random data"])
+def test_the_real_time_factor_is_the_latency_over_the_timed_audio(store, tmp_path, on_clips):
     words, model = speech.keywords(tmp_path / "words", 1), speech.spotter(tmp_path / "net.onnx")
-    cell = tonight(store, model, words, {"real_time_factor": 1e-9}, inputs=words, shapes={"audio": [4, 4000]})
+    timed = {"shapes": {"audio": [4, 4000]}, "inputs": words if on_clips else None}
+    cell = tonight(store, model, words, {"real_time_factor": 1e-9}, **timed)
     assert cell.real_time_factor == pytest.approx(cell.median_ms / 1000 / (4 * 0.5))
     assert [found.about for found in cell.findings if found.kind == "budget"] == ["real_time_factor"]

@@ -14,10 +14,10 @@ from airflow_edge_provider.accuracy.answers import are_probabilities, as_floats,
 from airflow_edge_provider.accuracy.scoring import Scores
 from airflow_edge_provider.accuracy.tasks.base import Evaluation, GroundTruth, Recognized, TaskEvaluator
 from airflow_edge_provider.agent.batches import Feed
+from airflow_edge_provider.data.hub_audio import is_ctc
 from airflow_edge_provider.errors import InputError, require
-from airflow_edge_provider.records import damage
+from airflow_edge_provider.records import damage, words
 
-_IN_METADATA = re.compile(r"ctc|.*ForCTC")
 _SCORES = re.compile(r"logit|prob|softmax|emission", re.IGNORECASE)
 _FEWEST_LETTERS = 20  # with fewer classes for each frame, a model more likely finds speech or speakers
 _BLANK = re.compile(r"[<\[](pad|blank|blk|b|ctc_blank|eps|epsilon)[>\]]", re.IGNORECASE)
@@ -104,7 +104,7 @@ class CtcEvaluator(TaskEvaluator):
 
     @classmethod
     def recognize(cls, examples: Feed, truth: GroundTruth, *, stated: bool) -> Recognized | None:
-        by_file = truth.data is not None and bool(_IN_METADATA.fullmatch(truth.data.hints.stated_task or ""))
+        by_file = truth.data is not None and is_ctc(truth.data.hints.stated_task)
         hears = bool(truth.samples and truth.samples[0].duration)
         scores = [name for name, array in examples.items() if _has_frames(array)]
         if not (stated or by_file or (hears and scores)):
@@ -149,14 +149,19 @@ class CtcEvaluator(TaskEvaluator):
             changes = _levenshtein().distance(ours, theirs)
             self._words += len(ours)
             self._changes += changes
-            if changes:
-                self._note(changes + changes / max(len(ours), len(theirs)), sample, *_marked(ours, theirs))
             self._add_error(*frames)
+            summaries = [words.count(len(heard), "word") for heard in (ours, theirs)]
             if (transcript := _transcript(self.truth, sample)) is not None:
                 said = words_of(transcript)
                 self._labelled_words += len(said)
                 for side, heard in enumerate((ours, theirs)):
-                    self._errors[side] += _levenshtein().distance(said, heard)
+                    self._errors[side] += (errors := _levenshtein().distance(said, heard))
+                    summaries[side] = f"{words.count(errors, 'error')} in {words.count(len(said), 'word')}"
+            if changes:
+                both = zip(summaries, _marked(ours, theirs), strict=True)
+                answers = (damage.Answer(text=summary, parts=parts) for summary, parts in both)
+                # Of two clips with equally many changes, the shorter changed more.
+                self._note(changes + changes / max(len(ours), len(theirs)), sample, *answers)
 
     def _add_error(self, ours: np.ndarray, theirs: np.ndarray) -> None:
         """Of the probabilities, which move long before a word does."""
@@ -219,7 +224,7 @@ def _transcripts(truth: GroundTruth) -> list[str]:
     return [text for sample in range(count) if (text := _transcript(truth, sample)) is not None]
 
 
-def _marked(ours: list[str], theirs: list[str]) -> list[damage.Answer]:
+def _marked(ours: list[str], theirs: list[str]) -> list[list[damage.Part]]:
     """Both models' words, from shortly before the first that differs where they are many."""
     kept = _levenshtein().opcodes(ours, theirs).as_matching_blocks()
     same = (
@@ -229,10 +234,9 @@ def _marked(ours: list[str], theirs: list[str]) -> list[damage.Answer]:
     first = kept[0].size if kept[0].a == kept[0].b == 0 else 0
     start = max(0, first - 10) if max(len(ours), len(theirs)) > _MOST_SHOWN_WORDS else 0
     answers = []
-    for words, unchanged in zip((ours, theirs), same, strict=True):
-        shown = range(start, min(len(words), start + _MOST_SHOWN_WORDS))
-        parts = [damage.Part(text=words[at], changed=at not in unchanged) for at in shown]
+    for heard, unchanged in zip((ours, theirs), same, strict=True):
+        shown = range(start, min(len(heard), start + _MOST_SHOWN_WORDS))
+        parts = [damage.Part(text=heard[at], changed=at not in unchanged) for at in shown]
         dots = [damage.Part(text="…")]
-        parts = [*dots * (start > 0), *parts, *dots * (shown.stop < len(words))]
-        answers.append(damage.Answer(text=" ".join(part.text for part in parts) or "no words", parts=parts))
+        answers.append([*dots * (start > 0), *parts, *dots * (shown.stop < len(heard))])
     return answers

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import shutil
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
-
-import numpy as np
 
 from airflow_edge_provider.data.audio.clips import (
     CONVERT,
@@ -19,24 +15,21 @@ from airflow_edge_provider.data.audio.clips import (
 )
 from airflow_edge_provider.data.audio.inputs import DECODER_REMEDY, audio_input, decoder_inputs
 from airflow_edge_provider.data.audio.recipe import AudioRecipe, is_for_audio, recipe_of
-from airflow_edge_provider.data.audio.tables import (
-    CLASS_COLUMNS,
-    TRANSCRIPT_COLUMNS,
-    Table,
-    is_metadata,
-    read_labels,
-)
-from airflow_edge_provider.data.classes import class_counts
 from airflow_edge_provider.data.dataset import Dataset
 from airflow_edge_provider.data.folders import Folder, one_file, read_ahead
-from airflow_edge_provider.data.functions import is_function
-from airflow_edge_provider.data.hub_audio import ctc_tokens, extractor_config
+from airflow_edge_provider.data.hub_audio import extractor_config
 from airflow_edge_provider.data.images.recipe import PRESETS
-from airflow_edge_provider.data.labels import first_few, from_column
+from airflow_edge_provider.data.labels import first_few
+from airflow_edge_provider.data.readers.audio_labels import (
+    class_labels,
+    hub_model,
+    hub_tokens,
+    table_rows,
+    transcripts_of,
+)
 from airflow_edge_provider.data.readers.folders import (
     INPUT_SAMPLES,
     list_folder,
-    subfolder_labels,
     subfolders_of,
 )
 from airflow_edge_provider.data.readers.prepared import (
@@ -49,9 +42,7 @@ from airflow_edge_provider.data.readers.prepared import (
 )
 from airflow_edge_provider.data.readers.request import Request
 from airflow_edge_provider.data.samples import Duration, Prepared, Sample
-from airflow_edge_provider.data.shapes import Dimension
-from airflow_edge_provider.data.tables import Sentence
-from airflow_edge_provider.errors import InputError, as_utf8
+from airflow_edge_provider.errors import InputError, StoreError, as_utf8
 from airflow_edge_provider.urls import without_secrets
 
 _SIDECARS = (".txt", ".json", ".jsonl", ".csv", ".tsv", ".md", ".lab", ".textgrid", "license", "readme")
@@ -70,23 +61,39 @@ def read_audio(request: Request) -> Dataset:
     recipe = None if user_function(request) else _recipe(request)
     warnings = _left_out(folder) if request.use != "inputs" else []
     files = list(filter(is_audio, folder.files))
-    rows = _rows(request, folder, files, warnings) if request.needs_labels else {}
+    rows = table_rows(request, folder, files, warnings) if request.needs_labels else {}
     # The folder's own table chooses no clips, since a baseline runs the same ones without reading it.
     if rows and request.options.label_files:
         if unlisted := [file for file in files if file not in rows]:
             warnings.append(f"left out of {folder.name}, as labels lacks them: {first_few(unlisted)}")
         files = [file for file in files if file in rows]
-    labels, classes = _class_labels(request, folder, files, rows, warnings)
+    labels, classes = class_labels(request, folder, files, rows, warnings)
     chosen = request.sample(files, subfolders_of(files), INPUT_SAMPLES)
     files = [files[index] for index in chosen]
     versions = [[file, folder.version(file)] for file in files]
     data = _prepared(request, recipe, folder, files, versions)
-    data = data.changed(classes=classes or data.classes or _tokens(request))
-    transcripts = _transcripts(request, data, files, rows, warnings)
+    data = data.changed(classes=classes or data.classes or hub_tokens(request))
+    transcripts = transcripts_of(request, data, files, rows, warnings)
     data = data.changed(warnings=[*warnings, *_cut(data)])
     if transcripts:
         return labelled_with_text(data, transcripts, versions)
     return labelled(data, None if labels is None else labels[chosen], versions)
+
+
+def seconds_by_shape(request: Request) -> float | None:
+    """The audio in one sample of the request's ``shapes``, for arrays or random data.
+
+    ``None`` unless the options or the model say how it hears.
+    """
+    given = request.options.preprocess
+    may_hear = any(spec.dtype.startswith("float") and len(spec.shape or ()) < 4 for spec in request.required)
+    if not (is_for_audio(given) if isinstance(given, dict) else may_hear and hub_model(request)):
+        return None
+    try:
+        target = audio_input(_recipe(request), request.required, request.shapes)
+    except (InputError, StoreError):  # the timing stands without it
+        return None
+    return target.samples and target.samples / target.recipe.sample_rate
 
 
 def _refuse_other_models(request: Request) -> None:
@@ -106,20 +113,13 @@ def _left_out(folder: Folder) -> list[str]:
     return [f"{why}: {first_few(unread)}{hint}"] if unread else []
 
 
-def _hub_model(request: Request) -> str | None:
-    """The one that ``preprocess`` names, or else the one that the model was exported from."""
-    given = request.options.preprocess
-    names_one = isinstance(given, str) and given not in PRESETS and not is_function(given)
-    return str(given) if names_one else request.hints.tokenizer
-
-
 def _recipe(request: Request) -> AudioRecipe:
     given = request.options.preprocess
     if isinstance(given, dict) and is_for_audio(given):
         return AudioRecipe.model_validate(given)
     if isinstance(given, dict) or given in PRESETS:
         raise InputError(f"{request.name} holds audio, and preprocess is for images", _SET_PREPROCESS)
-    if (model := _hub_model(request)) is None:
+    if (model := hub_model(request)) is None:
         raise InputError(
             f"{request.name} holds audio, and preprocess does not say how it becomes the model's input",
             _SET_PREPROCESS,
@@ -128,102 +128,6 @@ def _recipe(request: Request) -> AudioRecipe:
     if (config := extractor_config(request.work, model)) is None:
         raise InputError(f"{name} has no feature extractor for audio", _SET_PREPROCESS)
     return recipe_of(config, name)
-
-
-def _tokens(request: Request) -> list[str] | None:
-    """For a recognizer whose file does not name them."""
-    sizes = {size for shape in _frame_shapes(request) for size in shape[1:]}
-    if not (request.needs_classes and sizes and (model := _hub_model(request))):
-        return None
-    tokens = ctc_tokens(request.work, model)
-    return tokens if tokens and len(tokens) in sizes else None
-
-
-def _frame_shapes(request: Request) -> list[list[Dimension]]:
-    """Of the outputs that have a vector for each frame."""
-    return [list(spec.shape) for spec in request.hints.outputs if spec.shape and len(spec.shape) == 3]
-
-
-def _rows(request: Request, folder: Folder, files: list[str], warnings: list[str]) -> dict[str, Sentence]:
-    """By file, from the table that ``labels`` names, or else the folder's own. A classifier's has classes."""
-    options = request.options
-    stated = options.label_column or options.text_column
-    columns = [stated] if stated else CLASS_COLUMNS if _classifies(request) else TRANSCRIPT_COLUMNS
-    rows: dict[str, Sentence] = {}
-    try:
-        for table in _tables(request, folder):
-            found = read_labels(table, files, columns, warnings.append)
-            lacks = f"{table.name} has no column {' or '.join(map(repr, columns))}"
-            if not found and (stated or options.label_files):
-                raise InputError(lacks, "name the column of transcripts or classes in label_column")
-            if not found and not (_classifies(request) and folder.subfolders):
-                warnings.append(f"{lacks}, so it gives no score; name another in label_column")
-            rows |= found
-    except InputError as error:
-        warnings += request.without_labels(error)
-        return {}
-    return rows
-
-
-def _tables(request: Request, folder: Folder) -> Iterator[Table]:
-    work = request.work
-    if place := request.options.label_files:
-        path, name = work.localize(place), without_secrets(place)
-        if path.suffix.lower() == ".json" and path.is_file():  # NeMo's manifests are JSON Lines
-            path = Path(shutil.copy(path, work.folder() / "manifest.jsonl"))
-        yield Table(path, name)
-        return
-    for file in filter(is_metadata, folder.files):
-        subfolder, _, name = file.rpartition("/")
-        (path := work.folder() / name).write_bytes(folder.read(file))
-        yield Table(path, folder.name_of(file), subfolder)
-
-
-def _classifies(request: Request) -> bool:
-    """A recognizer may also give a vector, of its lengths."""
-    gives_scores = any(
-        spec.dtype.startswith("float") and class_counts([spec]) for spec in request.hints.outputs
-    )
-    return bool(request.classes.counts) and (gives_scores or not _frame_shapes(request))
-
-
-def _class_labels(
-    request: Request, folder: Folder, files: list[str], rows: dict[str, Sentence], warnings: list[str]
-) -> tuple[np.ndarray | None, list[str] | None]:
-    """A classifier's labels, and its classes where subfolders tell them."""
-    if not _classifies(request):
-        return None, None
-    if not rows:
-        return subfolder_labels(request, folder, subfolders_of(files), warnings)
-    try:
-        if missing := [file for file in files if file not in rows]:
-            raise InputError(f"{folder.name} has no label for {first_few(missing)}", "label every clip")
-        return from_column(
-            [rows[file] for file in files], request.classes, f"the table of {folder.name}"
-        ), None
-    except InputError as error:
-        warnings += request.without_labels(error)
-        return None, None
-
-
-def _transcripts(
-    request: Request, data: Dataset, files: list[str], rows: dict[str, Sentence], warnings: list[str]
-) -> list[str | None] | None:
-    """``None`` for a clip that has none. A folder's own are no fault where the model writes no words."""
-    if not rows or _classifies(request):
-        return None
-    task = getattr(request.options, "model_task", None)
-    writes = task == "ctc" or (task is None and bool(data.classes and _frame_shapes(request)))
-    if not (writes or request.has_metric or request.options.label_files):
-        warnings.append(
-            f"the transcripts of {data.name} were not used, since only a CTC model with known tokens is "
-            "scored on them"
-        )
-        return None
-    transcripts = [rows[file].label or None if file in rows else None for file in files]
-    if missing := [file for file, text in zip(files, transcripts, strict=True) if text is None]:
-        warnings.append(f"without a transcript, so left out of the score: {first_few(missing)}")
-    return transcripts if any(transcripts) else None
 
 
 def _prepared(

@@ -86,6 +86,17 @@ def identify(work: Workspace, options: GenaiOptions) -> FolderSource | HubSource
     return FolderSource(folder_name(given), folder)
 
 
+def text_model(checkpoint: Path) -> Path:
+    """The builder also takes Whisper, whose decoder cannot be run on text alone."""
+    config = checkpoint / "config.json"
+    if config.is_file() and re.search(rb'"model_type":\s*"whisper"', config.read_bytes()):
+        raise InputError(
+            "Whisper's decoder needs audio, and only language models of text can be built",
+            "export the model's id, which gives its encoder; for a word error rate, use a CTC model",
+        )
+    return checkpoint
+
+
 def _commit(repository: str, revision: str | None) -> str:
     """Asked of the Hub itself: a download would quietly fall back to whatever this machine has cached."""
     if revision and _COMMIT.fullmatch(revision):

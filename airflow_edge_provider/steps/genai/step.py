@@ -18,7 +18,7 @@ from airflow_edge_provider.steps import artifacts
 from airflow_edge_provider.steps.commits import commit_of
 from airflow_edge_provider.steps.genai import builder, check
 from airflow_edge_provider.steps.genai.options import GenaiOptions
-from airflow_edge_provider.steps.genai.source import FolderSource, HubSource, identify
+from airflow_edge_provider.steps.genai.source import FolderSource, HubSource, identify, text_model
 from airflow_edge_provider.steps.measure.subjects import UNVERIFIED
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ class GenaiStep(GenaiOptions, Step):
             precision for precision in wanted if not artifacts.recall_artifact(work, keys[precision])
         ]:
             options = {precision: wanted[precision] for precision in lacking}
-            builder.build(source.fetch(), options, self.trust_remote_code, folder)
+            builder.build(text_model(source.fetch()), options, self.trust_remote_code, folder)
         built: dict[str, Artifact] = {}
         for precision, key in keys.items():
             recorded = {

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, cast
 from airflow_edge_provider.agent import protocol
 from airflow_edge_provider.agent.measure import cpus
 from airflow_edge_provider.data.axes import hints_for, own_shapes
-from airflow_edge_provider.data.load import load_dataset
+from airflow_edge_provider.data.load import audio_seconds, load_dataset
 from airflow_edge_provider.data.options import Use
 from airflow_edge_provider.data.quantized import real_specs
 from airflow_edge_provider.engine.step import DeviceView
@@ -123,7 +123,7 @@ class Subject(_Prepared):
             shapes=shapes,
             libraries=take_libraries(work, options.custom_ops),
             samples=data.example_size if data else None,
-            audio_s=data.audio_seconds(data.example_size) if data else None,
+            audio_s=audio_seconds(work, data, options) if data else None,
             data_warnings=data.warnings if data else [],
             preprocess=data.preprocess if data else None,
         )

@@ -10,6 +10,7 @@ from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.steps.export import framework
 from airflow_edge_provider.steps.export.exporters.exporter import Exporter
 from airflow_edge_provider.steps.export.process import ExporterClient
+from airflow_edge_provider.steps.genai.source import text_model
 from airflow_edge_provider.steps.measure.invoke import InvokeStep
 from tests.support import speech
 
@@ -72,3 +73,12 @@ def test_whisper_gives_its_encoder_and_refuses_its_decoder(export, run_step, tmp
     assert invocation.accuracy.model_task == "embedding" and "transcripts of" in invocation.warnings[0]
     with pytest.raises(InputError, match="use the encoder alone"):
         export(model=str(folder), shapes={"decoder_input_ids": [1, 4]})
+    with pytest.raises(InputError, match="gives its encoder"):
+        text_model(folder)
+
+
+def test_a_module_without_an_example_takes_its_shape_from_the_clips(export, clips):
+    preprocess = {"sample_rate": 8000, "features": "whisper", "mel_bins": 20}
+    artifact = export(model_factory=lambda: torch.nn.Conv1d(20, 3, 3), inputs=clips, preprocess=preprocess)
+    batch, bins, frames = artifact.input_specs[0].shape
+    assert artifact.verified and (batch, bins) == ("batch", 20) and isinstance(frames, str)
