@@ -36,6 +36,7 @@ from airflow_edge_provider.runtimes.tensorrt.shapes import by_input
 from airflow_edge_provider.steps.export.step import ExportStep
 from airflow_edge_provider.steps.measure.invoke import InvokeStep
 from airflow_edge_provider.steps.measure.profile import ProfileStep
+from airflow_edge_provider.steps.tflite import options as tflite_options
 from airflow_edge_provider.urls import without_secrets
 
 _PRECISION_WORD = re.compile(r"(?:b?fp?|float|u?int)(?:4|8|16|32)(?!\d)")
@@ -396,7 +397,12 @@ class _Loader:
         if cache and precision != "int8" and cache.where[:-1] != where:
             del options["calibration_cache"]  # it is for the model's INT8 variants
         if (target := options.get("target")) and not has_template(target.value):
-            options["target"] = target._replace(value=build_target(str(target.value)) or "cpu")
+            if step.name != "tflite":
+                options["target"] = target._replace(value=build_target(str(target.value)) or "cpu")
+            elif precision == "int8" and tflite_options.build_target(target.value) == "npu":
+                options["target"] = target._replace(value="npu")
+            else:
+                del options["target"]  # so that all other targets share one build
         options |= {
             key: Option(value, where) for key, value in {"precision": precision, **step.fixed}.items()
         }

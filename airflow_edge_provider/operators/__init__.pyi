@@ -1467,6 +1467,8 @@ class SweepOperator(DeviceOperator):
 class TfliteCompileOperator(StepOperator):
     """Convert an ONNX model on the worker, and check it in LiteRT. Returns an ``artifact`` record.
 
+    :param target: Where an int8 file will run. For cpu it is the fastest that is accurate; for npu, which
+        includes the Edge TPU, it is all in integers. A fleet passes its cell's. Default: cpu.
     :param python: The interpreter of an environment with onnx2tf. Default: one made on first use.
     :param time_budget_s: When the search for int8 layers to keep in float starts no further candidate.
         Default: 600.
@@ -1520,6 +1522,7 @@ class TfliteCompileOperator(StepOperator):
     def __init__(
         self,
         *,
+        target: Literal["cpu", "npu"] | str | XComArg | None = "cpu",
         python: Any = None,
         time_budget_s: float | None = 600,
         model: Any,

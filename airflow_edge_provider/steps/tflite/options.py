@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import Field, PositiveFloat
+from pydantic import BeforeValidator, Field, PositiveFloat
 
 from airflow_edge_provider.accuracy.gate import AccuracyOptions
 from airflow_edge_provider.data.options import DataOptions
@@ -13,6 +13,13 @@ from airflow_edge_provider.options import TEMPLATE, InputShapes
 from airflow_edge_provider.records import Build
 from airflow_edge_provider.steps.builds import record_build
 from airflow_edge_provider.urls import without_secrets
+
+_BUILD_TARGETS = {"cpu": "cpu", "gpu": "cpu", "npu": "npu", "nnapi": "npu", "external": "npu"}
+
+
+def build_target(target: object) -> object:
+    """Any of LiteRT's targets stands for the one that is built for it. Other values stay as they are."""
+    return _BUILD_TARGETS.get(str(target).lower(), target)
 
 
 class ConversionOptions(DataOptions, AccuracyOptions):
@@ -43,6 +50,11 @@ class ConversionOptions(DataOptions, AccuracyOptions):
 
 
 class TfliteOptions(ConversionOptions):
+    target: Annotated[Literal["cpu", "npu"], BeforeValidator(build_target), TEMPLATE] = Field(
+        "cpu",
+        description="Where an int8 file will run. For cpu it is the fastest that is accurate; for npu, which "
+        "includes the Edge TPU, it is all in integers. A fleet passes its cell's.",
+    )
     python: Interpreter | None = Field(
         None, description="The interpreter of an environment with onnx2tf. Default: one made on first use."
     )

@@ -13,6 +13,8 @@ from airflow_edge_provider.steps.tflite.conversion import Conversion
 from airflow_edge_provider.steps.tflite.converter import REQUIREMENTS, Converter
 from airflow_edge_provider.steps.tflite.options import TfliteOptions
 
+_METHOD_VERSION = 2  # raise it when cached models must be built again
+
 
 class TfliteStep(TfliteOptions, Step):
     """Convert an ONNX model to TFLite, and check it in LiteRT against ONNX Runtime."""
@@ -24,7 +26,8 @@ class TfliteStep(TfliteOptions, Step):
         tools = ["onnx2tf", "ai-edge-litert", *(["ai-edge-quantizer"] if conversion.calibration else [])]
         with Converter(self.python, work.folder()) as converter, agent_errors(where=""):
             # The default environment is pinned, so a cached result needs no environment at all.
-            key = conversion.key(converter.versions(*tools) if self.python else REQUIREMENTS)
+            pinned = converter.versions(*tools) if self.python else REQUIREMENTS
+            key = conversion.key([_METHOD_VERSION, pinned, conversion.calibration and self.target])
             if cached := conversion.cached(key):
                 return cached
 
@@ -33,7 +36,7 @@ class TfliteStep(TfliteOptions, Step):
             conversion.onnx_file  # noqa: B018 - a wrong file is refused before an environment is made
             versions = converter.versions(*tools)
             with worker_lock():
-                path, accuracy, details, warnings = convert(conversion, converter, self.time_budget_s)
+                path, accuracy, details, warnings = convert(conversion, converter, self)
         files = {"log": work.add_file(converter.log, "converter.log")}
         details["tools"] = versions
         return conversion.record(key, path, accuracy, details=details, files=files, warnings=warnings)

@@ -55,7 +55,7 @@ def compile_tflite(content, options, ranges, path):
         return dims
 
     def tensor(dims, kind=TYPES.FLOAT32, data=None, largest=None):
-        index = rewrite._add_tensor(model, graph, f"t{len(graph.tensors)}".encode(), kind, dims, data)
+        index = rewrite.add_tensor(model, graph, f"t{len(graph.tensors)}".encode(), kind, dims, data)
         if largest:
             scaled = graph.tensors[index].quantization = schema.QuantizationParametersT()
             scaled.scale, scaled.zeroPoint = [largest / 127], [0]
@@ -63,7 +63,7 @@ def compile_tflite(content, options, ranges, path):
 
     def operator(code, inputs, output, table=None, **fields):
         graph.operators.append(
-            rewrite._operator(model, code, 2 if code == OPS.DEQUANTIZE else 1, inputs, output)
+            rewrite.operator(model, code, 2 if code == OPS.DEQUANTIZE else 1, inputs, output)
         )
         if table:
             graph.operators[-1].builtinOptionsType = getattr(schema.BuiltinOptions, table)

@@ -11,6 +11,7 @@ from ai_edge_litert.interpreter import Interpreter
 from onnx import TensorProto, helper, numpy_helper
 
 from airflow_edge_provider.errors import InputError, RejectedError
+from airflow_edge_provider.fleet.config import load_fleet
 from airflow_edge_provider.steps.measure.invoke import InvokeStep
 from airflow_edge_provider.steps.tflite.step import TfliteStep
 from tests.support import models, shapes
@@ -156,7 +157,7 @@ def test_a_padded_max_pool_as_in_resnet_is_fully_int8(images, tmp_path, run_step
     weights = {"w": np.random.default_rng(0).normal(size=(8, 3, 3, 3)).astype("f")}
     ends = [models.tensor("image", [1, 3, 16, 16])], [models.tensor("y", [1, 8, 8, 8])]
     path = models.save(tmp_path / "stem.onnx", nodes, *ends, weights)
-    artifact = run_step(TfliteStep.of(model=path, precision="int8", calibration=images))
+    artifact = run_step(TfliteStep.of(model=path, precision="int8", calibration=images, target="npu"))
     assert (artifact.details["recipe"], artifact.warnings) == ("full", [FEW_SAMPLES])
     assert "PADV2" in [each["op_name"] for each in Interpreter(artifact.uri)._get_ops_details()]
 
@@ -173,7 +174,8 @@ def test_dense_layers_whose_activations_have_no_one_range_get_int8_weights(tmp_p
     samples[0] *= 1000
     np.savez(seen := tmp_path / "outlier.npz", x=samples[:8])
     np.savez(everything := tmp_path / "all.npz", x=samples)
-    artifact = run_step(TfliteStep.of(model=path, precision="int8", calibration=seen, validation=everything))
+    options = {"calibration": seen, "validation": everything, "target": "npu"}
+    artifact = run_step(TfliteStep.of(model=path, precision="int8", **options))
     assert artifact.accuracy.samples == 8 and "used only to calibrate" in artifact.warnings[1]
     assert artifact.details["recipe"] == "dynamic" and "only weights are int8" in artifact.warnings[0]
     assert artifact.size_bytes < path.stat().st_size / 2
@@ -188,7 +190,7 @@ def test_a_detector_passes_with_its_joined_head_and_all_after_it_in_float(
     artifact = run_step(TfliteStep.of(model=model, precision="int8", **trained.options()))
     details, accuracy = artifact.details, artifact.accuracy
     assert (details["recipe"], details["float_layers"], details["int8_layers"]) == (
-        "convolutions",
+        "mixed",
         ["head"],
         5,
     )
@@ -207,7 +209,7 @@ def test_a_loud_channel_is_balanced_and_full_int8_passes_at_a_batch_of_two(tmp_p
     onnx.save(model, tmp_path / "m.onnx")
     data = models.images(tmp_path / "images.npz", samples=64)
     options = {"calibration": data, "validation": models.images(tmp_path / "more.npz", seed=2)}
-    artifact = run_step(TfliteStep.of(model=tmp_path / "m.onnx", precision="int8", **options))
+    artifact = run_step(TfliteStep.of(model=tmp_path / "m.onnx", precision="int8", target="npu", **options))
     assert (artifact.details["recipe"], artifact.details["int8_layers"]) == ("full", 3)
 
 
@@ -219,7 +221,7 @@ def test_products_with_stored_matrices_are_fully_int8(tmp_path, run_step):
     ends = [models.tensor("x", [1, 2, 4, 32])], [models.tensor("y", [1, 2, 4, 8])]
     path = models.save(tmp_path / "dense.onnx", nodes, *ends, weights)
     np.savez(data := tmp_path / "data.npz", x=normal(2, 32, 2, 4, 32))
-    artifact = run_step(TfliteStep.of(model=path, precision="int8", calibration=data))
+    artifact = run_step(TfliteStep.of(model=path, precision="int8", calibration=data, target="npu"))
     assert (artifact.details["recipe"], artifact.details["int8_layers"]) == ("full", 3)
     operators = [each["op_name"] for each in Interpreter(artifact.uri)._get_ops_details()]
     assert (operators.count("FULLY_CONNECTED"), operators.count("BATCH_MATMUL")) == (2, 1)
@@ -249,3 +251,64 @@ def test_an_operator_that_onnx2tf_lacks_is_named(tmp_path, run_step):
 def test_bad_options_are_refused_before_any_conversion(options, message, cnn, run_step):
     with pytest.raises(InputError, match=message):
         run_step(TfliteStep.of(model=cnn, **options))
+
+
+def gated_network(path):
+    """Hard-swish, a squeeze-and-excitation gate, SiLU and GELU, as PyTorch exports them."""
+    import torch
+    from torch import nn
+
+    class Gate(nn.Sequential):
+        def forward(self, x):
+            return x * super().forward(x.mean((2, 3), keepdim=True))
+
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        *(nn.Conv2d(3, 64, 3, padding=1), nn.Hardswish()),
+        *(nn.Conv2d(64, 64, 3, padding=1, groups=64), nn.Hardswish()),
+        Gate(nn.Conv2d(64, 64, 1), nn.ReLU(), nn.Conv2d(64, 64, 1), nn.Hardsigmoid()),
+        *(nn.Conv2d(64, 64, 1), nn.SiLU(), nn.Conv2d(64, 64, 1), nn.GELU(), nn.Conv2d(64, 64, 1)),
+    )
+    example = (torch.zeros(1, 3, 16, 16),)
+    torch.onnx.export(model.eval(), example, path, input_names=["image"], output_names=["y"], dynamo=False)
+    return path
+
+
+@pytest.mark.system
+@pytest.mark.parametrize(("target", "recipe"), [("cpu", "mixed"), ("external", "full")])
+def test_modern_layers_run_in_xnnpack_for_a_cpu_and_in_integers_for_an_npu(
+    target, recipe, images, tmp_path, run_step
+):
+    model = gated_network(tmp_path / "m.onnx")
+    options = {"precision": "int8", "calibration": images, "target": target, "model_task": "values"}
+    artifact = run_step(TfliteStep.of(model=model, **options))
+    assert (artifact.details["recipe"], artifact.warnings) == (recipe, [FEW_SAMPLES])
+    interpreter = Interpreter(artifact.uri)
+    types = {each["index"]: each["dtype"] for each in interpreter.get_tensor_details()}
+    operators = interpreter._get_ops_details()
+    in_float = [each["op_name"] for each in operators if types[each["outputs"][0]] == np.float32]
+    if recipe == "full":
+        assert in_float == ["DEQUANTIZE"]
+    else:
+        interpreter.allocate_tensors()
+        (delegated,) = interpreter._get_ops_details()[len(operators) :]
+        assert list(delegated["outputs"]) == [interpreter.get_output_details()[0]["index"]]
+        assert interpreter.get_input_details()[0]["index"] in delegated["inputs"]
+
+    # Rounding alone leaves some channels a large part of a step off.
+    feeds = [{"image": image[None]} for image in np.load(images)["image"]]
+    errors = [in_litert(artifact, feed)["y"] - in_onnxruntime(model, feed)["y"] for feed in feeds]
+    assert np.abs(np.mean(errors, axis=(0, 1, 3, 4))).max() < 0.25 * np.std(errors)
+
+
+@pytest.mark.parametrize(
+    ("target", "variant", "built_for"),
+    [("external", "int8", "npu"), ("nnapi", "int8", "npu"), ("gpu", "int8", None), ("npu", "fp16", None)],
+)
+def test_a_fleet_builds_int8_in_integers_for_an_accelerator(target, variant, built_for, tmp_path):
+    (fleet := tmp_path / "fleet.yaml").write_text(
+        "models: {net: {source: m.onnx, calibration: photos}}\n"
+        f"devices: {{b: {{device: b, runtime: litert, target: {target}, variants: [{variant}]}}}}"
+    )
+    (cell,) = load_fleet(fleet).devices["b"].cells
+    assert cell.build.options.get("target") == built_for

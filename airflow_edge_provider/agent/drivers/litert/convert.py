@@ -62,7 +62,25 @@ def to_float32(source: str, sample: Feed, expected: Feed, target: str) -> dict[s
         ]
         rewrite.set_interface(model, "outputs", tensors, list(outputs.values()))
         rewrite.save(model, Path(target))
+    _simplify(Path(target))
     return orders
+
+
+def _simplify(path: Path) -> None:
+    from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+    from . import rewrite
+    from .simplify import simplify
+
+    # The rewrites go by the tensors' shapes. LiteRT computes those itself, so the file's need not be right.
+    model, plain = rewrite.load(path), OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+    interpreter = Interpreter(model_content=path.read_bytes(), experimental_op_resolver_type=plain)
+    interpreter.allocate_tensors()
+    shapes = {details["index"]: details["shape"] for details in interpreter.get_tensor_details()}
+    for index, tensor in enumerate(model.subgraphs[0].tensors):
+        tensor.shape = shapes.get(index, tensor.shape)
+    simplify(model)
+    rewrite.save(model, path)
 
 
 def to_float16(source: str, target: str) -> None:

@@ -7,185 +7,185 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Collection, Dict, Mapping, TypedDict
+from typing import Any, Collection, Mapping, Sequence, TypedDict
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
-from ai_edge_litert.interpreter import Interpreter
-from onnx import NodeProto, helper
+from onnx import helper
 
-from ...batches import Batches, Feed, write_npz
+from ...batches import Batches
 from ...task import WorkError
-from ..onnxruntime.quantize.graph import between, checksum
+from ..onnxruntime.quantize.graph import checksum
+from ..onnxruntime.quantize.ranges import Observed
 from ..onnxruntime.quantize.recipe import Recipe
 from ..onnxruntime.quantize.repair import repaired
 from . import rewrite
+from .biases import correct_biases
+from .graph import LAYERS, Graph, Operator
+from .placement import Placement, is_static_for_cpu, place
+from .ranges import Ranges, choose_ranges, observe
 
-Ranges = Dict[str, Feed]  # by tensor: min and max
-
-_CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV")
-_LAYERS = (*_CONVOLUTIONS, "FULLY_CONNECTED", "BATCH_MATMUL")
-# Operators that can stay in INT8 between two convolutions, which saves converting there and back.
-_GLUE = {
-    *("ADD", "MUL", "CONCATENATION", "SPLIT", "SLICE", "STRIDED_SLICE", "RESHAPE", "TRANSPOSE"),
-    *("AVERAGE_POOL_2D", "MAX_POOL_2D", "MEAN", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"),
-    *("PAD", "PADV2", "MIRROR_PAD", "RELU", "LOGISTIC", "HARD_SWISH"),
-}
 # The transposes that give a weight the order of ONNX's Conv: output channel, input channel, position.
 _AS_IN_ONNX = {"CONV_2D": (0, 3, 1, 2), "DEPTHWISE_CONV_2D": (3, 0, 1, 2), "FULLY_CONNECTED": (0, 1)}
 _WEIGHT_NAME = re.compile(r"(?:wa(?=/))?(.*?)(?:_group\d+)?_(?:conv_filter|depthwise_filter|fc_weights)")
-_OPERATOR_NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
 
 
 class Layer(TypedDict):
     """What the worker knows of one layer of the ONNX model."""
 
     checksum: int  # of its weight
-    means: np.ndarray | None  # of its input's channels
     covariance: np.ndarray | None
 
 
-def prepare(source: str) -> None:
-    """Replace, in this file, what the quantizer or the INT8 kernels get wrong. It computes the same."""
-    model = rewrite.load(Path(source))
-    rewrite.make_pad_values_scalar(model)
-    rewrite.make_matmuls_dense(model)
-    rewrite.save(model, Path(source))
+class Built(TypedDict):
+    int8_layers: int  # those with INT8 weights
+    float_operators: list[str]  # the kinds that compute in float
 
 
-def calibrate(source: str, calibration: str) -> Ranges:
-    """Given all samples at once, the tool holds them in memory and keeps a moving average of their
-    ranges, which depends on their order. So the ranges are merged here."""
-    from ai_edge_quantizer import calibrator, recipe, recipe_manager
-    from ai_edge_quantizer.utils.calibration_utils import min_max_update
-
-    interpreter = Interpreter(source)
-    signature = next(iter(interpreter.get_signature_list()))
-    dtypes = {tensor["name"]: tensor["dtype"] for tensor in interpreter.get_input_details()}
-    tool, everything = calibrator.Calibrator(source, num_threads=1), recipe_manager.RecipeManager()
-    everything.load_quantization_recipe(recipe.static_wi8_ai8())
-    ranges: Ranges = {}
-    for feed in Batches(Path(calibration)):
-        tool.reset_model_qsvs()
-        sample = {name: feed[name].astype(dtype) for name, dtype in dtypes.items()}
-        tool.calibrate({signature: [sample]}, everything)
-        for name, seen in tool.get_model_qsvs().items():
-            ranges[name] = min_max_update(ranges[name], seen) if ranges.get(name) else seen
-    return ranges
+_opened: dict[str, _Builder] = {}  # calibrated once, for all the candidates that this process builds
 
 
-def tune(source: str, layers: Mapping[str, Layer], ranges: Ranges, target: str) -> dict[str, list[int]]:
-    """Write weights that round well and corrected biases, by tensor. Returns each layer's operators."""
-    model = rewrite.load(Path(source))
-    graph = model.subgraphs[0]
-    readers = Counter(index for operator in graph.operators for index in operator.inputs)
-    by_checksum = {layer["checksum"]: name for name, layer in layers.items()}
-    operators: dict[str, list[int]] = {}
-    tuned: list[tuple[str, np.ndarray]] = []
-    for position, (operator, node) in enumerate(zip(graph.operators, _nodes(model))):
-        if node.op_type not in _LAYERS or (weight := rewrite.floats(model, operator.inputs[1])) is None:
-            continue
-        # onnx2tf names a weight after its node, but for a MatMul's. Simplifying may change either's values.
-        named = _WEIGHT_NAME.match(node.input[1])
-        name = named[1] if named and named[1] in layers else by_checksum.get(checksum(weight))
-        if name is None:
-            continue
-        operators.setdefault(name, []).append(position)
-        means, order, slots = layers[name]["means"], _AS_IN_ONNX.get(node.op_type), operator.inputs[1:3]
-        bias = rewrite.floats(model, slots[-1]) if len(slots) == 2 else None
-        whole = "_group" not in node.input[1]  # onnx2tf splits some grouped convolutions
-        if order and whole and means is not None and bias is not None and all(readers[i] == 1 for i in slots):
-            seen = ranges[node.input[0]]
-            step = (max(seen["max"].item(), 0) - min(seen["min"].item(), 0)) / 255 or 1.0
+def open_model(source: str, layers: Mapping[str, Layer], calibration: str) -> dict[str, int]:
+    """Returns the layers that ``mixed`` makes static, with the values that each reads and writes."""
+    builder = _opened[source] = _Builder(Path(source), layers, Batches(Path(calibration)))
+    graph = builder.source
+    values: Counter[str] = Counter()
+    for position, name in builder.names.items():
+        if is_static_for_cpu(graph, position):
+            operator = graph.operators[position]
+            values[name] += sum(map(graph.size, graph.activations([*operator.inputs, *operator.outputs])))
+    return dict(values)
+
+
+def quantize(source: str, recipe: Mapping[str, Any], target: str) -> Built:
+    """Per-channel INT8 weights, between float32 inputs and outputs."""
+    return _opened[source].build(Recipe.from_dict(dict(recipe)), Path(target))
+
+
+class _Builder:
+    def __init__(self, path: Path, layers: Mapping[str, Layer], calibration: Batches) -> None:
+        self._path, self._layers, self._calibration = path, layers, calibration
+        self.source = Graph(rewrite.load(path))
+        self.names = _layer_names(self.source, layers)
+
+    def build(self, recipe: Recipe, target: Path) -> Built:
+        in_float = {position for position, name in self.names.items() if name in recipe.float_layers}
+        placement = place(self.source, recipe.kind, in_float)
+        graph = Graph(rewrite.load(self._path))
+        ranges: Ranges = {}
+        if placement.static:
+            ranges = choose_ranges(self.source, self._observed, recipe.calibration_method)
+            placement.static.difference_update(self._uncalibrated())
+            for position in placement.static | placement.dynamic:
+                for tensor, values in self._tuned.get(position, {}).items():
+                    graph.set_constant(tensor, values)
+        rewrite.save(graph.model, target)
+        target.write_bytes(_quantized(target, graph, placement, ranges))
+
+        result = Graph(rewrite.load(target))
+        if all(tensor.type != schema.TensorType.INT8 for tensor in result.tensors):
+            raise WorkError("the model has no operator that this recipe quantizes", "use fp16")
+        # The tool renames them. Bias correction goes by the names that it leaves to the layers' outputs.
+        rewrite.set_interface(result.model, "inputs", result.inputs, list(map(graph.name, graph.inputs)))
+        correct_biases(result, self.source, self._calibration)
+        rewrite.set_interface(result.model, "outputs", result.outputs, list(map(graph.name, graph.outputs)))
+        rewrite.save(result.model, target)
+        return _describe(result)
+
+    @cached_property
+    def _observed(self) -> dict[int, Observed]:
+        return observe(self.source, self._calibration)
+
+    def _uncalibrated(self) -> set[int]:
+        graph = self.source
+        return {
+            position
+            for position, operator in enumerate(graph.operators)
+            if not self._observed.keys() >= set(graph.activations([*operator.inputs, *operator.outputs]))
+        }
+
+    @cached_property
+    def _tuned(self) -> dict[int, dict[int, np.ndarray]]:
+        """For each layer's position: weights that round well and a corrected bias, by tensor."""
+        graph, tuned = self.source, {}
+        readers = graph.readers()
+        for position, operator in enumerate(graph.operators):
+            order, slots = _AS_IN_ONNX.get(graph.kind(operator)), operator.inputs[1:3]
+            if not order or len(slots) < 2 or any(len(readers[tensor]) > 1 for tensor in slots):
+                continue
+            (weight, bias), seen = map(graph.constant, slots), self._observed.get(operator.inputs[0])
+            if weight is None or bias is None or seen is None or len(seen.means) % weight.shape[order[1]]:
+                continue
+            low, high = seen.range("percentile")
             weight, bias = repaired(
                 helper.make_node("Conv", [], []),
                 np.ascontiguousarray(weight.transpose(order)),
                 bias,
                 Recipe("convolutions", reduce_range=False),
-                step,
-                means,
-                layers[name]["covariance"],
+                (high - low) / 255 or 1.0,
+                seen.means,
+                self._covariance(position, operator),
             )
-            tuned += zip(map(str, slots), (weight.transpose(np.argsort(order)), bias))
-    write_npz(Path(target), tuned)
-    return operators
+            tuned[position] = dict(zip(slots, (weight.transpose(np.argsort(order)), bias)))
+        return tuned
+
+    def _covariance(self, position: int, operator: Operator) -> np.ndarray | None:
+        whole = "_group" not in self.source.name(
+            operator.inputs[1]
+        )  # onnx2tf splits some grouped convolutions
+        return self._layers[self.names[position]]["covariance"] if whole and position in self.names else None
 
 
-def quantize(
-    source: str, tuned: str, ranges: Ranges, kind: str, in_float: Collection[int], target: str
-) -> int:
-    """Per-channel INT8 weights, between float32 inputs and outputs. Returns how many layers have them.
-
-    ``full`` gives INT8 activations to every operator that it can. ``convolutions`` gives them to the
-    layers, but for those at the positions ``in_float``, and to the operators between convolutions. With
-    ``dynamic``, layers scale their activations as they run.
-    """
-    model = rewrite.load(Path(source))
-    graph, nodes = model.subgraphs[0], _nodes(model)
-    layers = [node for index, node in enumerate(nodes) if node.op_type in _LAYERS and index not in in_float]
-    if kind != "dynamic":
-        with np.load(tuned) as arrays:
-            for index in (index for node in layers for index in graph.operators[int(node.name)].inputs[1:3]):
-                if str(index) in arrays:
-                    rewrite.set_floats(model, index, arrays[str(index)])
-    rewrite.save(model, Path(target))
-
-    tool = _configured(target, kind, nodes, layers)
-    Path(target).write_bytes(tool.quantize(None if kind == "dynamic" else ranges).quantized_model)
-
-    result = rewrite.load(Path(target))
-    types = [tensor.type for subgraph in result.subgraphs for tensor in subgraph.tensors]
-    if schema.TensorType.INT8 not in types:
-        raise WorkError("the model has no operator that this recipe quantizes", "use fp16")
-    for side in ("inputs", "outputs"):  # the tool renames them
-        names = [graph.tensors[index].name.decode() for index in getattr(graph, side)]
-        rewrite.set_interface(result, side, getattr(result.subgraphs[0], side), names)
-    rewrite.save(result, Path(target))
-    return sum(
-        node.op_type in _LAYERS and types[operator.inputs[1]] == schema.TensorType.INT8
-        for operator, node in zip(result.subgraphs[0].operators, _nodes(result))
-    )
+def _layer_names(graph: Graph, layers: Mapping[str, Layer]) -> dict[int, str]:
+    """By position. onnx2tf names a weight after its node. Only a MatMul's must be known by its values."""
+    by_checksum = {layer["checksum"]: name for name, layer in layers.items()}
+    names = {}
+    for position, operator in enumerate(graph.operators):
+        if graph.kind(operator) in LAYERS and (weight := graph.constant(operator.inputs[1])) is not None:
+            named = _WEIGHT_NAME.match(graph.name(operator.inputs[1]))
+            if name := named[1] if named and named[1] in layers else by_checksum.get(checksum(weight)):
+                names[position] = name
+    return names
 
 
-def _configured(path: str, kind: str, nodes: list[NodeProto], layers: list[NodeProto]) -> Any:
-    """The quantizer for this file, with the recipe of this kind."""
+def _quantized(path: Path, graph: Graph, placement: Placement, ranges: Ranges) -> bytes:
     from ai_edge_quantizer import qtyping, quantizer
 
-    tool, operators = quantizer.Quantizer(path), qtyping.TFLOperationName
+    tool, operators = quantizer.Quantizer(str(path)), qtyping.TFLOperationName
     # Given a scale for each channel, BATCH_MATMUL's INT8 kernel silently returns zeros.
     one_scale = qtyping.QuantGranularity.TENSORWISE
-    if kind == "dynamic":
-        for name in ("CONV_2D", "DEPTHWISE_CONV_2D", "CONV_2D_TRANSPOSE", "FULLY_CONNECTED"):
-            tool.add_dynamic_config(".*", operators[name], 8)
-        tool.add_dynamic_config(".*", operators.BATCH_MATMUL, 8, one_scale)
-    else:
-        scope = ".*" if kind == "full" else _scope(nodes, layers)
+    if placement.dynamic:
+        scope = _scope(graph, placement.dynamic)
+        for name in ("CONV_2D", "CONV_2D_TRANSPOSE", "FULLY_CONNECTED"):
+            tool.add_dynamic_config(scope, operators[name], 8)
+        tool.add_dynamic_config(scope, operators.BATCH_MATMUL, 8, one_scale)
+    if placement.static:
+        scope = _scope(graph, placement.static)
         tool.add_static_config(scope, operators.ALL_SUPPORTED, activation_num_bits=8, weight_num_bits=8)
         tool.add_static_config(scope, operators.BATCH_MATMUL, 8, 8, one_scale)
     for edge in (operators.INPUT, operators.OUTPUT):
         tool.update_quantization_recipe(".*", edge, algorithm_key="no_quantize")
-    return tool
+    limits = {graph.name(tensor): _limits(graph.shape(tensor), ends) for tensor, ends in ranges.items()}
+    return bytes(tool.quantize(limits or None).quantized_model)
 
 
-def _nodes(model: Any) -> list[NodeProto]:
-    """The main graph's operators in ONNX's form, named by their positions."""
-    graph, codes = model.subgraphs[0], rewrite.operator_codes(model)
-
-    def names(indexes: Any) -> list[str]:
-        return [graph.tensors[index].name.decode() if index >= 0 else "" for index in indexes]
-
-    return [
-        helper.make_node(
-            _OPERATOR_NAMES[codes[op.opcodeIndex]], names(op.inputs), names(op.outputs), str(index)
-        )
-        for index, op in enumerate(graph.operators)
-    ]
+def _limits(shape: Sequence[int], ends: Sequence[float]) -> dict[str, np.ndarray]:
+    return {name: np.full([1] * len(shape), end, np.float32) for name, end in zip(("min", "max"), ends)}
 
 
-def _scope(nodes: list[NodeProto], layers: list[NodeProto]) -> str:
+def _scope(graph: Graph, positions: Collection[int]) -> str:
     """The tool picks operators by a pattern for their outputs' names, which it joins with semicolons."""
-    convolutions = {node.name for node in layers if node.op_type in _CONVOLUTIONS}
-    chosen = between(nodes, convolutions, {node.name for node in nodes if node.op_type in _GLUE})
-    chosen |= {node.name for node in layers}
-    return f"^({'|'.join(re.escape(node.output[0]) for node in nodes if node.name in chosen)});"
+    outputs = (tensor for position in sorted(positions) for tensor in graph.operators[position].outputs[:1])
+    return f"^({'|'.join(re.escape(graph.name(tensor)) for tensor in outputs)});"
+
+
+def _describe(graph: Graph) -> Built:
+    layers = [operator for operator in graph.operators if graph.kind(operator) in LAYERS]
+    weights = [operator.inputs[1] for operator in layers if graph.is_stored(operator.inputs[1])]
+    in_float = {graph.kind(op) for op in graph.operators if any(map(graph.is_float, op.outputs))}
+    return {
+        "int8_layers": sum(graph.tensors[tensor].type == schema.TensorType.INT8 for tensor in weights),
+        "float_operators": sorted(in_float - {"DEQUANTIZE"}),
+    }

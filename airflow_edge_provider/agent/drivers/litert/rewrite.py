@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from pathlib import Path
 from typing import Any, Sequence
 
@@ -24,7 +23,6 @@ _WEIGHTED = {
 # Elsewhere a small constant (an epsilon, a mask value) saves nothing and is the first to lose its meaning.
 _MIN_HALVED_ELEMENTS = 1024
 _FLOAT16_DEQUANTIZE_VERSION = 3
-_KEEP_DIMS_FULLY_CONNECTED_VERSION = 5
 
 
 class _AlignedBuilder(flatbuffers.Builder):
@@ -47,6 +45,10 @@ def load(path: Path) -> Any:
 
 
 def save(model: Any, path: Path) -> None:
+    path.write_bytes(packed(model))
+
+
+def packed(model: Any) -> bytes:
     # Tensors may share a buffer, so replaced values go only once nothing points at them.
     used = {tensor.buffer for graph in model.subgraphs for tensor in graph.tensors}
     used |= {entry.buffer for entry in model.metadata or []}
@@ -55,7 +57,7 @@ def save(model: Any, path: Path) -> None:
             buffer.data = None
     builder = _AlignedBuilder(1 << 20)
     builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
-    path.write_bytes(builder.Output())
+    return bytes(builder.Output())
 
 
 def set_interface(model: Any, side: str, tensors: Sequence[int], names: Sequence[str]) -> None:
@@ -77,11 +79,11 @@ def transpose_output(model: Any, index: int, order: Sequence[int]) -> int:
     graph = model.subgraphs[0]
     source = graph.tensors[index]
     axes = np.array(order, np.int32)
-    constant = _add_tensor(model, graph, source.name + b"_axes", _TYPES.INT32, [len(order)], axes)
+    constant = add_tensor(model, graph, source.name + b"_axes", _TYPES.INT32, [len(order)], axes)
     shape = [source.shape[axis] for axis in order]
-    result = _add_tensor(model, graph, source.name + b"_transposed", source.type, shape)
+    result = add_tensor(model, graph, source.name + b"_transposed", source.type, shape)
     graph.operators.append(
-        _operator(model, _OPS.TRANSPOSE, 4 if len(order) > 4 else 1, [index, constant], result)
+        operator(model, _OPS.TRANSPOSE, 4 if len(order) > 4 else 1, [index, constant], result)
     )
     return result
 
@@ -104,84 +106,31 @@ def halve_weights(model: Any) -> None:
             if small or not np.abs(values).max() <= np.finfo(np.float16).max:
                 continue
             name = tensor.name + b"_fp16"
-            half = _add_tensor(model, graph, name, _TYPES.FLOAT16, tensor.shape, values.astype(np.float16))
-            tensor.buffer = _add_buffer(model, None)
-            added.append(_operator(model, _OPS.DEQUANTIZE, _FLOAT16_DEQUANTIZE_VERSION, [half], index))
+            half = add_tensor(model, graph, name, _TYPES.FLOAT16, tensor.shape, values.astype(np.float16))
+            tensor.buffer = add_buffer(model, None)
+            added.append(operator(model, _OPS.DEQUANTIZE, _FLOAT16_DEQUANTIZE_VERSION, [half], index))
         graph.operators = added + list(graph.operators)
-
-
-def floats(model: Any, index: int) -> np.ndarray | None:
-    """The values of a float32 constant of the main graph."""
-    tensor = model.subgraphs[0].tensors[index]
-    data = model.buffers[tensor.buffer].data
-    if index < 0 or tensor.type != _TYPES.FLOAT32 or data is None or not len(data):
-        return None
-    return np.frombuffer(data, np.float32).reshape(tensor.shape)
-
-
-def set_floats(model: Any, index: int, values: np.ndarray) -> None:
-    model.subgraphs[0].tensors[index].buffer = _add_buffer(model, values.astype(np.float32))
-
-
-def make_pad_values_scalar(model: Any) -> None:
-    """onnx2tf pads before a max pool with a constant of the shape [1], on which the quantizer fails."""
-    codes = operator_codes(model)
-    for graph in model.subgraphs:
-        for op in graph.operators:
-            if codes[op.opcodeIndex] == _OPS.PADV2:
-                value = graph.tensors[op.inputs[2]]
-                if (data := model.buffers[value.buffer].data) is not None:
-                    name = value.name + f"_{len(graph.tensors)}".encode()
-                    op.inputs = [*op.inputs[:2], _add_tensor(model, graph, name, value.type, [], data)]
-
-
-def make_matmuls_dense(model: Any) -> None:
-    """Turn each product with a stored matrix from BATCH_MATMUL, which onnx2tf writes, into FULLY_CONNECTED.
-
-    Only there can INT8 weights have a scale for each channel.
-    """
-    graph, codes = model.subgraphs[0], operator_codes(model)
-    products, other_inputs = defaultdict(list), set(graph.outputs)
-    for op in graph.operators:
-        options = op.builtinOptions
-        plain = codes[op.opcodeIndex] == _OPS.BATCH_MATMUL and not (
-            options and (options.adjX or options.adjY)
-        )
-        if plain:
-            products[op.inputs[1]].append(op)
-        other_inputs.update(op.inputs[:1] if plain else op.inputs)
-    for index, operators in products.items():
-        weight = floats(model, index)
-        if weight is None or weight.ndim != 2 or index in other_inputs:
-            continue
-        set_floats(model, index, weight.T)
-        graph.tensors[index].shape, graph.tensors[index].shapeSignature = weight.T.shape, None
-        for op in operators:
-            op.opcodeIndex = _opcode(model, _OPS.FULLY_CONNECTED, _KEEP_DIMS_FULLY_CONNECTED_VERSION)
-            op.inputs = [*op.inputs, -1]  # no bias
-            op.builtinOptionsType = schema.BuiltinOptions.FullyConnectedOptions
-            op.builtinOptions = schema.FullyConnectedOptionsT(keepNumDims=True)
 
 
 def operator_codes(model: Any) -> list[int]:
     return [max(code.builtinCode, code.deprecatedBuiltinCode) for code in model.operatorCodes]
 
 
-def _add_buffer(model: Any, values: np.ndarray | None) -> int:
+def add_buffer(model: Any, values: np.ndarray | None) -> int:
     model.buffers.append(
         schema.BufferT(None if values is None else np.frombuffer(values.tobytes(), np.uint8))
     )
     return len(model.buffers) - 1
 
 
-def _add_tensor(
+def add_tensor(
     model: Any, graph: Any, name: bytes, kind: int, shape: Any, values: np.ndarray | None = None
 ) -> int:
-    graph.tensors.append(schema.TensorT(shape, kind, _add_buffer(model, values), name))
+    graph.tensors.append(schema.TensorT(shape, kind, add_buffer(model, values), name))
     return len(graph.tensors) - 1
 
 
-def _operator(model: Any, builtin: int, version: int, inputs: list[int], output: int) -> Any:
+def operator(model: Any, builtin: int, version: int, inputs: list[int], output: int) -> Any:
     return schema.OperatorT(_opcode(model, builtin, version), inputs, [output])
 
 

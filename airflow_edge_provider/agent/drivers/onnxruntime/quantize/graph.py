@@ -26,6 +26,7 @@ LAYER_OPS = {
     "qnn": ("Conv", "Gemm", "MatMul"),
     "tensorrt": ("Conv", "Gemm", "MatMul"),
     "convolutions": ("Conv", "Gemm", "MatMul"),  # TFLite's
+    "mixed": ("Conv", "Gemm", "MatMul"),  # TFLite's
     "int4": ("Gemm", "MatMul"),
     # ConvInteger is several times slower than float, and old runtimes lack it.
     "dynamic": ("Gemm", "MatMul", "LSTM"),

@@ -11,7 +11,7 @@ ACCELERATED = ("qnn", "tensorrt")
 
 @dataclass(frozen=True)
 class Recipe:
-    kind: str  # static, dynamic, int4, qnn or tensorrt; for TFLite: full, convolutions or dynamic
+    kind: str  # static, dynamic, int4, qnn or tensorrt; for TFLite: mixed, full, convolutions or dynamic
     per_channel: bool = True
     # 7-bit weights. x86 without VNNI adds pairs of products in 16 bits, which 8-bit weights overflow.
     reduce_range: bool = True
