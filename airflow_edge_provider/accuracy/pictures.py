@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import io
 from collections import Counter
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -26,6 +27,9 @@ _COLOURS = [
     (255, 214, 10), (0, 229, 255), (255, 64, 200), (255, 140, 0), (170, 255, 60),
     (255, 255, 255), (180, 140, 255), (255, 110, 110), (60, 255, 190), (120, 180, 255),
 ]  # fmt: skip
+_OTHER = (150, 150, 150)
+
+_Colours = dict[int, tuple[int, int, int]]  # by class
 
 
 def show_damage(evaluator: Evaluator, evaluation: Evaluation) -> damage.Damage | None:
@@ -50,15 +54,8 @@ def show_damage(evaluator: Evaluator, evaluation: Evaluation) -> damage.Damage |
     for _, index, *answers in evaluator.worst:
         sample = evaluator.truth.samples[index] if evaluator.truth.samples else None
         picture, geometry = (sample.image(), sample.geometry) if sample else (None, None)
-        reference, candidate = (
-            answer
-            if isinstance(answer, damage.Answer)
-            else damage.Answer(
-                text=_in_words(answer, evaluator),
-                jpeg=_jpeg(_drawn(answer, evaluator, picture, geometry)) if picture and geometry else None,
-            )
-            for answer in answers
-        )
+        colours = _colours(answers)
+        reference, candidate = (_shown(answer, evaluator, picture, geometry, colours) for answer in answers)
         name, text = evaluator.truth.sample_name(index), _text_of(sample) if sample else None
         samples.append(damage.SampleDamage(name=name, text=text, reference=reference, candidate=candidate))
     metric = evaluation.scores.metric if evaluation.scores and by_labels else None
@@ -73,20 +70,72 @@ def _text_of(sample: Sample) -> str | None:
     return " | ".join(text[:_TEXT_CHARS] for text in texts if text) or None
 
 
+def _shown(
+    answer: Answer, evaluator: Evaluator, picture: Image | None, geometry: Geometry | None, colours: _Colours
+) -> damage.Answer:
+    if isinstance(answer, damage.Answer):
+        return answer
+    text = _in_words(answer, evaluator)
+    if not (picture and geometry):
+        return damage.Answer(text=text)
+    jpeg = _jpeg(_drawn(answer, evaluator, picture, geometry, colours))
+    return damage.Answer(text=text, jpeg=jpeg, key=_key(answer, evaluator, colours))
+
+
 def _in_words(answer: Detections | np.ndarray | str, evaluator: Evaluator) -> str:
     if isinstance(answer, str):
         return answer
+    counts = [(evaluator.class_name(number), count) for number, count in _counts(answer).most_common()]
     if isinstance(answer, Detections):
-        counts = Counter(answer.classes.tolist()).most_common()
-        parts = [f"{count} {evaluator.class_name(number)}" for number, count in counts]
+        parts = [f"{count} {name}" for name, count in counts]
     else:
-        shares = np.bincount(answer.ravel()) / answer.size
-        common = [int(number) for number in np.argsort(-shares) if shares[number]]
-        parts = [f"{evaluator.class_name(number)} {shares[number]:.0%}" for number in common]
+        parts = [f"{name} {count / answer.size:.0%}" for name, count in counts]
     return ", ".join(parts[:_NAMED] + ["..."] * (len(parts) > _NAMED)) or "nothing"
 
 
-def _drawn(answer: Answer, evaluator: Evaluator, original: Image, geometry: Geometry) -> Image:
+def _counts(answer: Answer) -> Counter[int]:
+    """The boxes, or the pixels, of each class."""
+    if not isinstance(answer, Detections | np.ndarray):
+        return Counter()
+    numbers, counts = np.unique(
+        answer.classes if isinstance(answer, Detections) else answer, return_counts=True
+    )
+    return Counter(dict(zip(map(int, numbers), counts.tolist(), strict=True)))
+
+
+def _colours(answers: Sequence[Answer]) -> _Colours:
+    """For the commonest classes of a sample, and the same in both its pictures. A mask's class 0 is dark."""
+    counts = sum(map(_counts, answers), Counter[int]())
+    background = {0: (0, 0, 0)} if isinstance(answers[0], np.ndarray) else {}
+    numbers = (number for number, _ in counts.most_common() if number not in background)
+    return background | dict(zip(numbers, _COLOURS, strict=False))
+
+
+def _key(answer: Answer, evaluator: Evaluator, colours: _Colours) -> list[damage.KeyEntry]:
+    """Boxes bear their names, so only those that bear a number are listed."""
+    names = {number: evaluator.class_name(number) for number, _ in _counts(answer).most_common()}
+    if isinstance(answer, Detections):
+        return [
+            damage.KeyEntry(name=f"{label} {name}", colour=colours.get(number, _OTHER))
+            for number, name in names.items()
+            if (label := _box_label(number, name)) != name
+        ]
+    key = [
+        damage.KeyEntry(name=name, colour=colours[number])
+        for number, name in names.items()
+        if number in colours
+    ]
+    return key + [damage.KeyEntry(name="other classes", colour=_OTHER)] * (len(key) < len(names))
+
+
+def _box_label(number: int, name: str) -> str:
+    """Pillow's own font has few letters beyond ASCII. The page has the browser's fonts for the key."""
+    return name if name.isascii() and name.isprintable() else f"#{number}"
+
+
+def _drawn(
+    answer: Answer, evaluator: Evaluator, original: Image, geometry: Geometry, colours: _Colours
+) -> Image:
     from PIL import Image, ImageDraw, ImageOps
 
     picture = ImageOps.contain(original, (_SIDE, _SIDE))
@@ -96,10 +145,8 @@ def _drawn(answer: Answer, evaluator: Evaluator, original: Image, geometry: Geom
         for index in np.argsort(answer.scores):
             (left, right), (top, bottom) = (sorted(boxes[index, axis::2].tolist()) for axis in (0, 1))
             number = int(answer.classes[index])
-            colour, label = (
-                _COLOURS[number % len(_COLOURS)],
-                f"{evaluator.class_name(number)} {answer.scores[index]:.2f}",
-            )
+            colour = colours.get(number, _OTHER)
+            label = f"{_box_label(number, evaluator.class_name(number))} {answer.scores[index]:.2f}"
             corner = min(left, max(picture.width - pen.textlength(label), 0)), max(top - 12, 0)
             shape = None if answer.shapes is None else answer.shapes[index]
             if isinstance(shape, np.ndarray) and shape.shape[1] == 2:  # the corners of a rotated box
@@ -111,8 +158,11 @@ def _drawn(answer: Answer, evaluator: Evaluator, original: Image, geometry: Geom
             pen.text(corner, label, fill="black")
     elif isinstance(answer, np.ndarray):
         classes = sample_nearest(answer, picture.height, picture.width, geometry)
-        tint = np.where((classes > 0)[..., None], np.array(_COLOURS)[(classes - 1) % len(_COLOURS)], 0)
-        picture = Image.blend(picture, Image.fromarray(tint.astype(np.uint8)), 0.55)
+        tint = np.zeros((*classes.shape, 3), np.uint8)
+        tint[classes > 0] = _OTHER
+        for number, colour in colours.items():
+            tint[classes == number] = colour
+        picture = Image.blend(picture, Image.fromarray(tint), 0.55)
     return picture
 
 

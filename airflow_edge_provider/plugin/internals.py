@@ -7,6 +7,7 @@ Airflow moves what it uses, the pages are closed and all else goes on.
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from functools import cached_property, lru_cache, partial
 from typing import Annotated, Any
@@ -18,15 +19,17 @@ from airflow.models.dag import DagModel
 from airflow.models.dagrun import DagRun
 from airflow.models.serialized_dag import SerializedDagModel
 from airflow.models.taskinstance import TaskInstance
+from airflow.models.taskinstancehistory import TaskInstanceHistory
 from airflow.utils.session import create_session
 from fastapi import Depends
-from sqlalchemy import select
+from sqlalchemy import func, select
+from sqlalchemy.orm import Session
 
 from airflow_edge_provider.hooks.store import get_store
 from airflow_edge_provider.operators.links import ResultLink
 from airflow_edge_provider.plugin.routes import create_app
-from airflow_edge_provider.report.night_view import RunState
 from airflow_edge_provider.report.reader import DagStore, Reader
+from airflow_edge_provider.report.run_state import RepeatedTask, RunState
 
 # Asked about no DAG at all, FAB's auth manager answers whether the user may read *some* DAG. No DAG can
 # have this id, so only a right to every DAG covers it.
@@ -114,13 +117,35 @@ def run_state(dag_id: str, run_id: str | None) -> RunState | None:
         run = session.execute(query).first()
         if run is None:
             return None
-        tasks = session.execute(
-            select(TaskInstance.task_id, TaskInstance.state).filter_by(dag_id=dag_id, run_id=run.run_id)
-        )
-        unfinished = {task_id for task_id, task_state in tasks if task_state != "success"}
+        own = {"dag_id": dag_id, "run_id": run.run_id}
+        columns = TaskInstance.task_id, TaskInstance.map_index, TaskInstance.state, TaskInstance.updated_at
+        tasks = session.execute(select(*columns).filter_by(**own)).all()
+        repeated = _repeated(session, own, tasks)
     return RunState(
-        run_id=run.run_id, state=run.state, created_at=run.created_at, unfinished_tasks=unfinished
+        run_id=run.run_id,
+        state=run.state,
+        created_at=run.created_at,
+        unfinished_tasks={task.task_id for task in tasks if task.state != "success"},
+        repeated_tasks=repeated,
     )
+
+
+def _repeated(session: Session, run: dict[str, str], tasks: Sequence[Any]) -> dict[str, RepeatedTask]:
+    """A record does not name its map index, so a mapped task counts only as far as all its instances do."""
+    keys = TaskInstanceHistory.task_id, TaskInstanceHistory.map_index
+    query = select(*keys, func.max(TaskInstanceHistory.end_date)).filter_by(**run).group_by(*keys)
+    ended = {(task_id, index): at for task_id, index, at in session.execute(query) if at}
+    first_tries = {task.task_id for task in tasks if (task.task_id, task.map_index) not in ended}
+    repeated = [task for task in tasks if task.task_id not in first_tries]
+    repeated.sort(key=lambda task: ended[task.task_id, task.map_index], reverse=True)  # the earliest stays
+    return {
+        task.task_id: RepeatedTask(
+            state=task.state,
+            changed_at=task.updated_at,
+            earlier_tries_until=ended[task.task_id, task.map_index],
+        )
+        for task in repeated
+    }
 
 
 def _reader(access: Annotated[Access, Depends()]) -> Reader:

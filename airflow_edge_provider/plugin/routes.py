@@ -16,8 +16,8 @@ from airflow_edge_provider.plugin.downloads import FILE_HEADERS, HEADERS, downlo
 from airflow_edge_provider.records import Night, Record, Value
 from airflow_edge_provider.report import night_view, pages, record_views
 from airflow_edge_provider.report.links import ServerLinks
-from airflow_edge_provider.report.night_view import FindRun, RunState
 from airflow_edge_provider.report.reader import NightHead, NotFoundError, Reader
+from airflow_edge_provider.report.run_state import FindRun, RunState, no_runs
 from airflow_edge_provider.report.runs_view import Filters, runs_view
 
 _CUT_SHORT = "if you copied the link, check that you have all of it"
@@ -78,6 +78,8 @@ def latest(
     fleet: str = "",
 ) -> Response:
     """A run's night, by default the newest run's. Failing that, the run's state and its own records."""
+    if project:
+        reader.check_project(project)
     last = None
     if run_id:
         run = find_run(dag_id, run_id)
@@ -93,7 +95,7 @@ def latest(
     if own and is_current:
         return _night_page(request, reader, find_run, reader.get(own.id, Night), run)
     filters = Filters(project=project, dag_id=dag_id, run_id=run_id, task_id=task_id)
-    view = runs_view(reader, filters, run.created_at if run else None)
+    view = runs_view(reader, filters, find_run, run.created_at if run else None)
     fleets = night_view.fleets(reader, None, _links(request).dag_id, find_run) if last else []
     return _page(request, "no_night", view, run=run, night=own, last=last, fleets=fleets)
 
@@ -120,10 +122,10 @@ def _night_as_data(
 
 
 @router.get("/runs")
-def runs(request: Request, reader: Reading, fleet: str = "") -> Response:
+def runs(request: Request, reader: Reading, find_run: RunFinder, fleet: str = "") -> Response:
     query = request.query_params
     filters = Filters.model_validate({**query, "tag": query.getlist("tag")})
-    return _page(request, "runs", runs_view(reader, filters), fleet=fleet or None)
+    return _page(request, "runs", runs_view(reader, filters, find_run), fleet=fleet or None)
 
 
 @router.get("/records/{record_id}")
@@ -131,20 +133,26 @@ def record(request: Request, reader: Reading, find_run: RunFinder, record_id: st
     found = reader.get(record_id, Record)
     if isinstance(found, Night):
         return _night_page(request, reader, find_run, found)
-    view = record_views.record_view(reader, found)
+    view = record_views.record_view(reader, found, find_run)
     return _page(request, "record", view, fleet=view.night_id or found.id)
 
 
 @router.get("/records/{record_id}/cell")
 def cell(
-    request: Request, reader: Reading, record_id: str, model: str, device: str, variant: str
+    request: Request,
+    reader: Reading,
+    find_run: RunFinder,
+    record_id: str,
+    model: str,
+    device: str,
+    variant: str,
 ) -> Response:
     night = reader.get(record_id, Night)
     cells = [cell for cell in night.cells if cell.key == (model, device, variant)]
     if not cells:
         cause = f"{night.id} has no cell {model} {variant} on {device}"
         raise NotFoundError(cause, f"choose another night, or {_CUT_SHORT}")
-    view = record_views.cell_views(reader, night, cells)[0]
+    view = record_views.cell_views(reader, night, cells, find_run)[0]
     return _page(request, "cell", view, night=night, fleet=night.id)
 
 
@@ -164,12 +172,12 @@ def file(
     record_id: str,
     role: str,
     part: Annotated[int, Query(ge=0)] = 0,
-    archive: Literal["zip"] | None = None,
+    archive: Literal["zip", "auto"] | None = None,
     variant: str | None = None,
 ) -> Response:
     """A file is reached only through a record that names it, never by its hash or path."""
     found = reader.get(record_id, Record)
-    return download(reader.store_of(found), found, role, part=part, archive=bool(archive), variant=variant)
+    return download(reader.store_of(found), found, role, part=part, archive=archive, variant=variant)
 
 
 def _problem(request: Request, error: EdgebenchError) -> Response:
@@ -196,7 +204,7 @@ async def _refusal(request: Request, error: HTTPException) -> Response:
 
 def create_app(
     open_reader: Callable[..., Reader],
-    run_state: FindRun = lambda dag_id, run_id: None,
+    run_state: FindRun = no_runs,
 ) -> FastAPI:
     """``open_reader`` is a dependency, which refuses a stranger. Every route runs it, used or not."""
     app = FastAPI(openapi_url=None, dependencies=[Depends(_open_reader)])

@@ -25,10 +25,18 @@ class Part(Value):
     rank: int | None = None  # in a list, from 1
 
 
+class KeyEntry(Value):
+    """What a colour in a picture stands for."""
+
+    name: str
+    colour: tuple[int, int, int]
+
+
 class Answer(Value):
     text: str
     parts: list[Part] = []
     jpeg: str | None = None  # the sample with the answer drawn on it, in Base64
+    key: list[KeyEntry] = []
 
 
 class SampleDamage(Value):

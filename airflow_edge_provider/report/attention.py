@@ -14,6 +14,11 @@ FIRST_ENTRIES = 8  # that a page shows unfolded
 
 _WORST_FIRST = (*SEVERITIES, None)
 _OF_THE_DEVICE = ("offline", "device_changed", "runtime_changed")
+_NO_REAL_DATA = Finding(
+    kind="unverified",
+    severity="info",
+    detail="no real data checked its answers; give its model validation or inputs",
+)
 
 
 class State(NamedTuple):
@@ -33,6 +38,14 @@ class Entry(NamedTuple):
     subject: str | None  # the model or the device, where they have only that and their state in common
     cells: list[Cell]
     findings: list[Finding]  # of the first
+
+
+def findings_of(cell: Cell) -> list[Finding]:
+    """Its own, and a note where it is unverified and none of them says why."""
+    explained = any(found.kind == "unverified" for found in cell.findings)
+    if cell.status != "ok" or cell.passed_on_real_data or explained:
+        return cell.findings
+    return [*cell.findings, _NO_REAL_DATA]
 
 
 def states_of(cell: Cell) -> list[State]:
@@ -59,8 +72,10 @@ def urgency(cell: Cell) -> tuple[int, bool, float]:
 
 
 def tally(cells: Sequence[Cell]) -> list[tuple[State, int]]:
-    """How many cells have each outcome, worst first."""
-    return list(Counter(map(state_of, sorted(cells, key=urgency))).items())
+    """How many cells have each outcome, worst first. An outcome stands once, with its gravest severity."""
+    states = list(map(state_of, sorted(cells, key=urgency)))
+    gravest = {state.kind: state for state in reversed(states)}
+    return [(gravest[kind], count) for kind, count in Counter(state.kind for state in states).items()]
 
 
 def headline(cells: Sequence[Cell]) -> str:
@@ -82,7 +97,7 @@ def entries(
     """
     alike: dict[object, Entry] = {}
     for cell in sorted(cells, key=urgency):
-        found = [finding for finding in cell.findings if finding.severity in severities]
+        found = [finding for finding in findings_of(cell) if finding.severity in severities]
         if found or (not cell.findings and cell.status != "ok" and "error" in severities):
             # Each task words an unreachable device in its own way.
             offline = cell.status == "offline"

@@ -16,9 +16,10 @@ import pygal
 from markupsafe import Markup
 from pygal.style import Style
 
-from airflow_edge_provider.records import CellKey, Sustained, Sweep, words
+from airflow_edge_provider.records import Sustained, Sweep, words
 from airflow_edge_provider.report.links import Links
 from airflow_edge_provider.report.measurement import Distribution
+from airflow_edge_provider.report.record_views import CellView
 from airflow_edge_provider.store.history import Point
 
 _MOST_RULES = 24  # a model that changes every night keeps its marks, without a rule under each
@@ -96,21 +97,22 @@ def _date_labels(times: Sequence[float]) -> list[dict[str, object]]:
     ]
 
 
-def history(
-    points: Sequence[Point], night_id: str, cell: CellKey, links: Links, promoted_at: Sequence[datetime] = ()
-) -> Markup | None:
+def history(view: CellView, links: Links) -> Markup | None:
     """Latency over the nights, oldest first. Each dot leads to the cell on that night."""
+    points = [*view.history, *filter(None, [view.check])]
     medians = [ms for point in points for ms in (point.median_ms, point.baseline_ms) if ms]
     if not medians:
         return None
-    chart = _History(points, cell, links, promoted_at, *_latency_range(points, medians))
-    times = sorted(moment.timestamp() for moment in (*(point.run_at for point in points), *promoted_at))
+    chart = _History(view, links, *_latency_range(points, medians))
+    moments = [*(point.run_at for point in points), *view.promoted_at, *view.undone_at]
+    times = sorted(moment.timestamp() for moment in moments)
     side = (times[-1] - times[0]) * 0.02 or 3600
     # Later series are drawn over earlier ones.
-    series = chart.rules() | chart.latencies() | chart.verdicts(night_id) | chart.events()
+    series = chart.rules() | chart.latencies() | chart.verdicts() | chart.events()
+    nights = words.count(len(view.history), "night")
     return _draw(
         series,
-        f"Latency over {len(points)} nights, from {words.ms(min(medians))} to {words.ms(max(medians))}",
+        f"Latency over {nights}, from {words.ms(min(medians))} to {words.ms(max(medians))}",
         range=(chart.bottom, chart.top),
         xrange=(times[0] - side, times[-1] + side),
         x_labels=_date_labels(times),
@@ -134,12 +136,14 @@ _Series = dict[str, list[Any]]
 class _History:
     """The series of a cell's chart, by their CSS classes."""
 
-    points: Sequence[Point]
-    cell: CellKey
+    view: CellView
     links: Links
-    promoted_at: Sequence[datetime]
     bottom: float
     top: float
+
+    @property
+    def points(self) -> list[Point]:
+        return self.view.history
 
     def rules(self) -> _Series:
         moments = {what: [point.run_at for point in nights] for what, nights in self._changes().items()}
@@ -147,7 +151,11 @@ class _History:
             f"rule {what}": [end for at in found for end in self._upright(at, self.bottom, self.top)]
             if len(found) <= _MOST_RULES
             else []
-            for what, found in {**moments, "promoted": self.promoted_at}.items()
+            for what, found in {
+                **moments,
+                "promoted": self.view.promoted_at,
+                "undone": self.view.undone_at,
+            }.items()
         }
 
     def latencies(self) -> _Series:
@@ -161,14 +169,20 @@ class _History:
             ],
         }
 
-    def verdicts(self, night_id: str) -> _Series:
+    def verdicts(self) -> _Series:
+        check = self.view.check
         timed = [(point, point.median_ms) for point in self.points if point.median_ms]
         return {
             "mark tonight": [
                 self._dot(point, ms, f"this night, {words.ms(ms)}", "◯")
                 for point, ms in timed
-                if point.night_id == night_id
+                if point.night_id == self.view.night_id
             ],
+            "mark check": [
+                _mark(check.run_at, check.median_ms, f"this check, {words.ms(check.median_ms)}", "◇")
+            ]
+            if check and check.median_ms
+            else [],
             "mark slower": [
                 self._dot(point, ms, f"slower, {words.ms(ms)}", "▲")
                 for point, ms in timed
@@ -187,7 +201,11 @@ class _History:
             )
         }
         series["mark promoted"] = [
-            _mark(at, self.bottom + row, "a new baseline was promoted", "⚑") for at in self.promoted_at
+            _mark(at, self.bottom + row, "a new baseline was promoted", "⚑") for at in self.view.promoted_at
+        ]
+        series["mark undone"] = [
+            _mark(at, self.bottom + 2.5 * row, "a promotion was taken back", "⚐")
+            for at in self.view.undone_at
         ]
         absent = (point for point in self.points if not point.median_ms)
         series["mark absent"] = [
@@ -206,7 +224,7 @@ class _History:
         }
 
     def _dot(self, point: Point, height: float, about: str, label: str = "") -> dict[str, object]:
-        address = self.links.cell(point.night_id, self.cell)
+        address = self.links.cell(point.night_id, self.view.cell)
         return _mark(point.run_at, height, about, label) | ({"xlink": {"href": address}} if address else {})
 
     def _baseline(self, point: Point) -> Any:
@@ -244,22 +262,18 @@ def distribution(runs: Distribution) -> Markup:
 
 
 def over_time(run: Sustained, name: str, title: str, unit: str) -> Markup | None:
-    """One figure of a sustained run's windows. The latency's chart marks those with missed deadlines."""
+    """One figure of a sustained run's windows."""
     values = [(window, value) for window in run.windows if (value := getattr(window, name)) is not None]
     if not values:
         return None
     low, high = min(value for _, value in values), max(value for _, value in values)
     room = max((high - low) * 0.15, abs(high) * 0.05) or 1  # so that noise never fills the height
-    missed = [
-        {"value": (window.end_s, value), "tooltip": f"{window.deadline_misses:,} missed", "label": "▲"}
-        for window, value in values
-        if window.deadline_misses and name == "median_ms"
-    ]
+    bottom = 0 if name == "deadline_misses" else max(low - room, min(low, 0))
     line = [{"value": (window.end_s, value), "tooltip": f"{value:.4g} {unit}"} for window, value in values]
     return _draw(
-        {"median": line, "mark slower": missed},
+        {"median": line},
         f"{title} over {run.duration_s:g} s, from {low:.4g} to {high:.4g} {unit}",
-        range=(max(low - room, min(low, 0)), high + room),
+        range=(bottom, high + room),
         xrange=(0, run.windows[-1].end_s),
         x_value_formatter=lambda seconds: f"{seconds:g} s",
         value_formatter=lambda value: f"{value:.4g} {unit}",

@@ -6,6 +6,8 @@ import csv
 import io
 import json
 import re
+from collections.abc import Mapping
+from datetime import datetime
 from typing import Literal
 
 from airflow_edge_provider.records import Cell, Night, words
@@ -14,6 +16,7 @@ from airflow_edge_provider.records.words import short_commit
 from airflow_edge_provider.report import attention, junit
 from airflow_edge_provider.report.attention import promote_commands
 from airflow_edge_provider.report.summary import CELL_HEADER, cell_accuracy, cell_row, coverage
+from airflow_edge_provider.store.history import run_time
 
 _NAMED_CELLS = 3
 _CSV_FIELDS = (
@@ -47,12 +50,18 @@ _CSV_FIELDS = (
 )
 
 
-def render(night: Night, format: Literal["md", "csv", "json", "junit"], flags: str = "") -> str:
+def render(
+    night: Night,
+    format: Literal["md", "csv", "json", "junit"],
+    flags: str = "",
+    accepted: Mapping[str, datetime] | None = None,
+) -> str:
+    """``accepted`` has the red cells whose files were promoted since, by label."""
     if format == "json":
         return json.dumps(night.to_dict(), indent=2) + "\n"
     if format == "junit":
         return junit.render(night)
-    return _markdown(night, flags) if format == "md" else _csv(night)
+    return _markdown(night, flags, accepted or {}) if format == "md" else _csv(night)
 
 
 def flat_cell(cell: Cell) -> dict[str, str | float | None]:
@@ -121,12 +130,12 @@ def _md(text: str) -> str:
     return escaped.replace("@", "@&#8203;")
 
 
-def _markdown(night: Night, flags: str) -> str:
+def _markdown(night: Night, flags: str, accepted: Mapping[str, datetime]) -> str:
     lines = [
         f"# {_md(night.project)}: {'check ' if night.check else ''}{night.status}",
         "",
         f"{attention.headline(night.cells)}. {coverage(night.cells)}. "
-        f"{words.utc(night.created_at)}, `{night.id}`."
+        f"{words.utc(run_time(night))}, `{night.id}`."
         + (f" Commit {_md(short_commit(night.commit))}." if night.commit else ""),
     ]
     for severity, title in zip(attention.SEVERITIES, ("Errors", "Warnings", "Notes"), strict=True):
@@ -134,7 +143,13 @@ def _markdown(night: Night, flags: str) -> str:
             lines += ["", f"## {title}", "", *(line for entry in found for line in _lines(entry))]
     if night.warnings:
         lines += ["", *(f"- **warning**: {_md(warning)}" for warning in night.warnings)]
-    if not night.check and (commands := promote_commands(night.cells, flags=flags)):
+    if accepted:
+        lines += [
+            "",
+            *(f"- **accepted**, {_md(label)}: promoted on {words.utc(at)}" for label, at in accepted.items()),
+        ]
+    waiting = [cell for cell in night.cells if cell.label not in accepted]
+    if not night.check and (commands := promote_commands(waiting, flags=flags)):
         lines += ["", "If the change is intended:", "", *(f"    {_printable(line)}" for line in commands)]
     rows = [CELL_HEADER, ["---"] * len(CELL_HEADER), *map(cell_row, night.cells)]
     lines += ["", "## Cells", "", *(f"| {' | '.join(map(_md, row))} |" for row in rows)]

@@ -7,7 +7,9 @@ from collections import Counter
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from airflow_edge_provider.records import Cell, Night
+from airflow_edge_provider.report.attention import findings_of
 from airflow_edge_provider.report.summary import CELL_HEADER, cell_row
+from airflow_edge_provider.store.history import run_time
 
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
@@ -15,7 +17,7 @@ _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]"
 def render(night: Night) -> str:
     root = Element("testsuites")
     suite = SubElement(
-        root, "testsuite", name=night.project, timestamp=f"{night.created_at:%Y-%m-%dT%H:%M:%S}"
+        root, "testsuite", name=night.project, timestamp=f"{run_time(night):%Y-%m-%dT%H:%M:%S}"
     )
     properties = SubElement(suite, "properties")
     for name, value in {"night": night.id, "commit": night.commit}.items():
@@ -38,7 +40,7 @@ def render(night: Night) -> str:
 def _case(cell: Cell) -> Element:
     """``error`` is for a cell that could not run, and ``skipped`` for one whose absence only warns."""
     case = Element("testcase", classname=cell.model, name=cell.label)
-    lines = [f"{found.severity}, {found.kind}: {found.detail}" for found in cell.findings]
+    lines = [f"{found.severity}, {found.kind}: {found.detail}" for found in findings_of(cell)]
     if errors := [found for found in cell.findings if found.severity == "error"]:
         tag = "failure" if cell.status in ("ok", "rejected") else "error"
         SubElement(case, tag, type=errors[0].kind, message=errors[0].detail).text = "\n".join(lines)

@@ -12,11 +12,11 @@ from airflow_edge_provider.records import Artifact, CellKey, Record
 
 
 def file_name(record: Record, role: str, variant: str | None = None, *, archive: bool = False) -> str:
-    """What a download is called. A model is named for itself and its variant, or else its precision."""
+    """What a download is called. A model's name has its variant, or else its precision, and its hash."""
     name = PurePosixPath(record.files[role].parts[0].name)
     if isinstance(record, Artifact) and role == "model":
         stem = re.sub(r"[^\w.-]+", "_", f"{record.model[:80]}-{(variant or record.precision)[:40]}")
-        name = PurePosixPath(stem.lstrip(".-") + name.suffix)
+        name = PurePosixPath(f"{stem.lstrip('.-')}-{record.sha256[:8]}{name.suffix}")
     return f"{name.stem}.zip" if archive else name.name
 
 
@@ -34,7 +34,7 @@ class Links:
     def record(self, record_id: str) -> str | None:
         return None
 
-    def file(self, record: Record, role: str, variant: str | None = None) -> str | None:
+    def file(self, record_id: str, role: str, variant: str | None = None) -> str | None:
         return None
 
 
@@ -59,6 +59,5 @@ class ServerLinks(Links):
     def record(self, record_id: str) -> str:
         return self.to(f"/records/{quote(record_id, safe='')}")
 
-    def file(self, record: Record, role: str, variant: str | None = None) -> str:
-        archive = "zip" if len(record.files[role].parts) > 1 else None
-        return self.to(f"/records/{record.id}/file", role=role, archive=archive, variant=variant)
+    def file(self, record_id: str, role: str, variant: str | None = None) -> str:
+        return self.to(f"/records/{record_id}/file", role=role, archive="auto", variant=variant)

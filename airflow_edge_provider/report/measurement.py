@@ -10,7 +10,7 @@ from airflow_edge_provider.timing.latency import samples_of
 from airflow_edge_provider.timing.layers import shares_ms
 
 _BINS = 48
-_SHOWN_SHARE = 0.99  # one stalled run would squeeze all others into a single bin
+_REACH = 3  # spreads beyond the quartiles. One stalled run would squeeze all others into a single bin.
 _LAYER_ROWS = 12
 
 
@@ -19,6 +19,7 @@ class Distribution(Value):
     shares: list[float]  # of all runs, in each bin
     baseline_shares: list[float] | None = None
     beyond: int  # runs slower than the last edge
+    baseline_beyond: int = 0
 
 
 class LayerRow(Layer):
@@ -42,7 +43,10 @@ def distribution(samples: Sequence[float], baseline: Sequence[float] = ()) -> Di
         return None
     runs = [sorted(side) for side in (samples, baseline) if side]
     low = min(side[0] for side in runs)
-    high = max(side[int(_SHOWN_SHARE * len(side))] for side in runs)
+    first = min(side[(len(side) - 1) // 4] for side in runs)
+    third = max(side[3 * len(side) // 4] for side in runs)
+    fence = third + _REACH * max(third - first, 0.01 * third)
+    high = max(ms for side in runs for ms in side if ms <= fence)
     edges = np.linspace(low, high if high > low else low * 1.01, min(_BINS, max(8, len(samples) // 2)) + 1)
     shares = [(np.histogram(side, edges)[0] / len(side)).tolist() for side in runs]
     return Distribution(
@@ -50,6 +54,7 @@ def distribution(samples: Sequence[float], baseline: Sequence[float] = ()) -> Di
         shares=shares[0],
         baseline_shares=shares[1] if baseline else None,
         beyond=sum(ms > edges[-1] for ms in samples),
+        baseline_beyond=sum(ms > edges[-1] for ms in baseline),
     )
 
 

@@ -14,6 +14,7 @@ from airflow_edge_provider.report import formats
 from airflow_edge_provider.report.pages import Format, render_as
 from airflow_edge_provider.scratch import scratch_folder
 from airflow_edge_provider.store import Store
+from airflow_edge_provider.store.history import run_time
 from airflow_edge_provider.store.mlflow_queue import MlflowQueue
 from airflow_edge_provider.store.registry import mlflow_client
 
@@ -64,7 +65,7 @@ def log_night(store: Store, night: Night, experiment: str, *, samples: bool = Fa
                 client.delete_run(run.info.run_id)
         add_run = partial(_add_run, client, experiment_id, night)
         parent = add_run(
-            f"{night.project} {night.created_at:%Y-%m-%d %H:%M}",
+            f"{night.project} {run_time(night):%Y-%m-%d %H:%M}",
             night.model_dump(include={"project", "name", "dag_id", "run_id"}),
             formats.night_figures(night),
             {
@@ -102,7 +103,7 @@ def _add_run(
 ) -> str:
     from mlflow.entities import Metric, Param
 
-    time_ms = int(night.created_at.timestamp() * 1000)
+    time_ms = int(run_time(night).timestamp() * 1000)
     texts = {key: str(value)[:_TAG_CHARS] for key, value in tags.items() if value not in (None, "")}
     run_id = client.create_run(experiment_id, time_ms, texts | {_NIGHT_TAG: night.id}, name[:250]).info.run_id
     client.log_batch(

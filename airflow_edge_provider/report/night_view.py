@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
@@ -15,35 +15,14 @@ from pydantic import Field
 from airflow_edge_provider.records import Cell, Night, Record, Value
 from airflow_edge_provider.report.attention import promote_commands, ship_objection
 from airflow_edge_provider.report.reader import NightHead, NotFoundError, Reader, fleet_of
+from airflow_edge_provider.report.run_state import FindRun, Replaced, RunState, no_runs, replaced, run_of
 from airflow_edge_provider.settings import store_flag
-from airflow_edge_provider.store.history import superseded_by
-from airflow_edge_provider.store.store import folder_name, time_of
+from airflow_edge_provider.store.history import run_time, superseded_by
+from airflow_edge_provider.store.store import folder_name
 
 STRIP_NIGHTS = 21
 _FLEET_LASTS = timedelta(days=31)  # without a night, while others in its project go on
 _OVERDUE_AFTER = timedelta(hours=36)
-
-
-class RunState(Value):
-    """A DAG run, as Airflow has it now."""
-
-    run_id: str
-    state: str
-    created_at: datetime | None = Field(None, exclude=True)  # None for a run from before Airflow 3.2
-    unfinished_tasks: set[str] = Field(set(), exclude=True)  # in any state but success
-
-    def made(self, night: NightHead) -> bool:
-        """A run's id can be used again once the run is deleted, and the deleted run's records remain."""
-        return night.run_id == self.run_id and not (self.created_at and time_of(night.id) < self.created_at)
-
-    def ended_with(self, night: NightHead) -> bool:
-        """False for a run that was cleared since the night, or that failed although the night passed."""
-        agrees = self.state == "success" or self.state == night.status == "failed"
-        return agrees and night.task_id not in self.unfinished_tasks
-
-
-# Takes a DAG's id and a run's, or None for the DAG's newest run.
-FindRun = Callable[[str, str | None], RunState | None]
 
 
 class Fleet(Value):
@@ -60,21 +39,24 @@ class Fleet(Value):
 
 class NightView(Value):
     night: Night
-    nights: list[NightHead] = []  # of the same fleet, around this one, oldest first
+    nights: list[NightHead] = []  # of the same fleet, around this one, oldest first; none for a check
     fleets: list[Fleet] = []
     accepted: dict[str, datetime] = {}  # by label: when the file of a red cell was promoted
     superseded_by: str | None = None  # a later report of the same run
+    replaced: Replaced | None = None  # if its report task was cleared
+    replaced_cells: list[str] = []  # the labels of those whose task was cleared since
     run: RunState | None = None  # the run that was asked for, or else the DAG's newest
     problems: list[str] = []
     store_flag: str = Field("", exclude=True)
 
     @property
     def fleet(self) -> Fleet | None:
-        return next((fleet for fleet in self.fleets if fleet_of(fleet.latest) == fleet_of(self.night)), None)
+        own = (fleet for fleet in self.fleets if fleet_of(fleet.latest) == fleet_of(self.night))
+        return None if self.night.check else next(own, None)
 
     @property
-    def head(self) -> NightHead:
-        return next(head for head in self.nights if head.id == self.night.id)
+    def run_at(self) -> datetime:
+        return run_time(self.night)
 
     def accepted_at(self, cell: Cell) -> datetime | None:
         return self.accepted.get(cell.label)
@@ -119,7 +101,7 @@ def _fleet(nights: Sequence[NightHead], find_run: FindRun) -> Fleet:
 
 
 def fleets(
-    reader: Reader, project: str | None = None, dag_id: str | None = None, find_run: FindRun = lambda *_: None
+    reader: Reader, project: str | None = None, dag_id: str | None = None, find_run: FindRun = no_runs
 ) -> list[Fleet]:
     """The one to look at comes first: a current failure, or else the newest night."""
     by_fleet: dict[tuple[str | None, ...], list[NightHead]] = {}
@@ -185,19 +167,35 @@ def _nights_around(reader: Reader, night: Night, *, later: bool) -> list[NightHe
 
 def night_alone(reader: Reader, night: Night, *, later: bool) -> NightView:
     """Without the other fleets. ``later``: whether the nights around it go on past this one."""
-    with ThreadPoolExecutor(8) as pool:
-        times = pool.map(lambda cell: reader.accepted_at(night, cell), night.cells)
     return NightView(
         night=night,
-        nights=_nights_around(reader, night, later=later),
-        accepted={cell.label: at for cell, at in zip(night.cells, times, strict=True) if at},
+        nights=[] if night.check else _nights_around(reader, night, later=later),
+        accepted=reader.accepted(night),
         superseded_by=superseded_by(reader.store_of(night), night),
         store_flag=store_flag(reader.store_of(night)),
     )
 
 
+def _replaced_cells(reader: Reader, night: Night, find_run: FindRun) -> list[str]:
+    """Only its record names a cell's task, so none is opened unless some task was cleared since."""
+    run = run_of(night, find_run)
+    if not (run and any(task.changed_at > night.created_at for task in run.repeated_tasks.values())):
+        return []
+    with ThreadPoolExecutor(8) as pool:
+        results = pool.map(
+            lambda cell: reader.related(night, cell.failure_id or cell.profile_id, Record), night.cells
+        )
+    return [cell.label for cell, made in zip(night.cells, results, strict=True) if replaced(made, find_run)]
+
+
 def night_view(
     reader: Reader, night: Night, find_run: FindRun, dag_id: str | None = None, run: RunState | None = None
 ) -> NightView:
-    more = {"fleets": fleets(reader, None, dag_id, find_run), "run": run, "problems": reader.problems}
+    more = {
+        "fleets": fleets(reader, None, dag_id, find_run),
+        "run": run,
+        "replaced": replaced(night, find_run),
+        "replaced_cells": _replaced_cells(reader, night, find_run),
+        "problems": reader.problems,
+    }
     return night_alone(reader, night, later=True).model_copy(update=more)

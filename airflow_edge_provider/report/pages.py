@@ -23,6 +23,7 @@ from airflow_edge_provider.report.reader import Reader
 from airflow_edge_provider.report.record_views import cell_views
 from airflow_edge_provider.settings import store_flag
 from airflow_edge_provider.store import Store
+from airflow_edge_provider.store.history import run_time
 
 Format = Literal["html", "md", "csv", "json", "junit"]
 
@@ -110,6 +111,7 @@ def _environment() -> jinja2.Environment:
         "content_policy": content_policy,
         "file_name": file_name,
         "gate": gate,
+        "run_time": run_time,
         "summary": summary,
         "kinds": list(KINDS),
         "matrix": _matrix,
@@ -154,4 +156,5 @@ def render_as(store: Store, night: Night, format: Format, *, samples: bool = Fal
     """Only HTML can hold samples."""
     if format == "html":
         return render_report(store, night, samples=samples)
-    return formats.render(night, format, store_flag(store))
+    accepted = Reader(store, lambda dag_id: dag_id == night.dag_id).accepted(night) if format == "md" else {}
+    return formats.render(night, format, store_flag(store), accepted)

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import heapq
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import datetime, timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import takewhile
 from typing import Any, NamedTuple, TypeVar
 
-from airflow_edge_provider.errors import EdgebenchError, InputError
-from airflow_edge_provider.records import ID_PATTERN, Cell, Night, Record, Value
+from airflow_edge_provider.errors import EdgebenchError, InputError, nearest
+from airflow_edge_provider.records import ID_PATTERN, Artifact, Cell, Night, Record, Value
 from airflow_edge_provider.store import Store, history
-from airflow_edge_provider.store.baselines import Baselines
+from airflow_edge_provider.store.baselines import Baselines, any_cell
 from airflow_edge_provider.store.history import Key, Point
 from airflow_edge_provider.store.rows import IndexRow
 from airflow_edge_provider.store.store import age_key
@@ -37,6 +38,13 @@ class NightHead(Value):
     task_id: str | None = None
     run_at: datetime
     status: str
+
+
+class Promotions(NamedTuple):
+    """When a cell's baseline changed, oldest first."""
+
+    promoted_at: list[datetime]
+    undone_at: list[datetime]
 
 
 class DagStore(NamedTuple):
@@ -121,6 +129,19 @@ class Reader:
     def _chosen(self, name: str | None) -> list[_Project]:
         return [home for home in self._projects if name in (None, home.store.project.strip())]
 
+    def check_project(self, name: str) -> None:
+        """Refuse a name that is no project. One without a record that may be read is none, to this person."""
+
+        def names(homes: Iterable[_Project]) -> list[str]:
+            return sorted({home.store.project for home in homes if next(home.rows(None), None)})
+
+        if name != self._default.store.project and not names(self._chosen(name)):
+            known = names(self._projects)
+            remedy = nearest(name, known) if known else "leave project out of the address"
+            raise NotFoundError(
+                f"there is no project {name!r} that you may read", "; ".join([remedy, *self.problems])
+            )
+
     def _home(self, record: Record) -> _Project:
         """Where the record was found. A night that is about to be stored belongs to the default store."""
         if record.id not in self._homes:
@@ -181,6 +202,15 @@ class Reader:
         run = record.dag_id, record.run_id
         return [row["id"] for row in since if (row.get("dag_id"), row.get("run_id")) == run][::-1]
 
+    def later_reports(self, nights: Sequence[Night]) -> dict[str, str]:
+        """For each of these nights whose run has reported again: the id of its last report."""
+        found: dict[str, str] = {}
+        for store in {self.store_of(night) for night in nights}:
+            found |= history.later_reports(
+                store, [night for night in nights if self.store_of(night) is store]
+            )
+        return found
+
     # Of promotions only the times are given, since one may come from another DAG.
     # Pages go on without a damaged promotion, which the next night reports.
 
@@ -192,12 +222,24 @@ class Reader:
                 return promotion.created_at if promotion else None
         return None
 
-    def promoted_at(self, night: Night, cell: Cell) -> list[datetime]:
-        """Oldest first, without the automatic first baseline."""
+    def accepted(self, night: Night) -> dict[str, datetime]:
+        """The same for all of a night's cells, by label."""
+        red = [cell for cell in night.cells if cell.has_error]
+        with ThreadPoolExecutor(8) as pool:
+            times = pool.map(partial(self.accepted_at, night), red)
+        return {cell.label: at for cell, at in zip(red, times, strict=True) if at}
+
+    def promotions(self, night: Night, cell: Cell, artifact: Artifact | None) -> Promotions:
+        """Without the automatic first baseline. With ``artifact``, also those for all cells like this one."""
+        keys = [cell, any_cell(artifact).model_copy(update={"model": cell.model})] if artifact else [cell]
+        found = []
         with suppress(EdgebenchError):
-            promotions = Baselines(self.store_of(night)).promotions(cell)
-            return [promotion.created_at for promotion in promotions if not promotion.by_night]
-        return []
+            baselines = Baselines(self.store_of(night))
+            found = [each for key in keys for each in baselines.history(key) if not each.by_night]
+        return Promotions(
+            sorted(each.created_at for each in found if each.artifact_id),
+            sorted(each.created_at for each in found if not each.artifact_id),
+        )
 
     def histories(
         self, night: Night, cells: Sequence[Cell], days: int, *, later: bool
@@ -225,5 +267,6 @@ class Reader:
     def open_row(self, row: ListedRow) -> Record | None:
         with suppress(EdgebenchError):
             record = row["home"].store.find(row["id"])
+            self._homes[row["id"]] = row["home"]
             return record and record.model_copy(update={"tags": row["tags"]})
         return None

@@ -8,9 +8,12 @@ from datetime import datetime
 from pydantic import SerializeAsAny
 
 from airflow_edge_provider.records import (
+    AgainstBaseline,
     Artifact,
+    Bisection,
     Cell,
     Comparison,
+    Contrast,
     Failure,
     Invocation,
     Night,
@@ -20,8 +23,10 @@ from airflow_edge_provider.records import (
 )
 from airflow_edge_provider.records.damage import AGAINST_BASELINE, AGAINST_REFERENCE, Damage
 from airflow_edge_provider.report.attention import promote_commands
+from airflow_edge_provider.report.bisection import VersionRow, version_rows
 from airflow_edge_provider.report.measurement import Measurement, measurement
 from airflow_edge_provider.report.reader import Reader
+from airflow_edge_provider.report.run_state import FindRun, Replaced, no_runs, replaced
 from airflow_edge_provider.settings import store_flag
 from airflow_edge_provider.store.history import Point, run_time
 
@@ -31,8 +36,11 @@ _LONGEST_CHAIN = 12
 class CellView(Value):
     cell: Cell
     night_id: str
-    history: list[Point]  # oldest first
+    history: list[Point]  # of the nights, oldest first
+    check: Point | None  # where this is a check, which is no part of that history
     promoted_at: list[datetime]  # within the history
+    undone_at: list[datetime]  # when a promotion was taken back
+    replaced: Replaced | None
     accepted_at: datetime | None  # when this night's file was promoted, if the cell is red
     commands: list[str]  # that accept its change
     measurement: Measurement | None
@@ -41,6 +49,11 @@ class CellView(Value):
     chain: list[Artifact]  # from the source to what ran
     baseline: Artifact | None
     damage: dict[str, Damage]
+
+    @property
+    def baseline_changes(self) -> list[tuple[datetime, str]]:
+        promoted = [(at, "a new baseline was promoted") for at in self.promoted_at]
+        return sorted([*promoted, *((at, "a promotion was taken back") for at in self.undone_at)])
 
     @property
     def has_samples(self) -> bool:
@@ -60,10 +73,25 @@ class RecordView(Value):
     record: SerializeAsAny[Record]
     measurement: Measurement | None
     chain: list[Artifact]
+    baseline: Artifact | None
+    reference: Artifact | None  # that its outputs were checked against
+    invocation: Invocation | None  # that a failure rests on
     damage: dict[str, Damage]
+    replaced: Replaced | None
     night_id: str | None = None  # of the run that made it
     night_at: datetime | None = None
     cell: Cell | None = None
+
+    @property
+    def versions(self) -> list[VersionRow]:
+        return version_rows(self.record) if isinstance(self.record, Bisection) else []
+
+    @property
+    def reference_role(self) -> str:
+        """A model's source is what it was built from. Any other model to check it against is a reference."""
+        built_from = self.chain if isinstance(self.record, Artifact) else self.chain[:-1]
+        is_source = self.reference and any(each.sha256 == self.reference.sha256 for each in built_from)
+        return "source" if is_source or not self.reference else "reference"
 
 
 def _chain(reader: Reader, record: Record, artifact_id: str | None) -> list[Artifact]:
@@ -82,7 +110,13 @@ def _damage(reader: Reader, record: Record | None) -> dict[str, Damage]:
 
 
 def cell_views(
-    reader: Reader, night: Night, cells: Sequence[Cell], *, days: int = 365, later: bool = True
+    reader: Reader,
+    night: Night,
+    cells: Sequence[Cell],
+    find_run: FindRun = no_runs,
+    *,
+    days: int = 365,
+    later: bool = True,
 ) -> list[CellView]:
     """``days``: how far back the history goes; ``later``: whether it goes on past this night."""
     histories = reader.histories(night, cells, days, later=later)
@@ -91,16 +125,21 @@ def cell_views(
         profile = reader.related(night, cell.profile_id, Profile)
         failure = reader.related(night, cell.failure_id, Failure)
         invocation = reader.related(night, cell.invocation_id, Invocation)
-        built = (name for name in (failure.parents if failure else []) if name.startswith("artifact-"))
-        history = histories[cell.key]
-        promoted = reader.promoted_at(night, cell)
+        chain = _chain(reader, night, cell.artifact_id or (_parent(failure, "artifact") if failure else None))
+        points = histories[cell.key]
+        check = next((point for point in points if night.check and point.night_id == night.id), None)
+        promoted_at, undone_at = (
+            [at for at in times if at > points[0].run_at and (later or at <= night.created_at)]
+            for times in reader.promotions(night, cell, chain[-1] if chain else None)
+        )
         return CellView(
             cell=cell,
             night_id=night.id,
-            history=history,
-            promoted_at=[
-                at for at in promoted if at > history[0].run_at and (later or at <= night.created_at)
-            ],
+            history=[point for point in points if point is not check],
+            check=check,
+            promoted_at=promoted_at,
+            undone_at=undone_at,
+            replaced=replaced(failure or profile, find_run),
             accepted_at=reader.accepted_at(night, cell),
             commands=[]
             if night.check
@@ -108,7 +147,7 @@ def cell_views(
             measurement=profile and measurement(reader, profile),
             invocation=invocation,
             failure=failure,
-            chain=_chain(reader, night, cell.artifact_id or next(built, None)),
+            chain=chain,
             baseline=reader.related(night, cell.baseline_id, Artifact),
             damage=_damage(reader, invocation or failure),
         )
@@ -128,16 +167,40 @@ def _night_of(reader: Reader, record: Record, own_ids: set[str]) -> tuple[Night 
     return first, None
 
 
-def record_view(reader: Reader, record: Record) -> RecordView:
+def _baseline_id(record: Record) -> str | None:
+    match record:
+        case Comparison():
+            return record.baseline_id
+        case Profile(comparison=Contrast() as contrast):
+            return contrast.baseline_id
+        case Invocation(against_baseline=AgainstBaseline() as against):
+            return against.artifact_id
+    return None
+
+
+def _parent(record: Record, kind: str, skip: int = 0) -> str | None:
+    return next((name for name in record.parents[skip:] if name.startswith(f"{kind}-")), None)
+
+
+def record_view(reader: Reader, record: Record, find_run: FindRun = no_runs) -> RecordView:
     profile = record if isinstance(record, Profile) else None
     if isinstance(record, Comparison):
         profile = reader.related(record, record.candidate_profile_id, Profile)
     night, cell = _night_of(reader, record, {record.id, profile.id if profile else record.id})
+    invocation = None
+    if isinstance(record, Failure):
+        invocation = reader.related(record, _parent(record, "invocation"), Invocation)
+    checked = invocation or record
+    reference_id = _parent(checked, "artifact", skip=1) if isinstance(checked, Invocation) else None
     return RecordView(
         record=reader.store_of(record).with_current_tags(record),
         measurement=profile and measurement(reader, profile),
-        chain=_chain(reader, record, next(iter(record.parents), None)),
-        damage=_damage(reader, record),
+        chain=_chain(reader, record, _parent(checked, "artifact")),
+        baseline=reader.related(record, _baseline_id(checked), Artifact),
+        reference=reader.related(record, reference_id, Artifact),
+        invocation=invocation,
+        damage=_damage(reader, checked),
+        replaced=replaced(record, find_run),
         night_id=night and night.id,
         night_at=night and run_time(night),
         cell=cell,

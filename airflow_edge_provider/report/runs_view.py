@@ -11,8 +11,9 @@ from itertools import groupby
 from pydantic import SerializeAsAny, field_validator
 
 from airflow_edge_provider.errors import InputError
-from airflow_edge_provider.records import ID_PATTERN, Record, Value
+from airflow_edge_provider.records import ID_PATTERN, Night, Record, Value
 from airflow_edge_provider.report.reader import ListedRow, Reader
+from airflow_edge_provider.report.run_state import FindRun, replaced
 from airflow_edge_provider.store.rows import POINT_KEYS
 from airflow_edge_provider.store.store import age_key, time_of
 
@@ -44,13 +45,14 @@ class RunsView(Value):
     filters: Filters
     records: list[SerializeAsAny[Record]]
     device_names: dict[str, list[str]]  # by record, where a fleet has its own name for the device
+    replaced: list[str]  # the ids of those that a later try, or a later report, has replaced
     next_before: str | None
     previous_before: str | None  # of the page with newer records; None where that is the first page
     problems: list[str]
 
 
 def _with_device_names(rows: Iterator[ListedRow], nights: Iterator[ListedRow]) -> Iterator[ListedRow]:
-    """Records name a connection. Only a night, which is stored after them, has the fleet's name for it.
+    """Where a record names only a connection, the night that lists it has the fleet's name for that.
 
     A night does not list all records of a cell's task, so the others take the names of those that it lists.
     """
@@ -74,7 +76,8 @@ def _with_device_names(rows: Iterator[ListedRow], nights: Iterator[ListedRow]) -
             if "device" in row and row["id"] in by_record and not built_on_worker:
                 by_task.setdefault(task_of(row), set()).update(by_record[row["id"]])
         for row in of_day:
-            yield {**row, "device_names": by_task.get(task_of(row), set())}
+            names = {row["device_name"]} if "device_name" in row else by_task.get(task_of(row), set())
+            yield {**row, "device_names": names}
 
 
 def _matching(reader: Reader, filters: Filters) -> Iterator[ListedRow]:
@@ -100,7 +103,7 @@ def _matching(reader: Reader, filters: Filters) -> Iterator[ListedRow]:
             yield row
 
 
-def runs_view(reader: Reader, filters: Filters, since: datetime | None = None) -> RunsView:
+def runs_view(reader: Reader, filters: Filters, find_run: FindRun, since: datetime | None = None) -> RunsView:
     before = filters.before
     if before and not ID_PATTERN.fullmatch(before):
         raise InputError(f"{before!r} is not a record's id", "if you copied the link, copy all of it")
@@ -119,10 +122,12 @@ def runs_view(reader: Reader, filters: Filters, since: datetime | None = None) -
     with ThreadPoolExecutor(8) as pool:
         records = list(filter(None, pool.map(reader.open_row, page)))
     names = {row["id"]: sorted(row["device_names"] - {row.get("device")}) for row in page}
+    reported_again = reader.later_reports([record for record in records if isinstance(record, Night)])
     return RunsView(
         filters=filters,
         records=records,
         device_names={record_id: found for record_id, found in names.items() if found},
+        replaced=[each.id for each in records if each.id in reported_again or replaced(each, find_run)],
         next_before=page[-1]["id"] if has_older else None,
         previous_before=newer[0] if len(newer) > PAGE_RECORDS else None,
         problems=reader.problems,

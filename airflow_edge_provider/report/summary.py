@@ -10,6 +10,7 @@ from airflow_edge_provider.records import (
     words,
 )
 from airflow_edge_provider.records.figures import shown
+from airflow_edge_provider.records.nights import UNKNOWN
 from airflow_edge_provider.report import attention
 
 _SUMMARY_LINES = 14
@@ -19,9 +20,15 @@ _SUMMARY_COMMANDS = 5
 
 def cell_variant(cell: Cell) -> str:
     """With the file's precision, where the variant's name claims another."""
+    if cell.variant == UNKNOWN:
+        return "-"
     named = cell.variant.lower()
     misleads = named in ("fp32", "fp16", "int8", "int4") and cell.precision not in (None, named)
     return f"{cell.variant} (the file is {cell.precision})" if misleads else cell.variant
+
+
+def device_label(name: str) -> str:
+    return "unknown device" if name == UNKNOWN else name
 
 
 def cell_change(cell: Cell) -> str | None:
@@ -87,7 +94,7 @@ def cell_row(cell: Cell) -> list[str]:
     return [
         words.label_of(cell.outcome),
         cell.model,
-        cell.device,
+        device_label(cell.device),
         cell_variant(cell),
         *(figure or "-" for figure in figures),
         best,

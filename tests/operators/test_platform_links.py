@@ -162,7 +162,7 @@ def test_each_task_links_to_its_result(platform):
     with chromium() as page:
         frame = page.frame_locator("iframe")
         page.goto(link("fleet.channel.fp32_on_worker"))
-        expect(frame.locator("h1")).to_have_text("Profile of <!channel> on local")
+        expect(frame.locator("h1")).to_have_text("Profile of <!channel> on worker")
         frame.get_by_role("link", name="over the nights").click()
         expect(frame.locator("h1")).to_have_text("<!channel> fp32 on worker: over budget")
         page.goto(link("fleet.channel.fp32_on_gone"))

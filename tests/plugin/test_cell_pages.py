@@ -42,8 +42,8 @@ def test_the_offered_command_accepts_every_variant_and_the_red_night_then_says_s
     assert "accepted" in tile_of(pages_of(client, red)[0])
     history = pages_of(client, after)[1]
     assert history.text.count("UTC: a new baseline was promoted") == 1
-    rows = re.findall(r"<tr><td><a.*?</tr>", history.html, re.S)
-    assert ["promoted" in row for row in rows] == [False, True, False]
+    rows = re.findall(r"<tr.*?</tr>", history.html.partition("as a table")[2], re.S)[1:5]
+    assert ["promoted" in row for row in rows] == [False, True, False, False]
 
 
 def test_a_cell_that_is_slower_and_over_budget_is_both_and_offers_no_command(store, client):
@@ -117,6 +117,8 @@ def test_runs_tell_a_baselines_profile_from_the_candidates(store, client):
 def test_a_download_is_named_for_the_cells_variant(store, client):
     night = Nights(store).add([INT8], {INT8: {"variant": "small/fast"}})
     cell = pages_of(client, night)[1]
-    for name, content in {"resnet50-small_fast.onnx": "int8 0", "resnet50-fp32.onnx": "fp32 0"}.items():
+    hashes = {"small_fast": night.cells[0].sha256, "fp32": night.cells[0].source_sha256}
+    for variant, content in {"small_fast": "int8 0", "fp32": "fp32 0"}.items():
+        name = f"resnet50-{variant}-{hashes[variant][:8]}.onnx"
         response = client.get(cell.link(name))
         assert name in response.headers["content-disposition"] and response.text.endswith(content)

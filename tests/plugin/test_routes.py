@@ -15,8 +15,8 @@ from fastapi.testclient import TestClient
 from airflow_edge_provider.plugin.routes import create_app
 from airflow_edge_provider.records import Profile
 from airflow_edge_provider.report.links import ServerLinks
-from airflow_edge_provider.report.night_view import RunState
 from airflow_edge_provider.report.reader import DagStore, Reader
+from airflow_edge_provider.report.run_state import RunState
 from airflow_edge_provider.store import Store
 from airflow_edge_provider.store.history import index_night
 from tests.support import models
@@ -228,7 +228,31 @@ def test_a_dags_own_store_shows_that_dag_alone_and_only_to_its_readers(store, tm
     assert everything.get(f"/records/{foreign.id}").status_code == 404
     cell = Page(everything.get(LINKS.cell(night.id, night.cells[0])))
     assert "Latency over 1 night" in cell.text and "Slowest layers against the baseline" in cell.text
-    assert everything.get(cell.link("resnet50-fp32.onnx")).text == "own resnet50 fp32 1"
+    assert (
+        everything.get(cell.link(f"resnet50-fp32-{night.cells[0].sha256[:8]}.onnx")).text
+        == "own resnet50 fp32 1"
+    )
+
+
+def test_an_unknown_project_names_only_projects_that_may_be_read(store):
+    for project in ("vision", "visible"):
+        Nights(store.for_project(project), project).add(CELLS[:1])
+    client = TestClient(create_app(lambda: Reader(store, lambda dag_id: dag_id == "visible")))
+    for name in ("vison", "vision"):
+        problem = client.get(f"/?project={name}&format=json").json()
+        assert problem["cause"] == f"there is no project {name!r} that you may read"
+        assert "visible" in problem["remedy"] and "vision" not in problem["remedy"]
+
+
+def test_the_nights_page_reads_no_cell_of_another_night(store, monkeypatch):
+    for days_ago in (2, 1, 0):
+        index_night(store, Nights(store).add(CELLS, days_ago=days_ago, detailed=False))
+    read, contents = type(store.backend).read, []
+    monkeypatch.setattr(
+        type(store.backend), "read", lambda *given: contents.append(read(*given)) or contents[-1]
+    )
+    assert len(client_of(store.location).get("/?format=json").json()["nights"]) == 3
+    assert sum(b"resnet50" in content for content in contents if content) == 1
 
 
 def test_an_empty_store_says_how_to_get_a_night_and_stays_empty(store, client):
@@ -330,12 +354,13 @@ def test_a_model_with_weights_in_a_subfolder_downloads_as_files_that_load(store,
     model = onnx.load(models.cnn(tmp_path / "whole.onnx"))
     onnx.save(model, tmp_path / "net.onnx", save_as_external_data=True, location="weights/all.bin")
     artifact = artifact_of(store, tmp_path / "net.onnx")
-    response = client.get(Page(client.get(LINKS.record(artifact.id))).link("net-fp32.zip"))
-    assert response.headers["content-disposition"] == 'attachment; filename="net-fp32.zip"'
+    name = f"net-fp32-{artifact.sha256[:8]}.zip"
+    response = client.get(Page(client.get(LINKS.record(artifact.id))).link(name))
+    assert response.headers["content-disposition"] == f'attachment; filename="{name}"'
     with zipfile.ZipFile(io.BytesIO(response.content)) as archive:
-        assert archive.namelist() == ["net-fp32.onnx", "weights/all.bin"]
+        assert archive.namelist() == ["model.onnx", "weights/all.bin"]
         archive.extractall(tmp_path / "download")
-    assert onnxruntime.InferenceSession(tmp_path / "download" / "net-fp32.onnx").get_inputs()
+    assert onnxruntime.InferenceSession(tmp_path / "download" / "model.onnx").get_inputs()
     weights = client.get(f"/records/{artifact.id}/file?role=model&part=1")
     assert weights.content == (tmp_path / "weights" / "all.bin").read_bytes()
 
@@ -378,7 +403,7 @@ def test_a_download_from_an_object_store_never_runs_and_leaves_no_copy(store, tm
     )
     assert (model.text, model.headers["content-disposition"]) == (
         "fleet resnet50 fp32 0",
-        'attachment; filename="resnet50-fp32.onnx"',
+        f'attachment; filename="resnet50-fp32-{cell.sha256[:8]}.onnx"',
     )
     assert log.headers["content-security-policy"].startswith("sandbox")
     assert log.headers["x-content-type-options"] == "nosniff"

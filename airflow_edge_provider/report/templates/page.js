@@ -4,7 +4,9 @@
 const frame = window.frameElement;
 const outer = frame?.ownerDocument.defaultView;
 // On its own page, Airflow copies the frame's address into the browser's. In a DAG's or a run's tab it does not.
-const inTab = Boolean(outer) && !/\/plugin\/edgebench(\/|$)/.test(outer.location.pathname);
+const ownPage = outer?.location.pathname.match(/^.*?\/plugin\/edgebench(?=\/|$)/)?.[0];
+const inTab = Boolean(outer) && !ownPage;
+const FILTERS = ["cells", "attention"];
 
 function followAirflowTheme() {
   const root = outer.document.documentElement;
@@ -15,26 +17,66 @@ function followAirflowTheme() {
   new MutationObserver(follow).observe(root, { attributeFilter: ["class"] });
 }
 
+// The browser restores the outer window's place, but not the frame's. So the entry in its history holds it.
+function savePlace() {
+  const edgebenchPlace = {
+    page: location.pathname,
+    open: [...document.querySelectorAll("details")].map((details) => details.open),
+    scrolled: scrollers().map((box) => [box.scrollLeft, box.scrollTop]),
+  };
+  outer.history.replaceState({ ...outer.history.state, edgebenchPlace }, "");
+}
+
+function restorePlace() {
+  const place = outer.history.state?.edgebenchPlace;
+  if (place?.page !== location.pathname) return;
+  document.querySelectorAll("details").forEach((details, index) => (details.open = place.open[index]));
+  scrollers().forEach((box, index) => box.scrollTo(...(place.scrolled[index] ?? [0, 0])));
+}
+
+function scrollers() {
+  return [document.scrollingElement, ...document.querySelectorAll(".scroll")];
+}
+
+// Edgebench in Airflow's sidebar changes the browser's address, and leaves the frame as it is.
+function followSidebar() {
+  const follow = (event) => {
+    if (!isPlainClick(event) || event.target.closest("a")?.pathname !== ownPage) return;
+    savePlace();
+    location.replace(document.querySelector("[data-home]").dataset.home);
+  };
+  outer.document.addEventListener("click", follow, true);
+  window.addEventListener("pagehide", () => outer.document.removeEventListener("click", follow, true));
+  if (outer.location.pathname === ownPage) keepAddress(location.href);
+}
+
+function isPlainClick(event) {
+  return !(event.ctrlKey || event.metaKey || event.shiftKey || event.altKey);
+}
+
 // A reload makes Airflow build a new frame, and the browser cannot go back within one that is gone.
 // So each page gets an entry in the outer window's history, and none in the frame's.
 function useAirflowHistory() {
   const open = (event, address) => {
     event.preventDefault();
-    if (address !== location.href) outer.history.pushState({ ...outer.history.state, edgebench: address }, "");
+    if (address !== location.href) {
+      savePlace();
+      outer.history.pushState({ ...outer.history.state, edgebench: address, edgebenchPlace: null }, "");
+    }
     location.replace(address);
   };
   document.addEventListener("click", (event) => {
     const link = event.target.closest("a");
     const target = link?.getAttribute("href") ?? link?.getAttribute("xlink:href");
-    const modified = event.ctrlKey || event.metaKey || event.shiftKey || event.altKey;
-    if (target && !modified && !link.hasAttribute("data-file")) open(event, new URL(target, location).href);
+    if (target && isPlainClick(event) && !link.hasAttribute("data-file")) open(event, new URL(target, location).href);
   });
   document.addEventListener("submit", (event) => {
     const address = new URL(event.target.action);
     address.search = new URLSearchParams(new FormData(event.target));
     open(event, address.href);
   });
-  if (!inTab) return;
+  document.addEventListener("DOMContentLoaded", restorePlace);
+  if (!inTab) return followSidebar();
   const restore = () => {
     const address = outer.history.state?.edgebench ?? frame.src;
     if (address !== location.href) location.replace(address);
@@ -48,12 +90,11 @@ function useAirflowHistory() {
 }
 
 function keepAddress(address) {
-  const before = location.pathname + location.search;
   history.replaceState(null, "", address);
   if (inTab) {
     outer.history.replaceState({ ...outer.history.state, edgebench: location.href }, "");
-  } else if (outer && (outer.location.pathname + outer.location.search).endsWith(before)) {
-    outer.history.replaceState(outer.history.state, "", outer.location.pathname + location.search);
+  } else if (ownPage) {
+    outer.history.replaceState(outer.history.state, "", ownPage + location.pathname + location.search);
   }
 }
 
@@ -99,11 +140,27 @@ function offerFilter() {
       else address.searchParams.delete(name);
     }
     keepAddress(address);
+    rememberFilter();
   });
   filterMatrix(search.value, onlyAttention.checked);
+  rememberFilter();
+}
+
+function rememberFilter() {
+  const lasting = document.querySelector("link[rel=canonical]");
+  const filter = [...new URLSearchParams(location.search)].filter(([name]) => FILTERS.includes(name));
+  if (lasting) sessionStorage.setItem(new URL(lasting.href).pathname, new URLSearchParams(filter));
+}
+
+function leadBackToFilter() {
+  const link = document.querySelector("a[data-night]");
+  if (!link) return;
+  const filter = new URLSearchParams(sessionStorage.getItem(link.pathname) ?? "");
+  link.search = new URLSearchParams([...new URLSearchParams(link.search), ...filter]);
 }
 
 document.addEventListener("DOMContentLoaded", offerFilter);
+document.addEventListener("DOMContentLoaded", leadBackToFilter);
 nameTheNight();
 if (outer) {
   followAirflowTheme();

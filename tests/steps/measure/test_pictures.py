@@ -135,6 +135,22 @@ def test_a_night_shows_what_a_new_model_lost(store, trained, tmp_path):
     assert len(pictures) == 8 and not np.array_equal(*pictures[:2])
 
 
+def test_a_box_bears_a_number_where_the_font_lacks_its_name(store, run_step, tmp_path_factory, tmp_path):
+    detector = shapes.detector(tmp_path_factory)
+    lost = shapes.damaged(detector, "lost", tmp_path / "lost.onnx")
+
+    def pictures(names):
+        with pytest.raises(RejectedError):
+            run_step(invoke(detector, lost, labelled=False, reference=str(detector.model), classes=names))
+        invocation = store.find(next(store.rows(kind="invocation"))["id"])
+        samples = json.loads(store.files.read(invocation.files["damage"]))["samples"]
+        return [sample["reference"] for sample in samples]
+
+    named, numbered = pictures(["正方形", "круг", "菱形"]), pictures(["#0", "#1", "#2"])
+    assert [shown["jpeg"] for shown in named] == [shown["jpeg"] for shown in numbered]
+    assert "#2 菱形" in [entry["name"] for entry in named[0]["key"]] and not numbered[0]["key"]
+
+
 @pytest.mark.parametrize("kind", ["blind", "swapped", "lost"])
 def test_without_labels_a_new_model_that_loses_a_class_fails_the_night(store, trained, tmp_path, kind):
     options = NO_CLOCK | trained.options(labelled=False)
