@@ -21,7 +21,6 @@ from typer.testing import CliRunner
 from airflow_edge_provider.agent.measure import timing
 from airflow_edge_provider.cli.main import app
 from airflow_edge_provider.engine.workspace import Labels
-from airflow_edge_provider.errors import RejectedError
 from airflow_edge_provider.night.step import NightStep
 from airflow_edge_provider.records import Invocation, Profile
 from airflow_edge_provider.records.findings import finding
@@ -34,7 +33,7 @@ from airflow_edge_provider.steps.measure.sweep import SweepStep
 from airflow_edge_provider.timing.sustained import summarize
 from tests.plugin.site import visit
 from tests.support import models
-from tests.support.cells import QUICK, cell, run_step
+from tests.support.cells import QUICK, cell, failure_of, run_step
 from tests.support.nights import Nights, keys
 from tests.support.versions import classifier, validation
 
@@ -142,7 +141,7 @@ def segmenters(tmp_path):
     """One that finds red and blue, one that is blind to blue, and the options that give them pictures."""
 
     def segmenter(name, blue):
-        weights = np.float32([[0, 1, 0], [1, 0, 0], [0, 0, blue]])[..., None, None]
+        weights = np.float32([[0, 1, -1], [1, 0, -1], [-1, 0, blue]])[..., None, None] * 99
         tensors = [models.tensor("x", ["N", 3, 16, 16])], [models.tensor("masks", ["N", 3, 16, 16])]
         return str(
             models.save(
@@ -156,7 +155,7 @@ def segmenters(tmp_path):
         pixels[:8, : 4 + index], pixels[8:, 8:] = (60, 0, 0), (0, 0, 60)
         Image.fromarray(pixels).save(tmp_path / "photos" / f"{index}.png")
     options = {"inputs": str(tmp_path / "photos"), "preprocess": "yolo", "classes": CLASSES, "threads": 1}
-    return segmenter("sound.onnx", 1), segmenter("blind.onnx", -1), options
+    return segmenter("sound.onnx", 1), segmenter("blind.onnx", -2), options
 
 
 def test_a_comparison_names_both_models_and_shows_the_damage_with_a_colour_key(browser, project, segmenters):
@@ -180,8 +179,7 @@ def test_an_invocation_and_its_failure_name_the_reference_and_call_nothing_a_sou
     browser, project, segmenters
 ):
     sound, blind, options = segmenters
-    with pytest.raises(RejectedError):
-        run_step(InvokeStep.of(model=blind, reference=sound, **options), project)
+    assert failure_of(InvokeStep.of(model=blind, reference=sound, **options), project).status == "rejected"
     for kind in ("invocation", "failure"):
         browser.open(LINKS.record(next(project.rows(kind=kind))["id"]))
         assert re.search("This model blind .* Reference sound ", browser.text(".models"))
@@ -286,7 +284,7 @@ def test_the_offered_promotion_works_and_it_and_its_undoing_stand_in_the_history
     red = fleet.add([ONE], {ONE: "slower"}, days_ago=EARLIER)
     browser.open(LINKS.record(red.id))
     paste(command := browser.text(".attention .command"))
-    _, markdown = browser.download(browser.frame.get_by_role("link", name="Markdown"))
+    _, markdown = browser.download(browser.frame.get_by_role("link", name="Markdown", exact=True))
     assert "edgebench promote" not in markdown and "**accepted**, resnet50 fp32 on pi5" in markdown
     paste(command, "--undo")
     browser.open(cell_page(red))
@@ -303,7 +301,7 @@ def test_a_file_to_ship_has_a_command_that_works_and_a_download(browser, project
     browser.frame.get_by_text("Files to ship").click()
     monkeypatch.chdir(tmp_path)
     paste(browser.text(".command"))
-    _, content = browser.download(browser.frame.get_by_role("link", name="Download"))
+    _, content = browser.download(browser.frame.get_by_role("link", name="Download", exact=True))
     assert content == (tmp_path / "release/resnet50/pi5/model.onnx").read_text()
 
 
@@ -421,9 +419,8 @@ def test_markdown_and_junit_date_a_night_by_its_run(browser, project):
     first = Nights(project).add([ONE], days_ago=3)
     browser.open(LINKS.record(Nights(project).add([ONE], run_id=first.run_id).id))
     for name in ("Markdown", "JUnit"):
-        assert (
-            f"{first.run_after:%Y-%m-%d}" in browser.download(browser.frame.get_by_role("link", name=name))[1]
-        )
+        _, text = browser.download(browser.frame.get_by_role("link", name=name, exact=True))
+        assert f"{first.run_after:%Y-%m-%d}" in text
 
 
 def test_unverified_cells_are_counted_once_and_have_a_remedy(browser, project):

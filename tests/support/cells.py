@@ -4,9 +4,12 @@ import tempfile
 from datetime import UTC, datetime
 from pathlib import Path
 
+import pytest
+
 from airflow_edge_provider.devices.address import open_device
 from airflow_edge_provider.engine.runner import open_runner
 from airflow_edge_provider.engine.workspace import Workspace
+from airflow_edge_provider.errors import EdgebenchError
 from airflow_edge_provider.night.cells import CellsStep
 from airflow_edge_provider.night.evidence import NO_BASELINE
 from airflow_edge_provider.night.step import NightStep
@@ -20,6 +23,14 @@ def run_step(step, store, device="local", labels=None):
     device = open_device(device, allow_secrets=True) if isinstance(device, str) else device
     with open_runner(step, store, device, labels) as runner:
         return runner.run()
+
+
+def failure_of(step, store):
+    """Of a step that fails. It is stored, as a command or a task would store it."""
+    with open_runner(step, store, open_device("local")) as runner:
+        with pytest.raises(EdgebenchError) as raised:
+            runner.run()
+        return runner.record_failure(raised.value)
 
 
 def artifact_of(store, path):

@@ -18,7 +18,7 @@ from airflow_edge_provider.report.pages import render_report
 from airflow_edge_provider.steps.measure.invoke import InvokeStep
 from airflow_edge_provider.steps.quantize.step import QuantizeStep
 from tests.support import shapes
-from tests.support.cells import QUICK, kinds, night
+from tests.support.cells import QUICK, failure_of, kinds, night
 from tests.support.steady import SteadyDevice
 
 NO_CLOCK = QUICK | {"severity": dict.fromkeys(("device_changed", "inconclusive", "slower"), "info")}
@@ -135,13 +135,14 @@ def test_a_night_shows_what_a_new_model_lost(store, trained, tmp_path):
     assert len(pictures) == 8 and not np.array_equal(*pictures[:2])
 
 
-def test_a_box_bears_a_number_where_the_font_lacks_its_name(store, run_step, tmp_path_factory, tmp_path):
+def test_a_box_bears_a_number_where_the_font_lacks_its_name(store, tmp_path_factory, tmp_path):
     detector = shapes.detector(tmp_path_factory)
     lost = shapes.damaged(detector, "lost", tmp_path / "lost.onnx")
 
     def pictures(names):
-        with pytest.raises(RejectedError):
-            run_step(invoke(detector, lost, labelled=False, reference=str(detector.model), classes=names))
+        failure_of(
+            invoke(detector, lost, labelled=False, reference=str(detector.model), classes=names), store
+        )
         invocation = store.find(next(store.rows(kind="invocation"))["id"])
         samples = json.loads(store.files.read(invocation.files["damage"]))["samples"]
         return [sample["reference"] for sample in samples]
