@@ -35,7 +35,8 @@ class Int8:
         assert conversion.calibration
         self._conversion, self._converter, self._options = conversion, converter, options
         self._calibration = conversion.calibration
-        self._quantizer = Quantizer(conversion.onnx_file, self._calibration.batches(), converter.folder)
+        batches = self._calibration.batches()
+        self._quantizer = Quantizer(conversion.onnx_file, batches, converter.folder, kind="mixed")
         self._quantizer.tune()
         self._layers = layers(self._quantizer.model, "convolutions")
         self._float_operators: dict[Path, list[str]] = {}
