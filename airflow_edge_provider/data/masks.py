@@ -42,9 +42,9 @@ class Masks:
         if not (self and data and index < len(data)):
             return []
         if data.samples and (tokens := data.samples[index].tokens):
-            real = np.zeros(tokens.padded, bool)
-            real[tokens.start : tokens.start + tokens.count] = True
-            found = [Mask(real, (data.inputs[0].shape or [None])[-1])]
+            filled = np.zeros(tokens.padded, bool)
+            filled[tokens.start : tokens.start + tokens.count] = True
+            found = [Mask(filled, (data.inputs[0].shape or [None])[-1])]
         else:
             found = [
                 Mask(real, self._position_dimension(spec.name, spec.shape))

@@ -139,7 +139,8 @@ def _json_rows(lines: list[str], name: str, columns: Columns, table: Table) -> I
 
 
 def _sentence(line: int, cells: Sequence[str], text: int, pair: int | None, label: int | None) -> Sentence:
-    return Sentence(line, cells[text], *(None if at is None else cells[at] for at in (label, pair)))
+    label_cell, pair_cell = (None if at is None else cells[at] for at in (label, pair))
+    return Sentence(line, cells[text], label_cell, pair_cell)
 
 
 def _in_words(line: int, where: str, words: list[Any], tags: list[Any] | None) -> Sentence:

@@ -77,7 +77,7 @@ class _Built(TypedDict, total=False):
     tools: dict[str, str | None]  # their versions
 
 
-class Exported(_Built, total=False):
+class Exported(_Built, Stated, total=False):
     source: Mapping[str, str | int | None]
     tolerance: float
     second_sizes: list[Shapes]
