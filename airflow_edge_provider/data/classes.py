@@ -26,7 +26,7 @@ def read_classes(path: Path, name: str) -> list[str]:
     text = read_text(path, name)
     if path.suffix.lower() == ".json":
         return _json_classes(text, name)
-    numbered = [line.rpartition(" ") for line in text.split("\n") if line.strip()]
+    numbered = [line.rstrip().replace("\t", " ").rpartition(" ") for line in text.split("\n") if line.strip()]
     tokens = [token for at, (token, _, number) in enumerate(numbered) if token and number == str(at)]
     if len(tokens) == len(numbered) and any(token.startswith("<") for token in tokens):
         return tokens  # a recognizer's tokens.txt, with lines such as "<blk> 0"

@@ -247,7 +247,7 @@ def test_tokens_come_from_the_hub_model_or_a_file(load, noises, tmp_path):
     assert (tokens[0], tokens[4], tokens[5], len(tokens)) == ("<pad>", "|", "E", 32)
     assert load(folder, WAVEFORM, {"hidden": ["batch", "frames", 768]}, preprocess=WAV2VEC2).classes is None
     (tmp_path / "vocab.json").write_text('{",": 1, "<blk>": 0, " ": 2}')
-    (tmp_path / "tokens.txt").write_text("<blk> 0\n, 1\n  2\n")
+    (tmp_path / "tokens.txt").write_text("<blk> 0 \n,\t1\n  2\n")
     for file in ("vocab.json", "tokens.txt"):
         assert load(folder, WAVEFORM, outputs, preprocess=AT_16K, classes=tmp_path / file).classes == [
             "<blk>",

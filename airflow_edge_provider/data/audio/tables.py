@@ -16,7 +16,7 @@ from airflow_edge_provider.data.tables import Sentence, read_sentences
 from airflow_edge_provider.errors import InputError
 
 # As Hugging Face, Common Voice and NeMo name them, the preferred one first.
-_FILE_COLUMNS = ("file_name", "filename", "file", "path", "audio_filepath", "audio")
+_FILE_COLUMNS = ("file_name", "file name", "filename", "file", "path", "audio_filepath", "audio")
 TRANSCRIPT_COLUMNS = ("transcription", "transcript", "text", "sentence", "normalized_text")
 CLASS_COLUMNS = ("label", "labels")
 _METADATA = ("metadata.csv", "metadata.tsv", "metadata.jsonl")
