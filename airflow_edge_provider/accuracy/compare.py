@@ -39,6 +39,7 @@ _WORST = {"max_diff": max, "mean_diff": max, "cosine": min, "relative_error": ma
 _SUSPECTS = {"r2": "the targets' unit", "ndcg": "the labels' direction (higher is more relevant)"}
 _LOOK_AHEAD_BYTES = 32 << 20  # of outputs, from which to tell the task, and whose number of rows varies
 _LOOK_AHEAD_RUNS = 1024  # small outputs take far more memory than their values do
+_LOOK_AHEAD_WITHOUT_IMAGES = 64  # runs; only a detector may need many before it finds an object
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,7 @@ def check_outputs(
     in a form of its own. Padded positions count in no figure; only the user's metric sees them.
     """
     verified = (data is None or not data.synthetic) if verified is None else verified
-    pairs = _Pairs(reference, candidate)
+    pairs = _Pairs(reference, candidate, data)
     settled = settled if by_task else Reading()
     truth = replace(_truth(data, labels), reference_data=reference_data)
     return _Comparison(pairs, gate, truth, verified, scored=scored, settled=settled).run()
@@ -127,10 +128,10 @@ def check_outputs(
 class _Pairs:
     """Both models' runs, side by side. The first ones are read ahead."""
 
-    def __init__(self, reference: Iterable[Feed], candidate: Iterable[Feed]) -> None:
+    def __init__(self, reference: Iterable[Feed], candidate: Iterable[Feed], data: Dataset | None) -> None:
         self.uneven = False
         self._rest = self._zipped(reference, candidate)
-        self.first = _look_ahead(self._rest)
+        self.first = _look_ahead(self._rest, data)
 
     def _zipped(self, reference: Iterable[Feed], candidate: Iterable[Feed]) -> Iterator[Pair]:
         for expected, actual in zip_longest(reference, candidate):
@@ -436,7 +437,7 @@ def score_outputs(
     outputs: Iterable[Feed], gate: AccuracyOptions, data: Dataset, settled: Meaning | None = None
 ) -> Accuracy:
     """A model's own score on the labels. With no reference, there is nothing for it to fail."""
-    pairs, truth = _Pairs(*tee(outputs)), _truth(data, None)
+    pairs, truth = _Pairs(*tee(outputs), data=data), _truth(data, None)
     found = (
         _Comparison(pairs, gate, truth, not data.synthetic, settled=settled, reference_name="the model")
         .run()
@@ -474,12 +475,12 @@ def read_as(
     outputs: Iterable[Feed], gate: AccuracyOptions, data: Dataset, settled: Meaning | None = None
 ) -> Reading:
     """What one model's outputs mean, as a check would read them."""
-    return read_outputs(first_runs(outputs), gate, _truth(data, None), settled)
+    return read_outputs(first_runs(outputs, data), gate, _truth(data, None), settled)
 
 
-def first_runs(outputs: Iterable[Feed]) -> list[Feed]:
+def first_runs(outputs: Iterable[Feed], data: Dataset | None = None) -> list[Feed]:
     """As many as it takes to tell what they mean."""
-    return [run for run, _ in _look_ahead((run, {}) for run in outputs)]
+    return [run for run, _ in _look_ahead(((run, {}) for run in outputs), data)]
 
 
 def _truth(data: Dataset | None, labels: np.ndarray | None) -> GroundTruth:
@@ -554,11 +555,12 @@ def _stated_samples(pair: Pair) -> int | None:
     return pair[0].samples if isinstance(pair[0], Outputs) else None
 
 
-def _look_ahead(pairs: Iterator[Pair]) -> list[Pair]:
+def _look_ahead(pairs: Iterator[Pair], data: Dataset | None) -> list[Pair]:
+    most = _LOOK_AHEAD_RUNS if data is None or data.may_hold_images else _LOOK_AHEAD_WITHOUT_IMAGES
     taken, size = [], 0
     for pair in pairs:
         taken.append(pair)
         size += sum(array.nbytes for feed in pair for array in feed.values())
-        if (size > _LOOK_AHEAD_BYTES and len(taken) > 1) or len(taken) == _LOOK_AHEAD_RUNS:
+        if (size > _LOOK_AHEAD_BYTES and len(taken) > 1) or len(taken) == most:
             break
     return taken

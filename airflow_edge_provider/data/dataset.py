@@ -129,6 +129,11 @@ class Dataset:
         return block.fixed_batch or next(stated, 1) or 1
 
     @property
+    def may_hold_images(self) -> bool:
+        """False for clips and sentences. Arrays may hold anything."""
+        return not self.samples or self.samples[0].geometry is not None
+
+    @property
     def rows_may_vary(self) -> bool:
         """Whether only a run for each sample would tell whose rows an output holds."""
         return rows_may_vary(self._hints)

@@ -77,7 +77,6 @@ def _mono(sound: Any, frames: int) -> np.ndarray:
     """Block by block, so that many channels cost no memory."""
     blocks = [np.empty(0, np.float32)]
     while frames > 0 and len(block := sound.read(min(frames, _BLOCK_FRAMES), "float32", always_2d=True)):
-        # A product is many times faster than a mean along so short an axis.
-        blocks.append(block @ np.full(sound.channels, 1 / sound.channels, np.float32))
+        blocks.append(sum(block.T) / sound.channels)  # numpy's mean is slow along so short an axis
         frames -= len(block)
     return np.concatenate(blocks)

@@ -11,6 +11,7 @@ from airflow_edge_provider.data.audio.recipe import AudioRecipe
 
 _WHISPER_TOP_HZ = 8000
 _WHISPER_RANGE = 8  # powers of ten below the loudest value; anything quieter is raised to that
+_WHISPER_SILENCE = 1e-10
 _KALDI_BOTTOM_HZ = 20
 _PREEMPHASIS = 0.97
 
@@ -21,12 +22,13 @@ def whisper(waveform: np.ndarray, recipe: AudioRecipe) -> np.ndarray:
     padded = np.pad(waveform, size // 2, "reflect")
     frames = sliding_window_view(padded, size)[:: recipe.hop_samples][: recipe.positions(len(waveform))]
     # A short clip is mostly padding, whose frames have no energy.
-    sounding = frames.any(1)
-    energies = np.zeros((len(frames), recipe.mel_bins))
+    sounding = frames[: (len(padded) - int((padded[::-1] != 0).argmax())) // recipe.hop_samples + 1]
     filters = _slaney_filters(recipe.sample_rate, size, recipe.mel_bins)
-    energies[sounding] = _power(frames[sounding] * np.hanning(size + 1)[:-1], size) @ filters
-    logs = np.log10(energies.clip(1e-10))
-    return (logs.clip(logs.max() - _WHISPER_RANGE) + 4) / 4
+    logs = np.log10((_power(sounding * np.hanning(size + 1)[:-1], size) @ filters).clip(_WHISPER_SILENCE))
+    floor = max(logs.max() - _WHISPER_RANGE, np.log10(_WHISPER_SILENCE))
+    values = np.full((len(frames), recipe.mel_bins), (floor + 4) / 4, np.float32)
+    values[: len(logs)] = (logs.clip(floor) + 4) / 4
+    return values
 
 
 def kaldi(waveform: np.ndarray, recipe: AudioRecipe) -> np.ndarray:

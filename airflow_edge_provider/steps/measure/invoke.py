@@ -151,6 +151,8 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
         artifact = subject.artifact
         if not (self.may_reduce and (reference or data.label_kind) and artifact.format == "onnx"):
             return None  # other formats' outputs have their own layouts and types on the device
+        if not data.may_hold_images:
+            return None  # only detectors' and segmenters' outputs can be reduced
         if not _has_large_outputs(artifact, data, len(data.batches(size)), unknown=True):
             return None
         from airflow_edge_provider.steps.measure.reduction import choose_reduction
