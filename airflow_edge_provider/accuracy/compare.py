@@ -167,7 +167,9 @@ class _Comparison:
         make = self._reading.evaluator
         self._evaluator = make(self._truth) if make and verified else None
         self._decoder = self._reading.decoder if self._evaluator else None
-        self._masks = Masks(truth.of_reference.data), Masks(truth.data)
+        # Boxes and masks lie in an image, even where a text says what to find.
+        in_image = self._reading.decoder or self._reading.task == "segmentation"
+        self._masks = [Masks(None if in_image else side.data) for side in (truth.of_reference, truth)]
         # The evaluator brings two different models' outputs into the task's terms.
         own_forms = self._evaluator and self._reading.task in TASKS and truth.reference_data is not None
         self._own_forms = self._reading.outputs if own_forms else ()
@@ -317,7 +319,8 @@ class _Comparison:
         texts = []
         if self._pairs.uneven:
             texts.append("the model and the reference gave outputs for different numbers of samples")
-        if (self._decoder or self._own_forms) and not self._evaluator and not self._has_faults():
+        needs_evaluator = self._decoder or (self._verified and self._reading.task in TASKS)
+        if needs_evaluator and not self._evaluator and not self._has_faults():
             names = ", ".join(self._reading.outputs)
             texts.append(f"the outputs {names} have other shapes or types than the reference's")
         if not self._tallies:
@@ -544,7 +547,9 @@ def _can_evaluate(reading: Reading, pair: Pair, samples: int, *, any_shapes: boo
         return False
     if reading.decoder:
         return reading.decoder.fits(reference) and reading.decoder.fits(candidate)
-    sides = ((reference[name], candidate[name]) for name in reading.outputs)
+    sides = [(reference[name], candidate[name]) for name in reading.outputs]
+    if reading.task == "ranking":  # one pair's score may have no axis at all
+        sides = [(np.atleast_1d(a), np.atleast_1d(b)) for a, b in sides]
     return all(
         (any_shapes or a.shape == b.shape) and a.shape[:1] == b.shape[:1] == (samples,) and a.size and b.size
         for a, b in sides

@@ -29,7 +29,8 @@ class Masks:
 
     def __init__(self, data: Dataset | None) -> None:
         self._data = data
-        self._inputs = [spec for spec in (data.inputs if data else ()) if "mask" in spec.name.lower()]
+        named = (spec for spec in (data.inputs if data else ()) if "mask" in spec.name.lower())
+        self._inputs = [spec for spec in named if len(spec.shape or ()) <= 2]  # others mask an image
         self._tokenized = bool(data and data.samples and data.samples[0].tokens)
         self._shapes = {spec.name: spec.shape for spec in (data.outputs if data else ())}
 

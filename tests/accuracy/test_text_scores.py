@@ -136,6 +136,13 @@ def test_pairs_without_shared_queries_are_judged_by_their_scores_and_not_their_s
     assert (accuracy.model_task, accuracy.passed) == ("regression", False)
 
 
+def test_a_score_without_an_axis_is_ranked_too(load):
+    data = load(ranking_rows(), [])
+    sides = ([{"logits": np.array(score)} for score in scores(seed).ravel() - 30] for seed in (0, 1))
+    accuracy = check_outputs(*map(data.trim, sides), AccuracyOptions(), data=data).accuracy
+    assert "rank correlation" in accuracy.reasons[0]
+
+
 def test_a_stated_ranking_needs_pairs(load):
     with pytest.raises(InputError, match="holds no pairs"):
         check(load([{"text": "a"}], [1]), scores()[:1], scores()[:1], model_task="ranking")

@@ -16,7 +16,7 @@ from airflow_edge_provider.records import damage, words
 TOP = 10  # the ranks that count
 _TIE_MARGIN = 0.05  # in standard deviations of the reference's scores within a query
 _MIN_LABELS_FOR_CHANCE = 10
-_SHOWN, _SHOWN_CHARACTERS = 3, 160
+_SHOWN, _SHOWN_CHARACTERS = 2, 120
 
 
 class RankingEvaluator(TaskEvaluator):
@@ -87,8 +87,8 @@ class RankingEvaluator(TaskEvaluator):
         """The first passages, and those that the other model puts first or that moved furthest."""
         ranks, others = _ranks(own[rows]), _ranks(other[rows])
         best = np.minimum(ranks, others)
-        moved = np.argmax(np.abs(ranks - others) / (best + 1) * (best < TOP))
-        shown = sorted({*np.flatnonzero(best < _SHOWN).tolist(), int(moved)}, key=lambda at: ranks[at])
+        moved = np.argsort(-np.abs(ranks - others) / (best + 1) * (best < TOP), kind="stable")[:_SHOWN]
+        shown = sorted({*np.flatnonzero(best < _SHOWN).tolist(), *moved.tolist()}, key=lambda at: ranks[at])
         parts = [
             damage.Part(
                 text=_shortened(self.truth.samples[rows[at]].text_pair or ""),
@@ -98,7 +98,7 @@ class RankingEvaluator(TaskEvaluator):
             )
             for at in shown
         ]
-        return damage.Answer(text=f"of {words.count(len(rows), 'passage')}", parts=parts)
+        return damage.Answer(text=f"{len(parts)} of {words.count(len(rows), 'passage')}", parts=parts)
 
     def _against_labels(self, queries: Sequence[np.ndarray], *sides: np.ndarray) -> Scores | None:
         if self.truth.labels is None:

@@ -19,7 +19,7 @@ from airflow_edge_provider.steps.measure.options import TimingOptions
 from airflow_edge_provider.steps.measure.subjects import Subject
 
 if TYPE_CHECKING:
-    from airflow_edge_provider.agent.batches import Feed
+    from airflow_edge_provider.agent.batches import Outputs
 
 _KEYS = ("baseline_outputs", "candidate_outputs")
 
@@ -107,8 +107,9 @@ def compare(
     return Compared(check.accuracy, check.damage())
 
 
-def _named_like(feed: Feed, other: Feed) -> Feed:
+def _named_like(feed: Outputs, other: Outputs) -> Outputs:
     """Converters rename outputs. With one on each side there is no doubt which is which."""
     if len(feed) == len(other) == 1:
-        feed[next(iter(other))] = feed.popitem()[1]
+        (name,), (own, array) = other, feed.popitem()
+        feed[name], feed.axes = array, {name: feed.axes[own]}
     return feed
