@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from airflow_edge_provider.agent.batches import Outputs
+from airflow_edge_provider.data.audio.frames import hides_padding, real_frames
 from airflow_edge_provider.data.shapes import Dimension
 
 if TYPE_CHECKING:
@@ -33,9 +34,15 @@ class Masks:
         self._inputs = [spec for spec in named if len(spec.shape or ()) <= 2]  # others mask an image
         self._tokenized = bool(data and data.samples and data.samples[0].tokens)
         self._shapes = {spec.name: spec.shape for spec in (data.outputs if data else ())}
+        self._classes = len(data.classes or ()) if data else 0
+        self._padded_clips = {
+            index: sample.duration
+            for index, sample in enumerate((data.samples if data else None) or ())
+            if sample.duration and hides_padding(sample.duration, has_classes=bool(self._classes))
+        }
 
     def __bool__(self) -> bool:
-        return self._tokenized or bool(self._inputs)
+        return self._tokenized or bool(self._inputs or self._padded_clips)
 
     def of_sample(self, index: int) -> list[Mask]:
         """Only masks that hide some positions, but not all."""
@@ -62,12 +69,16 @@ class Masks:
     def of_outputs(self, run: Outputs, index: int) -> dict[str, dict[int, np.ndarray]]:
         """For the outputs of one sample: the real positions along each axis that counts positions."""
         masks, found = self.of_sample(index), {}
-        for name, array in run.items() if masks else ():
+        clip = self._padded_clips.get(index)
+        for name, array in run.items() if masks or clip else ():
             shape, samples_axis = list(self._shapes.get(name) or ()), run.axes.get(name)
             if len(shape) == array.ndim and samples_axis:
                 shape.insert(0, shape.pop(samples_axis))
             dimensions = shape if len(shape) == array.ndim else [None] * array.ndim
-            if axes := _position_axes(name, array, dimensions, masks, first=int(samples_axis is not None)):
+            axes = _position_axes(name, array, dimensions, masks, first=int(samples_axis is not None))
+            if clip and not axes:  # its frames are fewer than its input's positions
+                axes = real_frames(array.shape, dimensions, clip, self._classes)
+            if axes:
                 found[name] = axes
         return found
 

@@ -259,7 +259,7 @@ class Checks:
             raise InputError("the store no longer has the outputs that it recorded")
         step = self.baseline_step(runtime=None)
         data = tonight.changed(classes=self._own_interface.classes)
-        if any(one.geometry or one.tokens for one in tonight.samples or ()):  # it saw them in its own way
+        if any(one.is_file or one.tokens for one in tonight.samples or ()):  # it saw them in its own way
             data = step.dataset(work, self._pinned).subset(range(len(tonight)))
         arrays = open_outputs(work.path(record.files["outputs"]))
         axes: Mapping[str, int | None] = {spec.name: 0 for spec in self._pinned.output_specs}

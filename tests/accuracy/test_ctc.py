@@ -13,6 +13,7 @@ from airflow_edge_provider.accuracy.compare import check_outputs
 from airflow_edge_provider.accuracy.findings import of_accuracy
 from airflow_edge_provider.accuracy.gate import AccuracyOptions
 from airflow_edge_provider.accuracy.tasks.ctc import words_of
+from airflow_edge_provider.agent.batches import Outputs
 from airflow_edge_provider.data.options import DataOptions
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.night import loss
@@ -21,6 +22,10 @@ from tests.support.data import loaded
 
 TOKENS = ["<pad>", "|", "A", "B", "'", "<s>", "<unk>", *"CDEFGHIJKLMNOPQ"]
 AUDIO = TensorSpec(name="audio", dtype="float32", shape=["batch", 8000])
+
+
+def run_of(values, name="logits"):
+    return Outputs({name: values}, {name: 0}, 1)
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +44,7 @@ def check(tmp_path_factory):
         width = width or len(tokens)
         scores = np.eye(width) * 9 + np.random.default_rng(0).normal(0, 0.3, (width, width))
         sides = (
-            [{"logits": (form or np.asarray)(scores[list(frames)][None])} for frames in side]
+            [run_of((form or np.asarray)(scores[list(frames)][None])) for frames in side]
             for side in (reference, candidate)
         )
         return check_outputs(*sides, AccuracyOptions(**options), data=data)
@@ -107,6 +112,13 @@ def test_other_vocabularies_and_layouts_give_the_same_words(check, tokens, width
     assert check([frames], [frames], ["Hi, hoo"], tokens, width=width, form=form).accuracy.score == 0
 
 
+def test_a_clip_with_as_many_frames_as_tokens_is_read_like_the_others(check):
+    said = [spoken("ab"), spoken("ba a", len(TOKENS))]
+    assert (
+        check(said, said, ["ab", "ba a"], form=lambda scores: scores.transpose(0, 2, 1)).accuracy.score == 0
+    )
+
+
 def test_words_decide_and_not_frames(check):
     said = spoken("ab ba", 200)
     later = check([said], [np.roll(said, 2)], ["ab ba"]).accuracy
@@ -122,6 +134,24 @@ def test_frames_that_the_model_was_told_are_padding_have_no_words(check):
     noisy = [*said[:40], 1, 3, *said[42:]]
     assert check([said], [noisy], masked=True).accuracy.agreement == 1
     assert check([said], [noisy]).accuracy.agreement == 0
+
+
+@pytest.mark.parametrize("axes", [(0, 1, 2), (0, 2, 1)], ids=["frames first", "frames last"])
+def test_padding_does_not_hide_damage_to_an_encoders_few_real_frames(tmp_path, axes):
+    soundfile.write(tmp_path / "short.wav", np.zeros(8000), 8000)
+    options = DataOptions(preprocess={"sample_rate": 8000, "seconds": 30})
+    spec = AUDIO.model_copy(update={"shape": ["batch", "time"]})
+    data = loaded(tmp_path / "short.wav", [spec], tmp_path, options=options)
+    hidden, noise = np.random.default_rng(0).normal(size=(2, 1, 1500, 384))
+    in_clip = (np.arange(1500) < 50)[:, None]
+
+    def cosine(damaged):
+        sides = (
+            [run_of(side.transpose(axes), "hidden")] for side in (hidden, hidden + 0.3 * noise * damaged)
+        )
+        return check_outputs(*sides, AccuracyOptions(model_task="values"), data=data).accuracy.cosine
+
+    assert cosine(in_clip) < 0.97 and cosine(~in_clip) == pytest.approx(1)
 
 
 def test_a_reference_that_hears_nothing_or_nonsense_verifies_nothing(check):

@@ -15,6 +15,7 @@ from airflow_edge_provider.accuracy.scoring import Scores
 from airflow_edge_provider.accuracy.tasks.base import Evaluation, GroundTruth, Recognized, TaskEvaluator
 from airflow_edge_provider.agent.batches import Feed
 from airflow_edge_provider.data.hub_audio import is_ctc
+from airflow_edge_provider.data.shapes import Dimension
 from airflow_edge_provider.errors import InputError, require
 from airflow_edge_provider.records import damage, words
 
@@ -47,32 +48,35 @@ class _Speller:
     """Greedy decoding, with one model's tokens."""
 
     def __init__(self, truth: GroundTruth) -> None:
-        tokens, self._truth = truth.class_names, truth
+        tokens = truth.class_names
         self._has_blank = any(map(_BLANK.fullmatch, tokens))
         self._starts_with_blank = not self._has_blank and tokens[0] in _PLAIN_BLANKS
         # WordPiece marks the pieces that go on with a word, and SentencePiece those that start one.
         start = " " if any(token.startswith("##") for token in tokens) else ""
         self._texts = [_text_of(token, start) for token in tokens]
+        self._axis: int | None = None
+        for spec in truth.data.outputs if truth.data is not None else ():
+            if len(spec.shape or ()) > 2:
+                self.class_axis((spec.shape or ())[1:])
 
-    def class_axis(self, shape: Sequence[int]) -> int | None:
+    def class_axis(self, shape: Sequence[Dimension]) -> int | None:
         """Of one sample's scores. A list of tokens without a blank leaves it the last class, as in NeMo."""
         count = len(self._texts)
         widths = [count] * (self._has_blank or self._starts_with_blank) + [count + 1] * (not self._has_blank)
-        return next((axis for axis in reversed(range(len(shape))) if shape[axis] in widths), None)
+        axes = [axis for axis, size in enumerate(shape) if size in widths]
+        if len(axes) == 1:
+            self._axis = axes[0]
+        # A clip may have as many frames as there are tokens. Then the file, or an earlier clip, tells.
+        return self._axis if self._axis in axes else max(axes, default=None)
 
-    def frames(self, output: np.ndarray, sample: int) -> np.ndarray:
-        """One sample's [frames, classes], or each frame's class, without the padding that a mask hides."""
-        if output.ndim > 1:
-            if (axis := self.class_axis(output.shape)) is None:
-                raise InputError(
-                    f"the model has {len(self._texts)} tokens, but gave scores of {list(output.shape)}",
-                    _GIVE_TOKENS,
-                )
-            output = as_floats(np.moveaxis(output, axis, -1)).reshape(-1, output.shape[axis])
-        duration = self._truth.samples[sample].duration if self._truth.samples else None
-        if duration and duration.masked and duration.clip_s < duration.input_s:
-            return output[: max(1, int(len(output) * duration.clip_s / duration.input_s))]
-        return output
+    def frames(self, output: np.ndarray) -> np.ndarray:
+        """One sample's [frames, classes], or each frame's class."""
+        if output.ndim == 1:
+            return output
+        if (axis := self.class_axis(output.shape)) is None:
+            cause = f"the model has {len(self._texts)} tokens, but gave scores of {list(output.shape)}"
+            raise InputError(cause, _GIVE_TOKENS)
+        return as_floats(np.moveaxis(output, axis, -1)).reshape(-1, output.shape[axis])
 
     def words(self, frames: np.ndarray) -> list[str]:
         texts = dict(enumerate(self._texts))
@@ -142,7 +146,7 @@ class CtcEvaluator(TaskEvaluator):
     def add(self, reference: Feed, candidate: Feed, samples: range) -> None:
         for row, sample in enumerate(samples):
             frames = [
-                speller.frames(run[self._output][row], sample)
+                speller.frames(run[self._output][row])
                 for speller, run in zip(self._spellers, (reference, candidate), strict=True)
             ]
             ours, theirs = (speller.words(side) for speller, side in zip(self._spellers, frames, strict=True))
