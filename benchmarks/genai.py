@@ -17,8 +17,9 @@ from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.runtimes.genai.gate import judge, limits_for
 from airflow_edge_provider.runtimes.genai.runtime import NEW_TOKENS, PROMPT_TOKENS
 from airflow_edge_provider.steps.artifacts import resolve
-from airflow_edge_provider.steps.genai.check import scores_on_worker, validation_texts
+from airflow_edge_provider.steps.genai.check import scores_on_worker
 from airflow_edge_provider.steps.genai.step import GenaiStep
+from airflow_edge_provider.steps.genai.texts import validation_texts
 from airflow_edge_provider.steps.measure.profile import ProfileStep
 from airflow_edge_provider.store import Store
 from benchmarks.quantization import interval
@@ -46,15 +47,19 @@ DAMAGE = {
         lambda values: values << 4 | values >> 4,
     ),
     "One matrix's scales zero": ("layers.20.mlp.down_proj.MatMul.weight_scales", np.zeros_like),
+    "A small matrix's scales zero": ("layers.15.attn.o_proj.MatMul.weight_scales", np.zeros_like),
 }
 
 
-def accuracy(store, fp32, int4):
+def accuracy(store, fp32, int4, plain):
     print("| Model | Size | Perplexity | Next-token agreement | Gate |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         work = Workspace(store, Path(scratch))
         texts = validation_texts(work, str(TEXT), None).file
-        reference, models = scores_on_worker(work, fp32, texts), {"FP32": fp32, "INT4": int4}
+        reference, models = (
+            scores_on_worker(work, fp32, texts),
+            {"FP32": fp32, "INT4": int4, "The builder's INT4": plain},
+        )
         for name, damage in DAMAGE.items():
             folder = damaged(work.path(int4.files["model"]).parent, work.folder() / "model", *damage)
             models[name] = resolve(work, str(folder))
@@ -63,7 +68,7 @@ def accuracy(store, fp32, int4):
             found = judge(scores, reference, limits, model.details["vocab_size"], verified=True)
             figures = f"{model.size_bytes / 1e6:.0f} MB | {found.score:.1f} | {found.agreement:.1%}"
             print(f"| {name} | {figures} | {'passed' if found.passed else 'rejected'} |", flush=True)
-    print(f"On {found.samples} tokens.\n")
+    print(f"On {found.samples} tokens. Target: INT4 within 15% of FP32, in 120 MB; no other passes.\n")
 
 
 def profile(store, model, threads):
@@ -77,8 +82,9 @@ def bare_rate(model, threads):
 
 
 def speed(store, fp32, int4, turns, threads):
-    profiles, ratios = {"FP32": [profile(store, fp32, threads)], "INT4": []}, []
+    profiles, ratios = {"FP32": [], "INT4": []}, []
     for turn in range(turns):
+        profiles["FP32"].append(profile(store, fp32, threads))
         bare = bare_rate(int4, threads) if turn % 2 else None
         profiles["INT4"].append(profile(store, int4, threads))
         ratios.append(
@@ -92,8 +98,11 @@ def speed(store, fp32, int4, turns, threads):
         )
         rates = f"{prefill:.0f} tokens/s | {decode:.1f} tokens/s"
         print(f"| {name} | {first:.0f} ms | {rates} | {records[0].peak_memory_mb:.0f} MB |")
+    rates = np.array([[run.generation.decode_tokens_per_s for run in runs] for runs in profiles.values()])
+    gain = "{:.2f} ({:.2f} to {:.2f})".format(*interval(rates[1] / rates[0], np.median))
+    print(f"\nINT4's decode rate over FP32's: {gain}. Target: 2.")
     ratio = "{:.3f} ({:.3f} to {:.3f})".format(*interval(ratios, np.median))
-    print(f"\nINT4's decode rate over the bare loop's, in {turns} turns: {ratio}. Target: 0.95 to 1.05.")
+    print(f"INT4's decode rate over the bare loop's, in {turns} turns: {ratio}. Target: 0.95 to 1.05.")
 
 
 def main():
@@ -106,7 +115,8 @@ def main():
     int4 = run_step(GenaiStep.of(model=MODEL), store)
     fp32 = store.find(int4.parents[0])
     if options.only != "speed":
-        accuracy(store, fp32, int4)
+        plain = run_step(GenaiStep.of(model=MODEL, builder_options={"algo_config": "default"}), store)
+        accuracy(store, fp32, int4, plain)
     if options.only != "accuracy":
         speed(store, fp32, int4, options.turns, options.threads)
 

@@ -150,7 +150,7 @@ class TfliteBuilt(Quantized, total=False):
     batch_axes: dict[str, int | None]
 
 
-class GenaiBuilt(_Built, total=False):
+class GenaiBuilt(_Calibrated, total=False):
     repository: str  # on Hugging Face
     revision: str  # its commit
 

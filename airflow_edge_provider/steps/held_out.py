@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from airflow_edge_provider.data.samples import Sample
     from airflow_edge_provider.records import Accuracy, Artifact
 
-_MOST_RECORDED = 256  # the indices go into a record, which travels through XCom
+MOST_RECORDED = 256  # the indices go into a record, which travels through XCom
 _FEW_SAMPLES = 30
 # On random data the top class is a coin toss, but a wrong build still shows in the values.
 GATE_FOR_RANDOM_DATA: dict[str, object] = {"min_agreement": 0, "metric": None}
@@ -69,7 +69,7 @@ def keep_apart(calibration: Dataset, validation: Dataset | None) -> Split:
     halves = calibration.subset(sorted(set(range(len(ours))) - set(chosen))), calibration.subset(chosen)
     if validation:
         return Split(*halves, True, warnings, unseen=chosen)
-    return Split(*halves, True, warnings, held_out=chosen[:: math.ceil(len(chosen) / _MOST_RECORDED)])
+    return Split(*halves, True, warnings, held_out=chosen[:: math.ceil(len(chosen) / MOST_RECORDED)])
 
 
 def within_build_limit(data: Dataset, model: Artifact) -> tuple[Dataset, list[Message]]:

@@ -15,16 +15,17 @@ def scores(perplexity, agreeing=100):
     }
 
 
-# The first two are SmolLM2-135M's figures: as built, and with one matrix shuffled.
+# The first three are SmolLM2-135M's figures: as built, and with a large or a small matrix zeroed.
 @pytest.mark.parametrize(
     ("precision", "perplexity", "agreeing", "reasons"),
     [
-        ("int4", 30.1, 65, []),
-        ("int4", 60.7, 48, ["agreement", "perplexity"]),
-        ("int4", 60.7, 100, ["perplexity"]),
-        ("int4", 22, 55, []),
-        ("int4", 22, 54, ["agreement"]),
-        ("fp32", 30.1, 65, ["agreement", "perplexity"]),
+        ("int4", 23.4, 86, []),
+        ("int4", 26.9, 75, ["agreement", "perplexity"]),
+        ("int4", 25.0, 78, ["agreement"]),
+        ("int4", 25.4, 100, ["perplexity"]),
+        ("int4", 25.3, 80, []),
+        ("int4", 22, 79, ["agreement"]),
+        ("fp32", 23.4, 86, ["agreement", "perplexity"]),
     ],
 )
 def test_the_default_limits(precision, perplexity, agreeing, reasons):

@@ -21,8 +21,8 @@ class Limits(NamedTuple):
     max_perplexity_rise: float
 
 
-# Between a sound INT4 build of a very small model and the mildest damage to it: see docs/figures.md.
-_QUANTIZED = Limits(min_agreement=0.55, max_perplexity_rise=0.75)
+# Between a sound INT4 build of a very small model and one zeroed matrix in it: see docs/figures.md.
+_QUANTIZED = Limits(min_agreement=0.8, max_perplexity_rise=0.15)
 UNCHANGED = Limits(min_agreement=0.95, max_perplexity_rise=0.02)
 
 

@@ -1,4 +1,4 @@
-"""Running the runtime's own model builder, in a process that takes PyTorch's memory with it."""
+"""Running the runtime's own model builder and our tuning, each in a process that takes its memory with it."""
 
 from __future__ import annotations
 
@@ -31,7 +31,13 @@ import json, runpy, sys
 for sys.argv[1:] in json.loads(sys.argv[1]):
     runpy.run_module("onnxruntime_genai.models.builder", run_name="__main__")
 """
-_ENVIRONMENT = {"HF_HUB_DISABLE_TELEMETRY": "1", "TQDM_DISABLE": "1"}
+_ENVIRONMENT = {"HF_HUB_DISABLE_TELEMETRY": "1", "TQDM_DISABLE": "1", "ORT_DISABLE_TELEMETRY": "1"}
+# Sums would otherwise depend on the number of cores, and so would the file. Layers are rounded side by side.
+_ONE_BLAS_THREAD = dict.fromkeys(("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1")
+_WHOLE_CHECKPOINT = (
+    "give a whole checkpoint in safetensors, of an architecture that ONNX Runtime GenAI supports"
+)
+_WITHOUT_TUNING = "leave the rounding to the builder, with builder_options such as algo_config=k_quant_mixed"
 # What transformers prints as it fills weights that a checkpoint lacks with random values.
 _MISSING_WEIGHTS = re.compile(r"(\S+) +\| (?:\x1b\[\d+m)?MISSING|newly initialized: \['([^']+)")
 
@@ -58,19 +64,7 @@ def build(
         paths = ["-i", checkpoint.absolute(), "-o", folder / precision, "-c", folder / "cache"]
         commands.append([*map(str, paths), "-p", precision, "-e", "cpu", "--extra_options", *pairs])
     log.info("building %s with the model builder", " and ".join(wanted))
-    log_path = folder / "builder.log"
-    with worker_lock(), log_path.open("wb") as output:
-        code = subprocess.call(
-            [sys.executable, "-c", _RUN_EACH, json.dumps(commands)],
-            stdin=subprocess.DEVNULL,  # transformers would ask here whether to run a model's code
-            stdout=output,
-            stderr=output,
-            cwd=folder,
-            env={**_ENVIRONMENT, **os.environ, "TRANSFORMERS_VERBOSITY": "warning"},
-        )
-    text = log_path.read_text(errors="replace")
-    if code:
-        raise _failure(code, text, tail(log_path))
+    text = _run(["-c", _RUN_EACH, json.dumps(commands)], folder, {"TRANSFORMERS_VERBOSITY": "warning"})
     if missing := _MISSING_WEIGHTS.search(text):
         raise InputError(
             f"the checkpoint lacks weights, such as {missing[1] or missing[2]}, so they would be random",
@@ -78,7 +72,35 @@ def build(
         )
 
 
-def _failure(code: int, text: str, end: str) -> EdgebenchError:
+def tune(fp32: Path, int4: Path, texts: Path) -> None:
+    """Round the weights in the folder ``int4`` again. ``texts`` is a JSON list, which may be empty."""
+    log.info("rounding the weights on calibration text, and choosing the layers to keep in 8 bits")
+    program = ["-m", "airflow_edge_provider.steps.genai.tuning"]
+    paths = [str(path.absolute()) for path in (fp32, int4, texts)]
+    _run([*program, *paths], int4.parent, _ONE_BLAS_THREAD, remedy=_WITHOUT_TUNING)
+
+
+def _run(
+    arguments: list[str], folder: Path, environment: Mapping[str, str], remedy: str = _WHOLE_CHECKPOINT
+) -> str:
+    """Run Python, and return what it printed."""
+    log_path = folder / "builder.log"
+    with worker_lock(), log_path.open("wb") as output:
+        code = subprocess.call(
+            [sys.executable, *arguments],
+            stdin=subprocess.DEVNULL,  # transformers would ask here whether to run a model's code
+            stdout=output,
+            stderr=output,
+            cwd=folder,
+            env={**_ENVIRONMENT, **os.environ, **environment},
+        )
+    text = log_path.read_text(errors="replace")
+    if code:
+        raise _failure(code, text, tail(log_path), remedy)
+    return text
+
+
+def _failure(code: int, text: str, end: str, remedy: str) -> EdgebenchError:
     if says_no_space(text):
         return TemporaryFolderError.full()
     if code < 0:
@@ -93,7 +115,4 @@ def _failure(code: int, text: str, end: str) -> EdgebenchError:
             "the model needs its own Python code, which was not run",
             "read that code, and then set trust_remote_code",
         )
-    return InputError(
-        f"the model builder failed: {cause}",
-        "give a whole checkpoint in safetensors, of an architecture that ONNX Runtime GenAI supports",
-    )
+    return InputError(f"the model builder failed: {cause}", remedy)

@@ -11,19 +11,18 @@ from airflow_edge_provider.agent.drivers.genai.driver import SCORES
 from airflow_edge_provider.agent.drivers.genai.model import ModelArgs
 from airflow_edge_provider.agent.drivers.genai.scoring import Scores
 from airflow_edge_provider.agent.task import Worker
-from airflow_edge_provider.data.load import MAX_CHARACTERS, Texts, take_texts
 from airflow_edge_provider.engine.locks import worker_lock
 from airflow_edge_provider.engine.step import DeviceView, Plan
 from airflow_edge_provider.engine.workspace import Workspace, cache_key
-from airflow_edge_provider.errors import InputError, StoreError, agent_errors, require
+from airflow_edge_provider.errors import StoreError, agent_errors, require
 from airflow_edge_provider.jobs import Item, JobResult
 from airflow_edge_provider.records import Accuracy, Artifact, Blob, Code, Invocation, is_quantized, message
 from airflow_edge_provider.records.damage import Damage, as_files
 from airflow_edge_provider.runtimes.genai.gate import UNCHANGED, answers, judge, limits_for
 from airflow_edge_provider.steps.artifacts import resolve
+from airflow_edge_provider.steps.genai.texts import PARTLY_READ, validation_texts
 from airflow_edge_provider.steps.measure.invoke import InvokeNotes
 from airflow_edge_provider.steps.measure.subjects import Subject
-from airflow_edge_provider.urls import without_secrets
 
 if TYPE_CHECKING:
     from airflow_edge_provider.steps.measure.invoke import InvokeStep
@@ -31,19 +30,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _ITEM = "invoke"
-_MIN_CHARACTERS = 1000  # about 200 tokens; on fewer, chance would decide the gate
-PARTLY_READ = f"only about the first {MAX_CHARACTERS:,} characters of the text were checked"
-
-
-def validation_texts(work: Workspace, source: str | None, text_column: str | None) -> Texts:
-    texts = take_texts(work, source, text_column)
-    if source and texts.characters < _MIN_CHARACTERS:
-        raise InputError(
-            f"{without_secrets(source)} has {texts.characters} characters of text, "
-            "too few to judge a model by",
-            f"give at least {_MIN_CHARACTERS:,}",
-        )
-    return texts
 
 
 def runtime_versions() -> list[str]:
@@ -79,7 +65,8 @@ def plan(step: InvokeStep, work: Workspace, device: DeviceView, artifact: Artifa
     if step.reference:
         reference = resolve(work, step.reference, [artifact.format], for_comparison=True)
         runtime_versions()  # a worker that cannot run the reference is refused before the device works
-    texts = validation_texts(work, step.inputs, step.text_column)
+    # A night leaves out the passages that calibrated the model.
+    texts = validation_texts(work, step.inputs, step.text_column, getattr(step, "held_out", ()))
     data = {"inputs": texts.file, "data_warnings": [] if texts.whole else [PARTLY_READ]}
     subject = Subject.prepare(work, artifact, step, device, None).model_copy(update=data).in_python(python)
     return Plan(

@@ -32,18 +32,29 @@ class GenaiOptions(BaseModel):
     )
     trust_remote_code: bool = Field(False, description="Let the builder run the Python code of the model.")
     builder_options: dict[str, str | int | bool] = Field(
-        {}, description="The model builder's extra options for int4, such as block_size=16."
+        {},
+        description="The model builder's extra options for int4, such as block_size=16. With algo_config, "
+        "the builder's rounding is kept.",
+    )
+    calibration: Data | None = Field(
+        None,
+        description="Typical text, on which int4's weights are rounded. Without validation, half of it "
+        "checks. Default: text that the model writes.",
     )
     validation: Data | None = Field(
         None, description="Text on which int4 is checked against fp32: a .txt, .csv, .tsv or .jsonl file."
     )
     text_column: str | None = Field(None, description="The column with the text. Default: text or sentence.")
     min_agreement: float | None = Field(
-        None, ge=0, le=1, description="Lowest share of next tokens that equal fp32's. Default: 0.55."
+        None, ge=0, le=1, description="Lowest share of next tokens that equal fp32's. Default: 0.8."
     )
     max_perplexity_rise: NonNegativeFloat | None = Field(
-        None, description="Largest rise in perplexity over fp32's, as a fraction. Default: 0.75."
+        None, description="Largest rise in perplexity over fp32's, as a fraction. Default: 0.15."
     )
+
+    @property
+    def tunes(self) -> bool:
+        return self.precision != "fp32" and "algo_config" not in self.builder_options
 
     @field_validator("builder_options")
     @classmethod

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from airflow_edge_provider.accuracy.gate import describe_accuracy
 from airflow_edge_provider.engine.step import DeviceView, Step
@@ -19,10 +20,10 @@ from airflow_edge_provider.steps.commits import commit_of
 from airflow_edge_provider.steps.genai import builder, check
 from airflow_edge_provider.steps.genai.options import GenaiOptions
 from airflow_edge_provider.steps.genai.source import FolderSource, HubSource, identify, text_model
+from airflow_edge_provider.steps.genai.texts import BuildTexts, build_texts
 from airflow_edge_provider.steps.measure.subjects import UNVERIFIED
 
-if TYPE_CHECKING:
-    from airflow_edge_provider.data.load import Texts
+_TUNING_VERSION = 1  # raise it when cached models must be rounded again
 
 
 class GenaiStep(GenaiOptions, Step):
@@ -32,7 +33,7 @@ class GenaiStep(GenaiOptions, Step):
 
     def plan(self, work: Workspace, device: DeviceView) -> Artifact:
         # Unusable text is refused now, not after the build.
-        texts = check.validation_texts(work, self.validation, self.text_column) if self.validation else None
+        texts = build_texts(work, self)
         source = identify(work, self)
         if commit := commit_of(self.model):
             work.labels = work.labels.model_copy(update={"found_commit": commit})
@@ -41,7 +42,7 @@ class GenaiStep(GenaiOptions, Step):
             if self.builder_options:
                 raise InputError(f"{self.model} is already built", "leave builder_options out")
             return self._take(work, source.fetch(), self.precision, model=name, details=self._origin(source))
-        built = self._build(work, source, name)
+        built = self._build(work, source, name, texts.calibration)
         return self._checked(work, built["int4"], built["fp32"], texts) if "int4" in built else built["fp32"]
 
     def _origin(self, source: FolderSource | HubSource) -> GenaiBuilt:
@@ -56,7 +57,9 @@ class GenaiStep(GenaiOptions, Step):
             )
         return artifacts.add_artifact(work, blob, facts, format=GENAI.name, **fields)
 
-    def _build(self, work: Workspace, source: FolderSource | HubSource, name: str) -> dict[str, Artifact]:
+    def _build(
+        self, work: Workspace, source: FolderSource | HubSource, name: str, calibration: list[str]
+    ) -> dict[str, Artifact]:
         """By precision. FP32 is always built: it is the parent of INT4, and its reference."""
         wanted: dict[str, dict[str, Any]] = {"fp32": {}}
         if self.precision != "fp32":
@@ -67,6 +70,8 @@ class GenaiStep(GenaiOptions, Step):
         keys = {
             precision: cache_key("genai", 1, inputs, precision, wanted[precision]) for precision in wanted
         }
+        if self.tunes:
+            keys["int4"] = cache_key(keys["int4"], _TUNING_VERSION, calibration)
         folder = work.folder()
         if lacking := [
             precision for precision in wanted if not artifacts.recall_artifact(work, keys[precision])
@@ -92,6 +97,9 @@ class GenaiStep(GenaiOptions, Step):
                 "coded_warnings": [],
             }
             if not (artifact := artifacts.cached_artifact(work, key, **fields)):
+                if precision == "int4" and self.tunes:
+                    (texts := folder / "calibration.json").write_text(json.dumps(calibration))
+                    builder.tune(work.path(built["fp32"].files["model"]).parent, folder / precision, texts)
                 details = {**self._origin(source), "tools": tools}
                 artifact = self._take(work, folder / precision, precision, details=details, **fields)
             # Without the answers of an earlier check.
@@ -99,12 +107,18 @@ class GenaiStep(GenaiOptions, Step):
             built[precision] = artifacts.remember_artifact(work, key, artifact)
         return built
 
-    def _checked(
-        self, work: Workspace, model: Artifact, reference: Artifact, texts: Texts | None
-    ) -> Artifact:
-        if texts is None:
+    def _checked(self, work: Workspace, model: Artifact, reference: Artifact, texts: BuildTexts) -> Artifact:
+        # A cached build may have been checked on other text.
+        details = model.details.copy()
+        details.pop("held_out", None)
+        if texts.held_out:
+            details["held_out"] = texts.held_out
+        model = model.model_copy(update={"details": details})
+        if not (validation := texts.validation):
             return work.keep(model.with_warnings([UNVERIFIED]))
-        scores, expected = (check.scores_on_worker(work, built, texts.file) for built in (model, reference))
+        scores, expected = (
+            check.scores_on_worker(work, built, validation.file) for built in (model, reference)
+        )
         accuracy = judge(
             scores,
             expected,
@@ -113,15 +127,14 @@ class GenaiStep(GenaiOptions, Step):
             verified=True,
         )
         if not accuracy.passed:
+            remedy = "give more typical calibration text" if self.tunes else "leave algo_config out"
             raise RejectedError(
                 f"{model.model} in INT4 does not match FP32: {'; '.join(accuracy.reasons)} "
                 f"({describe_accuracy(accuracy)})",
-                "try builder_options such as algo_config=k_quant or block_size=16, use fp32, "
-                "or ease the limit that it missed",
+                f"{remedy}, try block_size=16 in builder_options, use fp32, or ease the limit that it missed",
                 files=as_files(answers(scores, expected)),
             )
-        warnings = [] if texts.whole else [check.PARTLY_READ]
         files = model.files | check.answers_file(work, answers(scores, expected))
         return work.keep(
-            model.model_copy(update={"accuracy": accuracy, "files": files}).with_warnings(warnings)
+            model.model_copy(update={"accuracy": accuracy, "files": files}).with_warnings(texts.warnings)
         )

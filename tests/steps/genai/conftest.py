@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from airflow_edge_provider.steps.genai import builder
 from airflow_edge_provider.steps.genai.step import GenaiStep
 from airflow_edge_provider.store import Store
 from tests.support.cells import run_step
@@ -28,7 +29,15 @@ def build_models(root):
     store, text = Store(str(root / "store")), text_file(root / "text.txt")
     source, mark = _with_code(root / "tiny-0.1", layers=1)
     deeper_source, trusted_mark = _with_code(root / "deeper", layers=2)
+    plain_folder, tune = root / "plain", builder.tune
+
+    def keep_and_tune(fp32, int4, texts):
+        if not plain_folder.exists():
+            shutil.copytree(int4, plain_folder)
+        tune(fp32, int4, texts)
+
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(builder, "tune", keep_and_tune)
         patch.setenv("EDGEBENCH_WORK_DIR", str(root / "work"))
         patch.setenv("HF_MODULES_CACHE", str(root / "modules"))
         int4 = run_step(GenaiStep.of(model=source, validation=text), store)
@@ -42,6 +51,7 @@ def build_models(root):
         int4=int4,
         deeper=deeper,
         folder=Path(int4.uri).parent,
+        plain_folder=plain_folder,  # as the builder rounded it
         fp32_folder=Path(fp32.uri).parent,
         code_ran=(mark.exists(), trusted_mark.exists()),
     )

@@ -29,7 +29,7 @@ def weakened(tiny, tmp_path):
         tiny.folder,
         tmp_path / "weak",
         OUTPUT_LAYER,
-        lambda values: np.where(np.arange(len(values)) % 2, values, 0x88),
+        lambda values: np.where(np.arange(len(values)) % 2, values, 0x80),
     )
 
 
