@@ -39,8 +39,8 @@ def corrupt(values):
 
 
 DAMAGE = {
-    "One of 121 matrices shuffled": ("layers.10.mlp.down_proj.MatMul.weight_Q4", shuffle),
-    "Each layer's weights cut to 3 bits": ("proj.MatMul.weight_Q4", lambda values: values & 0xEE),
+    "One matrix shuffled": ("layers.10.mlp.down_proj.MatMul.weight_Q4", shuffle),
+    "Two bits of every byte cleared": ("proj.MatMul.weight_Q4", lambda values: values & 0xEE),
     "1% of the layers' bytes random": ("proj.MatMul.weight_Q4", corrupt),
     "One matrix packed in the wrong order": (
         "layers.5.mlp.up_proj.MatMul.weight_Q4",

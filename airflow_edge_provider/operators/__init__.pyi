@@ -778,11 +778,14 @@ class GenaiCompileOperator(StepOperator):
     :param revision: A branch, tag or commit of the id; details.revision records the commit. Give a commit
         to work offline. Default: main.
     :param trust_remote_code: Let the builder run the Python code of the model. Default: false.
-    :param builder_options: The model builder's extra options for int4, such as block_size=16.
+    :param builder_options: The model builder's extra options for int4, such as block_size=16. With
+        algo_config, the builder's rounding is kept.
+    :param calibration: Typical text, on which int4's weights are rounded. Without validation, half of it
+        checks. Default: text that the model writes.
     :param validation: Text on which int4 is checked against fp32: a .txt, .csv, .tsv or .jsonl file.
     :param text_column: The column with the text. Default: text or sentence.
-    :param min_agreement: Lowest share of next tokens that equal fp32's. Default: 0.55.
-    :param max_perplexity_rise: Largest rise in perplexity over fp32's, as a fraction. Default: 0.75.
+    :param min_agreement: Lowest share of next tokens that equal fp32's. Default: 0.8.
+    :param max_perplexity_rise: Largest rise in perplexity over fp32's, as a fraction. Default: 0.15.
     :param project: The project in the store. Default: ``[edgebench] project``.
     :param store: A folder or object-store URL. Default: ``[edgebench] store``.
     :param store_conn_id: The connection with the store's credentials. Default: ``[edgebench]
@@ -802,6 +805,7 @@ class GenaiCompileOperator(StepOperator):
         revision: str | XComArg | None = None,
         trust_remote_code: bool | None = False,
         builder_options: Mapping[str, Any] | None = None,
+        calibration: Any = None,
         validation: Any = None,
         text_column: str | None = None,
         min_agreement: float | None = None,
