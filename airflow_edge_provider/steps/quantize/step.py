@@ -45,7 +45,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 MAX_MODEL_BYTES = 2**31 - 2**26  # protobuf's limit, less room for the nodes that are added
-_METHOD_VERSION = 2  # raise it when cached models must be built again
+_METHOD_VERSION = 3  # raise it when cached models must be built again
 _ITEM = "quantize"
 _RUNTIME = "onnxruntime"
 _TOOLS = ("onnxruntime", "onnx")

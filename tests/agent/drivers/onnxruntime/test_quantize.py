@@ -13,6 +13,7 @@ from onnx import helper, numpy_helper
 
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize import build as building
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.build import Quantizer
+from airflow_edge_provider.agent.drivers.onnxruntime.quantize.gates import useful_ranges
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.graph import open_session
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.ranges import (
     PERCENTILE,
@@ -231,6 +232,7 @@ def test_balancing_never_changes_what_the_float_model_computes(tmp_path_factory,
     # What was seen before the weights changed is what a second pass over the balanced model sees.
     for name, seen in observe(quantizer.model, set("abcdefg"), [feed], False).items():
         ours = quantizer.observed[name]
+        seen.limit(*useful_ranges(quantizer.model).get(name, (-np.inf, np.inf)))
         assert (ours.low, ours.high) == pytest.approx((seen.low, seen.high), rel=1e-3, abs=1e-4)
         if name in "bdg":
             assert ours.means == pytest.approx(seen.means, rel=1e-3, abs=1e-3)

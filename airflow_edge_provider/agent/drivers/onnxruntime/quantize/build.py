@@ -24,9 +24,11 @@ from ....batches import Feed
 from ....task import WorkError
 from .channels import float_values, scale_per_channel
 from .dense import DenseSurvey
-from .equalization import equalize_channels, find_spans
+from .equalization import Equalizer
+from .gates import useful_ranges
 from .graph import LAYER_OPS, biased_layers, float_activations, layers, prepare, tidy_versions
 from .int4 import pack_layers
+from .patterns import normalize
 from .ranges import Observed, Survey, observe, require_finite, watch
 from .recipe import Recipe
 from .repair import protect_float_nodes, repair_layer, rounded
@@ -50,6 +52,9 @@ class Quantizer:
     ) -> None:
         """``kind`` is that of the recipes to come, where their target needs a graph of its own."""
         self.model, self._names = prepare(source, scratch, custom_ops)
+        self._for_cpu = kind in ("static", "dynamic")
+        if self._for_cpu:
+            normalize(self.model)
         if kind in FORMS and (for_target := FORMS[kind].prepare):
             self.model = for_target(self.model, calibration[0], scratch, custom_ops)
             self._names |= {node.name for node in self.model.graph.node}
@@ -98,7 +103,8 @@ class Quantizer:
             quantizer = (self._dynamic if recipe.kind == "dynamic" else self._static)(recipe, chosen)
             graph, floats = quantizer.model.graph(), {}
             if recipe.per_channel and recipe.kind != "dynamic":
-                floats = float_values(graph, chosen)
+                layer_names = {node.name for node in layers(quantizer.model.model, recipe.kind)}
+                floats = float_values(graph, layer_names.intersection(quantizer.nodes_to_quantize))
                 quantizer.per_channel = not floats
             quantizer.quantize_model()
             scale_per_channel(graph, floats, recipe.weight_levels)
@@ -128,19 +134,17 @@ class Quantizer:
     def tune(self, tensors: Collection[str] = ()) -> Feed:
         """Balance the channels, once, in a pass that also observes these. Returns the layers' covariances."""
         if self._covariances is None:
-            spans = find_spans(self.model)
-            watched = {*tensors, *(name for span in spans for name in span.rounded)}
-            survey = Survey(self.model, watched, [name for span in spans for name in span.tensors], False)
+            equalizer = Equalizer(self.model, across_hard_swish=self._for_cpu)
+            survey = Survey(self.model, {*tensors, *equalizer.needs}, equalizer.maps, False)
             patches, every = PatchSurvey(self.model), len(self._calibration) // _PATCH_BATCHES + 1
             extras = [survey.extra, patches.extra]
             for index, results in enumerate(watch(self.model, extras, self._calibration, self.custom_ops)):
                 survey.add(results)
                 if index % every == 0:
                     patches.add(results)
-            divisors = equalize_channels(self.model, spans, survey.observed)
-            for name in watched & divisors.keys():
-                survey.observed[name].divide(divisors[name])
-            self.observed, self._covariances = survey.observed, patches.covariances(divisors)
+            self.observed = survey.observed
+            self._limit_ranges()
+            self._covariances = patches.covariances(equalizer.apply(self.observed))
         return self._covariances
 
     def chosen(self, recipe: Recipe) -> set[str]:
@@ -177,6 +181,8 @@ class Quantizer:
 
     def _static(self, recipe: Recipe, chosen: Collection[str]) -> QDQQuantizer:
         form = FORMS[recipe.kind]
+        # Calibrating equalizes the channels, which may add nodes.
+        self.ranges(form.nodes(self.model, chosen, recipe.float_layers), recipe.calibration_method)
         nodes = form.nodes(self.model, chosen, recipe.float_layers)
         activations, options = form.activations, form.options
         if recipe.activations == "int16":
@@ -192,6 +198,10 @@ class Quantizer:
                 low, high = ranges[node.input[0]]
                 step = (high - low) / recipe.activation_steps or 1.0
                 repair_layer(model.graph, node, recipe, step, seen.means, self.tune().get(node.name))
+        names = {node.name for node in nodes}
+        if form.lower:
+            form.lower(model, recipe, names, ranges)
+            nodes = [node for node in model.graph.node if node.name in names]
         arrays = {name: tuple(np.array(end, np.float32) for end in ends) for name, ends in ranges.items()}
         return _construct(
             QDQQuantizer,
@@ -230,6 +240,12 @@ class Quantizer:
         if missing := tensors - known:
             self.observed.update(observe(self.model, missing, self._calibration, histograms, self.custom_ops))
         require_finite(self.observed, tensors)
+        self._limit_ranges()
+
+    def _limit_ranges(self) -> None:
+        for name, limits in useful_ranges(self.model).items():
+            if name in self.observed:
+                self.observed[name].limit(*limits)
 
 
 def _construct(kind: type, model: ModelProto, recipe: Recipe, **arguments: Any) -> Any:

@@ -15,7 +15,8 @@ import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from ....batches import Feed
-from .graph import all_graphs, by_output_channel, layers
+from .graph import by_output_channel, layers
+from .wiring import all_graphs
 
 _MAX_INPUTS = 4096  # of one layer. Memory goes with their square, and time with their cube.
 _ROWS_AT_ONCE = 512  # since a few make a poor matrix product

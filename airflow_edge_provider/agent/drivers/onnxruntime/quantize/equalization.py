@@ -1,69 +1,94 @@
 """Cross-layer equalization between convolutions. The float model computes the same, and rounds better.
 
 An activation has one scale for all its channels, so a single loud channel leaves the others a few
-levels. ReLU, pooling and addition commute with a positive factor on a channel, so the convolutions
-before them can divide by it and the ones after them multiply, at no cost when the model runs.
+levels. ReLU, pooling, addition and the product with a gate commute with a positive factor on a channel,
+so the convolutions before them can divide by it and the ones after them multiply, at no cost when the
+model runs. In hard-swish the gate must see the undivided values, which costs one more operator.
 """
 
 from __future__ import annotations
 
-from collections import defaultdict
-from dataclasses import dataclass, field
-from typing import Mapping, Sequence
+import copy
+from typing import Sequence
 
 import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, numpy_helper
+from onnx import ModelProto
 
 from ....batches import Feed
-from .graph import all_graphs, layers
+from .gates import find_gates, restore_inputs, restored_name
+from .graph import layers
 from .ranges import Observed
+from .wiring import Span, Wiring, is_op
 
-_COMMUTING_OPS = frozenset(("Add", "AveragePool", "GlobalAveragePool", "LeakyRelu", "MaxPool", "Relu"))
+_COMMUTING_OPS = ("Add", "AveragePool", "GlobalAveragePool", "LeakyRelu", "MaxPool", "Relu")
 # A channel that is silent on the calibration data may not be on other data, and must keep some room.
 _QUIETEST = 1 / 32
 # At 1 the activations are level and the weights bear all the difference. Activations lose more.
 _STRENGTH = 0.75
 
 
-@dataclass
-class Span:
-    """Tensors that must share their factors, such as one stage's residual stream."""
+class Equalizer:
+    def __init__(self, model: ModelProto, *, across_hard_swish: bool) -> None:
+        self._wiring = wiring = Wiring(model)
+        ends = {
+            node.name
+            for node in layers(model, "static")
+            if node.op_type == "Conv" and wiring.owns_weights(node)
+        }
+        ties = {
+            node.name: [*node.input, *node.output]
+            for node in model.graph.node
+            if is_op(node, *_COMMUTING_OPS) and len(node.output) == 1
+        }
+        gates = [
+            gate
+            for gate in find_gates(wiring)
+            if not gate.is_activation or (gate.is_hard and across_hard_swish)
+        ]
+        ties.update((gate.product.name, [gate.source, *gate.product.output]) for gate in gates)
+        self._activations = [gate for gate in gates if gate.is_activation]
+        ties.update((gate.function.name, [gate.source]) for gate in self._activations)
+        self._spans = list(wiring.spans(ends, ties))
 
-    tensors: list[str] = field(default_factory=list)
-    rounded: list[str] = field(default_factory=list)  # those of them whose loudness matters
-    writers: list[NodeProto] = field(default_factory=list)
-    readers: list[NodeProto] = field(default_factory=list)
+        self.maps = [name for span in self._spans for name in span.tensors]  # that it may divide
+        self.needs = [name for span in self._spans for name in self._rounded(span)]  # to have been observed
 
+    def apply(self, observed: dict[str, Observed]) -> Feed:
+        """Change the model and what was seen of it. Returns what each tensor's channels are divided by."""
+        divisors: Feed = {}
+        for span in self._spans:
+            if (factors := self._factors(span, [observed[name] for name in self._rounded(span)])) is not None:
+                self._rescale(span, factors)
+                divisors.update(dict.fromkeys(span.tensors, factors))
+        gates = [gate for gate in self._activations if gate.source in divisors]
+        observed.update((restored_name(gate), copy.copy(observed[gate.source])) for gate in gates)
+        for name in observed.keys() & divisors.keys():
+            observed[name].divide(divisors[name])
+        restore_inputs(self._wiring, gates, divisors)
+        return divisors
 
-def equalize_channels(model: ModelProto, spans: Sequence[Span], observed: Mapping[str, Observed]) -> Feed:
-    """Change the weights, and return what each tensor's channels are now divided by."""
-    divisors = {}
-    stored = {tensor.name: tensor for tensor in model.graph.initializer}
+    def _rounded(self, span: Span) -> list[str]:
+        """What only a ReLU reads is never rounded on its own."""
+        return [name for name in span.tensors if not is_op(self._wiring.only_reader(name), "Relu")]
 
-    def read(name: str) -> np.ndarray:
-        return numpy_helper.to_array(stored[name])
-
-    def write(name: str, array: np.ndarray) -> None:
-        stored[name].CopyFrom(numpy_helper.from_array(array.astype(np.float32), name))
-
-    for span in spans:
-        seen = [observed[name] for name in span.rounded]
+    def _factors(self, span: Span, seen: Sequence[Observed]) -> np.ndarray | None:
         loudness = [np.maximum(stats.highs, -stats.lows) for stats in seen]
         if not (all(stats.finite for stats in seen) and all(peaks.any() for peaks in loudness)):
-            continue  # calibration names the tensor that is at fault
+            return None  # calibration names the tensor that is at fault
         channels = len(loudness[0])
-        gains = [_gains(_by_input(read(node.input[1]), channels)) for node in span.readers]
+        gains = [_gains(_by_input(self._wiring.read(node.input[1]), channels)) for node in span.readers]
         factors = _relative(loudness) ** _STRENGTH / _relative(gains) ** (1 - _STRENGTH)
-        factors = factors.astype(np.float32)
+        return factors.astype(np.float32)
+
+    def _rescale(self, span: Span, factors: np.ndarray) -> None:
+        wiring = self._wiring
         for node in span.writers:
             for name in filter(None, node.input[1:]):
-                write(name, (read(name).T / factors).T)
+                wiring.write(name, (wiring.read(name).T / factors).T)
         for node in span.readers:
-            weight = read(node.input[1])
-            view = _by_input(weight, channels)
-            write(node.input[1], (view * factors.reshape(len(view), 1, -1, 1)).reshape(weight.shape))
-        divisors.update(dict.fromkeys(span.tensors, factors))
-    return divisors
+            weight = wiring.read(node.input[1])
+            view = _by_input(weight, len(factors))
+            wiring.write(node.input[1], (view * factors.reshape(len(view), 1, -1, 1)).reshape(weight.shape))
 
 
 def _by_input(weight: np.ndarray, channels: int) -> np.ndarray:
@@ -81,68 +106,3 @@ def _gains(view: np.ndarray) -> np.ndarray:
 
 def _relative(rows: Sequence[np.ndarray]) -> np.ndarray:
     return np.maximum(np.max([row / (row.max() or 1) for row in rows], axis=0), _QUIETEST)
-
-
-def find_spans(model: ModelProto) -> list[Span]:
-    finder = _SpanFinder(model)
-    starts = (node.output[0] for node in model.graph.node if node.name in finder.convolutions)
-    return [span for span in map(finder.span_from, starts) if span]
-
-
-class _SpanFinder:
-    def __init__(self, model: ModelProto) -> None:
-        graph = model.graph
-        self._uses = uses = _uses(graph)
-        self._stored = stored = {tensor.name: tensor for tensor in graph.initializer}
-        self.convolutions = {
-            node.name
-            for node in layers(model, "static")
-            if node.op_type == "Conv"
-            and all(name in stored and len(uses[name]) == 1 for name in node.input[1:] if name)
-        }
-        self._commuting = {
-            node.name
-            for node in graph.node
-            if node.op_type in _COMMUTING_OPS and node.domain in ("", "ai.onnx") and len(node.output) == 1
-        }
-        self._makers = {name: node for node in graph.node for name in node.output}
-        self._seen: set[str] = set()
-
-    def span_from(self, start: str) -> Span | None:
-        """None if an earlier span has this tensor, or if a factor on its channels would change the result."""
-        span, closed, pending = Span(), True, [start]
-        while pending:
-            name = pending.pop()
-            if name in self._seen:
-                continue
-            self._seen.add(name)
-            span.tensors.append(name)
-            readers = self._uses[name]
-            for node, side in [
-                (self._makers.get(name), span.writers),
-                *((one, span.readers) for one in readers),
-            ]:
-                if node is not None and node.name in self.convolutions:
-                    side.append(node)
-                elif node is not None and node.name in self._commuting:
-                    pending += [*node.input, *node.output]
-                else:
-                    closed = False
-            # What only a ReLU reads is never rounded on its own.
-            if [node and node.op_type for node in readers] != ["Relu"]:
-                span.rounded.append(name)
-        # An Add may broadcast one channel over many.
-        widths = {self._stored[node.input[1]].dims[0] for node in span.writers}
-        return span if closed and span.readers and len(widths) == 1 else None
-
-
-def _uses(graph: GraphProto) -> dict[str, list[NodeProto | None]]:
-    """Each tensor's readers. ``None`` stands for the caller, or for the body of some control flow."""
-    uses: dict[str, list[NodeProto | None]] = defaultdict(list)
-    for value in graph.output:
-        uses[value.name].append(None)
-    for scope in all_graphs(graph):
-        for node in scope.node:
-            for name in node.input:
-                uses[name].append(node if scope is graph else None)
-    return uses

@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 from collections import Counter
 from pathlib import Path
-from typing import Any, Collection, Iterable, Iterator, Sequence
+from typing import Any, Collection, Iterable, Sequence
 
 import numpy as np
 import onnx
@@ -18,6 +18,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
 from ....task import WorkError
 from ..driver import CPU, load_error, register_custom_ops
+from .wiring import all_graphs
 
 PER_CHANNEL_OPSET = 13  # older DequantizeLinear has no axis
 
@@ -33,8 +34,14 @@ LAYER_OPS = {
 }
 # Operators that can stay in INT8 between two convolutions, which saves converting there and back.
 _GLUE_OPS = frozenset(
-    ("Add", "AveragePool", "Concat", "GlobalAveragePool", "LeakyRelu", "MaxPool", "Mul", "Resize", "Sigmoid")
+    (
+        *("Add", "AveragePool", "Concat", "GlobalAveragePool", "HardSigmoid"),
+        *("LeakyRelu", "MaxPool", "Mul", "Resize", "Sigmoid"),
+    )
 )
+# These stay float, and what follows them is INT8 again.
+# SiLU is faster in float than as two integer operators.
+_FLOAT_FUNCTIONS = ("Gelu", "Mish", "QuickGelu")
 _CLAMP_OPS = frozenset(("Relu", "Clip"))
 _SMALL_TENSOR_VALUES = 64
 
@@ -110,7 +117,8 @@ def with_glue(model: ModelProto, chosen: Collection[str], excluded: Collection[s
         for node in nodes
         if node.op_type in _GLUE_OPS | _CLAMP_OPS and node.output[0] in floats and node.name not in excluded
     }
-    inner = between(nodes, convolutions, glue)
+    functions = {node.name for node in nodes if node.op_type in _FLOAT_FUNCTIONS}
+    inner = between(nodes, convolutions, glue | functions) - functions
     written = {node.output[0] for node in nodes if node.name in inner}
     # A clamp is folded into the range of the node before it.
     clamps = {
@@ -168,14 +176,6 @@ def _has_kernel(node: NodeProto) -> bool:
     return values.get("alpha", 1) == 1 and values.get("beta", 1) == 1 and not values.get("transA")
 
 
-def all_graphs(graph: GraphProto) -> Iterator[GraphProto]:
-    """This one, and the bodies of its control flow."""
-    yield graph
-    for attribute in (attribute for node in graph.node for attribute in node.attribute):
-        for body in [attribute.g] if attribute.HasField("g") else attribute.graphs:
-            yield from all_graphs(body)
-
-
 def _inline_functions(model: ModelProto) -> ModelProto:
     """The quantizers see only the main graph."""
     if not model.functions:
@@ -230,9 +230,14 @@ def _needs_folding(graph: GraphProto) -> bool:
     """Folding costs a pass over the weights, so it is done only where a layer gains from it."""
     stored = {tensor.name for tensor in graph.initializer} | {""}
     computed: set[str] = set()
+    convolved: set[str] = set()
     for node in graph.node:
         if node.op_type == "BatchNormalization":
             return True
+        if node.op_type in ("Add", "Mul") and {*node.input} - stored <= convolved and stored & {*node.input}:
+            return True  # a scale or a bias that the convolution can take on
+        if node.op_type == "Conv":
+            convolved.update(node.output)
         if node.op_type in ("Conv", "Gemm", "MatMul", "LSTM") and computed.intersection(node.input):
             return True
         if all(name in stored or name in computed for name in node.input):

@@ -10,12 +10,12 @@ from typing import Collection, Mapping
 import numpy as np
 from onnx import ModelProto, NodeProto, helper, numpy_helper
 
-from .graph import all_graphs, by_output_channel
+from .graph import by_output_channel
 from .rounding import round_dense
+from .wiring import Wiring, all_graphs
 
 BLOCK = 32  # weights that share a scale
 _LOWEST, _HIGHEST = -8, 7
-_DOMAIN = "com.microsoft"
 _INTEGER_KERNEL = 4  # the accuracy_level that lets the CPU multiply in INT8, a block at a time
 
 
@@ -29,7 +29,7 @@ def rounded(node: NodeProto, weight: np.ndarray, covariance: np.ndarray | None) 
 
 
 def pack_layers(model: ModelProto, chosen: Collection[str], covariances: Mapping[str, np.ndarray]) -> None:
-    graph = model.graph
+    graph, domain = model.graph, Wiring(model).use_contrib_operators()
     stored = {tensor.name: tensor for tensor in graph.initializer}
     replaced = set()
     for index in reversed(range(len(graph.node))):
@@ -52,17 +52,13 @@ def pack_layers(model: ModelProto, chosen: Collection[str], covariances: Mapping
         outputs, inputs = view.shape
         sizes = {"K": inputs, "N": outputs, "bits": 4, "block_size": BLOCK, "accuracy_level": _INTEGER_KERNEL}
         operands = [node.input[0], packed.name, factors.name]
-        node.CopyFrom(
-            helper.make_node("MatMulNBits", operands, [product], node.name, domain=_DOMAIN, **sizes)
-        )
+        node.CopyFrom(helper.make_node("MatMulNBits", operands, [product], node.name, domain=domain, **sizes))
 
     read = {name for scope in all_graphs(graph) for node in scope.node for name in node.input}
     unused = replaced - read - {value.name for value in graph.output}
     for index in reversed(range(len(graph.initializer))):
         if graph.initializer[index].name in unused:
             del graph.initializer[index]
-    if all(entry.domain != _DOMAIN for entry in model.opset_import):
-        model.opset_import.append(helper.make_opsetid(_DOMAIN, 1))
 
 
 def _levels(view: np.ndarray, covariance: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:

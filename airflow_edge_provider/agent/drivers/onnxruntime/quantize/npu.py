@@ -12,6 +12,7 @@ from onnxruntime.quantization import QuantType
 from ....batches import Feed
 from ....task import WorkError
 from .graph import float_activations, fold, infer_types, layers, name_nodes, raise_opset
+from .wiring import CONTRIB, Wiring
 
 _LAYER_NORM_OPSET = 17
 _MASKED_BELOW, _MASKED = -1e4, -100.0  # an attention mask's value as exporters write it, and as we do
@@ -32,7 +33,6 @@ _MASK_OPS = frozenset(
     )
 )
 _NEVER_QUANTIZED = frozenset(("Cast", "Constant", "ConstantOfShape", "If", "Loop", "Range", "Scan"))
-_CONTRIB = "com.microsoft"
 
 
 def prepare_for_npu(
@@ -72,7 +72,7 @@ def up_to_last_layers(
         if not (is_end or needed.intersection(node.output)) or node.op_type in _NEVER_QUANTIZED:
             continue
         needed.update(floats.intersection(node.input))
-        is_known = node.domain in ("", "ai.onnx") or (node.domain, node.op_type) == (_CONTRIB, "Gelu")
+        is_known = node.domain in ("", "ai.onnx") or (node.domain, node.op_type) == (CONTRIB, "Gelu")
         if node.name in chosen or (is_known and node.name not in ends and node.name not in excluded):
             found.append(node)
     return found[::-1]
@@ -97,8 +97,8 @@ def _fuse(model: ModelProto) -> None:
         raise WorkError("the target qnn needs ONNX Runtime 1.17 or later", "upgrade it", "input") from error
     edited = ONNXModel(model)
     FusionLayerNormalization(edited).apply()
-    if FusionGelu(edited).apply() and all(entry.domain != _CONTRIB for entry in model.opset_import):
-        model.opset_import.append(helper.make_opsetid(_CONTRIB, 1))
+    if FusionGelu(edited).apply():
+        Wiring(model).use_contrib_operators()
     edited.topological_sort()
 
 

@@ -74,6 +74,11 @@ class Observed:
         self.lows, self.highs = self.lows / factors, self.highs / factors
         self.sum_of_means = self.sum_of_means / factors
 
+    def limit(self, low: np.ndarray | float, high: float) -> None:
+        """Give up the values that make no difference to the tensor's readers."""
+        if self.finite:
+            self.lows, self.highs = np.maximum(self.lows, low), np.minimum(self.highs, high)
+
     def add_values(self, values: np.ndarray) -> None:
         counts = np.bincount(values.view(np.uint32) >> _DROPPED_BITS, minlength=_BINS)
         self.counts = counts if self.counts is None else self.counts + counts

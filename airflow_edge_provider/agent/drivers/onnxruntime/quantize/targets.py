@@ -9,8 +9,11 @@ from onnx import ModelProto, NodeProto
 from onnxruntime.quantization import QuantType
 
 from ....batches import Feed
+from .gates import lower_gates
 from .graph import with_glue
 from .npu import prepare_for_npu, unsigned_norms, up_to_last_layers
+from .padding import pad_depthwise, pad_image
+from .recipe import Recipe
 
 
 class Form(NamedTuple):
@@ -23,6 +26,18 @@ class Form(NamedTuple):
     prepare: Callable[[ModelProto, Feed, Path, Sequence[Path]], ModelProto] | None = None
     # More options, given the nodes that are quantized.
     options_for: Callable[[Sequence[NodeProto]], Mapping[str, object]] = lambda nodes: {}
+    # Rewrites a candidate for the target's kernels, and updates the nodes to quantize and their ranges.
+    lower: Callable[[ModelProto, Recipe, set[str], dict[str, tuple[float, float]]], None] | None = None
+
+
+def _for_cpu_kernels(
+    model: ModelProto, recipe: Recipe, nodes: set[str], ranges: dict[str, tuple[float, float]]
+) -> None:
+    has_kernels = recipe.activations == "int8"
+    lower_gates(model, nodes, ranges, integer=has_kernels and recipe.per_channel)
+    if has_kernels:
+        pad_depthwise(model, nodes)
+        pad_image(model, nodes, ranges)
 
 
 def _layers_alone(model: ModelProto, chosen: Collection[str], excluded: Collection[str]) -> list[NodeProto]:
@@ -32,7 +47,12 @@ def _layers_alone(model: ModelProto, chosen: Collection[str], excluded: Collecti
 # By the recipe's kind.
 FORMS = {
     # Unsigned activations have the CPU's fast kernels. A float output keeps close class scores apart.
-    "static": Form(with_glue, QuantType.QUInt8, {"OpTypesToExcludeOutputQuantization": ["Gemm", "MatMul"]}),
+    "static": Form(
+        with_glue,
+        QuantType.QUInt8,
+        {"OpTypesToExcludeOutputQuantization": ["Gemm", "MatMul"]},
+        lower=_for_cpu_kernels,
+    ),
     # The NPU takes a node as an integer one only with pairs on all its inputs and outputs.
     "qnn": Form(
         up_to_last_layers,
