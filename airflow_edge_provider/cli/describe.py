@@ -143,6 +143,10 @@ def _placement(placement: Placement | None) -> str | None:
     return f"{counts} ({placement['compiler']})"
 
 
+def _advice(record: Record) -> str | None:
+    return next((warning.text for warning in record.coded_warnings if warning.code == Code.NO_GAIN), None)
+
+
 def _fields(record: Record) -> dict[str, object]:
     match record:
         case Artifact():
@@ -178,7 +182,9 @@ def headline(record: Record) -> str:
     unverified = "" if getattr(record, "verified", True) else ", unverified"
     match record:
         case Artifact():
-            return f"{record.format} {record.precision}, {words.megabytes(record.size_bytes)}{unverified}"
+            advice = ", no gain: keep FP32 or FP16" if _advice(record) else ""
+            size = words.megabytes(record.size_bytes)
+            return f"{record.format} {record.precision}, {size}{unverified}{advice}"
         case Profile():
             settings = f" ({text})" if (text := _run_with(record)) else ""
             return f"{role}{record.precision} {words.ms(record.latency_ms.median)}{settings}{unverified}"
@@ -232,6 +238,7 @@ def print_record(record: Record, as_json: bool) -> None:
         model = getattr(record, "model", None)
         precision = getattr(record, "precision", None)
         head = {
+            "advice": _advice(record),
             "id": record.id,
             "name": record.name,
             "model": f"{model} ({precision})" if precision else model,
@@ -249,5 +256,5 @@ def print_record(record: Record, as_json: bool) -> None:
             rows = [(layer.name, layer.op_type, layer.compute_unit, words.ms(layer.ms)) for layer in layers]
             print_table(("slowest layers", "operator", "unit", "time"), rows)
     for warning in record.coded_warnings:
-        if warning.code != Code.FINDING:
+        if warning.code not in (Code.FINDING, Code.NO_GAIN):
             print_line(f"Warning: {warning}", "yellow", stderr=True)

@@ -110,6 +110,7 @@ class Code(StrEnum):
     LABELS = "labels"  # how they were read, or why they were not used
     UNPROVEN = "unproven"  # what a passed check did not cover
     UNVERIFIED = "unverified"
+    NO_GAIN = "no_gain"  # a quantized file is neither faster than FP32 nor smaller than FP16
     RANDOM_OPERATORS = "random_operators"
     FINDING = "finding"  # one of a night's own findings, which its summary has too
     NOTE = "note"  # only for people to read

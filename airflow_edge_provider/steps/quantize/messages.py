@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from airflow_edge_provider.accuracy.gate import describe_accuracy
+from airflow_edge_provider.accuracy.gate import AccuracyOptions, describe_accuracy
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.recipe import Recipe
 from airflow_edge_provider.errors import RejectedError
-from airflow_edge_provider.records import Accuracy, Artifact, Message
+from airflow_edge_provider.records import Accuracy, Artifact, Code, Message, message
 from airflow_edge_provider.records.details import Quantized, Searched
 from airflow_edge_provider.steps.held_out import few_samples
 from airflow_edge_provider.steps.onnx_model import remedy_in_source
@@ -13,6 +13,7 @@ from airflow_edge_provider.steps.quantize.options import QuantizeOptions
 
 OUT_OF_TIME = "the search ran out of time; a larger time_budget_s may find a better model"
 _NAMED_LAYERS = 5
+_LEAST_SPEEDUP, _FP16_SIZE = 1.05, 0.5
 
 
 def name_worst(details: Searched) -> str:
@@ -27,11 +28,10 @@ def warnings_for(
     recipe = Recipe.from_dict(details["recipe"])
     if accuracy.verified and random_calibration:
         found.append("calibrated on random data; give calibration for a more accurate model")
-    found += few_samples(accuracy)
-    if (speedup := details.get("worker_speedup")) and speedup < 1:
-        found.append(
-            f"on the worker this {recipe.precision} model runs at {speedup:.2f} times the speed of FP32"
-        )
+    if few := few_samples(accuracy):
+        found += few
+    elif step.searches and accuracy.verified:
+        found += narrow_pass(accuracy, step)
     in_float, quantized = len({*recipe.float_layers} - {*step.exclude_nodes}), details["int8_layers"]
     if in_float > quantized:
         found.append(
@@ -43,6 +43,31 @@ def warnings_for(
         )
     if details.get("out_of_time"):
         found.append(OUT_OF_TIME)
+    return found
+
+
+def narrow_pass(accuracy: Accuracy, gate: AccuracyOptions) -> list[str]:
+    from airflow_edge_provider.steps.quantize.noise import narrow_margin  # which imports numpy
+
+    if limit := narrow_margin(accuracy, gate):
+        return [f"it passed too narrowly to be sure of {limit} on other samples; give more validation data"]
+    return []
+
+
+def no_gain(precision: str, speedup: float | None, size: float) -> list[Message | str]:
+    """``size`` is a share of the float model's. ``speedup`` is ``None`` where nothing was timed."""
+    timing = f"on the worker this {precision} model runs at {speedup or 0:.2f} times the speed of FP32"
+    found: list[Message | str] = []
+    if speedup and speedup < _LEAST_SPEEDUP and size > _FP16_SIZE:
+        text = f"keep FP32, or FP16 for half the size: {timing}, and has {size:.2f} times its size"
+        found.append(message(Code.NO_GAIN, text))
+    elif speedup and speedup < 1:
+        found.append(timing)
+    if size > 1:
+        found.append(
+            f"the {precision} file is larger than its source ({size:.2f} times): few weights were quantized, "
+            "and their scales and the added nodes outweigh the saving"
+        )
     return found
 
 

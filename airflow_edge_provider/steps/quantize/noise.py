@@ -6,10 +6,13 @@ import math
 from collections.abc import Callable
 
 from airflow_edge_provider.accuracy.answers import agreement_interval
-from airflow_edge_provider.accuracy.gate import AccuracyOptions, fall, part_excess
+from airflow_edge_provider.accuracy.gate import ROUNDING, AccuracyOptions, fall, part_excess
 from airflow_edge_provider.records import Accuracy
 
 Measure = Callable[[Accuracy], float]
+
+_HARMFUL_CHANGES = 0.25  # top-1 falls by at least this share of the changed answers, unless by luck
+_USABLE_DROP = 0.75  # of max_accuracy_drop, for a score whose standard error is not known
 
 
 def noise_of(accuracy: Accuracy) -> float:
@@ -43,15 +46,28 @@ def shortfall(accuracy: Accuracy, gate: AccuracyOptions) -> float:
     return max(part_noise(accuracy), value_shortfall(accuracy, gate), _task_shortfall(accuracy, gate))
 
 
-def is_narrow(accuracy: Accuracy, gate: AccuracyOptions) -> bool:
-    """Whether other samples could well fail a candidate that passed on these."""
+def narrow_margin(accuracy: Accuracy, gate: AccuracyOptions) -> str | None:
+    """The limit that other samples could well fail, for a candidate that passed on these.
+
+    A search tries many candidates on the same samples, so one of them may pass by luck.
+    """
     share, samples = accuracy.agreement, accuracy.samples
-    if share is not None and agreement_interval(share, samples)[0] < gate.min_agreement:
-        return True
+    if share is not None and share < 1 and agreement_interval(share, samples)[0] < gate.min_agreement:
+        return "min_agreement"
+    if accuracy.score is not None and accuracy.reference_score is not None:
+        lost = fall(accuracy.metric, accuracy.reference_score, accuracy.score)
+        if accuracy.metric == "top1" and share is not None:
+            # Only changed answers move the score, so their number gives its standard error.
+            likely = max(lost, _HARMFUL_CHANGES * (1 - share)) + math.sqrt((1 - share) / samples)
+        else:
+            likely = lost / _USABLE_DROP
+        if likely > gate.max_accuracy_drop + ROUNDING:
+            return "max_accuracy_drop"
     if accuracy.cosine is None or not accuracy.values_limited:
-        return False
+        return None
     # Two standard errors, taking the samples' losses to vary by as much as their mean.
-    return (1 - accuracy.cosine) * (1 + 2 / math.sqrt(samples)) > 1 - gate.cosine_limit
+    is_narrow = (1 - accuracy.cosine) * (1 + 2 / math.sqrt(samples)) > 1 - gate.cosine_limit + ROUNDING
+    return "min_cosine" if is_narrow else None
 
 
 def value_shortfall(accuracy: Accuracy, gate: AccuracyOptions) -> float:

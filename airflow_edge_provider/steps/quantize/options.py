@@ -65,7 +65,9 @@ class QuantizeOptions(AccuracyOptions, OnnxModelOptions):
     exclude_nodes: list[str] = Field([], description="Names of nodes to keep in float.")
     shapes: InputShapes = Field({}, description="Sizes for inputs with dynamic dimensions, for random data.")
     time_budget_s: PositiveFloat = Field(
-        240, description="A search starts no candidate that would end after it. The first always runs."
+        1800,
+        description="A last resort: a search starts no candidate that would end after it, but for the first. "
+        "With a larger one, it goes on from where it stopped.",
     )
 
     @model_validator(mode="after")

@@ -1,12 +1,19 @@
-"""Looking for a quantized model that passes the gate, within a time budget."""
+"""Looking for the fastest quantized model that passes the gate with a margin.
+
+No choice depends on the clock, so the same inputs give the same file. The deadline only ends a search, and
+its checkpoint lets a later one go on from there.
+"""
 
 from __future__ import annotations
 
 import logging
+import math
 import time
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate
+from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.build import Quantizer
@@ -15,17 +22,20 @@ from airflow_edge_provider.agent.task import WorkError
 from airflow_edge_provider.data.dataset import Dataset
 from airflow_edge_provider.records import Code
 from airflow_edge_provider.records.details import Searched
-from airflow_edge_provider.steps.quantize.noise import is_narrow, measure_for, noise_of, shortfall
-from airflow_edge_provider.steps.quantize.sensitivity import layer_noise, layer_work
+from airflow_edge_provider.steps.quantize.checkpoint import Checkpoint
+from airflow_edge_provider.steps.quantize.costs import Costs, Noise, Step, layer_work
+from airflow_edge_provider.steps.quantize.noise import measure_for, narrow_margin, noise_of, shortfall
+from airflow_edge_provider.steps.quantize.sensitivity import Sensitivity
 from airflow_edge_provider.steps.quantize.trials import Backend, Trial, Validator
 
 log = logging.getLogger(__name__)
 
-_SAME_SPEED = 1.03  # closer than this, timing cannot tell two candidates apart, and accuracy decides
+_SAME_SPEED = 1.05  # within this, the estimate cannot tell two candidates apart, and the earlier one stays
 # The share of the noise that another setting must get under.
 _MAX_NOISE_RATIO = {"tune_dense": 0.8, "calibration_method": 0.95}
-_TRIALS_FOR_LAYERS = 6  # other settings are tried only while this many trials would still fit
-_PROBE_SHARE, _MAX_PROBE_BATCHES = 0.15, 16  # of the time left, for ranking layers
+_RANKING_NS = 15e9  # of estimated work, which sets the number of samples that rank the layers
+_FEWEST_PROBES, _MOST_PROBES = 2, 16  # batches
+_STEPS_FOR_MARGIN = 3  # after a narrow pass
 _MAX_HALVINGS = 3
 _WORST_LAYERS = 10
 
@@ -45,42 +55,42 @@ class Search:
     backend: Backend
     probe: Dataset  # ranks the layers; not the validation data, which would then flatter the result
     deadline: float  # on time.monotonic
+    checkpoint: Checkpoint = field(default_factory=Checkpoint)
     trials: list[Trial] = field(default_factory=list)
     errors: list[tuple[Recipe, WorkError]] = field(default_factory=list)
-    noise: dict[str, dict[str, float]] = field(default_factory=dict)  # by kind, then by layer
+    noise: dict[str, Noise] = field(default_factory=dict)  # by kind
     out_of_time: bool = False
     _trial_s: float = 0.0
 
     def fastest(self, start: Recipe, settings: Mapping[str, Any]) -> Trial | None:
-        """The fastest that passes with 8-bit activations. ``settings`` are other values to try."""
-        first = [self._try(replace(start, kind=kind)) for kind in suitable_kinds(self.quantizer)]
-        if self._nothing_compared():
-            return None
-        time_of = self.validator.time
-        passed = [trial for trial in first if trial and trial.accuracy.passed]
-        for trial in sorted(filter(None, first), key=lambda trial: noise_of(trial.accuracy)):
-            if trial.accuracy.passed:
-                passed += [] if self._passes_with_margin(trial) else [self._vary(trial, settings)]
-            # Keeping layers in float only slows a candidate, so skip one that is not faster already.
-            elif not passed or time_of(trial) > max(map(time_of, passed)) * _SAME_SPEED:
-                passed += filter(None, [self.keep_in_float(self._vary(trial, settings))])
-        top = max(map(time_of, passed), default=0)
-        fastest = [trial for trial in passed if time_of(trial) * _SAME_SPEED >= top]
-        return min(fastest, key=lambda trial: noise_of(trial.accuracy), default=None)
+        """Of those with 8-bit activations. ``settings`` are other values to try."""
+        best: Trial | None = None
+        for kind in suitable_kinds(self.quantizer):
+            recipe, limit = replace(start, kind=kind), math.inf
+            if best and self.is_safe(best):
+                # Settings and float layers only slow a candidate, so it must be faster from the start.
+                limit = self._costs.time(best.recipe) / _SAME_SPEED
+                if self._costs.time(recipe) >= limit:
+                    continue
+            trial = None if self._nothing_compared() else self._try(recipe)
+            found = trial and self.keep_in_float(self.vary(trial, settings), limit)
+            if found and (not best or self._is_better(found, best)):
+                best = found
+        return best
 
     def smallest(self, start: Recipe) -> Trial | None:
         """This recipe with few layers in float. It is for size or accuracy, so speed here has no say."""
         trial = None if self._nothing_compared() else self._try(start)
-        if trial := trial and self.keep_in_float(trial):
-            self.validator.time(trial)
-        return trial
+        return trial and self.keep_in_float(trial)
 
     def for_accelerator(self, recipes: Sequence[Recipe]) -> Trial | None:
-        """The first of these that passes, or else the last with few layers in float. None is timed."""
+        """The first of these that passes, or else the last with few layers in float."""
         trial = None
         for recipe in recipes:
             trial = self._try(recipe) or trial
-            if self._nothing_compared() or (trial and trial.accuracy.passed):
+            if trial and trial.accuracy.passed:
+                return trial
+            if self._nothing_compared():
                 break
         return trial and self.keep_in_float(trial)
 
@@ -95,32 +105,27 @@ class Search:
 
     def details(self, result: Trial) -> Searched:
         """What the record says of the search."""
-        broken = [recipe.summary() | {"passed": False, "error": str(error)} for recipe, error in self.errors]
+        tried = [trial.summary() | {"with_margin": self.is_safe(trial)} for trial in self.trials]
+        tried += [recipe.summary() | {"passed": False, "error": str(error)} for recipe, error in self.errors]
         noise = self.noise.get(result.recipe.kind) or next(iter(self.noise.values()), {})
-        total = sum(noise.values()) or 1.0
-        worst = sorted(noise, key=noise.__getitem__, reverse=True)[:_WORST_LAYERS]
+        shares: Counter[str] = Counter()
+        for names, value in noise.items():
+            shares.update(dict.fromkeys(sorted(names), value / len(names) / (sum(noise.values()) or 1.0)))
+        worst = shares.most_common(_WORST_LAYERS)
         return {
-            "tried": [trial.summary() for trial in self.trials] + broken,
-            "worst_layers": [{"name": name, "share": round(noise[name] / total, 4)} for name in worst],
+            "tried": tried,
+            "worst_layers": [{"name": name, "share": round(share, 4)} for name, share in worst],
             "out_of_time": self.out_of_time,
         }
 
-    def _nothing_compared(self) -> bool:
-        """No recipe would mend data in which the model finds nothing."""
-        return any(Code.NOTHING_COMPARED in trial.accuracy.codes for trial in self.trials)
-
-    def _has_time(self, trials: float = 1) -> bool:
-        return time.monotonic() + trials * self._trial_s < self.deadline
-
-    def _try(self, recipe: Recipe) -> Trial | None:
-        """The first candidate runs whatever the budget, so there is always an answer."""
-        if self.trials and not self._has_time():
-            self.out_of_time = True
-            return None
-        return self.attempt(recipe)
+    def is_safe(self, trial: Trial) -> bool:
+        return trial.accuracy.passed and not narrow_margin(trial.accuracy, self.validator.gate)
 
     def attempt(self, recipe: Recipe) -> Trial | None:
         """``None`` where the recipe does not work on this model."""
+        if known := self.checkpoint.trial(recipe):
+            self.trials.append(self.validator.recall(self.backend, recipe, known))
+            return self.trials[-1]
         started = time.monotonic()
         try:
             trial = self.validator.attempt(self.backend, recipe, screen=True)
@@ -131,93 +136,125 @@ class Search:
             self.errors.append((recipe, error))
             return None
         self.trials.append(trial)
+        self.checkpoint.add_trial(recipe, trial.outcome)
         # The next one may need the whole validation pass, even if this one was cut short.
         self._trial_s = max(time.monotonic() - started, 1.5 * self.validator.pass_s)
         return trial
 
-    def _vary(self, best: Trial, settings: Mapping[str, Any]) -> Trial:
+    def vary(self, best: Trial, settings: Mapping[str, Any]) -> Trial:
         """Settings cost little speed, so they come before layers. One is kept where it clearly helps."""
         for name, value in settings.items():
-            if name == "calibration_method" and best.recipe.kind == "dynamic":
-                continue
-            if not self._has_time(_TRIALS_FOR_LAYERS):
+            if self.is_safe(best) or self._nothing_compared():
                 break
-            trial = self._try(replace(best.recipe, **{name: value}))
-            if trial and trial.accuracy.passed:
-                return trial
-            if trial and not best.accuracy.passed:
+            if name == "calibration_method" and not best.recipe.has_ranges:
+                continue
+            if trial := self._try(replace(best.recipe, **{name: value})):
                 measure = measure_for(best.accuracy, self.validator.gate)
-                if measure(trial.accuracy) < _MAX_NOISE_RATIO[name] * measure(best.accuracy):
+                quieter = measure(trial.accuracy) < _MAX_NOISE_RATIO[name] * measure(best.accuracy)
+                grades = [(each.accuracy.passed, self.is_safe(each)) for each in (trial, best)]
+                if grades[0] > grades[1] or (grades[0] == grades[1] and quieter):
                     best = trial
         return best
 
-    def keep_in_float(self, base: Trial) -> Trial | None:
-        """Keep ever more of the noisiest layers in float, until the gate is met."""
-        if base.accuracy.passed:
-            return base
-        if self._nothing_compared() or len(layer_work(self.quantizer.model, base.recipe.kind)) < 2:
-            return None
-        noise = self._rank(base)
-        work = layer_work(self.quantizer.model, base.recipe.kind)
-        overhead = sum(work.values()) / len(work) / 2  # of converting to float and back
-        order = sorted(noise, key=lambda name: noise[name] / (work[name] + overhead), reverse=True)
-        left = list(accumulate(noise[name] for name in reversed(order)))[::-1]  # with that many in float
+    def keep_in_float(self, base: Trial, limit: float = math.inf) -> Trial | None:
+        """Keep ever more layers in float, until the gate is met with a margin, or else met at all.
 
-        def attempt(count: int) -> Trial | None:
-            return self._try(replace(base.recipe, float_layers=(*base.recipe.float_layers, *order[:count])))
+        ``limit`` is the time that a candidate must stay under, as a share of the float model's.
+        """
+        best = base if base.accuracy.passed else None
+        if self.is_safe(base) or self._nothing_compared() or not (noise := self._rank(base)):
+            return best
 
-        def enough(count: int, factor: float) -> int:
-            counts = range(count + 1, len(order))
-            return next((more for more in counts if left[more] * factor <= left[count]), len(order) - 1)
+        def time_of(step: Step) -> float:
+            return self._costs.time(replace(base.recipe, float_layers=step.float_layers))
 
-        failing, count, best = 0, 0, base
-        while not best.accuracy.passed:
-            if count >= len(order) - 1:
-                return None
-            failing, count = (
-                count,
-                enough(count, min(max(2, shortfall(best.accuracy, self.validator.gate)), 16)),
-            )
-            if (trial := attempt(count)) is None:
-                return None
-            best = trial
-        if not self._passes_with_margin(best):
-            # Cutting closer would only find a candidate that was lucky on these samples.
-            trial = attempt(enough(count, 3)) if count < len(order) - 1 else None
-            return trial if trial and self._passes_with_margin(trial) else best
-        for _ in range(_MAX_HALVINGS):
-            middle = (failing + count) // 2
-            if count - failing < 2 or (trial := attempt(middle)) is None:
+        steps = [Step(base.recipe.float_layers, sum(noise.values()))]
+        further = takewhile(lambda step: time_of(step) < limit, self._costs.steps(base.recipe, noise))
+        last, passes = base, 0
+        while passes < _STEPS_FOR_MARGIN:
+            if last.accuracy.passed:
+                passes += 1
+                if passes == 1:  # a margin may cost half of the time that this candidate saves
+                    limit = min(limit, (1 + time_of(steps[-1])) / 2)
+            unsafe = len(steps) - 1
+            factor = min(max(2, shortfall(last.accuracy, self.validator.gate)), 16)
+            steps += _until(further, steps[-1].noise / factor)
+            recipe = replace(base.recipe, float_layers=steps[-1].float_layers)
+            if len(steps) - 1 == unsafe or not (trial := self._try(recipe)):
                 break
-            if self._passes_with_margin(trial):
-                best, count = trial, middle
-            else:
-                failing = middle
+            if self.is_safe(trial):
+                return self._cut_back(trial, steps[unsafe:])
+            last, best = trial, trial if trial.accuracy.passed else best
         return best
 
-    def _passes_with_margin(self, trial: Trial) -> bool:
-        return trial.accuracy.passed and not is_narrow(trial.accuracy, self.validator.gate)
+    def _cut_back(self, best: Trial, steps: Sequence[Step]) -> Trial:
+        """``best`` is the last of these steps, and the first of them was not safe."""
+        unsafe, safe = 0, len(steps) - 1
+        for _ in range(_MAX_HALVINGS):
+            middle = (unsafe + safe) // 2
+            recipe = replace(best.recipe, float_layers=steps[middle].float_layers)
+            if middle == unsafe or (trial := self._try(recipe)) is None:
+                break
+            if self.is_safe(trial):
+                best, safe = trial, middle
+            else:
+                unsafe = middle
+        return best
 
-    def _rank(self, base: Trial) -> dict[str, float]:
+    def _is_better(self, trial: Trial, other: Trial) -> bool:
+        if self.is_safe(trial) != self.is_safe(other):
+            return self.is_safe(trial)
+        return self._costs.time(trial.recipe) * _SAME_SPEED < self._costs.time(other.recipe)
+
+    def _nothing_compared(self) -> bool:
+        """No recipe would mend data in which the model finds nothing."""
+        return any(Code.NOTHING_COMPARED in trial.accuracy.codes for trial in self.trials)
+
+    def _has_time(self, seconds: float) -> bool:
+        self.out_of_time = self.out_of_time or time.monotonic() + seconds >= self.deadline
+        return not self.out_of_time
+
+    def _try(self, recipe: Recipe) -> Trial | None:
+        """The first candidate runs whatever the budget, so there is always an answer."""
+        if self.checkpoint.trial(recipe) or not self.trials or self._has_time(self._trial_s):
+            return self.attempt(recipe)
+        return None
+
+    @cached_property
+    def _costs(self) -> Costs:
+        return Costs(self.quantizer, self.probe.batches()[0])
+
+    def _rank(self, base: Trial) -> Noise:
+        """Empty where there is no choice of layers, or no time."""
         recipe, gate = base.recipe, self.validator.gate
-        layers = len(self.quantizer.chosen(recipe))
-        affordable = _PROBE_SHARE * (self.deadline - time.monotonic()) / (layers * self.validator.batch_s)
-        size, samples = self.probe.example_size, len(self.probe)
-        count = min(int(max(min(affordable, _MAX_PROBE_BATCHES, samples // size), 1)) * size, samples)
-        probe = self.probe.subset(index * samples // count for index in range(count))
-        measure = measure_for(base.accuracy, gate)
-        # A few samples, without their labels' score, may not show what the outputs mean.
-        settled = base.accuracy.meaning
-        settled = settled and settled.model_copy(update={"with_labels": True})
-        noise: dict[str, float] = {}
-        if self._has_time(0):
+        layers, values = len(self.quantizer.chosen(recipe)), self.checkpoint.noise(recipe)
+        if layers < 2 or not (values or self._has_time(0)):
+            return {}
+        sensitivity = Sensitivity(self.quantizer, recipe)
+        sources = sensitivity.sources
+        if len(values) < len(sources) and self._has_time(0):
             log.info("finding which of %d layers cause the loss", layers)
-            for name, value in layer_noise(self.quantizer, recipe, probe, gate, measure, settled):
-                noise[name] = value
+            affordable = int(_RANKING_NS / len(sources) / self._costs.float_ns)
+            samples = len(self.probe)
+            count = min(min(max(affordable, _FEWEST_PROBES), _MOST_PROBES) * self.probe.example_size, samples)
+            probe = self.probe.subset(index * samples // count for index in range(count))
+            # A few samples, without their labels' score, may not show what the outputs mean.
+            settled = base.accuracy.meaning
+            settled = settled and settled.model_copy(update={"with_labels": True})
+            measure = measure_for(base.accuracy, gate)
+            for accuracy in sensitivity.measure(sources[len(values) :], probe, gate, settled):
+                values.append(measure(accuracy))
                 if not self._has_time(0):
                     break
-        if len(noise) < layers:
-            self.out_of_time = True
+        if len(values) < len(sources):
             return {}
-        self.noise[recipe.kind] = noise
-        return noise
+        self.noise[recipe.kind] = dict(zip(sources, values, strict=True))
+        return self.noise[recipe.kind]
+
+
+def _until(steps: Iterator[Step], noise: float) -> Iterator[Step]:
+    """Up to the first that leaves no more than this."""
+    for step in steps:
+        yield step
+        if step.noise <= noise:
+            return

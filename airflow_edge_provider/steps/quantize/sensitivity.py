@@ -7,7 +7,6 @@ rebuild. The figures only rank layers; a candidate is always judged on its real 
 from __future__ import annotations
 
 import copy
-import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -23,51 +22,66 @@ from airflow_edge_provider.agent.drivers.onnxruntime.quantize.build import Quant
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.graph import (
     biased_layers,
     float_activations,
-    layers,
     open_session,
 )
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.recipe import Recipe
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.repair import bias_shift, rounded
 from airflow_edge_provider.data.dataset import Dataset
-from airflow_edge_provider.records import Meaning
-from airflow_edge_provider.steps.quantize.noise import Measure
+from airflow_edge_provider.records import Accuracy, Meaning
 
 Range = tuple[float, float]
 
 
-def layer_noise(
-    quantizer: Quantizer,
-    recipe: Recipe,
-    probe: Dataset,
-    gate: AccuracyOptions,
-    measure: Measure,
-    settled: Meaning | None,
-) -> Iterator[tuple[str, float]]:
-    """For each layer of the recipe, the noise in the outputs when it alone is quantized."""
-    chosen = quantizer.chosen(recipe)
-    quantizer = quantizer.for_recipe(recipe)
-    covariances, model = quantizer.covariances(recipe), quantizer.model
-    nodes = [node for node in model.graph.node if node.name in chosen]
-    floats = float_activations(model) if recipe.kind != "int4" else set()
-    tensors, ranges = _rounded_activations(quantizer, recipe, nodes, floats)
-    stored = {tensor.name: tensor for tensor in model.graph.initializer}
-    biases = _correctable_biases(model, nodes, floats) if recipe.has_ranges else {}
-    weights = [*(node.input[1] for node in nodes), *biases.values()]
-    simulator = QuantizationSimulator(model, ranges, recipe.activation_steps, weights, quantizer.custom_ops)
-    batches = list(probe.batches())
-    reference = list(probe.trim(simulator.run(batches, [], {})))
-    for node in nodes:
+class Sensitivity:
+    """The sources of a recipe's error. Each is a set of layers, and goes once all of them are float.
+
+    One layer's source is its weights and the tensors that it alone rounds. A tensor between two layers is
+    rounded as long as either is INT8, so it is a source of its own.
+    """
+
+    def __init__(self, quantizer: Quantizer, recipe: Recipe) -> None:
+        chosen = quantizer.chosen(recipe)
+        self._quantizer, self._recipe = quantizer.for_recipe(recipe), recipe
+        self._covariances = self._quantizer.covariances(recipe)
+        model = self._quantizer.model
+        nodes = [node for node in model.graph.node if node.name in chosen]
+        floats = float_activations(model) if recipe.kind != "int4" else set()
+        by_layer, self._ranges = _rounded_activations(self._quantizer, recipe, nodes, floats)
+        self._layers = {frozenset([node.name]): node for node in nodes}
+        self._biases = _correctable_biases(model, nodes, floats) if recipe.has_ranges else {}
+        self._tensors: dict[frozenset[str], list[str]] = {source: [] for source in self._layers}
+        for tensor in self._ranges:
+            source = frozenset(name for name, tensors in by_layer.items() if tensor in tensors)
+            self._tensors.setdefault(source, []).append(tensor)
+        self.sources = list(self._tensors)
+
+    def measure(
+        self,
+        sources: Iterable[frozenset[str]],
+        probe: Dataset,
+        gate: AccuracyOptions,
+        settled: Meaning | None,
+    ) -> Iterator[Accuracy]:
+        """For each, the outputs' figures when it is the only error."""
+        model, steps = self._quantizer.model, self._recipe.activation_steps
+        stored = {tensor.name: tensor for tensor in model.graph.initializer}
+        weights = [*(node.input[1] for node in self._layers.values()), *self._biases.values()]
+        simulator = QuantizationSimulator(model, self._ranges, steps, weights, self._quantizer.custom_ops)
+        batches = list(probe.batches())
+        reference = list(probe.trim(simulator.run(batches, [], {})))
+        for source in sources:
+            changes = self._rounded_weights(self._layers[source], stored) if source in self._layers else {}
+            outputs = probe.trim(simulator.run(batches, self._tensors[source], changes))
+            yield compare_outputs(reference, outputs, gate, data=probe, scored=False, settled=settled)
+
+    def _rounded_weights(self, node: NodeProto, stored: Mapping[str, TensorProto]) -> Feed:
         weight = numpy_helper.to_array(stored[node.input[1]])
-        changes = {node.input[1]: rounded(node, weight, recipe, covariances.get(node.name))}
-        if name := biases.get(node.name):
-            bias, means = numpy_helper.to_array(stored[name]), quantizer.observed[node.input[0]].means
+        changes = {node.input[1]: rounded(node, weight, self._recipe, self._covariances.get(node.name))}
+        if name := self._biases.get(node.name):
+            bias, means = numpy_helper.to_array(stored[name]), self._quantizer.observed[node.input[0]].means
             shift = bias_shift(node, changes[node.input[1]] - weight, means)
             changes[name] = bias - shift if shift.shape == bias.shape else bias
-        outputs = probe.trim(simulator.run(batches, tensors[node.name], changes))
-        yield (
-            node.name,
-            measure(compare_outputs(reference, outputs, gate, data=probe, scored=False, settled=settled)),
-        )
+        return changes
 
 
 def _rounded_activations(
@@ -102,21 +116,6 @@ def _correctable_biases(model: ModelProto, nodes: list[NodeProto], floats: set[s
         if node.input[2:] and node.input[2] in vectors and node.input[0] in floats
         if readers[node.input[2]] == 1
     }
-
-
-def layer_work(model: ModelProto, kind: str) -> dict[str, float]:
-    """Multiplications per sample, as far as the shapes are known: what keeping a layer in float costs."""
-    sizes = {tensor.name: math.prod(tensor.dims) for tensor in model.graph.initializer}
-    shapes = {
-        value.name: value.type.tensor_type.shape.dim
-        for value in [*model.graph.value_info, *model.graph.output]
-    }
-    work = {}
-    for node in layers(model, kind):
-        shape = list(shapes.get(node.output[0], []))
-        positions = shape[2:] if node.op_type == "Conv" else shape[1:-1]
-        work[node.name] = float(sizes[node.input[1]] * math.prod(axis.dim_value or 1 for axis in positions))
-    return work
 
 
 class QuantizationSimulator:

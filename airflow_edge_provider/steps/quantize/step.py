@@ -35,7 +35,7 @@ from airflow_edge_provider.runtimes.onnxruntime.session import run_batches, work
 from airflow_edge_provider.steps import artifacts
 from airflow_edge_provider.steps.artifacts import take_libraries
 from airflow_edge_provider.steps.quantize import placement
-from airflow_edge_provider.steps.quantize.messages import rejection, warnings_for
+from airflow_edge_provider.steps.quantize.messages import no_gain, rejection, warnings_for
 from airflow_edge_provider.steps.quantize.options import USES, QuantizeOptions
 
 if TYPE_CHECKING:
@@ -105,6 +105,7 @@ class _Build:
             return self._reuse(key)
 
         from airflow_edge_provider.steps.quantize import trials, worker
+        from airflow_edge_provider.steps.quantize.checkpoint import kept_checkpoint
 
         source, custom_ops = self._source_file(), [self.work.path(blob) for blob in self._libraries]
         data = self._data  # loaded before the lock is taken
@@ -118,12 +119,17 @@ class _Build:
                 accuracy = validator.check(partial(run_model, model, kind, custom_ops=custom_ops)).accuracy
                 if reused := self._reuse_checked(key, earlier, accuracy):
                     return reused
-            trial, details = worker.build(self.step, source, data, self.work.folder(), custom_ops)
+            any_budget = None if self.step.runs_user_code else self._key(versions, time_budget_s=None)
+            with kept_checkpoint(self.work, any_budget) as checkpoint:
+                trial, details = worker.build(
+                    self.step, source, data, self.work.folder(), custom_ops, checkpoint
+                )
+                path, check = trial.path, trial.check
         details |= {"recipe": trial.recipe.to_dict(), "int8_layers": trial.int8_layers}
         details["tools"] = dict(zip(_TOOLS, versions, strict=True))
-        self._judge(key, trial.check, details, "the worker", searched=self.step.searches)
+        self._judge(key, check, details, "the worker", searched=self.step.searches)
         info = device.describe(_RUNTIME) if device else None
-        return self._record(key, trial.path, trial.accuracy, details, info)
+        return self._record(key, path, check.accuracy, details, info)
 
     def plan_job(self, device: DeviceView, *, anew: bool = False) -> Plan | Artifact:
         info = device.describe(_RUNTIME)
@@ -231,11 +237,12 @@ class _Build:
         data = load_given(self.work, self.step, self.source, use)
         return data.sha256 if data else None
 
-    def _key(self, tools: Any) -> str:
+    def _key(self, tools: Any, **replaced: object) -> str:
         options = self.build["options"] | {
             "calibration": None,
             "validation": None,
             "metric": self._metric_name,
+            **replaced,
         }
         if self._libraries:
             options["custom_ops"] = [blob.sha256 for blob in self._libraries]
@@ -296,12 +303,8 @@ class _Build:
         warnings = list(data.warnings) + warnings_for(
             self.step, accuracy, details, calibrated and data.calibration.synthetic
         )
-        if (size := path.stat().st_size) > self.source.size_bytes:
-            warnings.append(
-                f"the {recipe.precision} file is larger than its source ({size:,} > "
-                f"{self.source.size_bytes:,} bytes): few weights were quantized, and their scales and "
-                "the added nodes outweigh the saving"
-            )
+        size = path.stat().st_size / self.source.size_bytes
+        warnings += no_gain(recipe.precision, details.get("worker_speedup"), size)
         if self.step.target == "qnn":
             libraries = [self.work.path(blob) for blob in self._libraries]
             details["placement"], about_placement = placement.place(path, self.work.folder(), libraries)

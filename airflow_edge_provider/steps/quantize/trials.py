@@ -6,8 +6,8 @@ import logging
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,12 +27,13 @@ from airflow_edge_provider.agent.drivers.onnxruntime.quantize.run import run_mod
 from airflow_edge_provider.data.dataset import Dataset
 from airflow_edge_provider.data.samples import queries_of, whole_queries
 from airflow_edge_provider.records import Accuracy, Code
-from airflow_edge_provider.steps.quantize.noise import value_shortfall
+from airflow_edge_provider.steps.quantize.checkpoint import Outcome
+from airflow_edge_provider.steps.quantize.noise import narrow_margin, value_shortfall
 
 log = logging.getLogger(__name__)
 
 _SCREEN_BATCHES = 32
-_SCREEN_FROM_S = 3.0  # a shorter check is not worth cutting short
+_REASONS_SHOWN = 2
 _CLEAR_FAILURE = 1.5  # times the noise that the gate allows
 _MIN_ROUNDS, _MAX_ROUNDS, _TIMING_S = 5, 200, 0.3
 
@@ -43,19 +44,29 @@ RunModel = Callable[[Path, str, Iterable[Feed]], Iterable[Feed]]  # the same for
 @dataclass
 class Trial:
     recipe: Recipe
-    path: Path
-    int8_layers: int
-    check: GateResult
-    speedup: float | None = None
+    outcome: Outcome
+    _built: Callable[[], tuple[Path, GateResult]]  # one from a checkpoint is built only when it is needed
 
     @property
     def accuracy(self) -> Accuracy:
-        return self.check.accuracy
+        return self.outcome.accuracy
+
+    @property
+    def int8_layers(self) -> int:
+        return self.outcome.int8_layers
+
+    @property
+    def path(self) -> Path:
+        return self._built()[0]
+
+    @property
+    def check(self) -> GateResult:
+        return self._built()[1]
 
     def summary(self) -> dict[str, object]:
         figures = ("agreement", "top1_agreement", "cosine", "relative_error", "score", "samples", "passed")
         found = {key: value for key, value in self.accuracy.to_dict().items() if key in figures}
-        return self.recipe.summary() | found | {"speedup": self.speedup}
+        return self.recipe.summary() | found | {"speedup": self.outcome.speedup}
 
 
 class Backend(NamedTuple):
@@ -63,6 +74,7 @@ class Backend(NamedTuple):
 
     build: Callable[[Recipe, Path], int]  # returns how many layers it quantized
     run: RunModel
+    speedup: Callable[[Path], float] | None = None  # times one that passed against the float model
 
 
 class Validator:
@@ -86,12 +98,10 @@ class Validator:
         self._verified = verified
         self._batches = data.batches()
         self._built = 0
-        self._speedups: dict[Recipe, float] = {}
         log.info("running the float model on %d samples", len(data))
         started = time.monotonic()
         write_batches(scratch / "reference.npz", run_model(source, None, self._batches, custom_ops))
         self.pass_s = time.monotonic() - started
-        self.batch_s = self.pass_s / len(self._batches)
         self.reference = Batches(scratch / "reference.npz")
 
     def attempt(self, backend: Backend, recipe: Recipe, *, screen: bool = False) -> Trial:
@@ -99,17 +109,38 @@ class Validator:
         self._built += 1
         path = self._scratch / f"candidate-{self._built}"
         layers = backend.build(recipe, path)
-        trial = Trial(
-            recipe, path, layers, self.check(partial(backend.run, path, recipe.kind), screen=screen)
+        check = self.check(partial(backend.run, path, recipe.kind), screen=screen)
+        accuracy = check.accuracy
+        speedup = backend.speedup(path) if backend.speedup and accuracy.passed else None
+        timing = f", at {speedup:.2f} times the speed of FP32" if speedup else ""
+        log.info("%s%s (%s)", self._verdict(accuracy), timing, describe_accuracy(accuracy))
+        return Trial(
+            recipe, Outcome(int8_layers=layers, accuracy=accuracy, speedup=speedup), lambda: (path, check)
         )
-        log.info("%s: %s", "passes" if trial.accuracy.passed else "fails", describe_accuracy(trial.accuracy))
-        return trial
+
+    def recall(self, backend: Backend, recipe: Recipe, outcome: Outcome) -> Trial:
+        """A trial that an earlier search made."""
+
+        @cache
+        def build() -> tuple[Path, GateResult]:
+            again = self.attempt(backend._replace(speedup=None), recipe, screen=True)
+            outcome.accuracy = again.accuracy  # only the file at hand may be judged
+            return again.path, again.check
+
+        log.info("known from an earlier search: %s %s", recipe, self._verdict(outcome.accuracy))
+        return Trial(recipe, outcome, build)
+
+    def _verdict(self, accuracy: Accuracy) -> str:
+        if not accuracy.passed:
+            return f"fails: {'; '.join(accuracy.reasons[:_REASONS_SHOWN])}"
+        limit = narrow_margin(accuracy, self.gate)
+        return f"passes, but too near {limit} for other samples" if limit else "passes"
 
     def check(self, run: Run, *, screen: bool = False) -> GateResult:
-        """With ``screen``, a model that clearly fails on a spread of the samples is mixed the rest."""
+        """With ``screen``, a model that clearly fails on a spread of the samples is spared the rest."""
         count = len(self._batches)
         early: dict[int, Feed] = {}
-        if screen and count >= 2 * _SCREEN_BATCHES and self.pass_s > _SCREEN_FROM_S:
+        if screen and count >= 2 * _SCREEN_BATCHES:
             picked = [index * count // _SCREEN_BATCHES for index in range(_SCREEN_BATCHES)]
             if len(queries := queries_of(self._data.samples)) == count:  # single passages have no order
                 picked = whole_queries(queries, count // 4)
@@ -143,32 +174,23 @@ class Validator:
         too_few = share is not None and agreement_interval(share, accuracy.samples)[1] < gate.min_agreement
         return too_few or value_shortfall(accuracy, gate) > _CLEAR_FAILURE
 
-    def time(self, trial: Trial) -> float:
-        """Its speed as a multiple of the float model's.
+    def speedup(self, model: Path) -> float:
+        """An ONNX model's speed as a multiple of the float model's.
 
         The two take turns on one thread, by that thread's CPU time, which other work hardly disturbs.
         """
-        # These settings change only the numbers in a graph, and noise must not decide between two alike.
-        graph = replace(trial.recipe, reduce_range=False, calibration_method="")
-        if graph not in self._speedups:
-            sessions = self._float_session, self._timing_session(trial.path)
-            feed = runnable(self._batches[0])
-            ratios: list[float] = []
-            until = time.monotonic() + _TIMING_S
-            while len(ratios) <= _MIN_ROUNDS or (len(ratios) < _MAX_ROUNDS and time.monotonic() < until):
-                costs = []
-                for session in sessions:
-                    started = time.thread_time_ns()
-                    session.run(None, feed)
-                    costs.append(max(time.thread_time_ns() - started, 1))
-                ratios.append(costs[0] / costs[1])
-            self._speedups[graph] = round(statistics.median(ratios[1:]), 3)  # the first is the warm-up
-        trial.speedup = self._speedups[graph]
-        return trial.speedup
-
-    @cached_property
-    def _float_session(self) -> onnxruntime.InferenceSession:
-        return self._timing_session(self._source)
+        sessions = self._timing_session(self._source), self._timing_session(model)
+        feed = runnable(self._batches[0])
+        ratios: list[float] = []
+        until = time.monotonic() + _TIMING_S
+        while len(ratios) <= _MIN_ROUNDS or (len(ratios) < _MAX_ROUNDS and time.monotonic() < until):
+            costs = []
+            for session in sessions:
+                started = time.thread_time_ns()
+                session.run(None, feed)
+                costs.append(max(time.thread_time_ns() - started, 1))
+            ratios.append(costs[0] / costs[1])
+        return round(statistics.median(ratios[1:]), 3)  # the first is the warm-up
 
     def _timing_session(self, model: Path) -> onnxruntime.InferenceSession:
         options = onnxruntime.SessionOptions()

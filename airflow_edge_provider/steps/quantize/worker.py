@@ -14,13 +14,19 @@ from airflow_edge_provider.agent.drivers.onnxruntime.quantize.recipe import ACCE
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.run import run_model
 from airflow_edge_provider.records.details import Quantized
 from airflow_edge_provider.steps.held_out import Split
+from airflow_edge_provider.steps.quantize.checkpoint import Checkpoint
 from airflow_edge_provider.steps.quantize.options import QuantizeOptions
 from airflow_edge_provider.steps.quantize.search import Search, suitable_kinds
 from airflow_edge_provider.steps.quantize.trials import Backend, Trial, Validator
 
 
 def build(
-    step: QuantizeOptions, source: Path, data: Split, scratch: Path, custom_ops: Sequence[Path]
+    step: QuantizeOptions,
+    source: Path,
+    data: Split,
+    scratch: Path,
+    custom_ops: Sequence[Path],
+    checkpoint: Checkpoint,
 ) -> tuple[Trial, Quantized]:
     """The best candidate, which may have failed the gate, and what the record says of the search."""
     started = time.monotonic()
@@ -36,8 +42,10 @@ def build(
         trial = validator.attempt(backend, recipe)
         return trial, {"tried": [trial.summary()]}
 
+    if recipe.kind not in ACCELERATED:
+        backend = backend._replace(speedup=validator.speedup)
     probe = data.validation if data.calibration.synthetic else data.calibration
-    search = Search(quantizer, validator, backend, probe, started + step.time_budget_s)
+    search = Search(quantizer, validator, backend, probe, started + step.time_budget_s, checkpoint)
     if recipe.kind in ACCELERATED:
         best = search.for_accelerator(_accelerator_recipes(step))
     elif any_kind:
@@ -49,7 +57,10 @@ def build(
         best = search.smallest(wide.first_recipe())
     if not (best := best or search.closest()):
         raise search.errors[0][1]
-    details: Quantized = {"worker_speedup": best.speedup, "search_s": round(time.monotonic() - started, 2)}
+    details: Quantized = {
+        "worker_speedup": best.outcome.speedup,
+        "search_s": round(time.monotonic() - started, 2),
+    }
     details.update(search.details(best))
     return best, details
 
