@@ -1082,8 +1082,8 @@ class OrtQuantizeOperator(DeviceOperator):
         as auto needs.
     :param exclude_nodes: Names of nodes to keep in float.
     :param shapes: Sizes for inputs with dynamic dimensions, for random data.
-    :param time_budget_s: A search starts no candidate that would end after it. The first always runs.
-        Default: 240.
+    :param time_budget_s: A last resort: a search starts no candidate that would end after it, but for the
+        first. With a larger one, it goes on from where it stopped. Default: 1800.
     :param min_agreement: Lowest agreement with the reference: in top classes, boxes, masks, words or
         neighbours. A language model has its own default. Default: 0.9.
     :param min_cosine: Lowest mean cosine similarity of an output. Default: 0.99, but none where top
@@ -1144,7 +1144,7 @@ class OrtQuantizeOperator(DeviceOperator):
         tune_dense: bool | None = None,
         exclude_nodes: Sequence[Any] | None = None,
         shapes: Mapping[str, Any] | str | XComArg | None = None,
-        time_budget_s: float | None = 240,
+        time_budget_s: float | None = 1800,
         min_agreement: float | None = 0.9,
         min_cosine: float | None = None,
         max_relative_error: float | None = None,
