@@ -53,7 +53,8 @@ def _gelu(wiring: Wiring, erf: NodeProto) -> dict[str, list[NodeProto]]:
         return {}
     if not math.isclose(scaled[1], math.sqrt(0.5), rel_tol=1e-6) or shifted[1:] != (1, 1):
         return {}
-    source, nodes, factors = scaled[0], [before, erf, plus], []
+    source, nodes = scaled[0], [before, erf, plus]
+    factors: list[str] = []
     while len(factors) < 2 and (product := wiring.only_reader(nodes[-1].output[0])) and is_op(product, "Mul"):
         [other] = (name for name in product.input if name != nodes[-1].output[0])
         if wiring.only_reader(other) and _affine(wiring, wiring.writers.get(other)) == (source, 0.5, 0):
