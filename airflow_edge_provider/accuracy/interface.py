@@ -227,7 +227,7 @@ class _Reader:
         )
 
     def _roles(self, name: str, *, by_name: bool = False) -> list[Role]:
-        """A name is evidence only in a file that states its architecture, which fixes what names mean."""
+        """A vague name is evidence only in a file that states its architecture, which fixes its meaning."""
         by_name = by_name or bool(self._hints.stated_task)
         if (name, by_name) not in self._known_roles:
             said = self._hints.source_names.get(name, name)

@@ -23,6 +23,8 @@ _NAMES = {
     "embedding": re.compile(r"embed|hidden|feature|pooler|latent", re.IGNORECASE),
     "regression": re.compile(r"box|coord|keypoint|landmark", re.IGNORECASE),
 }
+# With these the model's author says what the output is. Any tensor at all may be called "features".
+_PLAIN_NAMES = re.compile(r"logit|prob|softmax|embed|^(class_)?scores$", re.IGNORECASE)
 _CLASS_SCORES = ("scores", "class_scores")  # only as a vector; a single score may be anything
 _MIN_EMBEDDING, _MIN_SIDE = 16, 8
 _MASK_CLASSES = 32  # bytes with more distinct values are a picture
@@ -36,7 +38,8 @@ class Role(NamedTuple):
 
 
 def roles_of(name: str, array: np.ndarray, truth: GroundTruth, *, by_name: bool) -> list[Role]:
-    """Every task that could have this output, and how sure that is. ``by_name`` lets its name tell."""
+    """Every task that could have this output, and how sure that is. ``by_name`` lets a vague name tell."""
+    by_name = by_name or bool(_PLAIN_NAMES.search(name))
     sizes = [size for size in array.shape[1:] if size > 1]
     if not array.size:
         return []

@@ -41,11 +41,19 @@ def test_scores_of_a_wrong_scale_fail(scale):
 
 @pytest.mark.parametrize("shape", [(60, 20), (6, 10, 20), (3, 4, 10, 10)])
 @pytest.mark.parametrize("noise", [0.05, 0.5])
-def test_a_name_alone_neither_verifies_nor_changes_a_verdict(shape, noise):
+def test_a_vague_name_neither_verifies_nor_changes_a_verdict(shape, noise):
     sides = LOGITS.reshape(shape), (LOGITS + NOISE * noise).reshape(shape)
-    for name in ("output", "logits", "scores", "features", "embedding", "boxes"):
+    for name in ("output", "features", "hidden", "boxes"):
         accuracy = compare(*sides, name)
         assert accuracy.unsure and (accuracy.passed, accuracy.verified) == (noise < 0.1, noise > 0.1)
+
+
+@pytest.mark.parametrize(
+    ("name", "task"), [("logits", "classification"), ("sentence_embedding", "embedding")]
+)
+def test_a_name_that_says_what_an_output_holds_gives_its_task(name, task):
+    accuracy = compare(LOGITS, LOGITS + NOISE / 100, name)
+    assert (accuracy.model_task, accuracy.passed, accuracy.verified) == (task, True, True)
 
 
 def test_labels_outweigh_a_name_but_a_name_tells_which_output_they_are_for():

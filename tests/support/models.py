@@ -1,21 +1,15 @@
 """Small synthetic ONNX models and data."""
 
-import re
-
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
-
-# Such names tell the task only in a file that states its architecture, as a Hugging Face export does.
-TELLING_NAMES, ARCHITECTURE = re.compile(r"logit|prob|^scores$|embed|hidden|feature|latent"), "TinyModel"
 
 
 def save(path, nodes, inputs, outputs, weights=None, opset=17, ir_version=8, external=False, task=None):
     initializers = [numpy_helper.from_array(value, name) for name, value in (weights or {}).items()]
     graph = helper.make_graph(nodes, "test", inputs, outputs, initializers)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=ir_version)
-    if task or any(TELLING_NAMES.search(output.name) for output in outputs):
-        helper.set_model_props(model, {"task": task or ARCHITECTURE})
+    helper.set_model_props(model, {"task": task} if task else {})
     if external:
         (path.parent / f"{path.name}.data").unlink(missing_ok=True)  # onnx would append to it
     onnx.save(model, path, save_as_external_data=external, location=f"{path.name}.data", size_threshold=64)

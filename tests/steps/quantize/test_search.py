@@ -206,7 +206,6 @@ def test_a_narrow_pass_tries_other_ranges_but_keeps_the_weights_that_run_anywher
     model = convolutions(tmp_path / "m.onnx", pointwise(0, 8, 4))
     graph = onnx.load(model)
     graph.graph.node[-1].output[0] = graph.graph.output[0].name = "logits"
-    onnx.helper.set_model_props(graph, {"task": "TinyModel"})
     onnx.save(graph, model)
 
     def tried(min_agreement):
