@@ -440,7 +440,8 @@ def score_outputs(
     outputs: Iterable[Feed], gate: AccuracyOptions, data: Dataset, settled: Meaning | None = None
 ) -> Accuracy:
     """A model's own score on the labels. With no reference, there is nothing for it to fail."""
-    pairs, truth = _Pairs(*tee(outputs), data=data), _truth(data, None)
+    reference, candidate = tee(outputs)
+    pairs, truth = _Pairs(reference, candidate, data), _truth(data, None)
     found = (
         _Comparison(pairs, gate, truth, not data.synthetic, settled=settled, reference_name="the model")
         .run()
