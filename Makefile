@@ -34,7 +34,7 @@ lint: .venv/ready
 reference: .venv/ready
 	.venv/bin/python -m tools.reference
 
-bench: .venv/bench-ready .venv-peers/ready
+bench: .venv/bench-ready $(if $(filter classifiers,$(BENCH)),.venv-timm,.venv-peers)/ready
 	tests/install-programs sshd ssh-keygen
 	.venv/bin/python -m benchmarks.$(or $(BENCH),overhead) $(ARGS)
 
@@ -68,4 +68,10 @@ constraints: .venv/bench-ready
 	.venv-peers/bin/python -m pip install --quiet --constraint constraints.txt uv torch==2.13.0
 	$(call install,.venv-peers) olive-ai==0.13.0 polygraphy==0.53.6 onnxruntime requests
 	.venv-peers/bin/python -m uv pip install --quiet --python .venv-peers opentelemetry-sdk==1.39.1
+	touch $@
+
+# timm exports the pretrained classifiers, and NNCF is compared with. torchvision needs this PyTorch: 5.5 GB.
+.venv-timm/ready:
+	$(PYTHON) -m venv .venv-timm
+	.venv-timm/bin/python -m pip install --quiet torch==2.14.1 torchvision==0.29.1 timm nncf==3.4.0 onnx onnxruntime onnxscript
 	touch $@

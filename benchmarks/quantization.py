@@ -1,4 +1,4 @@
-"""What quantizing gives on real models, judged on inputs that it never saw.
+"""What quantizing gives on MiniLM and Fashion-MNIST, judged on inputs that it never saw.
 
     python -m benchmarks.quantization [PART ...] [--time-budget-s N]
 
@@ -28,14 +28,13 @@ from benchmarks import fashion_mnist, models
 CALIBRATION, VALIDATION = 32, 128
 MINILM = models.minilm, models.sentences, 224
 CASES = {  # model, data, unseen samples, options
-    "resnet50": (models.resnet50, models.photo_crops, 512, []),
     "minilm": (*MINILM, []),
     "minilm-0.998": (*MINILM, ["--min-cosine", "0.998"]),
     "minilm-int16": (*MINILM, ["--activations", "int16"]),
     "minilm-int4": (*MINILM, ["--recipe", "int4"]),
 }
 PEERS = Path(__file__).parents[1] / ".venv-peers" / "bin"
-OLIVE_PASSES = {"resnet50": ["static"], "minilm": ["static-opset-13", "dynamic"]}
+OLIVE_PASSES = {"minilm": ["static-opset-13", "dynamic"]}
 MEMORY_SAMPLES = (16, 64, 256)
 ROUNDS = 30
 

@@ -1,9 +1,8 @@
-"""What converting to TFLite gives on real models, judged on inputs that it never saw.
+"""What converting to TFLite gives on MiniLM, judged on inputs that it never saw.
 
-python -m benchmarks.tflite [resnet50] [minilm]
+python -m benchmarks.tflite
 """
 
-import sys
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -50,6 +49,5 @@ def convert(name, folder):
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ("resnet50", "minilm"):
-        with tempfile.TemporaryDirectory() as folder:
-            convert(name, Path(folder))
+    with tempfile.TemporaryDirectory() as folder:
+        convert("minilm", Path(folder))
