@@ -39,7 +39,7 @@ from airflow_edge_provider.records import Meaning
 
 # Ultralytics' tasks and transformers' architectures.
 _METADATA = {
-    "classification": re.compile(r"classify|classification|.*ForImageClassification"),
+    "classification": re.compile(r"classify|classification|.*For(Image|Audio)Classification"),
     "detection": re.compile(r"detect|detection|.*ForObjectDetection"),
     "segmentation": re.compile(r"semantic|segmentation|.*ForSemanticSegmentation"),
     "embedding": re.compile(r"embedding"),

@@ -22,10 +22,7 @@ from airflow_edge_provider.data.functions import is_function
 from airflow_edge_provider.data.hub_audio import ctc_tokens, is_ctc
 from airflow_edge_provider.data.images.recipe import PRESETS
 from airflow_edge_provider.data.labels import first_few, from_column
-from airflow_edge_provider.data.readers.folders import (
-    subfolder_labels,
-    subfolders_of,
-)
+from airflow_edge_provider.data.readers.folders import subfolder_labels, subfolders_of
 from airflow_edge_provider.data.readers.request import Request
 from airflow_edge_provider.data.shapes import Dimension
 from airflow_edge_provider.data.tables import Sentence
@@ -111,9 +108,8 @@ def class_labels(
     try:
         if missing := [file for file in files if file not in rows]:
             raise InputError(f"{folder.name} has no label for {first_few(missing)}", "label every clip")
-        return from_column(
-            [rows[file] for file in files], request.classes, f"the table of {folder.name}"
-        ), None
+        listed = [rows[file] for file in files]
+        return from_column(listed, request.classes, f"the table of {folder.name}"), None
     except InputError as error:
         warnings += request.without_labels(error)
         return None, None
@@ -130,11 +126,11 @@ def transcripts_of(
     writes = task == "ctc" or (task is None and has_tokens)
     if not (writes or request.has_metric or request.options.label_files):
         warnings.append(
-            f"the transcripts of {data.name} were not used, since only a CTC model with known tokens is "
-            "scored on them"
+            f"the transcripts of {data.name} were not used, since only a CTC model is scored on them; "
+            "for one, give its tokens as classes"
         )
         return None
-    transcripts = [rows[file].label or None if file in rows else None for file in files]
+    transcripts = [(rows[file].label or None) if file in rows else None for file in files]
     if missing := [file for file, text in zip(files, transcripts, strict=True) if text is None]:
         warnings.append(f"without a transcript, so left out of the score: {first_few(missing)}")
     return transcripts if any(transcripts) else None
