@@ -32,6 +32,8 @@ for sys.argv[1:] in json.loads(sys.argv[1]):
     runpy.run_module("onnxruntime_genai.models.builder", run_name="__main__")
 """
 _ENVIRONMENT = {"HF_HUB_DISABLE_TELEMETRY": "1", "TQDM_DISABLE": "1", "ORT_DISABLE_TELEMETRY": "1"}
+# With a windowed cache, models such as Gemma cannot run a text that is shorter than their window.
+_DEFAULT_OPTIONS = {"windowed_kv_cache": False}
 # Sums would otherwise depend on the number of cores, and so would the file. Layers are rounded side by side.
 _ONE_BLAS_THREAD = dict.fromkeys(("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1")
 _WHOLE_CHECKPOINT = (
@@ -56,7 +58,7 @@ def build(
     commands = []
     for precision, options in wanted.items():
         # Stated even where false, since the builder's default has differed between its versions.
-        extra = {**options, "hf_token": False, "hf_remote": trust_remote_code}
+        extra = {**_DEFAULT_OPTIONS, **options, "hf_token": False, "hf_remote": trust_remote_code}
         pairs = [
             f"{key}={str(value).lower() if isinstance(value, bool) else value}"
             for key, value in extra.items()

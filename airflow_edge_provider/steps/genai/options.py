@@ -12,6 +12,8 @@ from airflow_edge_provider.options import TEMPLATE, Location
 
 # These name files or logins, which no cache key covers, or write something else than a whole model.
 _NOT_FOR_USERS = re.compile(r"hf_.*|.*_(path|file)|filename|config_only|exclude_(embeds|lm_head)")
+# The first chooses another rounding, and the second another operator than the one that we round for.
+_LEFT_TO_BUILDER = {"algo_config", "use_qdq"}
 
 
 class GenaiOptions(BaseModel):
@@ -54,7 +56,7 @@ class GenaiOptions(BaseModel):
 
     @property
     def tunes(self) -> bool:
-        return self.precision != "fp32" and "algo_config" not in self.builder_options
+        return self.precision != "fp32" and not _LEFT_TO_BUILDER & self.builder_options.keys()
 
     @field_validator("builder_options")
     @classmethod

@@ -68,7 +68,7 @@ class GenaiStep(GenaiOptions, Step):
         tools |= builder.tool_versions()
         inputs = [source.identity(work), self.trust_remote_code, tools]
         keys = {
-            precision: cache_key("genai", 1, inputs, precision, wanted[precision]) for precision in wanted
+            precision: cache_key("genai", 2, inputs, precision, wanted[precision]) for precision in wanted
         }
         if self.tunes:
             keys["int4"] = cache_key(keys["int4"], _TUNING_VERSION, calibration)

@@ -91,4 +91,5 @@ def _groups(layers: Sequence[str]) -> list[list[str]]:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory(dir=".") as folder:
-        tune(*map(Path, sys.argv[1:]), Path(folder))
+        fp32_folder, int4_folder, texts_file = map(Path, sys.argv[1:])
+        tune(fp32_folder, int4_folder, texts_file, Path(folder))

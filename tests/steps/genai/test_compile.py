@@ -1,13 +1,16 @@
 import json
 import re
 import shutil
+from pathlib import Path
 
+import onnx
 import pytest
 
 from airflow_edge_provider.errors import InputError, JobError, RejectedError, StoreError
 from airflow_edge_provider.steps.genai import builder
 from airflow_edge_provider.steps.genai.source import identify
 from airflow_edge_provider.steps.genai.step import GenaiStep
+from airflow_edge_provider.steps.measure.profile import ProfileStep
 from tests.support.airflow_home import REPO
 from tests.support.language_models import checkpoint
 
@@ -116,6 +119,24 @@ def test_weights_that_a_checkpoint_lacks_are_not_made_up(run_step, tmp_path):
     source = checkpoint(tmp_path / "source", layers=1, num_hidden_layers=2)
     with pytest.raises(InputError, match=r"lacks weights, such as model\.layers\.1"):
         run_step(GenaiStep.of(model=source, precision="fp32"))
+
+
+@pytest.mark.system
+def test_a_model_with_a_sliding_window_and_tied_embeddings_is_tuned(run_step, tmp_path):
+    import torch
+    from transformers import Gemma2Config, Gemma2ForCausalLM
+
+    source = checkpoint(tmp_path / "source")  # for its tokenizer
+    sizes = {"vocab_size": 320, "hidden_size": 64, "intermediate_size": 80, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 64}
+    torch.manual_seed(0)
+    config = Gemma2Config(**sizes, **heads, sliding_window=512, max_position_embeddings=1024)
+    Gemma2ForCausalLM(config).save_pretrained(source)
+    built = run_step(GenaiStep.of(model=source))
+    graph = onnx.load(Path(built.uri).with_name("model.onnx"), load_external_data=False).graph
+    (lookup,) = (node for node in graph.node if node.op_type == "GatherBlockQuantized")
+    assert onnx.helper.get_node_attr_value(lookup, "bits") == 8
+    assert run_step(ProfileStep.of(model=built, runs=1, processes=1, layers=False, settle_s=0)).generation
 
 
 @pytest.mark.system
