@@ -19,13 +19,16 @@ from airflow_edge_provider.accuracy.gate import AccuracyOptions
 from airflow_edge_provider.agent.batches import Feed
 from airflow_edge_provider.agent.drivers.onnxruntime.driver import runnable
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.build import Quantizer
+from airflow_edge_provider.agent.drivers.onnxruntime.quantize.gates import find_gates
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.graph import (
     biased_layers,
     float_activations,
     open_session,
+    with_glue,
 )
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.recipe import Recipe
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.repair import bias_shift, rounded
+from airflow_edge_provider.agent.drivers.onnxruntime.quantize.wiring import Wiring
 from airflow_edge_provider.data.dataset import Dataset
 from airflow_edge_provider.records import Accuracy, Meaning
 
@@ -88,6 +91,8 @@ def _rounded_activations(
     quantizer: Quantizer, recipe: Recipe, nodes: Sequence[NodeProto], floats: set[str]
 ) -> tuple[dict[str, set[str]], Mapping[str, Range | None]]:
     """The tensors that each layer rounds, by its name, and each such tensor's calibrated range."""
+    if recipe.kind == "static":
+        return _rounded_with_glue(quantizer, recipe, {node.name for node in nodes})
     clamps = {node.input[0]: node for node in quantizer.model.graph.node if node.op_type in ("Relu", "Clip")}
     # A Conv also rounds its output, after the clamp that follows it. Some kinds do so for every layer.
     ends = {
@@ -104,6 +109,30 @@ def _rounded_activations(
         return tensors, dict.fromkeys(used)
     known = quantizer.ranges([*nodes, *ends.values()], recipe.calibration_method)
     return tensors, {name: known[name] for name in used}
+
+
+def _rounded_with_glue(
+    quantizer: Quantizer, recipe: Recipe, chosen: set[str]
+) -> tuple[dict[str, set[str]], Mapping[str, Range | None]]:
+    """An operator between convolutions rounds its tensors for as long as a layer that feeds it is INT8."""
+    nodes = with_glue(quantizer.model, chosen, recipe.float_layers)
+    known, quantized = quantizer.ranges(nodes, recipe.calibration_method), {node.name for node in nodes}
+    wiring = Wiring(quantizer.model)
+    # These exist only in the float graph, or get no scale of their own.
+    unrounded = {node.input[0] for node in nodes if node.op_type in ("Relu", "Clip")}
+    inputs = {name for node in nodes for name in node.input}
+    unrounded |= {node.output[0] for node in nodes if node.op_type in ("Gemm", "MatMul")} - inputs
+    unrounded |= {gate.restore.output[0] for gate in find_gates(wiring) if gate.restore}
+    tensors: dict[str, set[str]] = {name: set() for name in chosen}
+    fed_by: dict[str, set[str]] = {}
+    for node in quantizer.model.graph.node:
+        feeders = {name for tensor in node.input for name in fed_by.get(tensor, ())}
+        if node.op_type in ("Conv", "Gemm", "MatMul"):
+            feeders = chosen & {node.name}
+        fed_by.update(dict.fromkeys(node.output, feeders))
+        for name in feeders if node.name in quantized else ():
+            tensors[name] |= ({*node.input, *node.output} & known.keys()) - unrounded
+    return tensors, {name: known[name] for name in sorted(set().union(*tensors.values()))}
 
 
 def _correctable_biases(model: ModelProto, nodes: list[NodeProto], floats: set[str]) -> dict[str, str]:
