@@ -1474,8 +1474,8 @@ class TfliteCompileOperator(StepOperator):
     :param target: Where an int8 file will run. For cpu it is the fastest that is accurate; for npu, which
         includes the Edge TPU, it is all in integers. A fleet passes its cell's. Default: cpu.
     :param python: The interpreter of an environment with onnx2tf. Default: one made on first use.
-    :param time_budget_s: When the search for int8 layers to keep in float starts no further candidate.
-        Default: 600.
+    :param time_budget_s: A last resort: the search for int8 starts no candidate that would end after it. A
+        run with a larger budget goes on from there. Default: 600.
     :param model: An ONNX model: a task's output, a path or URL, a record id, or latest.
     :param precision: Of the weights and layers. Inputs and outputs stay float32. Default: fp16.
     :param calibration: Samples that set the ranges for int8.

@@ -26,15 +26,38 @@ class _Price(NamedTuple):
     in_int8: float
 
 
-# Nanoseconds, measured on ONNX Runtime's kernels for x86 with VNNI. Only their ratios matter.
-_PRODUCT = _Price(0.010, 0.0033)  # one multiplication
-_FEW_INPUTS = _Price(0.010, 0.012)  # the same in a convolution that reads an image
-_DEPTHWISE = _Price(0.025, 0.022)
-_WEIGHT = _Price(0.08, 0.02)  # reading one
-_OUTPUT = _Price(0.03, 0.08)  # writing one value
-_GATED_OUTPUT = _Price(0.15, 0.42)  # and applying hard-swish, SiLU or GELU to it
+class _Kernels(NamedTuple):
+    """Nanoseconds, measured on x86 with VNNI. Only their ratios matter."""
+
+    product: _Price  # one multiplication
+    few_inputs: _Price  # the same in a convolution that reads an image
+    depthwise: _Price
+    weight: _Price  # reading one
+    output: _Price  # writing one value
+    gated_output: _Price  # and applying hard-swish, SiLU or GELU to it
+    conversion: float  # one value between a float and an INT8 convolution
+
+
+_ONNX_RUNTIME = _Kernels(
+    product=_Price(0.010, 0.0033),
+    few_inputs=_Price(0.010, 0.012),
+    depthwise=_Price(0.025, 0.022),
+    weight=_Price(0.08, 0.02),
+    output=_Price(0.03, 0.08),
+    gated_output=_Price(0.15, 0.42),
+    conversion=0.3,  # the two also differ in layout
+)
+# For TFLite's recipe ``mixed``, in which a layer with float activations still has INT8 weights.
+_XNNPACK = _Kernels(
+    product=_Price(0.0036, 0.0028),
+    few_inputs=_Price(0.012, 0.011),
+    depthwise=_Price(0.038, 0.026),
+    weight=_Price(0.02, 0.02),
+    output=_Price(0.08, 0.03),
+    gated_output=_Price(0.22, 0.04),
+    conversion=0.04,
+)
 _LAYER = 1500.0  # starting any
-_CONVERSION = 0.3  # one value between a float and an INT8 convolution, which also differ in layout
 _DENSE_INPUT = {"static": 0.08, "dynamic": 0.12}  # rounding one value
 _BALANCING = 0.15  # the Mul of tune_dense, for one value
 
@@ -73,15 +96,18 @@ class Costs:
         shapes = _shapes(quantizer, nodes, batch)
         self._names = [node.name for node in nodes]
         self._weights = np.array([_weights(wiring, node) for node in nodes], float)
-        self._in_float, self._in_int8 = np.array([_price(wiring, node, shapes) for node in nodes]).T
+        self._prices = {
+            kernels: np.array([_price(wiring, node, shapes, kernels) for node in nodes]).T
+            for kernels in (_ONNX_RUNTIME, _XNNPACK)
+        }
         inputs = np.array([math.prod(shapes[node.input[0]]) for node in nodes], float)
         self._dense_inputs = inputs * [node.op_type != "Conv" for node in nodes]
         # Each convolution with each one that feeds it. The place after the last layer stands for float.
         feeders = _feeders(model, nodes)
         edges = [(one, index, inputs[index] / len(some)) for index, some in feeders.items() for one in some]
         self._sources, self._targets = (np.array([edge[side] for edge in edges], int) for side in (0, 1))
-        self._conversions = _CONVERSION * np.array([edge[2] for edge in edges], float)
-        self.float_ns = float(self._in_float.sum())
+        self._converted = np.array([edge[2] for edge in edges], float)
+        self.float_ns = float(self._prices[_ONNX_RUNTIME][0].sum())
 
     def time(self, recipe: Recipe) -> float:
         """As a share of the float model's."""
@@ -97,12 +123,12 @@ class Costs:
         values, places = np.array(list(noise.values())), np.flatnonzero(quantized)
         runs = (places[at : at + size] for size in range(1, _LONGEST_RUN + 1) for at in range(len(places)))
         groups = np.array([*(np.isin(np.arange(len(names)), run) for run in runs), *(sources > 0)])
-        first = quantized
+        first, sizes = quantized, self._weights / self._weights.sum() * (recipe.kind != "mixed")
         while True:
             choices = np.vstack([quantized, quantized & ~groups])
             added = quantized.sum() - choices.sum(1)
             left = (choices.astype(np.float32) @ sources.T > 0) @ values
-            cost = self._times(recipe, choices) + ~choices @ self._weights / self._weights.sum()
+            cost = self._times(recipe, choices) + ~choices @ sizes
             merit = (left[0] - left) / np.maximum(cost - cost[0], _LEAST_COST * np.maximum(added, 1))
             allowed = np.flatnonzero((added > 0) & choices.any(1))
             if not allowed.size:
@@ -117,14 +143,18 @@ class Costs:
 
     def _times(self, recipe: Recipe, quantized: np.ndarray) -> np.ndarray:
         """For each row of ``quantized``."""
+        kernels = _XNNPACK if recipe.kind == "mixed" else _ONNX_RUNTIME
+        in_float, in_int8 = self._prices[kernels]
         if recipe.kind in _DENSE_INPUT:
             per_input = _DENSE_INPUT[recipe.kind] + _BALANCING * recipe.tune_dense
-            in_int8 = self._in_int8 + per_input * self._dense_inputs
-        else:  # kernels that were not measured
-            in_int8 = self._in_float * _PRODUCT.in_int8 / _PRODUCT.in_float
+            in_int8 = in_int8 + per_input * self._dense_inputs
+        elif recipe.kind != "mixed":  # kernels that were not measured
+            in_int8 = in_float * kernels.product.in_int8 / kernels.product.in_float
         padded = np.pad(quantized, ((0, 0), (0, 1)))
-        conversions = (padded[:, self._sources] != padded[:, self._targets]) @ self._conversions
-        return (np.where(quantized, in_int8, self._in_float).sum(1) + conversions) / self.float_ns
+        converted = (padded[:, self._sources] != padded[:, self._targets]) @ self._converted
+        return (
+            np.where(quantized, in_int8, in_float).sum(1) + kernels.conversion * converted
+        ) / self.float_ns
 
 
 def _weights(wiring: Wiring, node: NodeProto) -> int:
@@ -132,19 +162,19 @@ def _weights(wiring: Wiring, node: NodeProto) -> int:
     return sum(math.prod(wiring.stored[name].dims) for name in names if name in wiring.stored)
 
 
-def _price(wiring: Wiring, node: NodeProto, shapes: Mapping[str, list[int]]) -> np.ndarray:
+def _price(wiring: Wiring, node: NodeProto, shapes: Mapping[str, list[int]], kernels: _Kernels) -> np.ndarray:
     weights = _weights(wiring, node)
     if node.op_type != "Conv":
         rows = math.prod(shapes[node.input[0]][:-1])
-        return _LAYER + weights * (rows * np.array(_PRODUCT) + _WEIGHT)
+        return _LAYER + weights * (rows * np.array(kernels.product) + kernels.weight)
     outputs, inputs = wiring.stored[node.input[1]].dims[:2]
-    product = _PRODUCT if inputs > _IMAGE_CHANNELS else _FEW_INPUTS
+    product = kernels.product if inputs > _IMAGE_CHANNELS else kernels.few_inputs
     if inputs == 1 and attribute(node, "group", 1) > 1:
-        product = _DEPTHWISE
+        product = kernels.depthwise
     gated = any(reader and reader.op_type in _GATED_OPS for reader in wiring.readers[node.output[0]])
     values = math.prod(shapes[node.output[0]])
-    per_value = weights / outputs * np.array(product) + (_GATED_OUTPUT if gated else _OUTPUT)
-    return _LAYER + values * per_value + weights * np.array(_WEIGHT)
+    per_value = weights / outputs * np.array(product) + (kernels.gated_output if gated else kernels.output)
+    return _LAYER + values * per_value + weights * np.array(kernels.weight)
 
 
 def _shapes(quantizer: Quantizer, nodes: list[NodeProto], batch: Feed) -> dict[str, list[int]]:

@@ -78,10 +78,10 @@ class Search:
                 best = found
         return best
 
-    def smallest(self, start: Recipe) -> Trial | None:
+    def smallest(self, start: Recipe, settings: Mapping[str, Any] | None = None) -> Trial | None:
         """This recipe with few layers in float. It is for size or accuracy, so speed here has no say."""
         trial = None if self._nothing_compared() else self._try(start)
-        return trial and self.keep_in_float(trial)
+        return trial and self.keep_in_float(self.vary(trial, settings or {}))
 
     def for_accelerator(self, recipes: Sequence[Recipe]) -> Trial | None:
         """The first of these that passes, or else the last with few layers in float."""
@@ -227,7 +227,8 @@ class Search:
     def _rank(self, base: Trial) -> Noise:
         """Empty where there is no choice of layers, or no time."""
         recipe, gate = base.recipe, self.validator.gate
-        layers, values = len(self.quantizer.chosen(recipe)), self.checkpoint.noise(recipe)
+        layers = len(layer_work(self.quantizer.model, recipe.kind).keys() - set(recipe.float_layers))
+        values = self.checkpoint.noise(recipe)
         if layers < 2 or not (values or self._has_time(0)):
             return {}
         sensitivity = Sensitivity(self.quantizer, recipe)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -23,7 +22,7 @@ from airflow_edge_provider.agent.batches import Batches, Feed, write_batches
 from airflow_edge_provider.agent.drivers.onnxruntime.driver import runnable
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.graph import open_session
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.recipe import Recipe
-from airflow_edge_provider.agent.drivers.onnxruntime.quantize.run import run_model
+from airflow_edge_provider.agent.drivers.onnxruntime.quantize.run import run_model, speed_ratio
 from airflow_edge_provider.data.dataset import Dataset
 from airflow_edge_provider.data.samples import queries_of, whole_queries
 from airflow_edge_provider.records import Accuracy, Code
@@ -35,7 +34,6 @@ log = logging.getLogger(__name__)
 _SCREEN_BATCHES = 32
 _REASONS_SHOWN = 2
 _CLEAR_FAILURE = 1.5  # times the noise that the gate allows
-_MIN_ROUNDS, _MAX_ROUNDS, _TIMING_S = 5, 200, 0.3
 
 Run = Callable[[Iterable[Feed]], Iterable[Feed]]  # from batches of inputs to those of outputs
 RunModel = Callable[[Path, str, Iterable[Feed]], Iterable[Feed]]  # the same for a file and its recipe's kind
@@ -175,22 +173,10 @@ class Validator:
         return too_few or value_shortfall(accuracy, gate) > _CLEAR_FAILURE
 
     def speedup(self, model: Path) -> float:
-        """An ONNX model's speed as a multiple of the float model's.
-
-        The two take turns on one thread, by that thread's CPU time, which other work hardly disturbs.
-        """
-        sessions = self._timing_session(self._source), self._timing_session(model)
+        """An ONNX model's speed as a multiple of the float model's, on one thread."""
         feed = runnable(self._batches[0])
-        ratios: list[float] = []
-        until = time.monotonic() + _TIMING_S
-        while len(ratios) <= _MIN_ROUNDS or (len(ratios) < _MAX_ROUNDS and time.monotonic() < until):
-            costs = []
-            for session in sessions:
-                started = time.thread_time_ns()
-                session.run(None, feed)
-                costs.append(max(time.thread_time_ns() - started, 1))
-            ratios.append(costs[0] / costs[1])
-        return round(statistics.median(ratios[1:]), 3)  # the first is the warm-up
+        sessions = map(self._timing_session, (self._source, model))
+        return speed_ratio(*(partial(session.run, None, feed) for session in sessions))
 
     def _timing_session(self, model: Path) -> onnxruntime.InferenceSession:
         options = onnxruntime.SessionOptions()

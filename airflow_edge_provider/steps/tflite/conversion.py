@@ -143,7 +143,7 @@ class Conversion:
         *,
         details: TfliteBuilt,
         files: Mapping[str, Blob],
-        warnings: Sequence[str] = (),
+        warnings: Sequence[Message | str] = (),
     ) -> Artifact:
         facts = load_runtime("litert").read_model(path)
         wanted = {spec.name: spec.dtype for spec in (*self.specs, *self.source.output_specs)}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from onnx import numpy_helper
 
@@ -13,15 +14,21 @@ from airflow_edge_provider.agent.drivers.onnxruntime.quantize.build import Quant
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.graph import checksum, layers
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.recipe import Recipe
 from airflow_edge_provider.errors import InputError
+from airflow_edge_provider.records import Message
 from airflow_edge_provider.records.details import TfliteBuilt
-from airflow_edge_provider.steps.quantize.messages import OUT_OF_TIME
-from airflow_edge_provider.steps.quantize.search import Search, suitable_kinds
+from airflow_edge_provider.steps.held_out import few_samples
+from airflow_edge_provider.steps.quantize.checkpoint import kept_checkpoint
+from airflow_edge_provider.steps.quantize.costs import layer_work
+from airflow_edge_provider.steps.quantize.messages import OUT_OF_TIME, narrow_pass, no_gain
+from airflow_edge_provider.steps.quantize.search import Search
 from airflow_edge_provider.steps.quantize.trials import Backend, RunModel, Trial
 from airflow_edge_provider.steps.tflite.conversion import Conversion
 from airflow_edge_provider.steps.tflite.converter import Converter
 from airflow_edge_provider.steps.tflite.options import TfliteOptions
 
 _FIRST = Recipe("full", reduce_range=False, calibration_method="percentile")
+_OTHER_SETTINGS: dict[str, Any] = {"calibration_method": "mse"}
+_LEAST_STATIC_WORK = 0.1  # the share of all multiplications from which convolutions are worth calibrating
 _LIMITATIONS = {
     "convolutions": "only convolutions, the operators between them and dense layers are int8",
     "dynamic": "only weights are int8, and activations are scaled at run time; an NPU may refuse that",
@@ -31,10 +38,13 @@ _LIMITATIONS = {
 class Int8:
     """The ONNX model is converted once, after cross-layer equalization. Every candidate is made from that."""
 
-    def __init__(self, conversion: Conversion, converter: Converter, options: TfliteOptions) -> None:
+    def __init__(
+        self, conversion: Conversion, converter: Converter, options: TfliteOptions, key: str
+    ) -> None:
+        """``key`` is the build's in the cache, under which a search that runs out of time is kept too."""
         assert conversion.calibration
         self._conversion, self._converter, self._options = conversion, converter, options
-        self._calibration = conversion.calibration
+        self._calibration, self._key = conversion.calibration, key
         batches = self._calibration.batches()
         self._quantizer = Quantizer(conversion.onnx_file, batches, converter.folder, kind="mixed")
         self._quantizer.tune()
@@ -43,56 +53,64 @@ class Int8:
         self.equalized = converter.folder / "equalized.onnx"
         self.equalized.write_bytes(self._quantizer.model.SerializeToString())
 
-    def search(self, float32: Path, run: RunModel) -> tuple[Trial, TfliteBuilt, list[str]]:
+    def search(self, float32: Path, run: RunModel) -> tuple[Trial, TfliteBuilt, list[Message | str]]:
         """The best candidate, which may have failed the gate, with its record's details and warnings."""
-        converter = self._converter
+        converter, conversion, for_cpu = self._converter, self._conversion, self._options.target == "cpu"
         write_batches(calibration := converter.folder / "calibration.npz", self._calibration.batches())
-        costs = converter.call("int8:open_model", float32, self._describe_layers(), calibration)
+        converter.call("int8:open_model", float32, self._describe_layers(), calibration)
+        feed = {spec.name: conversion.checked_on.batches()[0][spec.name] for spec in conversion.specs}
 
         def build(recipe: Recipe, path: Path) -> int:
             built = converter.call("int8:quantize", float32, recipe.to_dict(), path)
             self._float_operators[path] = built["float_operators"]
             return built["int8_layers"]
 
+        def speedup(path: Path) -> float:
+            return converter.call("int8:speedup", float32, path, feed)
+
+        backend = Backend(build, run, speedup if for_cpu else None)
         deadline = time.monotonic() + self._options.time_budget_s
-        search = Search(
-            self._quantizer, self._conversion.validator, Backend(build, run), self._calibration, deadline
-        )
-        found = self._for_npu(search) if self._options.target == "npu" else self._for_cpu(search, costs)
-        if not (trial := found or search.closest()):
-            raise InputError(f"no int8 recipe works on this model: {search.errors[-1][1]}", "use fp16")
+        with kept_checkpoint(
+            conversion.work, None if self._options.runs_user_code else self._key
+        ) as checkpoint:
+            search = Search(
+                self._quantizer, conversion.validator, backend, self._calibration, deadline, checkpoint
+            )
+            found = self._for_cpu(search) if for_cpu else self._for_npu(search)
+            if not (trial := found or search.closest()):
+                raise InputError(f"no int8 recipe works on this model: {search.errors[-1][1]}", "use fp16")
+            size = trial.path.stat().st_size / float32.stat().st_size
         details: TfliteBuilt = {
             "recipe": trial.recipe.kind,
             "int8_layers": trial.int8_layers,
             "float_layers": list(trial.recipe.float_layers),
+            "worker_speedup": trial.outcome.speedup,
         }
         details.update(search.details(trial))
-        return trial, details, self._warnings(trial) + ([OUT_OF_TIME] if search.out_of_time else [])
+        warnings = no_gain("INT8", trial.outcome.speedup, size)
+        warnings += [] if for_cpu else self._left_in_float(trial)
+        warnings += [] if few_samples(trial.accuracy) else narrow_pass(trial.accuracy, self._options)
+        return trial, details, warnings + ([OUT_OF_TIME] if search.out_of_time else [])
 
-    def _for_cpu(self, search: Search, costs: dict[str, int]) -> Trial | None:
-        others = tuple(node.name for node in self._layers if node.name not in costs)
-        recipes = [replace(_FIRST, kind="mixed", float_layers=others), replace(_FIRST, kind="dynamic")]
-        if suitable_kinds(self._quantizer)[0] == "dynamic":
-            del recipes[0]
-        for recipe in (*recipes, replace(_FIRST, kind="convolutions")):
-            trial = search.attempt(recipe)
-            if trial and recipe.kind != "dynamic":
-                trial = search.keep_in_float(trial)
-            if trial and trial.accuracy.passed:
+    def _for_cpu(self, search: Search) -> Trial | None:
+        """From the fastest recipe to the one that can keep the most in float."""
+        static, total = (
+            sum(layer_work(self._quantizer.model, kind).values()) for kind in ("mixed", "static")
+        )
+        kinds = ["mixed"] if static > _LEAST_STATIC_WORK * total else []
+        for kind in (*kinds, "dynamic", "convolutions"):
+            if trial := search.smallest(replace(_FIRST, kind=kind), _OTHER_SETTINGS):
                 return trial
         return None
 
     def _for_npu(self, search: Search) -> Trial | None:
         """An NPU wants every operator in INT8. Speed here says nothing."""
-        recipes = [_FIRST, replace(_FIRST, calibration_method="minmax"), replace(_FIRST, kind="convolutions")]
-        if trial := search.for_accelerator(recipes):
-            return trial
-        trial = search.attempt(replace(_FIRST, kind="dynamic"))
-        return trial if trial and trial.accuracy.passed else None
+        recipes = [_FIRST, replace(_FIRST, **_OTHER_SETTINGS), replace(_FIRST, kind="convolutions")]
+        return search.for_accelerator(recipes) or search.smallest(replace(_FIRST, kind="dynamic"))
 
-    def _warnings(self, trial: Trial) -> list[str]:
+    def _left_in_float(self, trial: Trial) -> list[str]:
         recipe, in_float = trial.recipe, self._float_operators[trial.path]
-        if self._options.target != "npu" or not in_float:
+        if not in_float:
             return []
         if recipe.kind == "full":
             return [f"{', '.join(in_float)} cannot be made int8, so an NPU may leave that to the CPU"]

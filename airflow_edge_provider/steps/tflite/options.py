@@ -60,5 +60,6 @@ class TfliteOptions(ConversionOptions):
     )
     time_budget_s: PositiveFloat = Field(
         600,
-        description="When the search for int8 layers to keep in float starts no further candidate.",
+        description="A last resort: the search for int8 starts no candidate that would end after it. A run "
+        "with a larger budget goes on from there.",
     )

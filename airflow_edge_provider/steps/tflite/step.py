@@ -13,7 +13,7 @@ from airflow_edge_provider.steps.tflite.conversion import Conversion
 from airflow_edge_provider.steps.tflite.converter import REQUIREMENTS, Converter
 from airflow_edge_provider.steps.tflite.options import TfliteOptions
 
-_METHOD_VERSION = 2  # raise it when cached models must be built again
+_METHOD_VERSION = 3  # raise it when cached models must be built again
 
 
 class TfliteStep(TfliteOptions, Step):
@@ -36,7 +36,7 @@ class TfliteStep(TfliteOptions, Step):
             conversion.onnx_file  # noqa: B018 - a wrong file is refused before an environment is made
             versions = converter.versions(*tools)
             with worker_lock():
-                path, accuracy, details, warnings = convert(conversion, converter, self)
+                path, accuracy, details, warnings = convert(conversion, converter, self, key)
         files = {"log": work.add_file(converter.log, "converter.log")}
         details["tools"] = versions
         return conversion.record(key, path, accuracy, details=details, files=files, warnings=warnings)

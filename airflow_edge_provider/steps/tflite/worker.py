@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from airflow_edge_provider.agent.batches import Batches, Feed, write_batches
-from airflow_edge_provider.records import Accuracy
+from airflow_edge_provider.records import Accuracy, Message
 from airflow_edge_provider.records.details import TfliteBuilt
 from airflow_edge_provider.steps.quantize.messages import name_worst
 from airflow_edge_provider.steps.tflite.conversion import Conversion
@@ -20,8 +20,8 @@ log = logging.getLogger(__name__)
 
 
 def convert(
-    conversion: Conversion, converter: Converter, options: TfliteOptions
-) -> tuple[Path, Accuracy, TfliteBuilt, list[str]]:
+    conversion: Conversion, converter: Converter, options: TfliteOptions, key: str
+) -> tuple[Path, Accuracy, TfliteBuilt, list[Message | str]]:
     """The file that passed the gate, with what its record says."""
     folder, source = converter.folder, conversion.onnx_file
     names = [[spec.name for spec in side] for side in (conversion.specs, conversion.source.output_specs)]
@@ -33,12 +33,12 @@ def convert(
 
     feed = conversion.checked_on.batches()[0]
     example = {name: feed[name] for name in names[0]}, conversion.validator.reference[0]
-    int8 = Int8(conversion, converter, options) if conversion.calibration else None
+    int8 = Int8(conversion, converter, options, key) if conversion.calibration else None
     log.info("converting %s with onnx2tf", conversion.source.model)
     path = float32 = folder / "fp32.tflite"
     transposed = converter.call("convert:to_float32", int8.equalized if int8 else source, *example, float32)
     details: TfliteBuilt = {"mapping": {"transposed_outputs": transposed}}
-    warnings: list[str] = []
+    warnings: list[Message | str] = []
     if int8:
         trial, searched, warnings = int8.search(float32, lambda path, _, batches: run(path, batches))
         path, accuracy = trial.path, trial.accuracy

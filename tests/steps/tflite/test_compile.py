@@ -301,6 +301,20 @@ def test_modern_layers_run_in_xnnpack_for_a_cpu_and_in_integers_for_an_npu(
     assert np.abs(np.mean(errors, axis=(0, 1, 3, 4))).max() < 0.25 * np.std(errors)
 
 
+@pytest.mark.system
+def test_a_search_that_ran_out_of_time_goes_on_from_there(tmp_path_factory, tmp_path, run_step, caplog):
+    trained = shapes.detector(tmp_path_factory)
+    model = with_one_head(trained.model, tmp_path / "m.onnx")
+    options = {"model": model, "precision": "int8", **trained.options()}
+    with pytest.raises(RejectedError, match="raise time_budget_s"):
+        run_step(TfliteStep.of(**options, time_budget_s=1e-3))
+    caplog.clear()
+    with caplog.at_level("INFO"):
+        artifact = run_step(TfliteStep.of(**options))
+    assert caplog.text.count("known from an earlier search: mixed") == 1
+    assert artifact.details["float_layers"] == ["head"] and artifact.details["worker_speedup"] > 0
+
+
 @pytest.mark.parametrize(
     ("target", "variant", "built_for"),
     [("external", "int8", "npu"), ("nnapi", "int8", "npu"), ("gpu", "int8", None), ("npu", "fp16", None)],

@@ -6,7 +6,6 @@ Layers go by their names in the ONNX model, so that the search can rank them the
 from __future__ import annotations
 
 import re
-from collections import Counter
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Collection, Mapping, Sequence, TypedDict
@@ -15,16 +14,19 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from onnx import helper
 
-from ...batches import Batches
+from ...batches import Batches, Feed
 from ...task import WorkError
 from ..onnxruntime.quantize.graph import checksum
 from ..onnxruntime.quantize.ranges import Observed
 from ..onnxruntime.quantize.recipe import Recipe
 from ..onnxruntime.quantize.repair import repaired
+from ..onnxruntime.quantize.run import speed_ratio
 from . import rewrite
+from .benchmark import LiteRTSubject
 from .biases import correct_biases
+from .driver import open_session
 from .graph import LAYERS, Graph, Operator
-from .placement import Placement, is_static_for_cpu, place
+from .placement import Placement, place
 from .ranges import Ranges, choose_ranges, observe
 
 # The transposes that give a weight the order of ONNX's Conv: output channel, input channel, position.
@@ -47,16 +49,8 @@ class Built(TypedDict):
 _opened: dict[str, _Builder] = {}  # calibrated once, for all the candidates that this process builds
 
 
-def open_model(source: str, layers: Mapping[str, Layer], calibration: str) -> dict[str, int]:
-    """Returns the layers that ``mixed`` makes static, with the values that each reads and writes."""
-    builder = _opened[source] = _Builder(Path(source), layers, Batches(Path(calibration)))
-    graph = builder.source
-    values: Counter[str] = Counter()
-    for position, name in builder.names.items():
-        if is_static_for_cpu(graph, position):
-            operator = graph.operators[position]
-            values[name] += sum(map(graph.size, graph.activations([*operator.inputs, *operator.outputs])))
-    return dict(values)
+def open_model(source: str, layers: Mapping[str, Layer], calibration: str) -> None:
+    _opened[source] = _Builder(Path(source), layers, Batches(Path(calibration)))
 
 
 def quantize(source: str, recipe: Mapping[str, Any], target: str) -> Built:
@@ -64,19 +58,26 @@ def quantize(source: str, recipe: Mapping[str, Any], target: str) -> Built:
     return _opened[source].build(Recipe.from_dict(dict(recipe)), Path(target))
 
 
+def speedup(source: str, candidate: str, feed: Feed) -> float:
+    """As a multiple of the float model's speed, on one thread."""
+    subject: LiteRTSubject = {"runtime": "litert", "model": source, "inputs": "", "threads": 1}
+    subject["input_names"] = list(feed)
+    return speed_ratio(open_session(subject, feed), open_session({**subject, "model": candidate}, feed))
+
+
 class _Builder:
     def __init__(self, path: Path, layers: Mapping[str, Layer], calibration: Batches) -> None:
         self._path, self._layers, self._calibration = path, layers, calibration
-        self.source = Graph(rewrite.load(path))
-        self.names = _layer_names(self.source, layers)
+        self._source = Graph(rewrite.load(path))
+        self._names = _layer_names(self._source, layers)
 
     def build(self, recipe: Recipe, target: Path) -> Built:
-        in_float = {position for position, name in self.names.items() if name in recipe.float_layers}
-        placement = place(self.source, recipe.kind, in_float)
+        in_float = {position for position, name in self._names.items() if name in recipe.float_layers}
+        placement = place(self._source, recipe.kind, in_float)
         graph = Graph(rewrite.load(self._path))
         ranges: Ranges = {}
         if placement.static:
-            ranges = choose_ranges(self.source, self._observed, recipe.calibration_method)
+            ranges = choose_ranges(self._source, self._observed, recipe.calibration_method)
             placement.static.difference_update(self._uncalibrated())
             for position in placement.static | placement.dynamic:
                 for tensor, values in self._tuned.get(position, {}).items():
@@ -89,17 +90,17 @@ class _Builder:
             raise WorkError("the model has no operator that this recipe quantizes", "use fp16")
         # The tool renames them. Bias correction goes by the names that it leaves to the layers' outputs.
         rewrite.set_interface(result.model, "inputs", result.inputs, list(map(graph.name, graph.inputs)))
-        correct_biases(result, self.source, self._calibration)
+        correct_biases(result, self._source, self._calibration)
         rewrite.set_interface(result.model, "outputs", result.outputs, list(map(graph.name, graph.outputs)))
         rewrite.save(result.model, target)
         return _describe(result)
 
     @cached_property
     def _observed(self) -> dict[int, Observed]:
-        return observe(self.source, self._calibration)
+        return observe(self._source, self._calibration)
 
     def _uncalibrated(self) -> set[int]:
-        graph = self.source
+        graph = self._source
         return {
             position
             for position, operator in enumerate(graph.operators)
@@ -109,7 +110,7 @@ class _Builder:
     @cached_property
     def _tuned(self) -> dict[int, dict[int, np.ndarray]]:
         """For each layer's position: weights that round well and a corrected bias, by tensor."""
-        graph, tuned = self.source, {}
+        graph, tuned = self._source, {}
         readers = graph.readers()
         for position, operator in enumerate(graph.operators):
             order, slots = _AS_IN_ONNX.get(graph.kind(operator)), operator.inputs[1:3]
@@ -132,10 +133,12 @@ class _Builder:
         return tuned
 
     def _covariance(self, position: int, operator: Operator) -> np.ndarray | None:
-        whole = "_group" not in self.source.name(
+        whole = "_group" not in self._source.name(
             operator.inputs[1]
         )  # onnx2tf splits some grouped convolutions
-        return self._layers[self.names[position]]["covariance"] if whole and position in self.names else None
+        return (
+            self._layers[self._names[position]]["covariance"] if whole and position in self._names else None
+        )
 
 
 def _layer_names(graph: Graph, layers: Mapping[str, Layer]) -> dict[int, str]:

@@ -43,13 +43,13 @@ def place(graph: Graph, kind: str, float_layers: Collection[int]) -> Placement:
     if kind == "convolutions":
         return Placement(_with_glue(graph, layers - set(float_layers)), set())
 
-    static = _with_glue(graph, {p for p in layers - set(float_layers) if is_static_for_cpu(graph, p)})
+    static = _with_glue(graph, {p for p in layers - set(float_layers) if _is_static_for_cpu(graph, p)})
     static -= {position for position in static if graph.kind(operators[position]) in _FASTER_IN_FLOAT}
     large = {p for p in scalable if graph.size(operators[p].inputs[1]) >= _MIN_DYNAMIC_WEIGHTS}
     return Placement(static, large - static)
 
 
-def is_static_for_cpu(graph: Graph, position: int) -> bool:
+def _is_static_for_cpu(graph: Graph, position: int) -> bool:
     """Only convolutions of feature maps gain from fixed ranges. Other layers are as fast when dynamic.
 
     That leaves out classifiers, squeeze-and-excitation gates, and the dense layers of attention blocks.

@@ -27,7 +27,7 @@ LAYER_OPS = {
     "qnn": ("Conv", "Gemm", "MatMul"),
     "tensorrt": ("Conv", "Gemm", "MatMul"),
     "convolutions": ("Conv", "Gemm", "MatMul"),  # TFLite's
-    "mixed": ("Conv", "Gemm", "MatMul"),  # TFLite's
+    "mixed": ("Conv",),  # TFLite's, but for those of a single position, which are dynamic there
     "int4": ("Gemm", "MatMul"),
     # ConvInteger is several times slower than float, and old runtimes lack it.
     "dynamic": ("Gemm", "MatMul", "LSTM"),
@@ -96,11 +96,16 @@ def layers(model: ModelProto, kind: str) -> list[NodeProto]:
         for tensor in model.graph.initializer
         if tensor.data_type == TensorProto.FLOAT and (kind != "int4" or len(tensor.dims) == 2)
     }
+    pooled = {
+        value.name
+        for value in (*model.graph.value_info, *model.graph.output)
+        if kind == "mixed" and {size.dim_value for size in value.type.tensor_type.shape.dim[2:]} == {1}
+    }
     return [
         node
         for node in model.graph.node
         if node.op_type in LAYER_OPS[kind] and node.domain in ("", "ai.onnx") and node.input[1] in weights
-        if kind == "tensorrt" or _has_kernel(node)
+        if (kind == "tensorrt" or _has_kernel(node)) and node.output[0] not in pooled
     ]
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import statistics
+import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Iterable, Iterator, Sequence, TypedDict
+from typing import TYPE_CHECKING, Any, Callable, Iterable, Iterator, Sequence, TypedDict
 
 from ....measure.state import proc_kilobytes
 from ....task import Task, WorkError
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
 
 MODEL, REFERENCE, OUTPUTS = "model.onnx", "reference.npz", "outputs.npz"
 _SPARE_BYTES, _COPIES = 2 << 30, 12  # for the activations, and of the weights, in both processes
+_MIN_ROUNDS, _MAX_ROUNDS, _TIMING_S = 5, 200, 0.3
 
 
 class QuantizeArgs(TypedDict):
@@ -112,3 +115,17 @@ def _simulate(subject: SessionArgs, batches: Iterable[Feed]) -> Iterator[Feed]:
     names = [output.name for output in session.get_outputs()]
     for batch in batches:
         yield dict(zip(names, session.run(None, runnable(batch))))
+
+
+def speed_ratio(slower: Callable[[], object], faster: Callable[[], object]) -> float:
+    """The two take turns, and are timed by this thread's CPU time, which other work hardly disturbs."""
+    ratios: list[float] = []
+    until = time.monotonic() + _TIMING_S
+    while len(ratios) <= _MIN_ROUNDS or (len(ratios) < _MAX_ROUNDS and time.monotonic() < until):
+        costs = []
+        for run in (slower, faster):
+            started = time.thread_time_ns()
+            run()
+            costs.append(max(time.thread_time_ns() - started, 1))
+        ratios.append(costs[0] / costs[1])
+    return round(statistics.median(ratios[1:]), 3)  # the first is the warm-up
