@@ -7,7 +7,6 @@ from unittest import mock
 
 import onnxruntime
 
-from airflow_edge_provider.devices.channel import agent_archive
 from airflow_edge_provider.night.cells import CellsStep
 from airflow_edge_provider.night.step import NightStep
 from airflow_edge_provider.steps.export.step import ExportStep
@@ -49,11 +48,9 @@ def two_nights(folder):
             ) as runs:
                 record = night(store, devices)
             sent, logins = relay.bytes["up"] - sent, relay.connections - logins
-            agent = logins * sum(map(len, agent_archive()))
             print(
-                f"{title} of {len(record.cells)} cells, {record.status}: {sent / 1e6:.2f} MB sent, "
-                f"of which {agent / 1e6:.2f} MB is the agent in {logins} logins; "
-                f"{runs.call_count} inferences on the worker"
+                f"{title} of {len(record.cells)} cells, {record.status}: {sent / 1e6:.2f} MB sent "
+                f"in {logins} logins; {runs.call_count} inferences on the worker"
             )
 
 

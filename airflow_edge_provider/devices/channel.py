@@ -13,7 +13,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from airflow_edge_provider.agent.bootstrap import GREETING
+from airflow_edge_provider.agent.bootstrap import GREETING, REQUEST
 from airflow_edge_provider.agent.protocol import Settings
 from airflow_edge_provider.errors import InputError, from_agent
 from airflow_edge_provider.runtimes.catalog import RUNTIMES
@@ -50,8 +50,13 @@ class LinkError(Exception):
 
 @functools.cache
 def agent_archive() -> tuple[bytes, bytes]:
+    """The bootstrap, which each login sends, and the whole agent, which a device keeps."""
     sources = agent_sources()
-    return sources["bootstrap.py"].encode(), zlib.compress(json.dumps(sources).encode())
+    return sources["bootstrap.py"].encode(), json.dumps(sources).encode()
+
+
+def _with_size(content: bytes) -> bytes:
+    return b"%d\n%b" % (len(content), content)
 
 
 class Channel:
@@ -125,18 +130,21 @@ class Channel:
         return reply
 
     async def greet(self, python: str, settings: Settings, subfolder: str) -> None:
-        """Send the agent, always, which saves a round trip. Skip whatever login scripts print."""
+        """Name the agent by its hash, and send it if the device asks."""
         bootstrap, archive = agent_archive()
-        version = hashlib.sha256(archive).hexdigest()[:16]
-        header = {"size": len(archive), "version": version, "min_python": [3, 8], "settings": settings}
-        header["subfolder"] = subfolder
+        sha256 = hashlib.sha256(archive).hexdigest()
+        header = {"sha256": sha256, "min_python": [3, 8], "settings": settings, "subfolder": subfolder}
         printed = b""
         try:
-            await self._write(
-                b"%d\n%b%b\n%b" % (len(bootstrap), bootstrap, json.dumps(header).encode(), archive)
-            )
-            while not (line := await self._line()).startswith(GREETING.encode()):
-                printed = line[-200:].strip() or printed
+            await self._write(_with_size(bootstrap) + json.dumps(header).encode() + b"\n")
+            while True:
+                line = await self._line()
+                if line == REQUEST.encode():
+                    await self._write(_with_size(zlib.compress(archive)))
+                elif line.startswith(GREETING.encode()):
+                    break
+                else:  # from a login script
+                    printed = line[-200:].strip() or printed
         except LinkError as error:
             await asyncio.wait([self._draining], timeout=2)
             await asyncio.sleep(0.1)  # the exit status follows the end of the streams

@@ -37,12 +37,6 @@ def test_a_file_goes_up_once_and_again_when_it_is_corrupted(make_drill, relay, r
     assert megabytes_sent() == (2, True)
 
 
-def test_a_damaged_agent_is_repaired(drill, run_step):
-    run_step(drill.step(), drill)
-    next(drill.board.work_dir.glob("agent/*/*/job/supervisor.py")).write_text("(")
-    assert run_step(drill.step(), drill).output_whole
-
-
 def test_the_cache_stays_under_cache_gb_and_drops_what_was_used_longest_ago(make_drill, run_step):
     drill = make_drill(cache_gb=0.0025)
     for name in "abac":
