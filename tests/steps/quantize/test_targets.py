@@ -39,7 +39,7 @@ def quantize(run_step):
     return lambda model, data, **options: run_step(QuantizeStep.of(model=model, calibration=data, **options))
 
 
-def encoder(path):
+def encoder(path, opset=17):
     """One attention block as old exporters write it: a mask of -3e38, and LayerNorm and GELU in pieces."""
     steps = [
         ("Gather", "table ids", "x", {}),
@@ -68,17 +68,20 @@ def encoder(path):
         ("Add", "erf one", "gate", {}),
         ("Mul", "wide gate", "twice", {}),
         ("Mul", "twice half", "active", {}),
-        ("MatMul", "active down", "last_hidden_state", {}),
+        ("MatMul", "active down", "narrow", {}),
+        ("Add", "narrow shift", "biased", {}),
+        ("Add", "biased normed", "residual", {}),
+        ("MatMul", "residual last", "last_hidden_state", {}),
     ]
     nodes = [helper.make_node(op, inputs.split(), [out], out, **more) for op, inputs, out, more in steps]
     numbers = {"one": 1, "two": 2, "half": 0.5, "root": 2**0.5, "epsilon": 1e-6, "lowest": -3.4e38}
     weights = {name: np.array(value, np.float32) for name, value in numbers.items()}
-    for seed, name in enumerate(("query", "up", "down")):
+    for seed, name in enumerate(("query", "up", "down", "last")):
         weights[name] = normal(seed, WIDTH, WIDTH, scale=0.05)
     weights |= {"table": normal(3, 50, WIDTH), "gain": normal(4, WIDTH), "shift": normal(5, WIDTH, scale=0.1)}
     inputs = [tensor(name, ["N", "T"], TensorProto.INT64) for name in ("ids", "mask")]
     outputs = [tensor("last_hidden_state", ["N", "T", WIDTH])]
-    return save(path, nodes, inputs, outputs, weights | {"second": np.array([1])}, opset=13)
+    return save(path, nodes, inputs, outputs, weights | {"second": np.array([1])}, opset=opset)
 
 
 def sentences(path, tokens=TOKENS):
@@ -88,15 +91,18 @@ def sentences(path, tokens=TOKENS):
     return path
 
 
-@pytest.mark.parametrize("activations", ["int8", "int16"])
-def test_an_encoder_is_one_partition(compiler, quantize, tmp_path, activations):
-    model, data = encoder(tmp_path / "m.onnx"), sentences(tmp_path / "s.npz")
+@pytest.mark.parametrize(("activations", "opset"), [("int8", 17), ("int16", 13)])
+def test_an_encoder_is_one_partition(compiler, quantize, tmp_path, activations, opset):
+    model, data = encoder(tmp_path / "m.onnx", opset), sentences(tmp_path / "s.npz")
     built = quantize(model, data, target="qnn", activations=activations, min_agreement=0.7)
     assert (built.details["placement"]["partitions"], built.details["placement"]["cpu_layers"]) == (1, [])
     assert built.accuracy.cosine > 0.99 and not built.details["recipe"]["float_layers"]
     assert [list(spec.shape) for spec in built.input_specs] == [[1, TOKENS]] * 2
     assert list(built.output_specs[0].shape) == [1, TOKENS, WIDTH]
-    assert {"LayerNormalization", "Gelu"} <= {node.op_type for node in onnx.load(built.uri).graph.node}
+    nodes = onnx.load(built.uri).graph.node
+    assert {"LayerNormalization", "Gelu"} <= {node.op_type for node in nodes}
+    dequantized = {node.output[0] for node in nodes if node.op_type == "DequantizeLinear"}
+    assert all(dequantized.issuperset(node.input) for node in nodes if node.op_type == "Add")
     assert built.details["worker_speedup"] is None  # a CPU's time says nothing about the NPU's
 
 

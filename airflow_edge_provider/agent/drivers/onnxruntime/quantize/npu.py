@@ -49,6 +49,7 @@ def prepare_for_npu(
     raise_opset(model, _LAYER_NORM_OPSET)
     # With the shapes known, the nodes that compute sizes become constants.
     model = fold(model, scratch, custom_ops)
+    infer_types(model)  # now, since inference would stop at the first fused GELU
     _fuse(model)
     _soften_masks(model)
     name_nodes(model.graph)
