@@ -147,7 +147,7 @@ def main() -> None:
     os.environ[IN_COMMAND_VARIABLE] = "1"
     sys.path.append(os.getcwd())  # for package.module:function
     # Imports make many objects and no garbage. Walking them, on the way and at exit, slows every command.
-    gc.set_threshold(100_000)
+    gc.set_threshold(25_000)
     try:
         app(prog_name="edgebench")
     except EdgebenchError as error:

@@ -33,6 +33,7 @@ from airflow_edge_provider.data.readers.folders import (
     subfolders_of,
 )
 from airflow_edge_provider.data.readers.prepared import (
+    as_listing,
     call_function,
     function_key,
     labelled,
@@ -70,7 +71,7 @@ def read_audio(request: Request) -> Dataset:
     labels, classes = class_labels(request, folder, files, rows, warnings)
     chosen = request.sample(files, subfolders_of(files), INPUT_SAMPLES)
     files = [files[index] for index in chosen]
-    versions = [[file, folder.version(file)] for file in files]
+    versions = as_listing([file, folder.version(file)] for file in files)
     data = _prepared(request, recipe, folder, files, versions)
     data = data.changed(classes=classes or data.classes or hub_tokens(request))
     transcripts = transcripts_of(request, data, files, rows, warnings)
@@ -131,7 +132,7 @@ def _recipe(request: Request) -> AudioRecipe:
 
 
 def _prepared(
-    request: Request, recipe: AudioRecipe | None, folder: Folder, files: list[str], versions: list[list[str]]
+    request: Request, recipe: AudioRecipe | None, folder: Folder, files: list[str], versions: bytes
 ) -> Dataset:
     arrays: Iterator[Prepared]
     if function := user_function(request):
@@ -148,7 +149,7 @@ def _prepared(
 
         arrays, how = read_ahead(prepare, files), [repr(target)]
     samples = [Sample(as_utf8(file)) for file in files]
-    key = [versions, *library_versions(), *how]
+    key = [versions.decode(), *library_versions(), *how]
     data = prepared_dataset(request, samples, arrays, key, series=[folder.name, *how[:1]], clips=True)
     if recipe and not isinstance(request.options.preprocess, dict):
         return data.changed(recipe=recipe.model_dump(mode="json", exclude_unset=True))

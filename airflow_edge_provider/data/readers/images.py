@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import json
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -28,6 +27,7 @@ from airflow_edge_provider.data.readers.folders import (
     subfolders_of,
 )
 from airflow_edge_provider.data.readers.prepared import (
+    as_listing,
     call_function,
     function_key,
     labelled,
@@ -69,7 +69,7 @@ def read_images(request: Request) -> Dataset:
     labels, classes = subfolder_labels(request, folder, subfolders, warnings)
     chosen = request.sample(files, subfolders, INPUT_SAMPLES)
     files = [files[index] for index in chosen]
-    versions = [[file, folder.version(file)] for file in files]
+    versions = as_listing([file, folder.version(file)] for file in files)
     recipe = None if user_function(request) else _recipe(request)
     data = _prepared(request, recipe, folder, files, versions)
     data = data.changed(classes=classes or data.classes, warnings=[*warnings, *data.warnings])
@@ -183,7 +183,7 @@ def _recipe(request: Request) -> Recipe:
 
 
 def _prepared(
-    request: Request, recipe: Recipe | None, folder: Folder, files: list[str], versions: list[list[str]]
+    request: Request, recipe: Recipe | None, folder: Folder, files: list[str], versions: bytes
 ) -> Dataset:
     prepare: Callable[[Image, str], Prepared]
     warning, tables = None, {}
@@ -198,7 +198,7 @@ def _prepared(
         Sample(file if file.isascii() else as_utf8(file), image=ImageFile(folder, file)) for file in files
     ]
     arrays = map(prepare, load_images(folder, files), map(folder.name_of, files))
-    key = [hashlib.sha256(json.dumps(versions).encode()).hexdigest(), PIL.__version__, *how]
+    key = [hashlib.sha256(versions).hexdigest(), PIL.__version__, *how]
     data = prepared_dataset(request, samples, arrays, key, tables, series=[folder.name, *how[:1]])
     data = data.changed(warnings=[warning] if warning else [])
     if recipe and isinstance(given := request.options.preprocess, str) and given not in PRESETS:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import inspect
+import io
 import json
 import logging
 import shutil
@@ -36,7 +37,7 @@ _VERSION = 3  # raise it when the same files and options would give other arrays
 
 def prepared_dataset(
     request: Request,
-    samples: Sequence[Sample],
+    samples: list[Sample],
     arrays: Iterable[Prepared],
     key: Sequence[object] | None,
     tables: dict[str, Table] | None = None,
@@ -83,10 +84,12 @@ def prepared_dataset(
     packed = Packed(index["sha256"], index["chunks"], index["tables"])
     field, kind = ("duration", Duration) if clips else ("geometry", Geometry)
     extents = [{field: values and kind(*values)} for values in index["geometries"]]
+    for number, at in enumerate(index["places"]):  # in place, so that a large set is not held twice
+        samples[number] = replace(samples[number], **extents[at])
     return request.dataset(packed.groups(work, f"{request.name} (preprocessed)")).changed(
         sha256=packed.sha256,
         packed=packed,
-        samples=[replace(one, **extents[at]) for one, at in zip(samples, index["places"], strict=True)],
+        samples=samples,
         preprocess=request.options.preprocess,
     )
 
@@ -114,18 +117,26 @@ def _within_limits(
         yield feed
 
 
+def as_listing(items: Iterable[object]) -> bytes:
+    """Their JSON, written one at a time, since a large set's names and hashes take much room as lists."""
+    text = io.BytesIO()
+    for item in items:
+        text.write(b"%s%s" % (b", " if text.tell() else b"", json.dumps(item).encode()))
+    return b"[%s]" % text.getbuffer()
+
+
 def labelled(
-    data: Dataset, labels: np.ndarray | None, contents: Sequence[object], label_files: Sequence[object] = ()
+    data: Dataset, labels: np.ndarray | None, contents: bytes, label_files: Sequence[object] = ()
 ) -> Dataset:
-    """``contents`` identifies the files or sentences, and ``label_files`` their boxes or masks."""
+    """``contents`` lists the files or sentences, and ``label_files`` their boxes or masks."""
     key = json.dumps([data.sha256, None if labels is None else labels.tolist(), data.classes, label_files])
     sha256 = hashlib.sha256(key.encode()).hexdigest()
-    listing = zlib.compress(json.dumps([contents, label_files]).encode(), 1)
+    listing = zlib.compress(b"[%s, %s]" % (contents, as_listing(label_files)), 1)
     return data.with_labels(labels).changed(sha256=sha256, contents=listing)
 
 
 def labelled_with_text(
-    data: Dataset, labels: Sequence[str | tuple[str, ...] | None], contents: Sequence[object]
+    data: Dataset, labels: Sequence[str | tuple[str, ...] | None], contents: bytes
 ) -> Dataset:
     """For labels that only the task's evaluator can score: a transcript, or a tag for each word."""
     samples = [replace(one, label=label) for one, label in zip(data.samples or (), labels, strict=True)]

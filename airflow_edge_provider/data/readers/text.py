@@ -14,6 +14,7 @@ from airflow_edge_provider.data.columns import NO_COLUMN, Columns, holding_text,
 from airflow_edge_provider.data.dataset import Dataset
 from airflow_edge_provider.data.images.recipe import PRESETS
 from airflow_edge_provider.data.readers.prepared import (
+    as_listing,
     call_function,
     function_key,
     labelled,
@@ -52,8 +53,8 @@ def read_table(request: Request) -> Dataset:
     ]
     data = _prepared(request, rows, samples, keys, warnings).changed(warnings=warnings)
     if isinstance(found, list):
-        return labelled_with_text(data, [found[index] for index in chosen], keys)
-    return labelled(data, None if found is None else found[chosen], keys)
+        return labelled_with_text(data, [found[index] for index in chosen], as_listing(keys))
+    return labelled(data, None if found is None else found[chosen], as_listing(keys))
 
 
 def _read(request: Request, warnings: list[str]) -> Table:

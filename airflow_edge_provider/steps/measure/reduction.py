@@ -27,6 +27,8 @@ def choose_reduction(
         return None
     first, size = [], 0
     for run in outputs:
+        if all(array.ndim < 3 for array in run.values()):  # neither anchors nor a map
+            return None
         first.append(run)
         size += sum(array.nbytes for array in run.values())
         if size > _EXAMPLE_BYTES and len(first) > 1:
