@@ -91,7 +91,7 @@ def test_a_change_that_only_warns_needs_attention_and_stays_in_the_history(store
     overview, label = pages_of(client, night)[0], kind.replace("_", " ")
     assert "1 of 1 cell to check" in overview.text and f"{label}from this to that" in overview.text
     history = pages_of(client, Nights(store).add([FP32]))[1]
-    assert f"<td>{label}</td>" in history.html and f"UTC: {mark}" in history.text
+    assert f'<td class="name">{label}<' in history.html and f"UTC: {mark}" in history.text
 
 
 def test_the_history_has_the_text_of_an_earlier_nights_note(store, client):

@@ -132,7 +132,7 @@ def test_the_first_bad_row_of_a_bisection_opens_its_comparison(browser, project,
     assert f"the same file as {paths[0]}" in rows.nth(1).inner_text()
     browser.click(rows.filter(has_text="first bad").get_by_role("link").first)
     assert "less accurate" in browser.text("header") and "passed" not in browser.text("header")
-    assert re.search("Baseline v0 ", browser.text(".models"))
+    assert re.search("This model v2 .* Baseline v0 ", browser.text(".models"))
     assert re.search("against its baseline.*class 0 25 60.0% 1.000 0.600", browser.text(".damage"))
 
 
@@ -385,6 +385,9 @@ def test_tables_break_no_word(browser, project):
         browser.open(address)
         browser.find("details").evaluate_all("all => all.forEach(details => details.open = true)")
         assert browser.find("body").evaluate(BROKEN_WORDS) == []
+        assert browser.find(".scroll").evaluate_all(
+            "all => all.every(box => box.scrollWidth <= box.clientWidth)"
+        )
 
 
 def test_a_failed_task_outside_a_fleet_has_no_question_marks(browser, project):

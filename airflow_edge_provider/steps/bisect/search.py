@@ -29,12 +29,16 @@ class Search:
     def next_index(self) -> int | None:
         """The last version first, to see that there is a change to find. ``None`` ends the search."""
         if self._verdicts[-1] is None:
-            return len(self._versions) - 1
+            return self._first_like(len(self._versions) - 1)
         if self.bad is None or sum(done.verdict == "unclear" for done in self._comparisons) >= MAX_UNCLEAR:
             return None
         between = (index for index in range(self.good + 1, self.bad) if self._verdicts[index] is None)
         untried = list({self._versions[index].sha256: index for index in between}.values())
-        return untried[len(untried) // 2] if untried else None
+        return self._first_like(untried[len(untried) // 2]) if untried else None
+
+    def _first_like(self, index: int) -> int:
+        """A repeated file is compared where it first stands, so that the record bears that name."""
+        return [version.sha256 for version in self._versions].index(self._versions[index].sha256)
 
     @property
     def status(self) -> Literal["found", "unclear", "not_found"]:
