@@ -180,6 +180,7 @@ def test_a_later_report_of_a_run_replaces_the_earlier_one(store, client):
     newest = Nights(store).add(CELLS[:1], days_ago=0.5)
     again = Nights(store).add(CELLS[:1], {CELLS[0]: "slower"}, run_id=first.run_id)
     assert [head["id"] for head in client.get("/?format=json").json()["nights"]] == [again.id, newest.id]
+    assert "<h1>Out of date: this report had passed" in client.get(f"/records/{first.id}").text
     assert Page(client.get(f"/records/{first.id}")).link("Its later report") == f"/records/{again.id}"
     view = client.get(LINKS.cell(newest.id, newest.cells[0]) + "&format=json").json()
     assert [point["night_id"] for point in view["history"]] == [again.id, newest.id]
