@@ -88,6 +88,7 @@ class Workspace:
         self._blobs: dict[str, Blob] = {}
         self._intact: set[str] = set()  # the refs of stored blobs whose hashes were checked
         self._records: dict[str, Record] = {}
+        self._stored: dict[str, Record] = {}  # records never change, so a step reads each once
         self._cache: dict[str, Mapping[str, object]] = {}
         self._registered: dict[str, Path] = {}
         self._made: dict[str, Any] = {}
@@ -224,14 +225,22 @@ class Workspace:
         return record.commit
 
     def get(self, record_id: str, kind: type[R]) -> R:
-        record = self._records.get(record_id)
-        return record if isinstance(record, kind) else self.store.get(record_id, kind)
+        record = self._records.get(record_id) or self._stored.get(record_id)
+        if not isinstance(record, kind):
+            record = self._stored[record_id] = self.store.get(record_id, kind)
+        return record
 
     def pending(self) -> list[Record]:
         return list(self._records.values())
 
     def find(self, record_id: str) -> Record | None:
-        return self._records.get(record_id) or self.store.find(record_id)
+        """Unlike ``get``, this looks only in the step's own project."""
+        record = self._records.get(record_id) or self._stored.get(record_id)
+        if record and record.project == self.store.project:
+            return record
+        if record := self.store.find(record_id):
+            self._stored[record_id] = record
+        return record
 
     def has(self, blob: Blob) -> bool:
         """Whether the store has the blob, unchanged."""

@@ -14,10 +14,12 @@ from typing import IO, Any, NamedTuple
 
 from airflow_edge_provider.agent.blobs import file_hash
 from airflow_edge_provider.errors import EdgebenchError, InputError, StoreError, install_command
+from airflow_edge_provider.records import FilePart
 from airflow_edge_provider.scratch import scratch_folder
 from airflow_edge_provider.urls import is_url, local_path, without_secrets
 
 _CHUNK_BYTES = 1 << 20
+_SMALL_BYTES = 256 << 10  # moving an object of this size costs less than the requests that would avoid it
 
 
 class Entry(NamedTuple):
@@ -37,6 +39,10 @@ def open_filesystem(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
         raise InputError(f"the library for {url.split(':')[0]}:// URLs is not installed", remedy) from error
     except ValueError as error:
         raise InputError(f"{without_secrets(url)}: {error}", "use a path, or a URL such as s3://") from error
+
+
+def _changed(source: Path) -> StoreError:
+    return StoreError(f"{source} changed while it was being stored", "run the step again")
 
 
 class Backend:
@@ -80,7 +86,12 @@ class Backend:
                 digest.update(chunk)
                 target.write(chunk)
             if digest.hexdigest() != sha256:
-                raise StoreError(f"{source} changed while it was being stored", "run the step again")
+                raise _changed(source)
+
+    def put(self, key: str, source: Path, part: FilePart) -> None:
+        """See that the key holds this file, marked as just used."""
+        if not self.reuse(key, part):
+            self.upload(key, source, part.sha256)
 
     def names(self, key: str) -> list[str]:
         """What is directly under a key, sorted."""
@@ -110,16 +121,16 @@ class Backend:
         """A local file with the key's content: ``target``, where it has to be downloaded."""
         return Path(self.uri(key))
 
-    def reuse(self, key: str, sha256: str) -> bool:
+    def reuse(self, key: str, part: FilePart) -> bool:
         """Whether a file is there with this hash. If so it is marked as just used, and ``gc`` spares it."""
         with self.reporting("read"), suppress(FileNotFoundError, NotADirectoryError):
-            return self._reuse(key, sha256)
+            return self._reuse(key, part)
         return False
 
-    def _reuse(self, key: str, sha256: str) -> bool:
+    def _reuse(self, key: str, part: FilePart) -> bool:
         with suppress(OSError):  # a reader may have no right to write
             os.utime(self.uri(key))
-        return file_hash(Path(self.uri(key))) == sha256
+        return file_hash(Path(self.uri(key))) == part.sha256
 
     def _read(self, key: str) -> bytes:
         return Path(self.uri(key)).read_bytes()
@@ -192,21 +203,32 @@ class ObjectBackend(Backend):
         self._fs.get_file(self._path(key), str(target))
         return target
 
-    def _reuse(self, key: str, sha256: str) -> bool:
-        """A marker beside the object names the version that was hashed, which saves downloading it again.
+    def _reuse(self, key: str, part: FilePart) -> bool:
+        """A marker beside the object names the version that was hashed, so a large one is downloaded once.
 
         An object's time cannot be set, so the marker's time also tells ``gc`` of the last use.
         """
         path = PurePosixPath(key)
         marker = str(path.with_name(f".{path.name}.checked"))
-        version = f"{sha256} {self._fs.ukey(self._path(key))}".encode()
-        if self.read(marker) != version:
+        small = part.size_bytes <= _SMALL_BYTES
+        version = (part.sha256 if small else f"{part.sha256} {self._fs.ukey(self._path(key))}").encode()
+        if small or self.read(marker) != version:
             with scratch_folder() as folder:
-                if file_hash(self.localize(key, folder / "file")) != sha256:
+                if file_hash(self.localize(key, folder / "file")) != part.sha256:
                     return False
         with suppress(StoreError):
             self.write(marker, version)
         return True
+
+    def put(self, key: str, source: Path, part: FilePart) -> None:
+        if part.size_bytes > _SMALL_BYTES:
+            super().put(key, source, part)
+            return
+        with self.reporting("write to"):
+            content = source.read_bytes()
+        if hashlib.sha256(content).hexdigest() != part.sha256:
+            raise _changed(source)
+        self.write(key, content)
 
     def _read(self, key: str) -> bytes:
         return self._fs.cat_file(self._path(key))

@@ -29,15 +29,13 @@ class Files:
 
     def has(self, blob: Blob) -> bool:
         """Whether every part is there, unchanged."""
-        return all(self._backend.reuse(key_of(blob, part), part.sha256) for part in blob.parts)
+        return all(self._backend.reuse(key_of(blob, part), part) for part in blob.parts)
 
     def put(self, blob: Blob, paths: Sequence[Path]) -> None:
-        """Store the parts that are missing or damaged."""
+        """Afterwards every part is there, even one that was damaged."""
         self._before_write()
         for part, path in zip(blob.parts, paths, strict=True):
-            key = key_of(blob, part)
-            if not self._backend.reuse(key, part.sha256):
-                self._backend.upload(key, path, part.sha256)
+            self._backend.put(key_of(blob, part), path, part)
 
     def localize(self, blob: Blob, folder: Path) -> Path:
         """The main file, downloaded into the folder unless the store is on this machine."""

@@ -128,20 +128,21 @@ def test_gc_stops_at_a_folder_that_it_may_not_list(store, tmp_path, monkeypatch)
         prune(store, 30)
 
 
-def test_a_changed_file_is_never_used_and_the_next_write_mends_it(any_store, tmp_path):
+@pytest.mark.parametrize("repeats", [1, 100_000], ids=["small", "large"])
+def test_a_changed_file_is_never_used_and_the_next_write_mends_it(any_store, tmp_path, repeats):
     def write():
         work = Workspace(any_store, tmp_path)
-        work.commit([blob := work.add_text("right", "file")])
+        work.commit([blob := work.add_text("right" * repeats, "file")])
         return blob
 
     blob = write()
     assert any_store.files.has(blob)
-    any_store.backend.write(f"files/{blob.sha256[:2]}/{blob.ref}", b"wrong")
+    any_store.backend.write(f"files/{blob.sha256[:2]}/{blob.ref}", b"wrong" * repeats)
     assert not any_store.files.has(blob)
     for use in (any_store.files.read, Workspace(any_store, tmp_path).path):
         with pytest.raises(StoreError, match="file is damaged"):
             use(blob)
-    assert any_store.files.read(write()) == b"right"
+    assert any_store.files.read(write()) == b"right" * repeats
 
 
 def test_a_changed_model_is_not_quantized_and_does_not_come_from_the_cache(store, cnn, images):

@@ -79,11 +79,12 @@ def test_writers_need_no_lock(any_store):
     assert sorted(ids(any_store)) == sorted(written)
 
 
-def test_a_file_that_changes_while_it_is_stored_leaves_nothing(any_store, tmp_path):
+@pytest.mark.parametrize("repeats", [1, 100_000], ids=["small", "large"])
+def test_a_file_that_changes_while_it_is_stored_leaves_nothing(any_store, tmp_path, repeats):
     work = Workspace(any_store, tmp_path)
-    (tmp_path / "file").write_text("before")
+    (tmp_path / "file").write_text("before" * repeats)
     blob = work.add_file(tmp_path / "file", "file")
-    (tmp_path / "file").write_text("after!")
+    (tmp_path / "file").write_text("after!" * repeats)
     with pytest.raises(StoreError, match="changed while"):
         work.commit([blob])
     assert any_store.backend.walk("files") == []

@@ -14,7 +14,7 @@ _KEYS_PER_LISTING = 1000
 
 @contextmanager
 def counting(folder):
-    """Yields the store's URL, and a Counter of GET, LIST, HEAD and PUT."""
+    """Yields the store's URL, and a Counter of GET, LIST, HEAD, PUT and DELETE."""
     calls, lock, local = Counter(), threading.Lock(), LocalFileSystem()
 
     def count(kind, requests=1):
@@ -41,6 +41,10 @@ def counting(folder):
             count("PUT")
             Path(path).parent.mkdir(parents=True, exist_ok=True)
             return local._open(path, mode, **options)
+
+        def rm_file(self, path):
+            count("DELETE")
+            local.rm_file(path)
 
         def info(self, path, **_):
             count("HEAD")
