@@ -1471,7 +1471,7 @@ class SweepOperator(DeviceOperator):
 class TfliteCompileOperator(StepOperator):
     """Convert an ONNX model on the worker, and check it in LiteRT. Returns an ``artifact`` record.
 
-    :param target: Where an int8 file will run. For cpu it is the fastest that is accurate; for npu, which
+    :param target: Where the file will run. For cpu, int8 is the fastest that is accurate; for npu, which
         includes the Edge TPU, it is all in integers. A fleet passes its cell's. Default: cpu.
     :param python: The interpreter of an environment with onnx2tf. Default: one made on first use.
     :param time_budget_s: A last resort: the search for int8 starts no candidate that would end after it. A

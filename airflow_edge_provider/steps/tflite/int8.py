@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -10,9 +11,11 @@ from typing import Any
 from onnx import numpy_helper
 
 from airflow_edge_provider.agent.batches import write_batches
+from airflow_edge_provider.agent.drivers.litert.depthwise import MAX_DEPTHWISE_WEIGHTS
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.build import Quantizer
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.graph import checksum, layers
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.recipe import Recipe
+from airflow_edge_provider.agent.drivers.onnxruntime.quantize.wiring import attribute
 from airflow_edge_provider.errors import InputError
 from airflow_edge_provider.records import Message
 from airflow_edge_provider.records.details import TfliteBuilt
@@ -98,10 +101,21 @@ class Int8:
             sum(layer_work(self._quantizer.model, kind).values()) for kind in ("mixed", "static")
         )
         kinds = ["mixed"] if static > _LEAST_STATIC_WORK * total else []
+        start = replace(_FIRST, float_layers=self._split_layers())
         for kind in (*kinds, "dynamic", "convolutions"):
-            if trial := search.smallest(replace(_FIRST, kind=kind), _OTHER_SETTINGS):
+            if trial := search.smallest(replace(start, kind=kind), _OTHER_SETTINGS):
                 return trial
         return None
+
+    def _split_layers(self) -> tuple[str, ...]:
+        """The depthwise convolutions whose filters are so large that they run as a sum of float ones."""
+        shapes = {tensor.name: tensor.dims for tensor in self._quantizer.model.graph.initializer}
+        return tuple(
+            node.name
+            for node in self._layers
+            if attribute(node, "group", 1) > 1 and shapes[node.input[1]][1] == 1
+            if math.prod(shapes[node.input[1]][2:]) > MAX_DEPTHWISE_WEIGHTS
+        )
 
     def _for_npu(self, search: Search) -> Trial | None:
         """An NPU wants every operator in INT8. Speed here says nothing."""

@@ -52,7 +52,7 @@ class ConversionOptions(DataOptions, AccuracyOptions):
 class TfliteOptions(ConversionOptions):
     target: Annotated[Literal["cpu", "npu"], BeforeValidator(build_target), TEMPLATE] = Field(
         "cpu",
-        description="Where an int8 file will run. For cpu it is the fastest that is accurate; for npu, which "
+        description="Where the file will run. For cpu, int8 is the fastest that is accurate; for npu, which "
         "includes the Edge TPU, it is all in integers. A fleet passes its cell's.",
     )
     python: Interpreter | None = Field(

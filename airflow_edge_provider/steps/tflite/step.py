@@ -7,13 +7,13 @@ from typing import ClassVar
 from airflow_edge_provider.engine.locks import worker_lock
 from airflow_edge_provider.engine.step import DeviceView, Step
 from airflow_edge_provider.engine.workspace import Workspace
-from airflow_edge_provider.errors import agent_errors
+from airflow_edge_provider.errors import agent_errors, require
 from airflow_edge_provider.records import Artifact
 from airflow_edge_provider.steps.tflite.conversion import Conversion
 from airflow_edge_provider.steps.tflite.converter import REQUIREMENTS, Converter
 from airflow_edge_provider.steps.tflite.options import TfliteOptions
 
-_METHOD_VERSION = 3  # raise it when cached models must be built again
+_METHOD_VERSION = 4  # raise it when cached models must be built again
 
 
 class TfliteStep(TfliteOptions, Step):
@@ -27,10 +27,11 @@ class TfliteStep(TfliteOptions, Step):
         with Converter(self.python, work.folder()) as converter, agent_errors(where=""):
             # The default environment is pinned, so a cached result needs no environment at all.
             pinned = converter.versions(*tools) if self.python else REQUIREMENTS
-            key = conversion.key([_METHOD_VERSION, pinned, conversion.calibration and self.target])
+            key = conversion.key([_METHOD_VERSION, pinned, self.target])
             if cached := conversion.cached(key):
                 return cached
 
+            require("ai_edge_litert", "tflite")
             from airflow_edge_provider.steps.tflite.worker import convert
 
             conversion.onnx_file  # noqa: B018 - a wrong file is refused before an environment is made

@@ -36,7 +36,8 @@ def convert(
     int8 = Int8(conversion, converter, options, key) if conversion.calibration else None
     log.info("converting %s with onnx2tf", conversion.source.model)
     path = float32 = folder / "fp32.tflite"
-    transposed = converter.call("convert:to_float32", int8.equalized if int8 else source, *example, float32)
+    converted, for_cpu = int8.equalized if int8 else source, options.target == "cpu"
+    transposed = converter.call("convert:to_float32", converted, *example, for_cpu, float32)
     details: TfliteBuilt = {"mapping": {"transposed_outputs": transposed}}
     warnings: list[Message | str] = []
     if int8:

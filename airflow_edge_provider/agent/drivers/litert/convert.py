@@ -29,7 +29,7 @@ def versions() -> dict[str, str | None]:
     }
 
 
-def to_float32(source: str, sample: Feed, expected: Feed, target: str) -> dict[str, list[int]]:
+def to_float32(source: str, sample: Feed, expected: Feed, for_cpu: bool, target: str) -> dict[str, list[int]]:
     """Write a float32 file with the ONNX model's names, order and layout, and with the sample's shapes.
 
     ``expected`` is ONNX Runtime's result for it. Returns the outputs that needed a transpose, with its axes.
@@ -62,11 +62,11 @@ def to_float32(source: str, sample: Feed, expected: Feed, target: str) -> dict[s
         ]
         rewrite.set_interface(model, "outputs", tensors, list(outputs.values()))
         rewrite.save(model, Path(target))
-    _simplify(Path(target))
+    _simplify(Path(target), for_cpu)
     return orders
 
 
-def _simplify(path: Path) -> None:
+def _simplify(path: Path, for_cpu: bool) -> None:
     from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
     from . import rewrite
@@ -79,7 +79,7 @@ def _simplify(path: Path) -> None:
     shapes = {details["index"]: details["shape"] for details in interpreter.get_tensor_details()}
     for index, tensor in enumerate(model.subgraphs[0].tensors):
         tensor.shape = shapes.get(index, tensor.shape)
-    simplify(model)
+    simplify(model, for_cpu=for_cpu)
     rewrite.save(model, path)
 
 

@@ -10,6 +10,7 @@ from typing import Collection, NamedTuple
 from onnx import helper
 
 from ..onnxruntime.quantize.graph import between
+from .depthwise import is_band
 from .graph import CONVOLUTIONS, LAYERS, Graph, Operator
 
 # Operators that can stay in INT8 between two convolutions, which saves converting there and back.
@@ -34,6 +35,7 @@ def place(graph: Graph, kind: str, float_layers: Collection[int]) -> Placement:
     """``float_layers`` keep float activations. In the recipe ``mixed`` they may still have INT8 weights."""
     operators = dict(enumerate(graph.operators))
     layers = {position for position, operator in operators.items() if _has_weights(graph, operator)}
+    layers -= {position for position in layers if is_band(graph, operators[position])}  # sums need float
     if kind == "full":
         return Placement(set(operators), set())
     # XNNPACK has no dynamic depthwise convolution, and its weights are few.

@@ -11,6 +11,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from . import pointwise
+from .depthwise import split_large_filters
 from .graph import CONVOLUTIONS, OUTPUT_CHANNEL_AXIS, Clamp, Graph, Operator, clamp_of
 from .transposes import cancel_transposes
 
@@ -27,7 +28,7 @@ _ACTIVATIONS = (
 )
 
 
-def simplify(model: Any) -> None:
+def simplify(model: Any, *, for_cpu: bool = True) -> None:
     graph = Graph(model)
     for step in (
         cancel_transposes,
@@ -36,6 +37,7 @@ def simplify(model: Any) -> None:
         make_matmuls_dense,
         fold_into_layers,
         simplify_pads,
+        *([split_large_filters] if for_cpu else []),
     ):
         step(graph)
         graph.prune()

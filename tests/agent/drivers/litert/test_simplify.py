@@ -124,3 +124,26 @@ def test_a_max_pool_is_padded_with_zeros_only_behind_a_relu(clamp, pad):
     options = schema.Pool2DOptionsT(schema.Padding.VALID, 2, 2, 2, 2)
     pooled = net.add("MAX_POOL_2D", padded, shape=[1, 3, 3, 8], options=options)
     assert simplified(net.finish(pooled)) == ["CONV_2D", pad, "MAX_POOL_2D"]
+
+
+@pytest.mark.parametrize(
+    ("kernel", "stride", "dilation", "padding", "output", "bands"),
+    [
+        ((7, 7), 1, 1, "SAME", (16, 13), 3),
+        ((7, 7), 2, 1, "SAME", (8, 7), 3),
+        ((9, 4), 2, 1, "VALID", (4, 5), 2),
+        ((6, 6), 1, 2, "SAME", (16, 13), 2),
+        ((5, 5), 1, 1, "SAME", (16, 13), 1),
+    ],
+)
+def test_a_large_depthwise_filter_becomes_a_sum_of_small_ones(
+    kernel, stride, dilation, padding, output, bands
+):
+    net = FloatModel(2, 16, 13, 4)
+    clamp = schema.ActivationFunctionType.RELU6
+    options = schema.DepthwiseConv2DOptionsT(
+        getattr(schema.Padding, padding), stride, stride, 1, clamp, dilation, dilation
+    )
+    weights = net.normal(1, *kernel, 4) / 10, net.normal(4)
+    filtered = net.add("DEPTHWISE_CONV_2D", net.x, *weights, shape=[2, *output, 4], options=options)
+    assert simplified(net.finish(filtered)).count("DEPTHWISE_CONV_2D") == bands
