@@ -5,9 +5,11 @@ from pathlib import Path
 from tests.support.cells import QUICK
 
 MODULE = """
+import gc
 import numpy
 
 def images():
+    assert gc.isenabled()
     return numpy.load({path!r})
 
 def broken(outputs, labels):

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from airflow_edge_provider.agent.task import tail
 from airflow_edge_provider.cli.embedded import process as airflow_process
+from airflow_edge_provider.cli.embedded.database import create_database
 from airflow_edge_provider.devices.local import local_work_dir
 from airflow_edge_provider.errors import JobError
 from airflow_edge_provider.records import Night, Value
@@ -42,6 +43,7 @@ class EmbeddedAirflow:
     def __init__(self, home: Path) -> None:
         self._home = home
         self._log = home / "airflow.log"
+        self._dag_file = home / "dags" / "fleet.py"
         self._database = home / "airflow.db"
         # Connections and variables in the environment pass; settings, which may name a real database, do not.
         self._environment = {
@@ -52,10 +54,9 @@ class EmbeddedAirflow:
 
     def night(self, request: Request, store: Store) -> Night:
         if not self._database.exists():
-            log.info("setting up Airflow on SQLite")
-            (self._home / "dags").mkdir(parents=True, exist_ok=True)
-            (self._home / "dags" / "fleet.py").write_text(_DAG_FILE.read_text())
-            self._airflow(["db", "migrate"], {})
+            self._dag_file.parent.mkdir(parents=True, exist_ok=True)
+            self._dag_file.write_text(_DAG_FILE.read_text())
+            create_database(self._database, self._migrate)
         asked = {
             **request.model_dump(),
             "path": str(request.path),
@@ -64,7 +65,7 @@ class EmbeddedAirflow:
         }
         earlier = self._query("select run_id from dag_run")
         log.info("starting the night")
-        self._airflow(["dags", "test", DAG_ID], {REQUEST_VARIABLE: json.dumps(asked)})
+        self._python([str(self._dag_file)], {REQUEST_VARIABLE: json.dumps(asked)})
         pushed = {
             key: json.loads(value)
             for run_id, key, value in self._query(
@@ -79,6 +80,13 @@ class EmbeddedAirflow:
         raise JobError(
             f"the night ended without a report. Airflow's log ends:\n{tail(self._log)}", "see the log above"
         )
+
+    def _migrate(self) -> None:
+        log.info("setting up Airflow on SQLite")
+        if self._python(["-m", "airflow", "db", "migrate"], {}) != 0:
+            raise JobError(
+                f"Airflow could not make its database. Its log ends:\n{tail(self._log)}", "see the log above"
+            )
 
     def _with_log(self, night: Night) -> Night:
         """Keep the tasks' log where only it says why a cell has no result. This home is temporary."""
@@ -97,7 +105,7 @@ class EmbeddedAirflow:
             return database.execute(sql).fetchall()
         return []
 
-    def _airflow(self, arguments: list[str], more: dict[str, str]) -> None:
+    def _python(self, arguments: list[str], more: dict[str, str]) -> int:
         with (
             self._log.open("ab") as output,
             subprocess.Popen(
@@ -114,6 +122,7 @@ class EmbeddedAirflow:
             except KeyboardInterrupt:
                 process.communicate()  # closes its standard input, which stops it, and waits
                 raise
+        return process.returncode
 
     def _follow(self, process: subprocess.Popen[bytes]) -> None:
         shown = None

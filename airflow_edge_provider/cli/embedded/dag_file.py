@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from airflow_edge_provider.cli.embedded.airflow_home import DAG_ID, REQUEST_VARIABLE
+from airflow_edge_provider.cli.embedded.process import resume_collecting
 from airflow_edge_provider.fleet.config import load_fleet
 from airflow_edge_provider.fleet.dag import build_dag
 from airflow_edge_provider.fleet.selection import select
@@ -20,8 +21,13 @@ if REQUEST_VARIABLE in os.environ:
     changes |= {"tags": fleet.file.tags | request["tags"], "retries": 0, "store_conn_id": None}
     changes["commit"] = request["commit"] or fleet.file.commit
     fleet = dataclasses.replace(fleet, file=fleet.file.model_copy(update=changes))
-    dag = build_dag(
-        fleet, False, {"dag_id": DAG_ID, "schedule": None}, check=request["check"], ascii_ids=True
-    )
+    arguments = {
+        "dag_id": DAG_ID,
+        "schedule": None,
+        "default_args": {"on_execute_callback": resume_collecting},
+    }
+    dag = build_dag(fleet, False, arguments, check=request["check"], ascii_ids=True)
     sys.path.append(os.getcwd())  # as every command does, but after the fleet file's folder
     dag.get_task("report").name = request["name"]  # type: ignore[union-attr]
+    if __name__ == "__main__":
+        dag.test()

@@ -1,10 +1,11 @@
-"""Airflow's command line, in a process that ends with the command that started it.
+"""A script, or ``-m`` and a module, in a process that ends with the command that started it.
 
 The command holds the other end of standard input. That closes however the command ends, even by ``kill -9``.
 """
 
 from __future__ import annotations
 
+import gc
 import os
 import runpy
 import signal
@@ -36,12 +37,25 @@ def _await_end_of_command(pipe: int, main_thread: int) -> None:
     _kill_group()
 
 
+def resume_collecting(_context: object) -> None:
+    """Before a task runs, since its garbage can be large."""
+    if not gc.isenabled():
+        gc.freeze()
+        gc.enable()
+
+
 def main() -> None:
     pipe = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # users' code must not wait on the pipe
     signal.signal(_STOP, _cancel_and_end)
     threading.Thread(target=_await_end_of_command, args=(pipe, threading.get_ident()), daemon=True).start()
-    runpy.run_module("airflow", run_name="__main__", alter_sys=True)
+    # Looking for garbage takes a quarter of Airflow's start, and finds little.
+    gc.disable()
+    if sys.argv[1] == "-m":
+        del sys.argv[:2]
+        runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+    else:
+        runpy.run_path(sys.argv.pop(1), run_name="__main__")
 
 
 if __name__ == "__main__":
