@@ -18,6 +18,7 @@ from airflow_edge_provider.accuracy.compare import compare_outputs
 from airflow_edge_provider.accuracy.gate import AccuracyOptions
 from airflow_edge_provider.agent.batches import Feed
 from airflow_edge_provider.agent.drivers.onnxruntime.driver import runnable
+from airflow_edge_provider.agent.drivers.onnxruntime.quantize import weights
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.build import Quantizer
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.gates import find_gates
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.graph import (
@@ -68,8 +69,8 @@ class Sensitivity:
         """For each, the outputs' figures when it is the only error."""
         model, steps = self._quantizer.model, self._recipe.activation_steps
         stored = {tensor.name: tensor for tensor in model.graph.initializer}
-        weights = [*(node.input[1] for node in self._layers.values()), *self._biases.values()]
-        simulator = QuantizationSimulator(model, self._ranges, steps, weights, self._quantizer.custom_ops)
+        replaced = [*(node.input[1] for node in self._layers.values()), *self._biases.values()]
+        simulator = QuantizationSimulator(model, self._ranges, steps, replaced, self._quantizer.custom_ops)
         batches = list(probe.batches())
         reference = list(probe.trim(simulator.run(batches, [], {})))
         for source in sources:
@@ -78,11 +79,16 @@ class Sensitivity:
             yield compare_outputs(reference, outputs, gate, data=probe, scored=False, settled=settled)
 
     def _rounded_weights(self, node: NodeProto, stored: Mapping[str, TensorProto]) -> Feed:
-        weight = numpy_helper.to_array(stored[node.input[1]])
-        changes = {node.input[1]: rounded(node, weight, self._recipe, self._covariances.get(node.name))}
+        tensor = stored[node.input[1]]
+        weight = weights.read(tensor)
+        if node.name in self._covariances:
+            coarse = weights.read(self._quantizer.rounded_weight(node, tensor, self._recipe))
+        else:
+            coarse = rounded(node, weight, self._recipe)
+        changes = {node.input[1]: coarse}
         if name := self._biases.get(node.name):
             bias, means = numpy_helper.to_array(stored[name]), self._quantizer.observed[node.input[0]].means
-            shift = bias_shift(node, changes[node.input[1]] - weight, means)
+            shift = bias_shift(node, coarse - weight, means)
             changes[name] = bias - shift if shift.shape == bias.shape else bias
         return changes
 
@@ -155,7 +161,7 @@ class QuantizationSimulator:
         source: ModelProto,
         ranges: Mapping[str, Range | None],
         steps: int,
-        weights: Iterable[str],
+        replaced: Iterable[str],
         custom_ops: Sequence[Path] = (),
     ) -> None:
         """A range of ``None`` is found anew on each run, as the dynamic recipe does."""
@@ -172,21 +178,21 @@ class QuantizationSimulator:
             value.name += "/switched" if value.name in ranges else ""
         graph.initializer.extend(numpy_helper.from_array(np.array(False), f"{name}/on") for name in ranges)
         # An initializer that is also an input is a default, which a run may override.
-        replaceable = {*weights, *(f"{name}/on" for name in ranges)}
+        replaceable = {*replaced, *(f"{name}/on" for name in ranges)}
         graph.input.extend(
             helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
             for tensor in graph.initializer
             if tensor.name in replaceable
         )
-        self._session = open_session(model.SerializeToString(), custom_ops=custom_ops)
+        self._session = open_session(model, custom_ops=custom_ops)
         self._outputs = {  # by the name that the caller knows
             known.name: value.name
             for known, value in zip(source.graph.output, graph.output, strict=True)
             if value.type.HasField("tensor_type")
         }
 
-    def run(self, batches: Sequence[Feed], tensors: Iterable[str], weights: Feed) -> list[Feed]:
-        changes = {f"{name}/on": np.array(True) for name in tensors} | weights
+    def run(self, batches: Sequence[Feed], tensors: Iterable[str], replacements: Feed) -> list[Feed]:
+        changes = {f"{name}/on": np.array(True) for name in tensors} | replacements
         results = (
             self._session.run([*self._outputs.values()], runnable(batch) | changes) for batch in batches
         )

@@ -8,10 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from onnx import numpy_helper
-
 from airflow_edge_provider.agent.batches import write_batches
 from airflow_edge_provider.agent.drivers.litert.depthwise import MAX_DEPTHWISE_WEIGHTS
+from airflow_edge_provider.agent.drivers.onnxruntime.quantize import weights
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.build import Quantizer
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.graph import checksum, layers
 from airflow_edge_provider.agent.drivers.onnxruntime.quantize.recipe import Recipe
@@ -54,7 +53,7 @@ class Int8:
         self._layers = layers(self._quantizer.model, "convolutions")
         self._float_operators: dict[Path, list[str]] = {}
         self.equalized = converter.folder / "equalized.onnx"
-        self.equalized.write_bytes(self._quantizer.model.SerializeToString())
+        weights.save(self._quantizer.model, self.equalized)
 
     def search(self, float32: Path, run: RunModel) -> tuple[Trial, TfliteBuilt, list[Message | str]]:
         """The best candidate, which may have failed the gate, with its record's details and warnings."""
@@ -135,7 +134,7 @@ class Int8:
         stored = {tensor.name: tensor for tensor in self._quantizer.model.graph.initializer}
         return {
             node.name: {
-                "checksum": checksum(numpy_helper.to_array(stored[node.input[1]])),
+                "checksum": checksum(weights.read(stored[node.input[1]])),
                 "covariance": self._quantizer.tune().get(node.name),
             }
             for node in self._layers

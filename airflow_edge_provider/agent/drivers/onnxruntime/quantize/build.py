@@ -9,24 +9,26 @@ from collections import Counter
 from itertools import islice
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, Collection, Sequence
+from typing import Any, Collection, Mapping, Sequence
 
 import numpy as np
 import onnx
-from onnx import ModelProto, NodeProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, helper
 from onnxruntime.quantization import CalibrationMethod, QuantizationMode, QuantType
 from onnxruntime.quantization.calibrate import TensorsData
+from onnxruntime.quantization.onnx_model import ONNXModel
 from onnxruntime.quantization.onnx_quantizer import ONNXQuantizer
 from onnxruntime.quantization.qdq_quantizer import QDQQuantizer
 from onnxruntime.quantization.quant_utils import add_infer_metadata
 
 from ....batches import Feed
 from ....task import WorkError
+from . import weights
 from .channels import float_values, scale_per_channel
 from .dense import DenseSurvey
 from .equalization import Equalizer
 from .gates import useful_ranges
-from .graph import LAYER_OPS, biased_layers, float_activations, layers, prepare, tidy_versions
+from .graph import LAYER_OPS, biased_layers, float_activations, infer_types, layers, prepare, tidy_versions
 from .int4 import pack_layers
 from .patterns import normalize
 from .ranges import Observed, Survey, observe, require_finite, watch
@@ -40,7 +42,10 @@ _DENSE_BATCHES = 128  # at most
 
 
 class Quantizer:
-    """One float model. It is prepared once and calibrated once, however many recipes are applied."""
+    """One float model. It is prepared once and calibrated once, however many recipes are applied.
+
+    The large weights of ``model`` lie in ``scratch``, so it is read and saved through weights.py.
+    """
 
     def __init__(
         self,
@@ -59,9 +64,10 @@ class Quantizer:
             self.model = for_target(self.model, calibration[0], scratch, custom_ops)
             self._names |= {node.name for node in self.model.graph.node}
         self.custom_ops = custom_ops
-        self._calibration = calibration
+        self._calibration, self._scratch = calibration, scratch
         self.observed: dict[str, Observed] = {}
-        self._covariances: Feed | None = None
+        self._covariances: Mapping[str, np.ndarray] | None = None
+        self._rounded: dict[tuple[object, ...], TensorProto] = {}
         self._ranges: dict[tuple[str, str], tuple[float, float]] = {}
         self._tuned: dict[bool, Quantizer] = {}  # by whether its dense layers are balanced
 
@@ -70,7 +76,7 @@ class Quantizer:
         chosen = self.chosen(recipe)
         model = self.for_recipe(recipe)._quantize(recipe, chosen)
         tidy_versions(model)
-        path.write_bytes(model.SerializeToString())
+        weights.save(model, path)
         return len(chosen)
 
     def for_recipe(self, recipe: Recipe) -> Quantizer:
@@ -80,19 +86,29 @@ class Quantizer:
         # Balancing costs the weights some precision, so it is only for 8-bit activations.
         balanced = recipe.kind != "int4" and recipe.activations == "int8"
         if balanced not in self._tuned:
-            covariances, survey = self.tune(), DenseSurvey(self.model)
+            covariances, survey = self.tune(), DenseSurvey(self.model, self._scratch)
             every = len(self._calibration) // _DENSE_BATCHES + 1
             batches = islice(self._calibration, 0, None, every)
             for results in watch(self.model, [survey.extra], batches, self.custom_ops):
                 survey.add(results)
             tuned = self._tuned[balanced] = copy.copy(self)
-            tuned.model = copy.deepcopy(self.model) if balanced else self.model
-            divisors = survey.balance(tuned.model) if balanced else {}
-            tuned._covariances = {**covariances, **survey.covariances(divisors)}
+            if balanced:
+                tuned.model = copy.deepcopy(self.model)
+                survey.balance(tuned.model)
+            tuned._covariances, tuned._rounded = survey.covariances(covariances), {}
         return self._tuned[balanced]
 
-    def covariances(self, recipe: Recipe) -> Feed:
+    def covariances(self, recipe: Recipe) -> Mapping[str, np.ndarray]:
         return self.tune() if recipe.calibrates else {}
+
+    def rounded_weight(self, node: NodeProto, weight: TensorProto, recipe: Recipe) -> TensorProto:
+        """Of a layer that has a covariance. Rounding together is slow, so candidates share the result."""
+        key = node.name, recipe.precision, recipe.per_channel, recipe.weight_levels
+        if key not in self._rounded:
+            result = copy.deepcopy(weight)
+            weights.write(result, rounded(node, weights.read(weight), recipe, self.tune()[node.name]))
+            self._rounded[key] = result
+        return self._rounded[key]
 
     def _quantize(self, recipe: Recipe, chosen: Collection[str]) -> ModelProto:
         if recipe.kind == "int4":
@@ -120,18 +136,18 @@ class Quantizer:
         return quantizer.model.model
 
     def _copy(self, recipe: Recipe, chosen: Collection[str]) -> ModelProto:
-        """The model, in which these layers have weights that were rounded together, where they can be."""
+        """The model in memory, with these layers' weights rounded together, where they can be."""
         covariances = self.covariances(recipe)
         model = copy.deepcopy(self.model)
         stored = {tensor.name: tensor for tensor in model.graph.initializer}
         for node in model.graph.node:
             if node.name in chosen and node.name in covariances:
                 tensor = stored[node.input[1]]
-                coarse = rounded(node, numpy_helper.to_array(tensor), recipe, covariances[node.name])
-                tensor.CopyFrom(numpy_helper.from_array(coarse, tensor.name))
+                tensor.CopyFrom(self.rounded_weight(node, tensor, recipe))
+        weights.bring_into_memory(model)
         return model
 
-    def tune(self, tensors: Collection[str] = ()) -> Feed:
+    def tune(self, tensors: Collection[str] = ()) -> Mapping[str, np.ndarray]:
         """Balance the channels, once, in a pass that also observes these. Returns the layers' covariances."""
         if self._covariances is None:
             equalizer = Equalizer(self.model, across_hard_swish=self._for_cpu)
@@ -165,19 +181,25 @@ class Quantizer:
         return found - set(recipe.float_layers)
 
     def _dynamic(self, recipe: Recipe, chosen: Collection[str]) -> ONNXQuantizer:
-        return _construct(
+        # Made as a dynamic one, the quantizer would take these two steps on two more copies of the model.
+        model = self._copy(recipe, chosen)
+        ONNXModel(model).replace_gemm_with_matmul()
+        infer_types(model)
+        quantizer = _construct(
             ONNXQuantizer,
-            self._copy(recipe, chosen),
+            model,
             recipe,
             mode=QuantizationMode.IntegerOps,
-            static=False,
+            static=True,
             activation_qType=QuantType.QUInt8,
             tensors_range=None,
-            # It first splits each Gemm into a MatMul of this name and an Add.
+            # Each Gemm is now a MatMul of this name and an Add.
             nodes_to_quantize=[*chosen, *(f"{name}_MatMul" for name in chosen)],
             op_types_to_quantize=["MatMul", "LSTM"],
             extra_options={"MatMulConstBOnly": True},
         )
+        quantizer.static = False
+        return quantizer
 
     def _static(self, recipe: Recipe, chosen: Collection[str]) -> QDQQuantizer:
         form = FORMS[recipe.kind]

@@ -18,6 +18,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
 from ....task import WorkError
 from ..driver import CPU, load_error, register_custom_ops
+from . import weights
 from .wiring import all_graphs
 
 PER_CHANNEL_OPSET = 13  # older DequantizeLinear has no axis
@@ -47,8 +48,11 @@ _SMALL_TENSOR_VALUES = 64
 
 
 def open_session(
-    model: bytes | Path, options: Any = None, custom_ops: Sequence[Path] = (), **more: Any
+    model: ModelProto | bytes | Path, options: Any = None, custom_ops: Sequence[Path] = (), **more: Any
 ) -> onnxruntime.InferenceSession:
+    if isinstance(model, ModelProto):
+        with weights.loadable(model) as loadable:
+            return open_session(loadable, options, custom_ops, **more)
     options = options or onnxruntime.SessionOptions()
     register_custom_ops(options, custom_ops)
     options.log_severity_level = 4  # what matters is raised
@@ -63,9 +67,9 @@ def open_session(
 def prepare(source: Path, scratch: Path, custom_ops: Sequence[Path] = ()) -> tuple[ModelProto, set[str]]:
     """The same model, with one graph, plain weights, named nodes, typed tensors and an opset fit for INT8.
 
-    Also every name that a node had on the way.
+    Also every name that a node had on the way. The large weights are in ``scratch``; see weights.py.
     """
-    model = _inline_functions(onnx.load(str(source)))
+    model = _inline_functions(weights.load(source, scratch))
     raise_opset(model, PER_CHANNEL_OPSET)
     _freeze_weights(model)
     tidy_versions(model)
@@ -91,7 +95,7 @@ def tidy_versions(model: ModelProto) -> None:
 
 def layers(model: ModelProto, kind: str) -> list[NodeProto]:
     """The nodes with float weights that this kind of recipe can quantize, in graph order."""
-    weights = {
+    stored = {
         tensor.name
         for tensor in model.graph.initializer
         if tensor.data_type == TensorProto.FLOAT and (kind != "int4" or len(tensor.dims) == 2)
@@ -104,7 +108,7 @@ def layers(model: ModelProto, kind: str) -> list[NodeProto]:
     return [
         node
         for node in model.graph.node
-        if node.op_type in LAYER_OPS[kind] and node.domain in ("", "ai.onnx") and node.input[1] in weights
+        if node.op_type in LAYER_OPS[kind] and node.domain in ("", "ai.onnx") and node.input[1] in stored
         if (kind == "tensorrt" or _has_kernel(node)) and node.output[0] not in pooled
     ]
 
@@ -203,19 +207,24 @@ def raise_opset(model: ModelProto, least: int) -> None:
         model.opset_import.append(helper.make_opsetid("", least))
     elif opset < least:
         try:
-            model.CopyFrom(onnx.version_converter.convert_version(model, least))
+            converted = onnx.version_converter.convert_version(model, least)
         except (RuntimeError, onnx.version_converter.ConvertError) as error:
             raise WorkError(
                 f"the model has opset {opset} and cannot be raised to {least}: {error}",
                 f"export it again with opset {least} or later",
                 "input",
             ) from error
+        on_disk = {tensor.name: tensor for tensor in weights.on_disk(model)}
+        for tensor in converted.graph.initializer:
+            if tensor.name in on_disk:  # older releases of onnx drop the location
+                tensor.CopyFrom(on_disk[tensor.name])
+        model.CopyFrom(converted)
 
 
 def _freeze_weights(model: ModelProto) -> None:
     """Old exporters list weights as inputs too, and the runtime then treats them as variables."""
-    weights = {tensor.name for tensor in model.graph.initializer}
-    for value in [value for value in model.graph.input if value.name in weights]:
+    stored = {tensor.name for tensor in model.graph.initializer}
+    for value in [value for value in model.graph.input if value.name in stored]:
         model.graph.input.remove(value)
 
 
@@ -251,28 +260,30 @@ def _needs_folding(graph: GraphProto) -> bool:
 
 
 def fold(model: ModelProto, scratch: Path, custom_ops: Sequence[Path]) -> ModelProto:
+    """The result takes this model's place, whose weights in ``scratch`` are deleted."""
     path = scratch / "folded.onnx"
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     options.optimized_model_filepath = str(path)
     # That fusion would rename the user's MatMuls, and hide them from the dynamic kernels.
-    open_session(model.SerializeToString(), options, custom_ops, disabled_optimizers={"MatMulAddFusion"})
-    folded = onnx.load(str(path))
-    path.unlink()
+    open_session(model, options, custom_ops, disabled_optimizers={"MatMulAddFusion"})
+    folded = weights.load(path, scratch)
+    for file in (path, *map(weights.file_of, weights.on_disk(model))):
+        file.unlink()
     return folded
 
 
 def infer_types(model: ModelProto) -> None:
     # On a copy without the weights' bytes, which inference would otherwise serialize twice.
     graph = model.graph
-    small, weights = [], []
+    small, large = [], []
     for tensor in graph.initializer:
         if len(tensor.dims) < 2 and sum(tensor.dims) <= _SMALL_TENSOR_VALUES:
             small.append(tensor)
         else:
-            weights.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
+            large.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
     outline = helper.make_model(
-        helper.make_graph(graph.node, "outline", [*graph.input, *weights], graph.output, small),
+        helper.make_graph(graph.node, "outline", [*graph.input, *large], graph.output, small),
         opset_imports=model.opset_import,
         ir_version=model.ir_version,
         functions=model.functions,

@@ -10,6 +10,7 @@ from typing import Collection, Mapping
 import numpy as np
 from onnx import ModelProto, NodeProto, helper, numpy_helper
 
+from . import weights
 from .graph import by_output_channel
 from .rounding import round_dense
 from .wiring import Wiring, all_graphs
@@ -37,7 +38,7 @@ def pack_layers(model: ModelProto, chosen: Collection[str], covariances: Mapping
         if node.name not in chosen:
             continue
         replaced.add(node.input[1])
-        view = by_output_channel(node, numpy_helper.to_array(stored[node.input[1]]))
+        view = by_output_channel(node, weights.read(stored[node.input[1]]))
         levels, scales = _levels(view, covariances.get(node.name))
         codes = (_in_blocks(levels) - _LOWEST).astype(np.uint8)
         packed = numpy_helper.from_array(codes[..., ::2] | codes[..., 1::2] << 4, f"{node.name}/weight_int4")

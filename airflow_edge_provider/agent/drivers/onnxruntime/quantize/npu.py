@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Collection, Sequence
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, helper
 from onnxruntime.quantization import QuantType
 
 from ....batches import Feed
 from ....task import WorkError
+from . import weights
 from .graph import float_activations, fold, infer_types, layers, name_nodes, raise_opset
 from .wiring import CONTRIB, Wiring
 
@@ -111,6 +112,6 @@ def _soften_masks(model: ModelProto) -> None:
             reached.update(node.input)
     for tensor in model.graph.initializer:
         if tensor.name in reached and tensor.data_type == TensorProto.FLOAT:
-            values = numpy_helper.to_array(tensor)
+            values = weights.read(tensor)
             softened = np.where(values <= _MASKED_BELOW, np.float32(_MASKED), values)
-            tensor.CopyFrom(numpy_helper.from_array(softened, tensor.name))
+            weights.write(tensor, softened)

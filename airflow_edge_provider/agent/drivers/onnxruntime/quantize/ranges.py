@@ -16,6 +16,7 @@ from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 from ....batches import Feed
 from ....task import WorkError, run_error
 from ..driver import runnable
+from . import weights
 from .graph import biased_layers, layers, open_session
 
 PERCENTILE = 99.99
@@ -182,10 +183,8 @@ def watch(
     options = onnxruntime.SessionOptions()
     # In this order each tensor is reduced and freed at once.
     options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
-    # Protobuf merges concatenated messages, which spares a copy of the weights.
-    session = open_session(
-        b"".join(part.SerializeToString() for part in (model, *extras)), options, custom_ops
-    )
+    with weights.loadable(model, extras) as loadable:
+        session = open_session(loadable, options, custom_ops)
     for batch in batches:
         try:
             results = session.run(wanted, runnable(batch))

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from ....batches import Feed
 
 MODEL, REFERENCE, OUTPUTS = "model.onnx", "reference.npz", "outputs.npz"
-_SPARE_BYTES, _COPIES = 2 << 30, 12  # for the activations, and of the weights, in both processes
+_SPARE_BYTES, _COPIES = 2 << 30, 6  # for the activations, and of the weights, in both processes
 _MIN_ROUNDS, _MAX_ROUNDS, _TIMING_S = 5, 200, 0.3
 
 

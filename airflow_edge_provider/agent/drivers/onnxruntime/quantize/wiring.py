@@ -9,6 +9,8 @@ from typing import Any, Collection, Iterator, Mapping, Sequence
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
+from . import weights
+
 CONTRIB = "com.microsoft"
 
 
@@ -78,13 +80,13 @@ class Wiring:
         return None if value is None else numpy_helper.to_array(value)
 
     def read(self, name: str) -> np.ndarray:
-        return numpy_helper.to_array(self.stored[name])
+        return weights.read(self.stored[name])
 
     def write(self, name: str, array: np.ndarray) -> str:
         """Store a constant, in place of any that has this name."""
         if name not in self.stored:
-            self.stored[name] = self.graph.initializer.add()
-        self.stored[name].CopyFrom(numpy_helper.from_array(array, name))
+            self.stored[name] = self.graph.initializer.add(name=name)
+        weights.write(self.stored[name], array)
         return name
 
     def declare(self, name: str, shape: Sequence[int]) -> str:
