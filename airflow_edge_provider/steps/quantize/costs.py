@@ -152,9 +152,8 @@ class Costs:
             in_int8 = in_float * kernels.product.in_int8 / kernels.product.in_float
         padded = np.pad(quantized, ((0, 0), (0, 1)))
         converted = (padded[:, self._sources] != padded[:, self._targets]) @ self._converted
-        return (
-            np.where(quantized, in_int8, in_float).sum(1) + kernels.conversion * converted
-        ) / self.float_ns
+        in_layers = in_float.sum() + quantized @ (in_int8 - in_float)
+        return (in_layers + kernels.conversion * converted) / self.float_ns
 
 
 def _weights(wiring: Wiring, node: NodeProto) -> int:
