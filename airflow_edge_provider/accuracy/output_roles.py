@@ -24,7 +24,9 @@ _NAMES = {
     "regression": re.compile(r"box|coord|keypoint|landmark", re.IGNORECASE),
 }
 # With these the model's author says what the output is. Any tensor at all may be called "features".
-_PLAIN_NAMES = re.compile(r"logit|prob|softmax|embed|^(class_)?scores$", re.IGNORECASE)
+_PLAIN_NAMES = re.compile(
+    r"logit|prob|softmax|embed|^(class_)?scores$|^last_hidden_state$|^pooler_output$", re.IGNORECASE
+)
 _CLASS_SCORES = ("scores", "class_scores")  # only as a vector; a single score may be anything
 _MIN_EMBEDDING, _MIN_SIDE = 16, 8
 _MASK_CLASSES = 32  # bytes with more distinct values are a picture

@@ -49,7 +49,8 @@ def test_a_vague_name_neither_verifies_nor_changes_a_verdict(shape, noise):
 
 
 @pytest.mark.parametrize(
-    ("name", "task"), [("logits", "classification"), ("sentence_embedding", "embedding")]
+    ("name", "task"),
+    [("logits", "classification"), ("sentence_embedding", "embedding"), ("last_hidden_state", "embedding")],
 )
 def test_a_name_that_says_what_an_output_holds_gives_its_task(name, task):
     accuracy = compare(LOGITS, LOGITS + NOISE / 100, name)

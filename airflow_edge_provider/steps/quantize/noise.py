@@ -12,6 +12,8 @@ from airflow_edge_provider.records import Accuracy
 Measure = Callable[[Accuracy], float]
 
 _HARMFUL_CHANGES = 0.25  # top-1 falls by at least this share of the changed answers, unless by luck
+# A sample has many boxes, words or neighbours. They change together, so they count as only this many.
+_ANSWERS_PER_SAMPLE = 4
 _USABLE_DROP = 0.75  # of max_accuracy_drop, for a score whose standard error is not known
 
 
@@ -52,7 +54,8 @@ def narrow_margin(accuracy: Accuracy, gate: AccuracyOptions) -> str | None:
     A search tries many candidates on the same samples, so one of them may pass by luck.
     """
     share, samples = accuracy.agreement, accuracy.samples
-    if share is not None and share < 1 and agreement_interval(share, samples)[0] < gate.min_agreement:
+    answers = samples * (1 if accuracy.model_task in ("classification", None) else _ANSWERS_PER_SAMPLE)
+    if share is not None and share < 1 and agreement_interval(share, answers)[0] < gate.min_agreement:
         return "min_agreement"
     if accuracy.score is not None and accuracy.reference_score is not None:
         lost = fall(accuracy.metric, accuracy.reference_score, accuracy.score)
