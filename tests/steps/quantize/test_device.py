@@ -1,14 +1,19 @@
+import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from airflow_edge_provider.agent.drivers.onnxruntime.quantize.graph import open_session
 from airflow_edge_provider.errors import InputError, RejectedError
 from airflow_edge_provider.steps.measure.invoke import InvokeStep
 from airflow_edge_provider.steps.quantize.step import QuantizeStep
 from tests.support import models
+from tests.support.arm import arm_python
 from tests.support.environments import environment
+from tests.support.mobile_blocks import mobile_block
 from tests.support.quantize_models import chain, convolutions, matmul, normal, pointwise, rows, run
 
 OVERFLOWING_KERNELS = """
@@ -79,16 +84,49 @@ def test_a_model_that_is_wrong_only_on_the_device_is_rejected(run_step, sshd, tm
         run_step(step, sshd.device(tmp_path / "board", python=python))
 
 
-@pytest.mark.system
-def test_8_bit_weights_overflow_without_vnni_and_are_rejected_there(run_step, sshd, tmp_path):
-    """The real kernels, on an emulated Haswell."""
+def haswell_python(tmp_path):
+    """ONNX Runtime's real kernels for x86 without VNNI, under emulation."""
     python = tmp_path / "python"
     python.write_text(
         f'#!/bin/sh\nPYTHONEXECUTABLE="{python}" PYTHONPATH="{Path(np.__file__).parents[1]}" '
         f'exec qemu-x86_64 -cpu Haswell "{sys.executable}" "$@"\n'
     )
     python.chmod(0o755)
-    board = sshd.device(tmp_path / "board", python=python)
+    return python
+
+
+RUN_EACH = """
+import sys, numpy as np, onnxruntime
+for model in sys.argv[2:]:
+    np.save(model + ".npy", onnxruntime.InferenceSession(model).run(None, dict(np.load(sys.argv[1])))[0])
+"""
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("device", ["arm", "haswell", "old runtime"])
+def test_gates_and_padded_channels_give_the_same_on_other_kernels(run_step, tmp_path, device):
+    feed, built = {"image": normal(0, 16, 3, 12, 12)}, []
+    np.savez(data := tmp_path / "images.npz", **feed)
+    for activation in ("hard_swish", "silu", "gelu_halved_last"):
+        model = mobile_block(tmp_path / f"{activation}.onnx", activation, "hard_sigmoid", width=24, loud=3)
+        artifact = run_step(
+            QuantizeStep.of(model=model, calibration=data, recipe="static", model_task="values")
+        )
+        built.append(shutil.copy(artifact.uri, tmp_path / f"{activation}-int8.onnx"))
+    python = {
+        "arm": arm_python,
+        "haswell": lambda: haswell_python(tmp_path),
+        "old runtime": lambda: environment("3.8", "onnxruntime==1.16.3", "onnx"),
+    }[device]()
+    subprocess.run([python, "-c", RUN_EACH, data, *built], check=True)
+    for model in built:
+        [here], there = open_session(model).run(None, feed), np.load(f"{model}.npy")
+        assert np.linalg.norm(there - here) < 0.005 * np.linalg.norm(here)
+
+
+@pytest.mark.system
+def test_8_bit_weights_overflow_without_vnni_and_are_rejected_there(run_step, sshd, tmp_path):
+    board = sshd.device(tmp_path / "board", python=haswell_python(tmp_path))
     model = matmul(tmp_path / "m.onnx", np.ones((64, 32), np.float32))
     np.savez(tmp_path / "ones.npz", x=np.ones((1, 64), np.float32))
     options = {"model": model, "validation": tmp_path / "ones.npz", "recipe": "dynamic"}
