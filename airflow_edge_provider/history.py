@@ -84,7 +84,8 @@ class History:
 
     def layers(self, profile_id: str) -> list[dict[str, Any]]:
         """All of a profile's layers: ``name``, ``op_type``, ``compute_unit`` and ``ms``."""
-        return self._file(profile_id, "layers") or []
+        timed_in = self._store.get(profile_id, Profile).layers_profile_id or profile_id
+        return self._file(timed_in, "layers") or []
 
     def _file(self, profile_id: str, role: str) -> Any:
         blob = self._store.get(profile_id, Profile).files.get(role)

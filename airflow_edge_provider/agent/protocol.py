@@ -113,7 +113,7 @@ class Invoked(TypedDict, total=False):
     reduced: bool
 
 
-class MeasureArgs(TypedDict):
+class _MeasureArgs(TypedDict):
     subjects: list[Subject]  # one; or the baseline and then the candidate; or the points of a sweep
     runs: int | None
     processes: int | None
@@ -128,6 +128,10 @@ class MeasureArgs(TypedDict):
     energy: bool
     duration_s: float  # of a sustained run of the last subject; 0 is none
     rate_hz: float | None
+
+
+class MeasureArgs(_MeasureArgs, total=False):
+    usual_ms: tuple[float, float]  # with a median in this range, the layers are known already
 
 
 class Pace(TypedDict, total=False):
@@ -179,6 +183,7 @@ class _MeasuredSubject(TypedDict):
 class MeasuredSubject(_MeasuredSubject, total=False):
     warnings: list[str]
     energy: Energy
+    layers_skipped: bool  # its median was within ``usual_ms``
     problem: ProblemSpec  # of a sweep's point, which then has no processes
 
 

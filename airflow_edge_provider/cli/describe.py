@@ -131,6 +131,7 @@ def _profile(record: Profile) -> dict[str, object]:
         and f"{words.energy(record.energy_mj)} for one run ({record.energy_sensor})",
         "layers": ", ".join(f"{count} on {unit}" for unit, count in units.items()),
         "on the CPU": ", ".join(record.cpu_fallback_layers),
+        "layer times": record.layers_profile_id and f"in {record.layers_profile_id}",
         **_contrast(record.comparison),
         **_sustained(record.sustained),
     }
@@ -164,7 +165,8 @@ def _fields(record: Record) -> dict[str, object]:
             return _profile(record)
         case Invocation():
             outputs = words.specs(record.output_specs)
-            return {"file": record.uri, "outputs": outputs, "accuracy": _accuracy(record.accuracy)}
+            facts = {"file": record.uri, "outputs": outputs, "accuracy": _accuracy(record.accuracy)}
+            return facts | {"reused": record.reused and words.reused(record.reused)}
         case Comparison():
             return _contrast(record) | {"run with": _run_with(record)}
         case Sweep():

@@ -84,6 +84,10 @@ class Dataset:
         for indices in self._cut(size):
             yield len(indices), self._block_of(indices).fixed_batch or len(indices)
 
+    def batch_samples(self, size: int | None = 1) -> list[range]:
+        """For each of ``batches(size)``: the positions of its samples."""
+        return [range(start, end) for start, end in self._bounds(size).tolist()]
+
     @property
     def size_bytes(self) -> int:
         """Of the samples as the model gets them."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Literal
 
 from airflow_edge_provider.accuracy.findings import of_warnings
 from airflow_edge_provider.engine.failures import add_failure
@@ -10,21 +10,25 @@ from airflow_edge_provider.engine.step import DeviceView, JoinedNotes, Plan, Sav
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import EdgebenchError, InputError, JobError, RejectedError
 from airflow_edge_provider.jobs import JobResult
-from airflow_edge_provider.night import evidence, loss, speed
+from airflow_edge_provider.night import evidence, kept_outputs, layer_pass, loss, speed
 from airflow_edge_provider.night.baseline import Baseline
 from airflow_edge_provider.night.budget import Budget, of_sustained, over_budget
-from airflow_edge_provider.night.checks import Checks, figures_of
+from airflow_edge_provider.night.checks import Checks, Part, figures_of
+from airflow_edge_provider.night.kept_outputs import Keeping
+from airflow_edge_provider.night.layer_pass import LayerNotes
 from airflow_edge_provider.records import Artifact, Cell, CellKey, Failure, Message, Pin, Profile, Record
 from airflow_edge_provider.records.findings import adding, finding
 from airflow_edge_provider.settings import store_flag
 from airflow_edge_provider.steps.builds import source_of
-from airflow_edge_provider.steps.measure.invoke import rejection_of
+from airflow_edge_provider.steps.measure.invoke import InvokeStep, rejection_of
 from airflow_edge_provider.steps.measure.profile import ProfileStep
 from airflow_edge_provider.steps.measure.subjects import Subject
 from airflow_edge_provider.steps.measure.timed import timed_subject
 from airflow_edge_provider.store import Store
 
 CELL_ERRORS = (InputError, JobError, RejectedError)  # the others concern the whole device or store
+# Whether checks run all samples; run all and keep the outputs; or may also reuse those that were kept.
+OutputsPolicy = Literal["compute", "keep", "reuse"]
 
 
 class CellSpec(CellKey):
@@ -55,6 +59,11 @@ class _Notes(JoinedNotes):
     unchecked: str | None  # why the baseline has no check
     untimed: str | None  # why it is not timed
     less_work: str | None  # why its timing is no measure for the model
+    keeping: dict[str, Keeping]  # by part, for the checks whose outputs may be kept
+    layers: LayerNotes | None
+
+    def check(self, result: JobResult, key: str) -> Part:
+        return *self.part(result, key), self.keeping.get(key)
 
 
 class CellWork:
@@ -79,15 +88,28 @@ class CellWork:
         step = speed.profile_step(self._artifact, self._checks.baseline_options, self._spec.budget)
         return speed.baseline_subject(self._work, self._device, self._baseline, step, self._checks.aliases)
 
-    def plan(self, alpha: float) -> Plan:
+    def plan(self, alpha: float, outputs: OutputsPolicy) -> Plan:
         work, device, baseline, step = self._work, self._device, self._baseline, self._profile_step()
-        parts = {"check": self._checks.step.plan(work, device)}
+        parts: dict[str, Plan] = {}
+        keeping: dict[str, Keeping] = {}
+
+        def add_check(key: str, check: InvokeStep) -> None:
+            plan, notes = check.plan(work, device), None
+            if outputs != "compute":
+                plan, notes = kept_outputs.plan(
+                    work, check, plan, self._spec.device, reuse=outputs == "reuse"
+                )
+            parts[key] = plan
+            if notes:
+                keeping[key] = notes
+
+        add_check("check", self._checks.step)
         subjects = [timed_subject(work, self._artifact, step, device)]
         unchecked = untimed = baseline.problem if baseline else None
         less_work = None
         if baseline and baseline.usable and not self._checks.same_as_baseline:
             try:
-                parts["baseline_check"] = self._checks.baseline_step().plan(work, device)
+                add_check("baseline_check", self._checks.baseline_step())
             except InputError as error:
                 unchecked = error.cause
             try:
@@ -100,8 +122,26 @@ class CellWork:
                 if (other.artifact.sha256, other.shapes) != (own.artifact.sha256, own.shapes):
                     subjects.insert(0, other)
         baseline_id = baseline.usable if baseline and not untimed else None
-        parts["profile"] = step.plan_subjects(subjects, baseline_id, device, alpha)
-        return Plan.join(parts, _Notes(unchecked=unchecked, untimed=untimed, less_work=less_work))
+        layers = (
+            layer_pass.look_up(work, subjects[0], self._spec.device)
+            if step.layers and len(subjects) == 1
+            else None
+        )
+        usual_ms = layers.last.usual_ms if layers and layers.last else None
+        parts["profile"] = step.plan_subjects(subjects, baseline_id, device, alpha, usual_ms)
+        return Plan.join(
+            parts,
+            _Notes(unchecked=unchecked, untimed=untimed, less_work=less_work, keeping=keeping, layers=layers),
+        )
+
+    def needs_whole_run(self, saved: SavedNotes, result: JobResult) -> bool:
+        """Whether the job ran only a few samples of a model, which did not confirm its kept outputs."""
+        notes = _Notes.model_validate(saved)
+        doubts = [  # a list, since each check notes its own doubt for later nights
+            kept_outputs.needs_whole_run(self._work, keeping, notes.part(result, key)[1])
+            for key, keeping in notes.keeping.items()
+        ]
+        return any(doubts)
 
     def baseline_failure(self, saved: SavedNotes, result: JobResult) -> str | None:
         """Why the baseline cannot run: the model ran, and every part that the baseline is in failed."""
@@ -152,21 +192,23 @@ class CellWork:
         errors: list[EdgebenchError] = []
         warnings: list[Message] = []
         try:
-            run = self._checks.read_model(notes.part(result, "check"))
+            run = self._checks.read_model(notes.check(result, "check"))
             if rejection := rejection_of(run.invocation):
                 rejected = self._checks.with_figures(self._blank(), run.invocation)
                 rejected = adding(rejected, of_warnings(run.accuracy.coded_warnings))
                 return self.fail(rejection, result, rejected, run.invocation)
-            part = notes.part(result, "baseline_check") if "baseline_check" in notes.parts else None
+            part = notes.check(result, "baseline_check") if "baseline_check" in notes.parts else None
             cell = self._checks.with_figures(cell, run.invocation)
             cell = self._checks.judge(cell, run, part, notes.unchecked, remedy)
             warnings += run.invocation.coded_warnings if run.accuracy.on_real_data else []
         except CELL_ERRORS as error:
             errors.append(error)
+        profile_notes, timed = notes.part(result, "profile")
         try:
-            profile = self._profile_step().read(self._work, self._device, *notes.part(result, "profile"))
+            profile = self._profile_step().read(self._work, self._device, profile_notes, timed)
         except CELL_ERRORS as error:
             return self.fail([*errors, error][0], result, cell)
+        profile = layer_pass.recorded(self._work, notes.layers, profile, timed)
         cell = self._with_speed(cell, profile, notes, remedy)
         if errors:
             return self.fail(errors[0], result, cell)

@@ -1,7 +1,8 @@
 """The cells of one task: one on an SSH device, or all of a phone's, which then share one billed run.
 
 It takes up to three kinds of job. A baseline that no longer fits the device is built again; the cells
-are measured; and where the device seems to have changed, a second measurement confirms it.
+are measured; and where the device seems to have changed, a second measurement confirms it. A cell is
+measured again where its baseline cannot run, or its device does not repeat the outputs that were kept.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from airflow_edge_provider.jobs import JobResult
 from airflow_edge_provider.night import evidence
 from airflow_edge_provider.night.baseline import Baseline, find_baseline, unconfirmed_promotion
 from airflow_edge_provider.night.budget import Budget
-from airflow_edge_provider.night.cell import CELL_ERRORS, CellSpec, CellWork
+from airflow_edge_provider.night.cell import CELL_ERRORS, CellSpec, CellWork, OutputsPolicy
 from airflow_edge_provider.night.device_history import DeviceHistory
 from airflow_edge_provider.records import Artifact, Cell, Value
 from airflow_edge_provider.records.findings import AGAINST_BASELINE, PROMOTED_BASELINE, adding
@@ -42,6 +43,7 @@ class _Entry(Value):
     index: int  # of the cell
     artifact_id: str
     baseline: Baseline | None
+    outputs: OutputsPolicy
     result: Cell | None = None
 
 
@@ -63,8 +65,14 @@ class CellsStep(Step):
             return Cells(cells=[])
         models = list(enumerate(resolve(work, model) for model in self.models))
         promoted = [(index, unconfirmed_promotion(work, self.cells[index], model)) for index, model in models]
+        outputs: OutputsPolicy = "compute" if self.billed else "reuse"  # a doubt would cost a second job
         entries = [
-            _Entry(index=index, artifact_id=model.id, baseline=find_baseline(work, self.cells[index], model))
+            _Entry(
+                index=index,
+                artifact_id=model.id,
+                baseline=find_baseline(work, self.cells[index], model),
+                outputs=outputs,
+            )
             for index, model in [*models, *promoted]
             if model
         ]
@@ -148,7 +156,7 @@ class _Run:
         for position, entry in enumerate(self._entries):
             try:
                 if not entry.result:
-                    parts[position] = self._cell(position).plan(ALPHA / self._step.night_cells)
+                    parts[position] = self._cell(position).plan(ALPHA / self._step.night_cells, entry.outputs)
             except InputError as error:
                 errors[position] = error
         if len(errors) == len(self._entries):
@@ -160,7 +168,9 @@ class _Run:
     def read_measure(self, parts: _Parts) -> Plan | Cells:
         for position, part in parts.items():
             cell, baseline = self._cell(position), self._entries[position].baseline
-            if baseline and not self._step.billed and (problem := cell.baseline_failure(*part)):
+            if cell.needs_whole_run(*part):
+                self._update(position, outputs="keep")
+            elif baseline and not self._step.billed and (problem := cell.baseline_failure(*part)):
                 log.info("the baseline cannot run, so the model is measured alone: %s", problem)
                 self._update(position, baseline=baseline.unable_to_run(problem))
             else:

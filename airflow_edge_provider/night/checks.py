@@ -12,7 +12,7 @@ from airflow_edge_provider.engine.step import SavedNotes
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import InputError, JobError
 from airflow_edge_provider.jobs import JobResult
-from airflow_edge_provider.night import evidence
+from airflow_edge_provider.night import evidence, kept_outputs
 from airflow_edge_provider.night.accuracy import AccuracyComparison, AccuracyResult, ScoredRun, of_nan
 from airflow_edge_provider.night.baseline import (
     Baseline,
@@ -22,6 +22,7 @@ from airflow_edge_provider.night.baseline import (
     own_interface,
     own_options,
 )
+from airflow_edge_provider.night.kept_outputs import Keeping
 from airflow_edge_provider.records import (
     Accuracy,
     AgainstBaseline,
@@ -44,7 +45,7 @@ if TYPE_CHECKING:
     from airflow_edge_provider.accuracy.common_terms import ModelOutputs
     from airflow_edge_provider.data.dataset import Dataset
 
-Part = tuple[SavedNotes, JobResult]
+Part = tuple[SavedNotes, JobResult, Keeping | None]
 
 
 def figures_of(accuracy: Accuracy) -> dict[str, float | str]:
@@ -117,10 +118,14 @@ class Checks:
         return self._run(invocation, outputs, self._interface, data)
 
     def _read(self, step: AccuracyCheckStep, part: Part) -> tuple[Invocation, ModelOutputs | None]:
-        invocation = step.record(self._work, *part)
+        notes, result, keeping = part
+        result = kept_outputs.completed(self._work, keeping, result)
+        invocation = kept_outputs.recorded(
+            self._work, keeping, step.record(self._work, notes, result), result
+        )
         if self._reads_text:
             return invocation, None
-        outputs = step.model_outputs(self._work, *part)
+        outputs = step.model_outputs(self._work, notes, result)
         # What its source's outputs showed holds for its own, however damaged they are.
         settled = step.meaning or (invocation.accuracy.meaning if invocation.accuracy else None)
         return invocation, replace(outputs, settled=settled)

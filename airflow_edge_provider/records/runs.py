@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from datetime import datetime
 from typing import Annotated, Any, Literal, TypedDict
 
 from airflow_edge_provider.agent import protocol
@@ -214,6 +215,7 @@ class Profile(Measured):
     energy_mj: float | None = None  # for one inference, of all that the sensor covers
     energy_sensor: str | None = None
     sustained: Sustained | None = None
+    layers_profile_id: str | None = None  # where a night needed no layer pass: the profile of the last one
 
 
 class Interface(Value):
@@ -242,6 +244,14 @@ class AgainstBaseline(Value):
     findings: list[Finding] = []
 
 
+class Reused(Value):
+    """The earlier check whose outputs stood for tonight's, since the device repeated a few of them."""
+
+    invocation_id: str
+    computed_at: datetime
+    samples_run: int  # tonight
+
+
 class Invocation(Measured):
     kind: Literal["invocation"] = "invocation"
     uri: str
@@ -251,6 +261,7 @@ class Invocation(Measured):
     # Only a night's checks have these.
     conditions: Conditions | None = None
     nan_outputs: dict[str, float] = {}  # the share of NaN, in the outputs that have any
+    reused: Reused | None = None
 
 
 class Comparison(Measured, Contrast):

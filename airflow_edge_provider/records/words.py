@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 from airflow_edge_provider.records import (
     Generation,
     LayerChange,
+    Reused,
     Shapes,
     Sustained,
     Sweep,
@@ -196,3 +197,10 @@ def specs(tensors: Sequence[TensorSpec]) -> str:
 def short_commit(commit: str) -> str:
     """A full hash as git abbreviates it. Any other version stays whole."""
     return re.sub(r"^([0-9a-f]{10})[0-9a-f]{30,}", r"\1", commit)
+
+
+def reused(earlier: Reused) -> str:
+    day = earlier.computed_at.date()
+    return (
+        f"the outputs of {day} ({earlier.invocation_id}), since {earlier.samples_run} samples repeated them"
+    )

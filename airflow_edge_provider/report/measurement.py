@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from datetime import datetime
 
 from airflow_edge_provider.records import Layer, Profile, Value
 from airflow_edge_provider.report.reader import Reader
@@ -33,6 +34,7 @@ class Measurement(Value):
     baseline: Profile | None = None  # None too where both are the same file
     distribution: Distribution | None = None
     layers: list[LayerRow] = []
+    layers_timed_at: datetime | None = None  # where they are an earlier night's
     compared: bool = False  # whether ``layers`` has the baseline's times
 
 
@@ -100,12 +102,14 @@ def measurement(reader: Reader, profile: Profile) -> Measurement:
     baseline = reader.related(profile, baseline_id, Profile)
     before = _layers(reader, baseline) if baseline and baseline.format == profile.format else []
     layers = _layers(reader, profile) if before else []
+    earlier = reader.related(profile, profile.layers_profile_id, Profile)
     return Measurement(
         profile=profile,
         baseline=baseline,
         distribution=distribution(_samples(reader, profile), _samples(reader, baseline)),
         layers=_against(profile, layers, before)
         if layers
-        else [LayerRow(**dict(layer)) for layer in profile.slowest_layers or []],
+        else [LayerRow(**dict(layer)) for layer in (earlier or profile).slowest_layers or []],
+        layers_timed_at=earlier.created_at if earlier else None,
         compared=bool(layers),
     )

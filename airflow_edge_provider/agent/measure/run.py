@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import statistics
+import sys
 from contextlib import ExitStack
 from typing import Any
 
 from ..protocol import DeviceState, MeasureArgs, MeasuredSubject, Measurement, Subject, Telemetry
-from ..task import Task, Worker, WorkError, optional
-from . import energy, gpu_telemetry, state, sustained
+from ..task import Task, Worker, WorkError, driver, optional
+from . import energy, gpu_telemetry, pairing, state, sustained
 from .rounds import Rounds
 
 _POINT_SHARE = 1 / 3  # of the time left, so that a sweep's point that hangs leaves some to the others
@@ -48,7 +50,7 @@ def run(task: Task, args: MeasureArgs, sensors: state.Sensors = state) -> Measur
         if index in rounds.problems:
             measured[-1]["problem"] = rounds.problems[index]
             continue
-        _add_layers(task.for_subject(subject), subject, measured[-1], args["layers"])
+        _add_layers(task.for_subject(subject), subject, measured[-1], args)
         if args["energy"] and sensors is state:  # this machine's sensors say nothing of a phone
             with optional("no energy figure", measured[-1]["warnings"]):
                 if drawn := energy.measure(task.for_subject(subject), subject):
@@ -67,14 +69,23 @@ def run(task: Task, args: MeasureArgs, sensors: state.Sensors = state) -> Measur
     return found
 
 
-def _add_layers(task: Task, subject: Subject, measured: MeasuredSubject, wanted: bool) -> None:
-    loss = "no layer times"
+def _add_layers(task: Task, subject: Subject, measured: MeasuredSubject, args: MeasureArgs) -> None:
+    wanted, loss = args["layers"], "no layer times"
     if subject.get("accelerated"):  # only the layers show whether an accelerator took any of the model
         wanted, loss = True, f"{loss}, and it is unknown which layers the accelerator took"
+    elif wanted and "usual_ms" in args:
+        low_ms, high_ms = args["usual_ms"]
+        if low_ms <= statistics.median(map(pairing.process_median, measured["processes"])) <= high_ms:
+            wanted, measured["layers_skipped"] = False, True
     if wanted:
         task.say("timing the layers")
         with optional(loss, measured["warnings"]):
             measured["layers"] = task.driver(subject["runtime"]).layers(task, subject)
+
+
+def install(task: Task, args: dict[str, str]) -> dict[str, str]:
+    """A runner: a text that changes when this ``runtime`` is installed anew, even in the same version."""
+    return {"fingerprint": f"{sys.executable} {driver(args['runtime']).fingerprint(task.settings)}"}
 
 
 def describe(task: Task, args: dict[str, Any]) -> object:

@@ -51,7 +51,7 @@ if TYPE_CHECKING:
     from airflow_edge_provider.agent.reduce import Reduction
     from airflow_edge_provider.data.dataset import Dataset
 
-_ITEM = "invoke"
+ITEM = "invoke"
 RANDOM_CHECK_SAMPLES = 4
 # A few MB of inputs can need gigabytes of activations, which a small board does not have.
 _BATCH_BYTES = 2 << 20
@@ -139,7 +139,7 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
                 "reduce_from_bytes": self.reduce_from_bytes,
             }
         return Plan(
-            items=[Item(name=_ITEM, runner=runner, args={**subject.arguments(), **args})],
+            items=[Item(name=ITEM, runner=runner, args={**subject.arguments(), **args})],
             files=[*subject.files, *files],
             notes=InvokeNotes(subject=subject.note(), **notes),
         )
@@ -286,7 +286,7 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
         self, work: Workspace, noted: InvokeNotes, result: JobResult
     ) -> tuple[Subject, Outcome, Dataset]:
         subject = Subject.from_note(work, noted.subject)
-        outcome = result.require(_ITEM)
+        outcome = result.require(ITEM)
         data = _first(self.dataset(work, subject.artifact), subject.setup.max_samples)
         if data.sha256 != noted.data:
             raise InputError(

@@ -142,10 +142,12 @@ class ProfileStep(_MeasureStep):
         baseline_id: str | None,
         device: DeviceView,
         alpha: float = latency.ALPHA,
+        usual_ms: tuple[float, float] | None = None,
     ) -> Plan:
         """The model's subject is the last. A baseline has none of its own where it is the same file.
 
-        ``alpha`` is the chance of a false ``slower`` that the comparison may have.
+        ``alpha`` is the chance of a false ``slower`` that the comparison may have. With a median within
+        ``usual_ms``, the layers are not timed.
         """
         args, runtime = self._args(subjects), subjects[-1].runtime
         if self.rate_hz and not interpreters.runs_in_python(subjects[-1].device, runtime.name):
@@ -154,6 +156,8 @@ class ProfileStep(_MeasureStep):
                 "leave rate_hz out; duration_s alone runs the model flat out",
             )
         args["alpha"] = alpha
+        if usual_ms:
+            args["usual_ms"] = usual_ms
         if self.duration_s:
             args["duration_s"], args["rate_hz"] = self.duration_s, self.rate_hz
         notes = _Notes(subjects=[subject.note() for subject in subjects], baseline=baseline_id)
