@@ -59,7 +59,7 @@ def two_nights(folder):
 
 
 class TimedDevice(LocalDevice):
-    """It adds up its jobs' time from their start until they are fetched, which includes that under its lock."""
+    """It adds up the time from the start of each job until it is fetched, which includes the lock."""
 
     busy_s = 0.0
 
