@@ -111,6 +111,7 @@ class Invoked(TypedDict, total=False):
     raw_outputs: list[str]  # from a phone: one file for each batch
     parts: list[str]  # for data in chunks: one file of batches for each
     reduced: bool
+    install: str  # changes when the runtime is installed anew, even in the same version
 
 
 class _MeasureArgs(TypedDict):

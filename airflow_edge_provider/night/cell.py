@@ -122,17 +122,14 @@ class CellWork:
                 if (other.artifact.sha256, other.shapes) != (own.artifact.sha256, own.shapes):
                     subjects.insert(0, other)
         baseline_id = baseline.usable if baseline and not untimed else None
-        layers = (
-            layer_pass.look_up(work, subjects[0], self._spec.device)
-            if step.layers and len(subjects) == 1
-            else None
-        )
+        may_skip_layers = step.layers and len(subjects) == 1
+        layers = layer_pass.look_up(work, subjects[0], self._spec.device) if may_skip_layers else None
         usual_ms = layers.last.usual_ms if layers and layers.last else None
         parts["profile"] = step.plan_subjects(subjects, baseline_id, device, alpha, usual_ms)
-        return Plan.join(
-            parts,
-            _Notes(unchecked=unchecked, untimed=untimed, less_work=less_work, keeping=keeping, layers=layers),
+        notes = _Notes(
+            unchecked=unchecked, untimed=untimed, less_work=less_work, keeping=keeping, layers=layers
         )
+        return Plan.join(parts, notes)
 
     def needs_whole_run(self, saved: SavedNotes, result: JobResult) -> bool:
         """Whether the job ran only a few samples of a model, which did not confirm its kept outputs."""

@@ -31,7 +31,6 @@ log = logging.getLogger(__name__)
 PROBE_BATCHES = 8
 MIN_BATCHES = 4 * PROBE_BATCHES  # with fewer, there is little to save
 MAX_AGE = timedelta(days=7)  # a fault that touches few samples may escape the probes, but not for longer
-_INSTALL = "install"  # the item that says which install of the runtime the job met
 _ROLE = "device_outputs"
 
 
@@ -79,8 +78,11 @@ def plan(
     kept = _recall(work, key) if reuse else None
     probing = _plan_probe(work, whole, subject, data, noted.size, kept) if kept else None
     chosen, probe = probing or (whole, None)
-    install = Item(name=_INSTALL, runner="measure.run:install", args={"runtime": subject.runtime.name})
-    return chosen.model_copy(update={"items": [install, *chosen.items]}), Keeping(key=key, probe=probe)
+    (item,) = chosen.items
+    item = Item(
+        name=ITEM, runner="measure.run:invoke_noting_install", args={**item.args, "runner": item.runner}
+    )
+    return chosen.model_copy(update={"items": [item]}), Keeping(key=key, probe=probe)
 
 
 def _is_repeatable(subject: Subject) -> bool:
@@ -122,23 +124,18 @@ def needs_whole_run(work: Workspace, keeping: Keeping, result: JobResult) -> boo
     """Whether a probe ran, and did not confirm the kept outputs. One that failed is a failed check."""
     if not (probe := keeping.probe):
         return False
-    failed = result.outcomes[ITEM].problem is not None
-    if not failed and _install_of(result) != probe.kept.install:
+    kept, outcome = probe.kept, result.outcomes[ITEM]
+    if outcome.problem:
+        work.remember(keeping.key, kept.to_dict() | {"reusable": False})
+        return False
+    if outcome.value["install"] != kept.install:
         log.info("the runtime was installed anew, so all samples are run")
         return True
-    if not failed and _confirms(work, probe, result.outcomes[ITEM]):
+    if _confirms(work, probe, outcome):
         return False
-    doubted = probe.kept.model_copy(update={"reusable": False, "contradicted": not failed})
-    work.remember(keeping.key, doubted.to_dict())
-    if not failed:
-        log.warning(
-            "the device does not repeat the outputs of %s: all samples are run", doubted.invocation_id
-        )
-    return not failed
-
-
-def _install_of(result: JobResult) -> str | None:
-    return result.outcomes[_INSTALL].value.get("fingerprint")
+    log.warning("the device does not repeat the outputs of %s, so all samples are run", kept.invocation_id)
+    work.remember(keeping.key, kept.to_dict() | {"reusable": False, "contradicted": True})
+    return True
 
 
 def _confirms(work: Workspace, probe: Probe, outcome: Outcome) -> bool:
@@ -176,8 +173,9 @@ def recorded(
     if probe := keeping.probe:
         origin = probe.kept.model_dump(include={"invocation_id", "computed_at"})
         return invocation.model_copy(update={"reused": Reused(**origin, samples_run=probe.samples)})
-    outcome, install = result.require(ITEM), _install_of(result)
-    if not install or outcome.value.get("reduced") or outcome.value.get("warnings"):
+    outcome = result.require(ITEM)
+    install = outcome.value["install"]
+    if outcome.value.get("reduced") or outcome.value.get("warnings"):
         work.remember(keeping.key, {})
         return invocation
     path = work.folder() / f"{_ROLE}.npz"

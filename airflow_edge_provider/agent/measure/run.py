@@ -5,9 +5,9 @@ from __future__ import annotations
 import statistics
 import sys
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, cast
 
-from ..protocol import DeviceState, MeasureArgs, MeasuredSubject, Measurement, Subject, Telemetry
+from ..protocol import DeviceState, Invoked, MeasureArgs, MeasuredSubject, Measurement, Subject, Telemetry
 from ..task import Task, Worker, WorkError, driver, optional
 from . import energy, gpu_telemetry, pairing, state, sustained
 from .rounds import Rounds
@@ -83,9 +83,10 @@ def _add_layers(task: Task, subject: Subject, measured: MeasuredSubject, args: M
             measured["layers"] = task.driver(subject["runtime"]).layers(task, subject)
 
 
-def install(task: Task, args: dict[str, str]) -> dict[str, str]:
-    """A runner: a text that changes when this ``runtime`` is installed anew, even in the same version."""
-    return {"fingerprint": f"{sys.executable} {driver(args['runtime']).fingerprint(task.settings)}"}
+def invoke_noting_install(task: Task, args: dict[str, Any]) -> Invoked:
+    """A runner around the ``runner`` that ``args`` name. It adds which install of the runtime that met."""
+    install = f"{sys.executable} {driver(args['runtime']).fingerprint(task.settings)}"
+    return {**cast(Invoked, task.run(args["runner"], args)), "install": install}
 
 
 def describe(task: Task, args: dict[str, Any]) -> object:
