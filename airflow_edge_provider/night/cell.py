@@ -20,7 +20,7 @@ from airflow_edge_provider.records import Artifact, Cell, CellKey, Failure, Mess
 from airflow_edge_provider.records.findings import adding, finding
 from airflow_edge_provider.settings import store_flag
 from airflow_edge_provider.steps.builds import source_of
-from airflow_edge_provider.steps.measure.invoke import InvokeStep, rejection_of
+from airflow_edge_provider.steps.measure.invoke import InvokeNotes, InvokeStep, rejection_of
 from airflow_edge_provider.steps.measure.profile import ProfileStep
 from airflow_edge_provider.steps.measure.subjects import Subject
 from airflow_edge_provider.steps.measure.timed import timed_subject
@@ -96,9 +96,9 @@ class CellWork:
         def add_check(key: str, check: InvokeStep) -> None:
             plan, notes = check.plan(work, device), None
             if outputs != "compute":
-                plan, notes = kept_outputs.plan(
-                    work, check, plan, self._spec.device, reuse=outputs == "reuse"
-                )
+                # A baseline's check reads no labels, so the hash of the model's data stands for both.
+                scope = self._spec.device, InvokeNotes.model_validate(parts.get("check", plan).notes).data
+                plan, notes = kept_outputs.plan(work, check, plan, scope, reuse=outputs == "reuse")
             parts[key] = plan
             if notes:
                 keeping[key] = notes

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import logging
 import random
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING
@@ -61,9 +62,12 @@ class Keeping(Value):
 
 
 def plan(
-    work: Workspace, step: InvokeStep, whole: Plan, device_name: str, *, reuse: bool
+    work: Workspace, step: InvokeStep, whole: Plan, scope: Sequence[str], *, reuse: bool
 ) -> tuple[Plan, Keeping | None]:
-    """The check's plan ``whole``, or a probe in its place. With ``None``, nothing is kept or reused."""
+    """The check's plan ``whole``, or a probe in its place. With ``None``, nothing is kept or reused.
+
+    Outputs are shared only within one ``scope``.
+    """
     noted = InvokeNotes.model_validate(whole.notes)
     subject = Subject.from_note(work, noted.subject)
     if noted.total < MIN_BATCHES or not _is_repeatable(subject):
@@ -73,8 +77,7 @@ def plan(
         return whole, None
     # The item names the model and every input by its content, and holds all of the runtime's settings.
     (item,) = whole.items
-    labelled = data.sha256, data.contents and cache_key(data.contents.hex())
-    key = cache_key(_ROLE, __version__, item.to_dict(), labelled, device_name, subject.device.to_dict())
+    key = cache_key(_ROLE, __version__, item.to_dict(), scope, subject.device.to_dict())
     kept = _recall(work, key) if reuse else None
     probing = _plan_probe(work, whole, subject, data, noted.size, kept) if kept else None
     chosen, probe = probing or (whole, None)
