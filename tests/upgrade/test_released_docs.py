@@ -158,7 +158,7 @@ def check_without_running(arguments, monkeypatch):
 
     if "--lock-timeout-s" in flags_of(parse(arguments)):
         with monkeypatch.context() as patch, pytest.raises(ReachedDeviceError):
-            patch.setattr("airflow_edge_provider.cli.steps.open_device", stop)
+            patch.setattr("airflow_edge_provider.cli.devices.open_device", stop)
             CliRunner().invoke(app, arguments, catch_exceptions=False)
 
 

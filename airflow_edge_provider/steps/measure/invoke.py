@@ -105,7 +105,7 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
             pair_inputs(artifact, reference)
         data = self.dataset(work, artifact, device)
         subject = Subject.prepare(work, artifact, self, device, data).in_python(python)
-        total, data = len(data), _first(data, subject.setup.max_samples)
+        total, data = len(data), self._affordable(data, subject)
         size = self._batch_size(subject, data)
         if reference and data.label_kind:
             from airflow_edge_provider.accuracy.compare import check_labels
@@ -143,6 +143,16 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
             files=[*subject.files, *files],
             notes=InvokeNotes(subject=subject.note(), **notes),
         )
+
+    def _judges(self, data: Dataset) -> bool:
+        return bool(self.reference or data.label_kind)
+
+    def _affordable(self, data: Dataset, subject: Subject) -> Dataset:
+        """Data is often sorted by class, so a check must not take only its start."""
+        most = subject.setup.max_samples
+        if not most or len(data) <= most:
+            return data
+        return data.sample(most) if self._judges(data) else data.subset(range(most))
 
     def _reduction(
         self, work: Workspace, subject: Subject, reference: Artifact | None, data: Dataset, size: int
@@ -194,7 +204,8 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
                 "the inputs were random" + (", so the check is unverified" if self.reference else "")
             )
         if len(data) < noted.total:
-            warnings.append(f"only the first {len(data)} of {noted.total} samples were run on this device")
+            which = "a spread of" if self._judges(data) else "the first"
+            warnings.append(f"only {which} {len(data)} of {noted.total} samples were run on this device")
         fields = subject.record_fields(warnings)
         files = {
             "outputs": blob,
@@ -287,7 +298,7 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
     ) -> tuple[Subject, Outcome, Dataset]:
         subject = Subject.from_note(work, noted.subject)
         outcome = result.require(ITEM)
-        data = _first(self.dataset(work, subject.artifact), subject.setup.max_samples)
+        data = self._affordable(self.dataset(work, subject.artifact), subject)
         if data.sha256 != noted.data:
             raise InputError(
                 f"the data in {data.name} changed while the job ran",
@@ -341,7 +352,9 @@ def _remedy(invocation: Invocation) -> str:
             "check that the reference is the model that this one was built from; if it is, try the "
             "device's CPU or another version of its runtime; or ease the limit that it missed"
         )
-    return "use a higher precision on this device, build it there, or lower the limit that it missed"
+    return (
+        "use a higher precision on this device, keep more layers in float, or lower the limit that it missed"
+    )
 
 
 def _is_from_other_tools(model: Artifact, reference: Artifact) -> bool:
@@ -350,10 +363,6 @@ def _is_from_other_tools(model: Artifact, reference: Artifact) -> bool:
 
 def _outputs(subject: Subject, outcome: Outcome, data: Dataset, size: int) -> Iterator[Outputs]:
     return data.trim(subject.runtime.read_outputs(subject.artifact, subject.setup, outcome), size)
-
-
-def _first(data: Dataset, most: int | None) -> Dataset:
-    return data.subset(range(most)) if most and len(data) > most else data
 
 
 def _has_large_outputs(artifact: Artifact, data: Dataset, batches: int, unknown: bool = False) -> bool:

@@ -184,7 +184,9 @@ class Search:
                 break
             if self.is_safe(trial):
                 return self._cut_back(trial, steps[unsafe:])
-            last, best = trial, trial if trial.accuracy.passed else best
+            last = trial
+            if trial.accuracy.passed and not (best and _agrees_as_often(best, trial)):
+                best = trial
         return best
 
     def _cut_back(self, best: Trial, steps: Sequence[Step]) -> Trial:
@@ -251,6 +253,12 @@ class Search:
             return {}
         self.noise[recipe.kind] = dict(zip(sources, values, strict=True))
         return self.noise[recipe.kind]
+
+
+def _agrees_as_often(faster: Trial, slower: Trial) -> bool:
+    """Then the slower one bought nothing that the validation data can show."""
+    first, second = faster.accuracy.agreement, slower.accuracy.agreement
+    return first is not None and second is not None and first >= second
 
 
 def _until(steps: Iterator[Step], noise: float) -> Iterator[Step]:

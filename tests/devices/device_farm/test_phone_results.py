@@ -108,6 +108,21 @@ def test_outputs_come_back_from_the_phone(phone, run_step, tmp_path):
     assert any("first 32 of 40" in warning for warning in invocation.warnings)
 
 
+def test_a_check_on_the_phone_sees_the_classes_at_the_end_of_sorted_data(phone, run_step, tmp_path):
+    pixels = np.random.default_rng(1).normal(size=(64, WIDTH)).astype(np.float32)
+    answers = (pixels @ WEIGHTS.T).argmax(1)
+    # The model is right on the first half, and knows nothing of the class that fills the second.
+    first, other = np.flatnonzero(answers == answers[0]), np.flatnonzero(answers != answers[0])
+    chosen = [*np.resize(first, 32), *np.resize(first, 32)]
+    labels = np.repeat([answers[0], answers[other[0]]], 32)
+    np.savez(tmp_path / "in.npz", **{"pixels:0": pixels[chosen], "labels": labels})
+    model = write_tflite(tmp_path / "m.tflite", dynamic=True)
+    step = InvokeStep.of(model=model, inputs=tmp_path / "in.npz", shapes={"pixels:0": [16, WIDTH]})
+    invocation = run_step(step, phone())
+    assert (invocation.accuracy.score, invocation.accuracy.samples) == (0.5, 32)
+    assert any("a spread of 32 of 64" in warning for warning in invocation.warnings)
+
+
 def test_an_old_build_is_counted_from_its_log_and_says_what_it_lacks(phone, run_step, tmp_path):
     lacks = ["export_model_runtime_info", "model_runtime_info_output_file"]
     program = benchmark_model.install(tmp_path / "benchmark_model", old=True, lacks=lacks, ms_per_layer=1)

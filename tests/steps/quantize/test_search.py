@@ -14,6 +14,7 @@ from airflow_edge_provider.devices.address import open_device
 from airflow_edge_provider.engine.runner import open_runner
 from airflow_edge_provider.errors import RejectedError
 from airflow_edge_provider.records import Accuracy
+from airflow_edge_provider.steps.quantize import search as searching
 from airflow_edge_provider.steps.quantize import sensitivity, trials
 from airflow_edge_provider.steps.quantize.costs import Costs
 from airflow_edge_provider.steps.quantize.messages import no_gain
@@ -142,6 +143,16 @@ def test_a_margin_allows_for_luck_on_the_validation_data(agreement, score, sampl
         **figures, metric="top1", reference_score=0.92, score=score, passed=True, verified=True
     )
     assert narrow_margin(accuracy, AccuracyOptions()) == narrow
+
+
+def test_a_margin_that_cannot_be_had_costs_no_speed(search, tmp_path, monkeypatch):
+    monkeypatch.setattr(searching, "narrow_margin", lambda *_: "max_accuracy_drop")
+    details = search(
+        chain(tmp_path / "m.onnx", layers=8), tune_dense=False, calibration_method="minmax"
+    ).details
+    tried = [each for each in details["tried"] if each["kind"] == details["recipe"]["kind"]]
+    best = max(tried, key=lambda each: each["agreement"])  # the first of equals
+    assert len(details["recipe"]["float_layers"]) == best["float_layers"] < tried[-1]["float_layers"]
 
 
 def test_neighbours_that_round_the_same_tensor_go_to_float_together(tmp_path):
