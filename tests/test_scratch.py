@@ -52,6 +52,7 @@ def test_a_write_that_fails_while_preprocessing_names_the_temporary_folder(cnn, 
     for number in range(40):
         Image.new("RGB", (16, 16), (number, 0, 0)).save(tmp_path / "photos" / f"{number}.png")
     command = [sys.executable, "-m", "airflow_edge_provider", "invoke", cnn, "--preprocess", "imagenet"]
+    subprocess.run(command[:-2], check=True, capture_output=True)  # so that the device has the agent
     limited = ["sh", "-c", 'ulimit -f 64 && exec "$@"', "sh", *command, "--inputs", tmp_path / "photos"]
     done = subprocess.run(limited, env=os.environ | {"TMPDIR": str(tmp_path)}, capture_output=True, text=True)
     assert done.returncode == 1 and "Traceback" not in done.stderr
@@ -78,7 +79,7 @@ def test_the_temporary_folder_is_blamed_only_on_evidence(error, free_bytes, blam
 
 
 def test_the_model_builders_full_disk_is_not_blamed_on_the_checkpoint():
-    assert isinstance(builder._failure(1, f"OSError: {NO_SPACE}", ""), TemporaryFolderError)
+    assert isinstance(builder._failure(1, f"OSError: {NO_SPACE}", "", ""), TemporaryFolderError)
 
 
 def test_a_full_folder_ends_the_search_and_fails_the_task_for_a_retry(cnn, images, store, monkeypatch):

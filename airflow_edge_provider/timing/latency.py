@@ -146,7 +146,7 @@ def ties(
         found = found._replace(centre=found.centre + math.log(samples[one] / samples[other]))
         interval = found.interval(1 - ALPHA / 2 / (len(points) - 1)) if found.df else None
         gap = max(own[one][0] / own[other][1], own[other][0] / own[one][1]) / (1 + between_devices)
-        apart = gap > 1 and abs(math.expm1(found.centre)) > threshold
+        apart = gap > 1 and abs(math.expm1(found.centre)) > threshold + between_devices
         if not apart and verdict_of(math.exp(found.centre), interval, threshold) not in ("slower", "faster"):
             tied[one].append(other)
             tied[other].append(one)

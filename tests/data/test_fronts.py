@@ -59,5 +59,9 @@ def test_every_operator_that_takes_data_hands_its_options_on():
         "Invoke",
     ):
         task = getattr(operators, f"{name}Operator")(task_id=name, model="a.onnx", **options)
-        assert task.build_step({}).data_options() == options | {"batch_axes": {}, "max_samples": None}
+        assert task.build_step({}).data_options() == options | {
+            "batch_axes": {},
+            "max_samples": None,
+            "text_pair_column": None,
+        }
         assert {"preprocess", "labels", "classes"} <= set(task.template_fields)

@@ -26,7 +26,15 @@ from tests.steps.tensorrt.conftest import RANGE, jetson  # noqa: F401
 
 LIMITS = {"min_agreement": 0.5, "min_cosine": 0.8, "max_relative_error": 0.7, "max_accuracy_drop": 0.3}
 LIMITS |= {"metric": lambda outputs, labels: 1.0, "model_task": "classification", "decode": None}
-FOR_IMAGES_AND_TEXT = {"max_samples", "preprocess", "labels", "classes", "text_column", "label_column"}
+FOR_IMAGES_AND_TEXT = {
+    "max_samples",
+    "preprocess",
+    "labels",
+    "classes",
+    "text_column",
+    "text_pair_column",
+    "label_column",
+}
 
 
 @pytest.fixture
@@ -153,7 +161,13 @@ def test_every_option_of_compile_tflite_has_its_effect(board, gates):
         "batch_axes": {"image": 0, "scores": 0},
         **LIMITS,
     }
-    assert {*options, *FOR_IMAGES_AND_TEXT, "python", "time_budget_s"} == TfliteStep.model_fields.keys()
+    assert {
+        *options,
+        *FOR_IMAGES_AND_TEXT,
+        "python",
+        "target",
+        "time_budget_s",
+    } == TfliteStep.model_fields.keys()
     artifact = board.run(TfliteStep.of(**options))
     assert (artifact.precision, artifact.input_specs[0].shape[0], artifact.accuracy.samples) == ("int8", 2, 6)
     assert gates and all(gate == LIMITS for gate in gates)  # one check for each recipe that was tried

@@ -113,8 +113,8 @@ def test_layers_in_local_functions_are_quantized(run_step, data, tmp_path, opset
     )
     twice = [node("Dense", ["a", "b"], ["h"], domain="mine"), node("Dense", ["h", "b"], ["c"], domain="mine")]
     block = helper.make_function("mine", "Block", ["a", "b"], ["c"], twice, opsets)
-    ends = [tensor("x", ["N", 32])], [tensor("hidden", ["N", 32])]
-    call = node("Block", ["x", "w"], ["hidden"], domain="mine")
+    ends = [tensor("x", ["N", 32])], [tensor("embedding", ["N", 32])]
+    call = node("Block", ["x", "w"], ["embedding"], domain="mine")
     model = save(tmp_path / "m.onnx", [call], *ends, {"w": normal(1, 32, 32)}, opset=opset)
     artifact = run_step(QuantizeStep.of(model=with_domain(model, "mine", dense, block), calibration=data))
     assert (artifact.details["int8_layers"], artifact.verified) == (2, True)

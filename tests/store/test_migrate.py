@@ -48,6 +48,7 @@ def test_every_sentence_of_the_gate_gets_the_code_that_it_has_today():
         seen |= read.codes
     assert seen == set(Code) - {
         "labels",
+        "no_gain",
         "unproven",
         "unverified",
         "unknown_task",

@@ -4,6 +4,8 @@ import logging
 import subprocess
 import sys
 import threading
+from concurrent.futures import CancelledError
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -133,7 +135,8 @@ def test_a_job_that_never_gets_a_device_ends_at_our_deadline(hub, attempt):
 
 def test_a_cancelled_task_submits_nothing_more(hub, hosted, model, store):
     def cancel(create):
-        runner.stop()
+        with suppress(CancelledError):  # unlike a signal handler, this runs beside the step
+            runner.stop()
         return create()
 
     hub.faults = [cancel]

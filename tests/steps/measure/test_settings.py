@@ -65,7 +65,7 @@ def test_one_file_under_onnxruntime_116_and_the_current_one(run_step, store, boa
     assert f"runtime onnxruntime 1.16.3 -> onnxruntime {onnxruntime.__version__}" in found.differences
     assert (found.accuracy.passed, found.accuracy.verified, found.accuracy.samples) == (True, True, 32)
     text = page_of(store, found).text
-    assert "onnxruntime 1.16.3" in text and "Outputs against the baseline's" in text
+    assert "onnxruntime 1.16.3" in text and "Accuracy against its baseline" in text
 
 
 def test_each_sides_processes_run_in_its_own_interpreter(run_step, cnn, tmp_path):

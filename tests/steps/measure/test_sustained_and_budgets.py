@@ -68,7 +68,12 @@ def test_a_night_holds_a_leaking_model_to_its_deadlines_and_its_energy(store, ss
     page = Page(client_of(store.location).get(f"/records/{profile.id}"))
     assert "Sustained for 2 s, at 1000 Hz" in page.text and "hwmon ina3221 VDD_IN" in page.text
     charts = [attrs["aria-label"].split(" over ")[0] for tag, attrs in page.tags if tag == "svg"]
-    assert charts[1:] == ["Median latency", "Memory", "Temperature"]
+    assert charts[1:] == [
+        "Median latency",
+        "Missed deadlines, by when the frames were due",
+        "Memory",
+        "Temperature",
+    ]
 
 
 def test_a_model_on_a_gpu_takes_its_power_from_nvidia_smi_and_not_from_the_cpus_sensor(

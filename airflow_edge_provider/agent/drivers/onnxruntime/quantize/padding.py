@@ -51,7 +51,7 @@ def pad_image(model: ModelProto, quantized: Collection[str], ranges: dict[str, t
         weight = wiring.read(node.input[1])
         overlaps = max(attribute(node, "strides", [1])) < max(weight.shape[2:])
         if weight.shape[1] == _COLOURS and attribute(node, "group", 1) == 1 and overlaps:
-            name = node.input[0] = wiring.declare(f"{node.name}/padded", [])
+            name = node.input[0] = wiring.declare(f"{image}/padded", [])
             ranges[name] = ranges[image]
             node.input[1] = wiring.write(f"{name}/weight", _grown(weight, 1, 1, "constant"))
             pads = np.zeros((2, weight.ndim), np.int64)
