@@ -159,6 +159,7 @@ def check_without_running(arguments, monkeypatch):
     if "--lock-timeout-s" in flags_of(parse(arguments)):
         with monkeypatch.context() as patch, pytest.raises(ReachedDeviceError):
             patch.setattr("airflow_edge_provider.cli.devices.open_device", stop)
+            patch.setenv("XDG_STATE_HOME", os.path.abspath("stopped"))  # or it would count as a failed build
             CliRunner().invoke(app, arguments, catch_exceptions=False)
 
 
