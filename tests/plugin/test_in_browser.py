@@ -341,11 +341,14 @@ def test_the_link_to_the_night_keeps_its_filter(browser, large):
 
 
 def test_the_sidebar_leads_to_the_latest_night_and_back_returns(browser, site):
-    for address in (cell_page(site.nights["speech"]), LINKS.record(site.nights["vision"].id), "/runs"):
+    browser.open("/")  # other tests on this site may have run a fleet since its own nights
+    heading, (night_id,) = browser.text("h1"), set(re.findall(r"night-[\w-]+", browser.page.url))
+    assert heading.endswith("cells failed")
+    for address in (cell_page(site.nights["speech"]), LINKS.record(night_id), "/runs"):
         browser.open(address)
         before = browser.text("main")
         browser.click(browser.page.get_by_role("link", name="Edgebench"))
-        assert browser.text("h1") == "3 of 18 cells failed" and site.nights["vision"].id in browser.page.url
+        assert browser.text("h1") == heading and night_id in browser.page.url
     browser.back()
     assert browser.text("main") == before
 
