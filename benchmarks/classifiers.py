@@ -29,7 +29,6 @@ MODELS = {
     "MobileNetV3-Large": "mobilenetv3_large_100.ra_in1k",
     "EfficientNet-B0": "efficientnet_b0.ra_in1k",
     "DeiT-Tiny": "deit_tiny_patch16_224.fb_in1k",
-    # The recipes were not tuned on these.
     "MobileNetV3-Small": "mobilenetv3_small_100.lamb_in1k",
     "ConvNeXt-Atto": "convnext_atto.d2_in1k",
     "ResNet-18": "resnet18.a1_in1k",
