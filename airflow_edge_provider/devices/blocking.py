@@ -46,11 +46,16 @@ class BlockingDevice:
         self, method: Callable[..., Coroutine[Any, Any, T]], *arguments: Any, limit_s: float | None = None
     ) -> T:
         if self._pending:
-            self._pending.cancel()  # a signal handler has interrupted another call
+            self._pending.cancel()  # a signal handler has interrupted another call, or ``begin`` started it
         login, self._login = self._login, None
         if login:
             self._wait(login, limit_s)
         return self._wait(asyncio.run_coroutine_threadsafe(method(*arguments), self._loop), limit_s)
+
+    def begin(self, method: Callable[..., Coroutine[Any, Any, T]], *arguments: Any) -> Future[T]:
+        """Do not wait for it. The next call cancels it."""
+        self._pending = future = asyncio.run_coroutine_threadsafe(method(*arguments), self._loop)
+        return future
 
     def _wait(self, future: Future[T], limit_s: float | None) -> T:
         self._pending = future

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Iterator, Mapping
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -140,6 +140,10 @@ class Runner:
             raise
         return current
 
+    def follow_meanwhile(self) -> Future[JobStatus]:
+        """After ``run`` gave ``Waiting``: send the job its files and relay its log, until it ends."""
+        return self._device.begin(self._follow, self._job, False)
+
     def leaves_job(self, error: EdgebenchError) -> bool:
         """Whether a retry will come, and can still make use of the job."""
         reusable = isinstance(error, DeviceOfflineError | StoreError) or self._device.device.kind.billed
@@ -236,7 +240,11 @@ class Runner:
 
     def _advance(self, saved: Saved, defer: bool) -> Value:
         job = saved.job
-        status = self._follow(job, defer)
+        try:
+            status = self._device.call(self._follow, job, defer)
+        except StoreError:
+            self._drop()  # otherwise the job would hold the lock, waiting for files that never come
+            raise
         if status.state == "done":
             return self._collect(saved)
         if status.state not in ("lost", "gone"):
@@ -255,19 +263,15 @@ class Runner:
             "run the step again; if this repeats, check the device's power supply and memory",
         )
 
-    def _follow(self, job: Job, defer: bool) -> JobStatus:
+    async def _follow(self, job: Job, defer: bool) -> JobStatus:
         device, files = self._device.device, partial(self._work.part_path, job.files)
         while True:
             self._check_not_stopped()
-            status = self._device.call(device.poll, job.id, self._offset, _POLL_S)
+            status = await device.poll(job.id, self._offset, _POLL_S)
             self._offset = status.log_offset
             relay(log, device.name, status.log)
             if status.state == "needs_files":
-                try:
-                    self._device.call(device.send, job.id, status.needs, files)
-                except StoreError:
-                    self._drop()  # otherwise the job would hold the lock, waiting for files that never come
-                    raise
+                await device.send(job.id, status.needs, files)
             elif defer or status.state not in ("waiting", "running"):
                 return status
 

@@ -15,6 +15,8 @@ from airflow.sdk.exceptions import AirflowNotFoundException
 
 log = logging.getLogger(__name__)
 
+_OLD_ROUTE_TAG = "_CADWYN_DELETED_ROUTE"  # on a route that only older versions of the task API have
+
 
 @contextmanager
 def _if_moved(loss: str) -> Iterator[None]:
@@ -74,3 +76,28 @@ def mapped_arguments(task: Any) -> set[str]:
     """The names that were given to ``expand``."""
     mapped = getattr(getattr(task, "expand_input", None), "value", None)
     return set(mapped) if isinstance(mapped, dict) else set()
+
+
+def build_newest_task_api() -> None:
+    """For ``dag.test()``, whose tasks speak only the newest version. Building the others takes seconds."""
+    with _if_moved("a night starts some seconds later"):
+        import httpx
+        from airflow.api_fastapi.execution_api import versions
+        from airflow.api_fastapi.execution_api.routes import execution_api_router as router
+        from airflow.sdk.api.datamodels._generated import API_VERSION
+        from airflow.sdk.execution_time.supervisor import in_process_api_server
+        from cadwyn import Version, VersionBundle
+
+        bundle, routes, forget_server = versions.bundle, router.routes, in_process_api_server.cache_clear
+        if bundle.head_version.changes or bundle.versions[0].value != API_VERSION:
+            return
+        try:
+            versions.bundle = VersionBundle(Version(API_VERSION), api_version_var=bundle.api_version_var)
+            router.routes = [each for each in routes if _OLD_ROUTE_TAG not in getattr(each, "tags", ())]
+            client = httpx.Client(transport=in_process_api_server().transport, base_url="http://in-process")
+            client.get("/health").raise_for_status()  # the first request builds it
+        except Exception:
+            log.warning("Airflow will build every version of its task API", exc_info=True)
+            forget_server()
+        finally:
+            versions.bundle, router.routes = bundle, routes

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from airflow_edge_provider.engine.runner import Journal, Runner
     from airflow_edge_provider.engine.step import Step
     from airflow_edge_provider.engine.workspace import Labels
+    from airflow_edge_provider.operators.side_by_side import SideBySide
     from airflow_edge_provider.records import Failure, Value
     from airflow_edge_provider.store import Store
     from airflow_edge_provider.triggers.job import JobEvent
@@ -65,6 +66,7 @@ class StepOperator(BaseOperator):
     device_name: str | None = None  # a fleet sets it, to its own name for the task's device
     _has_started = False
 
+    side_by_side: ClassVar[SideBySide | None] = None  # ``edgebench run`` sets it, as it has no triggerer
     step_class: ClassVar[type[Step]]
     options_class: ClassVar[type[BaseModel]]  # arguments that are not the step's, such as a phone's name
 
@@ -153,7 +155,8 @@ class StepOperator(BaseOperator):
         return get_store(self.store, self.project, self.store_conn_id)
 
     def execute(self, context: Context) -> dict[str, JsonValue]:
-        return self._proceed(context, None)
+        event = self.side_by_side.await_turn(self.task_id, self.address()) if self.side_by_side else None
+        return self._proceed(context, event)
 
     def execute_complete(self, context: Context, event: JobEvent) -> dict[str, JsonValue]:
         return self._proceed(context, event)
@@ -174,14 +177,15 @@ class StepOperator(BaseOperator):
     def _proceed(self, context: Context, event: JobEvent | None) -> dict[str, JsonValue]:
         from airflow_edge_provider.engine.runner import Waiting
 
-        with self._open_runner(context) as runner:
+        with ExitStack() as opened:
+            runner = opened.enter_context(self._open_runner(context))
             if event and (problem := event["problem"]):
                 error = getattr(errors, problem["kind"], EdgebenchError)(problem["cause"], problem["remedy"])
                 if not runner.leaves_job(error):
                     runner.abandon()
                 raise error
             result = runner.run(
-                defer=getattr(self, "deferrable", False),
+                defer=bool(self.side_by_side) or getattr(self, "deferrable", False),
                 log_offset=event["log_offset"] if event else 0,
                 resumed=event is not None,
             )
@@ -192,6 +196,8 @@ class StepOperator(BaseOperator):
                 self.finish(context, result)
                 runner.step.enforce(result)
                 return result.to_dict()
+            if self.side_by_side:
+                self.side_by_side.follow(self.task_id, self.address(), runner, opened.pop_all())
         from airflow_edge_provider.triggers.job import JobTrigger
 
         trigger = JobTrigger(address=self.address(), job_id=result.job_id, log_offset=result.log_offset)

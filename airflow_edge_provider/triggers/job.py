@@ -47,6 +47,12 @@ class JobEvent(TypedDict):
     problem: _Problem | None
 
 
+def problem_of(error: EdgebenchError) -> _Problem:
+    """A device's own subclass is reported as its base in errors.py, where the task can find it."""
+    kind = next(base for base in type(error).__mro__ if base.__module__ == EdgebenchError.__module__)
+    return {"kind": kind.__name__, "cause": error.cause, "remedy": error.remedy}
+
+
 @asynccontextmanager
 async def _shared(address: Written) -> AsyncIterator[Device]:
     key = json.dumps(address, sort_keys=True)
@@ -105,9 +111,7 @@ class JobTrigger(BaseTrigger):
                     break
                 await asyncio.sleep(device.poll_interval_s)
         except EdgebenchError as error:
-            # A device's own subclass is reported as its base in errors.py, where the task can find it.
-            kind = next(base for base in type(error).__mro__ if base.__module__ == EdgebenchError.__module__)
-            problem = {"kind": kind.__name__, "cause": error.cause, "remedy": error.remedy}
+            problem = problem_of(error)
         await asyncio.sleep(earliest - time.monotonic())
         await self.cleanup()
         yield TriggerEvent(JobEvent(log_offset=self.log_offset, problem=problem))

@@ -1,6 +1,7 @@
 """Only two modules go past Airflow's public API, and a change there costs only their features."""
 
 import ast
+import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -66,6 +67,25 @@ def test_without_the_secrets_backends_none_is_asked(monkeypatch):
     assert internals.secrets_backends()
     monkeypatch.setitem(sys.modules, "airflow.sdk.execution_time.supervisor", None)
     assert internals.secrets_backends() == []
+
+
+def served_task_api_versions(before):
+    script = f"""
+from airflow.api_fastapi.execution_api.routes import execution_api_router
+from airflow.sdk.execution_time.supervisor import in_process_api_server
+from airflow_edge_provider.hooks import internals
+{before}
+internals.build_newest_task_api()
+print("versions:", len(in_process_api_server().app.versions.versions))
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    return int(done.stdout.rpartition("versions:")[2])
+
+
+def test_only_the_newest_task_api_is_built_unless_that_fails():
+    assert served_task_api_versions("") == 1
+    # As if Cadwyn had another mark for the routes that only older versions have.
+    assert served_task_api_versions("internals._OLD_ROUTE_TAG = 'another'") > 1
 
 
 def test_where_airflow_does_not_say_what_a_task_is_mapped_over_every_upstream_task_is_checked():

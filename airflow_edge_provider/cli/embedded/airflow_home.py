@@ -13,7 +13,6 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from airflow_edge_provider.agent.task import tail
-from airflow_edge_provider.cli.embedded import process as airflow_process
 from airflow_edge_provider.cli.embedded.database import create_database
 from airflow_edge_provider.devices.local import local_work_dir
 from airflow_edge_provider.errors import JobError
@@ -109,7 +108,7 @@ class EmbeddedAirflow:
         with (
             self._log.open("ab") as output,
             subprocess.Popen(
-                [sys.executable, "-P", "-m", airflow_process.__name__, *arguments],
+                [sys.executable, "-P", "-m", __package__, *arguments],
                 env=self._environment | more,
                 stdin=subprocess.PIPE,
                 stdout=output,
@@ -134,7 +133,9 @@ class EmbeddedAirflow:
                 "where run_id = (select run_id from dag_run order by id desc limit 1)"
             )
             running = [task for task, state in tasks if state == "running"]
-            if running and running != shown:
-                done = sum(state in ("success", "failed", "upstream_failed") for _, state in tasks)
-                log.info("[%d/%d] %s", done + 1, len(tasks), running[0])
-                shown = running
+            running += [task for task, state in tasks if state == "up_for_reschedule"]
+            done = sum(state in ("success", "failed", "upstream_failed") for _, state in tasks)
+            if running and done != shown:
+                others = f" and {len(running) - 1} more" if running[1:] else ""
+                log.info("[%d/%d] %s%s", done + 1, len(tasks), running[0], others)
+                shown = done

@@ -12,10 +12,12 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 
-_STOP_S = 15  # to cancel the running task's job
+_STOP_S = 15  # to cancel the jobs
 # Airflow answers SIGINT and SIGTERM by failing one task. It would go on to the report, and pin baselines.
 _STOP = signal.SIGUSR1
+on_stop: list[Callable[[], None]] = []  # each cancels jobs that no running task holds
 
 
 def _kill_group() -> None:
@@ -24,6 +26,8 @@ def _kill_group() -> None:
 
 def _cancel_and_end(*_: object) -> None:
     try:
+        for cancel in on_stop:
+            cancel()
         if sdk := sys.modules.get("airflow.sdk"):
             sdk.get_current_context()["task"].on_kill()  # it raises between tasks
     finally:
@@ -56,7 +60,3 @@ def main() -> None:
         runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
     else:
         runpy.run_path(sys.argv.pop(1), run_name="__main__")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,0 +1,3 @@
+from airflow_edge_provider.cli.embedded.process import main
+
+main()
