@@ -34,7 +34,7 @@ lint: .venv/ready
 reference: .venv/ready
 	.venv/bin/python -m tools.reference
 
-bench: .venv/bench-ready $(if $(filter classifiers,$(BENCH)),.venv-timm,.venv-peers)/ready
+bench: .venv/bench-ready $(if $(filter classifiers nights,$(BENCH)),.venv-timm,.venv-peers)/ready
 	tests/install-programs sshd ssh-keygen
 	.venv/bin/python -m benchmarks.$(or $(BENCH),overhead) $(ARGS)
 

@@ -59,10 +59,15 @@ def pixels(path):
     return ((crop / 255 - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)).transpose(2, 0, 1).astype("f4")
 
 
-def write_splits(photos, folder):
+def photo_paths(photos):
     paths = sorted(path for path in photos.iterdir() if path.suffix.lower() in (".jpeg", ".jpg"))
     if len(paths) != 1000:
         raise SystemExit(f"{photos} holds {len(paths)} photos, not one for each of 1,000 classes")
+    return paths
+
+
+def write_splits(photos, folder):
+    paths = photo_paths(photos)
     order = np.random.default_rng(1).permutation(len(paths))
     for name, part in SPLITS.items():
         if not (folder / f"{name}.npz").exists():

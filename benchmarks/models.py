@@ -13,6 +13,8 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import onnx
+from onnx import numpy_helper
 
 CACHE = Path(os.environ.get("EDGEBENCH_BENCH_CACHE", "~/.cache/edgebench-benchmarks")).expanduser()
 SPLITS = ("calibration", "validation", "test")
@@ -98,6 +100,18 @@ def resnet50() -> Path:
 
 def mobilenet_v2() -> Path:
     return cached("mobilenet_v2.onnx", lambda path: _export(mobilenet_v2_module, path))
+
+
+def other_weights(source, path, seed, share=0.1):
+    """The same graph, with each weight changed by up to this share of itself."""
+    model, rng = onnx.load(source), np.random.default_rng(seed)
+    for tensor in model.graph.initializer:
+        if len(tensor.dims) > 1:
+            value = numpy_helper.to_array(tensor)
+            changed = value * rng.uniform(1 - share, 1 + share, value.shape).astype(value.dtype)
+            tensor.CopyFrom(numpy_helper.from_array(changed, tensor.name))
+    onnx.save(model, path)
+    return path
 
 
 def minilm() -> Path:

@@ -1,14 +1,12 @@
-"""Work that should not be done twice: what an unchanged night costs, and a TensorRT check."""
+"""Work that should not be done twice: what an unchanged night sends, and a TensorRT check."""
 
 import os
 import tempfile
-import time
 from pathlib import Path
 from unittest import mock
 
 import onnxruntime
 
-from airflow_edge_provider.devices.local import LocalDevice
 from airflow_edge_provider.night.cells import CellsStep
 from airflow_edge_provider.night.step import NightStep
 from airflow_edge_provider.steps.export.step import ExportStep
@@ -16,14 +14,12 @@ from airflow_edge_provider.steps.quantize.step import QuantizeStep
 from airflow_edge_provider.steps.tensorrt.step import TensorrtStep
 from airflow_edge_provider.store import Store
 from benchmarks import models
-from benchmarks.whole_sets import add_photo
 from tests.standins import trtexec, trtexec_models
 from tests.support.cells import QUICK, run_step
-from tests.support.cells import night as one_cell_night
 from tests.support.relay import Relay
 from tests.support.sshd import Sshd
 
-DEVICES, SAMPLES, PHOTOS = 5, 64, 2500
+DEVICES, SAMPLES = 5, 64
 
 
 def night(store, devices):
@@ -58,39 +54,6 @@ def two_nights(folder):
             )
 
 
-class TimedDevice(LocalDevice):
-    """It adds up the time from the start of each job until it is fetched, which includes the lock."""
-
-    busy_s = 0.0
-
-    async def start(self, job, files):
-        self._started = time.perf_counter()
-        await super().start(job, files)
-
-    async def fetch(self, job_id, folder):
-        self.busy_s += time.perf_counter() - self._started
-        return await super().fetch(job_id, folder)
-
-
-def time_two_nights(folder, model, **options):
-    """A first and an unchanged night of one cell, with the default timing and layer pass."""
-    store, times_s = Store(str(folder / "store")), []
-    for title in ("A first night", "An unchanged night"):
-        device, started = TimedDevice(work_dir=str(folder / "device")), time.perf_counter()
-        record = one_cell_night(store, model, device=device, **options)
-        times_s.append((time.perf_counter() - started, device.busy_s))
-        print(f"{title}, {record.status}: {times_s[-1][0]:.1f} s, and {device.busy_s:.1f} s on the device")
-    whole, on_device = (unchanged / first for first, unchanged in zip(*times_s, strict=True))
-    print(f"Unchanged over first: {whole:.2f} (target 0.33); on the device {on_device:.2f} (target 0.10)")
-
-
-def many_photos(folder):
-    for number in range(PHOTOS):
-        add_photo(folder / f"photos/{number}.jpg", number)
-    print(f"MobileNetV2 on {PHOTOS:,} photos")
-    time_two_nights(folder, models.mobilenet_v2(), validation=folder / "photos", preprocess="imagenet")
-
-
 def tensorrt_check(folder):
     standin = trtexec.install(folder / "bin")
     os.environ["PATH"] = f"{folder / 'bin'}{os.pathsep}{os.environ['PATH']}"
@@ -109,6 +72,6 @@ def tensorrt_check(folder):
 
 
 if __name__ == "__main__":
-    for part in (two_nights, many_photos, tensorrt_check):
+    for part in (two_nights, tensorrt_check):
         with tempfile.TemporaryDirectory() as name:
             part(Path(name))

@@ -7,12 +7,10 @@ of the tail instead, with a small model and no added load.
 
 import argparse
 import json
-import math
 import multiprocessing
 import os
 import random
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -27,29 +25,18 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from airflow_edge_provider.records import Profile
 from airflow_edge_provider.steps.measure.profile import CompareStep
 from airflow_edge_provider.store import Store
 from airflow_edge_provider.timing.findings import of_latency
 from benchmarks import models
+from benchmarks.models import other_weights
 from tests.support.cells import kinds, night, run_step
 from tests.support.models import save
 from tests.support.sshd import Sshd
 
 THRESHOLD = CompareStep.model_fields["threshold"].default
-REPO = Path(__file__).parents[1]
-RELEASE = "ddaba20545501537618dedbf82afe10bf2755480"
 CORES = len(os.sched_getaffinity(0))
-
-
-def other_weights(source, path, seed):
-    model, rng = onnx.load(source), np.random.default_rng(seed)
-    for tensor in model.graph.initializer:
-        if len(tensor.dims) > 1:
-            value = numpy_helper.to_array(tensor)
-            changed = value * rng.uniform(0.9, 1.1, value.shape).astype(value.dtype)
-            tensor.CopyFrom(numpy_helper.from_array(changed, tensor.name))
-    onnx.save(model, path)
-    return path
 
 
 def with_branch(source, path, width):
@@ -185,52 +172,29 @@ def tally(counts):
     return ", ".join(f"{count} {name}" for name, count in Counter(counts).most_common())
 
 
-class Checkout:
-    """A process that runs comparisons with the code in ``root``, on a store and a device of its own."""
-
-    def __init__(self, root, folder, sshd):
-        self._places = [str(folder / "store"), sshd.device(folder / "device").url]
-        self._process = subprocess.Popen(
-            [sys.executable, Path(__file__).with_name("timed_compare.py")],
-            env={**os.environ, "PYTHONPATH": str(root)},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-
-    def compare(self, **options):
-        print(json.dumps([*self._places, options], default=str), file=self._process.stdin, flush=True)
-        return json.loads(self._process.stdout.readline())
+def timed_compare(store, device, **options):
+    started = time.monotonic()
+    result = run_step(CompareStep.of(**options), store, device)
+    trial = {"seconds": time.monotonic() - started}
+    trial |= result.model_dump(include={"verdict", "ratio", "ci95", "tail", "baseline_ms", "candidate_ms"})
+    sides = (store.get(side, Profile) for side in (result.baseline_profile_id, result.candidate_profile_id))
+    trial["samples"] = [json.loads(store.files.read(side.files["samples"]))["processes"] for side in sides]
+    return trial
 
 
-def released_code(folder):
-    folder.mkdir()
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=REPO, capture_output=True, check=True).stdout
-    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-    return folder
-
-
-def compare_case(case, checkouts, candidates, saved, *, release_every=0, **options):
-    """With ``release_every``, the release takes a turn after every so many trials."""
-    ours, release = checkouts
-    trials, released, nightly = [], [], []
-    last_ms = ours.compare(candidate=options["baseline"], **options)["baseline_ms"]
-    for number, candidate in enumerate(candidates):
-        trials.append(trial := ours.compare(candidate=candidate, **options))
+def compare_case(case, compare, candidates, saved, **options):
+    trials, nightly = [], []
+    last_ms = compare(candidate=options["baseline"], **options)["baseline_ms"]
+    for candidate in candidates:
+        trials.append(trial := compare(candidate=candidate, **options))
         nightly.append(night_over_night(last_ms, trial["candidate_ms"], options.get("threshold", THRESHOLD)))
         last_ms = trial["baseline_ms"]
         print(json.dumps({"case": case, **trial}), file=saved, flush=True)
-        if release_every and number % release_every == 0:
-            released.append(release.compare(candidate=candidate, **options))
     seconds = [trial["seconds"] for trial in trials]
     tails = sum((trial["tail"] or {}).get("verdict") == "slower" for trial in trials)
     paired = f"{tally(trial['verdict'] for trial in trials)}; {tails} slower_tail"
-    took, before = f"{statistics.median(seconds):.1f} s, at most {max(seconds):.1f}", ""
-    if released:
-        median_s = statistics.median(trial["seconds"] for trial in released)
-        before = f"{tally(trial['verdict'] for trial in released)}; {median_s:.1f} s"
-        before += f"; ratio {statistics.median(seconds) / median_s:.2f}"
-    print(f"| {case} | {len(trials)} | {paired} | {tally(nightly)} | {took} | {before} |", flush=True)
+    took = f"{statistics.median(seconds):.1f} s, at most {max(seconds):.1f}"
+    print(f"| {case} | {len(trials)} | {paired} | {tally(nightly)} | {took} |", flush=True)
 
 
 def slowed_device_case(folder, device, baseline, trials, seed):
@@ -245,14 +209,13 @@ def slowed_device_case(folder, device, baseline, trials, seed):
         found = kinds(after)
         blamed.append("model" if "slower" in found else "device" if "device_changed" in found else "neither")
         nightly.append(night_over_night(before.median_ms, after.median_ms))
-    print(f"| device slowed | {trials} | blamed: {tally(blamed)} | {tally(nightly)} | | |", flush=True)
+    print(f"| device slowed | {trials} | blamed: {tally(blamed)} | {tally(nightly)} | |", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     cases = "unchanged, 5%% slower, 2%% slower at a threshold of 1%%, and a slowed device"
     parser.add_argument("--trials", type=int, nargs=4, default=[200, 40, 40, 10], help=cases)
-    parser.add_argument("--release-trials", type=int, default=10, help="in each of the first two cases")
     parser.add_argument(
         "--tail", type=int, nargs=2, help="trials with a slower tail and without, such as 10 20"
     )
@@ -276,29 +239,23 @@ def main():
             for share, count in ((0.05, five), (0.02, two))
             if count
         }
-        roots = {"ours": REPO, "release": released_code(folder / "released")}
-        checkouts = [Checkout(root, folder / side, sshd) for side, root in roots.items()]
+        compare = partial(timed_compare, store, device)
 
-        def run(case, count, candidates, with_release=False, **more):
-            every = (
-                math.ceil(count / options.release_trials) if with_release and options.release_trials else 0
-            )
+        def run(case, count, candidates, **more):
             if count:
-                compare_case(
-                    case, checkouts, candidates, saved, release_every=every, baseline=baseline, **more
-                )
+                compare_case(case, compare, candidates, saved, baseline=baseline, **more)
 
         def others(count, *seed):
             return (
                 other_weights(baseline, folder / "other.onnx", [options.seed, n, *seed]) for n in range(count)
             )
 
-        print("\n| Case | Trials | Paired | Night over night | A comparison takes | The release |")
-        print("|---|---|---|---|---|---|")
+        print("\n| Case | Trials | Paired | Night over night | A comparison takes |")
+        print("|---|---|---|---|---|")
         run("other weights, no load", min(same, 5), others(min(same, 5), 0))
         with load(options.seed):
-            run("other weights", same, others(same), with_release=True)
-            run("5% slower", five, slower.get(0.05), with_release=True)
+            run("other weights", same, others(same))
+            run("5% slower", five, slower.get(0.05))
             run("2% slower, threshold 1%", two, slower.get(0.02), threshold=0.01)
         if slowed:
             slowed_device_case(folder, device, baseline, slowed, options.seed)
