@@ -140,9 +140,7 @@ class _Form:
 
 def meet(baseline: ModelOutputs, model: ModelOutputs) -> Meeting:
     """Score both on the model's labels, and compare their answers. ``InputError`` if they cannot be."""
-    if [sample.name for sample in baseline.data.samples or ()] != [
-        sample.name for sample in model.data.samples or ()
-    ] or len(baseline.data) != len(model.data):
+    if not baseline.data.has_samples_of(model.data):
         raise InputError("the two models were not run on the same samples")
     # The labels help to tell what the baseline's outputs mean.
     known = {name: getattr(model.data, name) for name in ("labels", "label_kind", "categories")}

@@ -49,6 +49,7 @@ class GateResult:
     _evaluation: Evaluation
     comparable: bool  # whether both models gave the same outputs, in the same shapes and types
     other_failures: list[str]  # the reasons of outputs that the task's own figure does not cover
+    unscored_failures: list[str]  # and of those that the labels say nothing about
 
     def damage(self) -> Damage | None:
         """The classes that lost most and the samples that changed most. It reads their pictures."""
@@ -212,7 +213,27 @@ class _Comparison:
         others = [
             reason.text for reason in reasons if reason.about in results and reason.about not in covered
         ]
-        return GateResult(accuracy, evaluator, evaluation, comparable, others)
+        unscored = self._unscored_failures(evaluation.scores, results)
+        return GateResult(accuracy, evaluator, evaluation, comparable, others, unscored)
+
+    def _unscored_failures(self, scores: Scores | None, results: Mapping[str, Result]) -> list[str]:
+        reading = self._reading
+        scored = {scores.output} if scores and scores.output else set(reading.outputs)
+        agreements = {results[name].figures.get("top1_agreement") for name in scored & results.keys()}
+
+        def reasons_of(name: str, result: Result) -> list[Message]:
+            if name not in reading.class_outputs:
+                return result.reasons
+            # One that changes the same answers holds the same classes, as probabilities beside logits do.
+            is_copy = result.figures.get("top1_agreement") in agreements
+            return [reason for reason in result.reasons if reason.code == Code.AGREEMENT and not is_copy]
+
+        return [
+            reason.text
+            for name, result in results.items()
+            if name not in scored
+            for reason in reasons_of(name, result)
+        ]
 
     def _limits(self, name: str, evaluated: bool) -> Limits:
         """Where the task's own figure says enough, it decides, unless the user limits the values too."""

@@ -18,6 +18,8 @@ class Rule(NamedTuple):
 
 # Retraining moves classes far more than a build of the same weights does.
 AGAINST_BASELINE = Rule(10, 0.25)
+# Among a thousand classes with fewer samples each, a sound build would lose most of some class by chance.
+CLASSIFIER_SAMPLES = 10
 # By metric: its name for one class, the least score that is worth keeping, and the labels that it takes.
 _CLASS_FIGURES = {"miou": ("IoU", 0.2, 10), "top1": ("accuracy", 0.5, 20), "entity_f1": ("F1", 0.2, 10)}
 _AVERAGE_PRECISION = "AP", 0.2, 10

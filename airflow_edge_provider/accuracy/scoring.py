@@ -33,6 +33,7 @@ class Scores:
     near_chance: str | None = None  # the reference's score in words, if guessing would do as well
     misses_objects: bool = False  # hardly any of the reference's boxes lies on a labelled object
     of_boxes: tuple[float, float] | None = None  # both mAPs, where the score is of keypoints or masks
+    output: str | None = None  # that was scored, where the task may have others
 
 
 @dataclass(frozen=True)
@@ -145,7 +146,7 @@ class LabelScorer:
             classes, codes, counts = np.unique(labels, return_inverse=True, return_counts=True)
             shares = (np.bincount(codes, side == labels) / counts for side in (reference, candidate))
             by_class = {int(c): (a, b, int(n)) for c, a, b, n in zip(classes, *shares, counts, strict=True)}
-        return Scores(before, after, "top1", warnings, by_class, chance)
+        return Scores(before, after, "top1", warnings, by_class, chance, output=found.output)
 
 
 class TargetScorer:
@@ -164,14 +165,18 @@ class TargetScorer:
             if name in reference and name in candidate and reference[name].shape == candidate[name].shape:
                 kept.append(np.stack([reference[name].ravel(), candidate[name].ravel()]))
 
-    def _predictions(self) -> np.ndarray:
+    def _predictions(self) -> tuple[str | None, np.ndarray]:
         """Of both models: from the first output that fits the targets, or else from all side by side."""
         count = len(self._targets)
-        joined = [np.hstack(kept).astype(np.float64) for kept in self._kept.values() if kept]
-        outputs = [both.reshape(2, count, -1) for both in joined if both.shape[1] % count == 0]
-        for both in [*outputs, *([np.concatenate(outputs, 2)] if outputs else [])]:
+        joined = {name: np.hstack(kept).astype(np.float64) for name, kept in self._kept.items() if kept}
+        outputs: dict[str | None, np.ndarray] = {
+            name: both.reshape(2, count, -1) for name, both in joined.items() if both.shape[1] % count == 0
+        }
+        if outputs:
+            outputs[None] = np.concatenate(list(outputs.values()), 2)
+        for name, both in outputs.items():
             if both.shape[1:] == self._targets.shape:
-                return both
+                return name, both
         raise InputError(
             f"the labels (shape {list(self._targets.shape)}) are not the targets of any output",
             "give one target for each value of the output; pass a metric that reads them; or leave them out",
@@ -181,12 +186,14 @@ class TargetScorer:
         """``None`` where no target varies, since R² is a share of their variance."""
         targets = np.ma.masked_invalid(self._targets)
         variance = ((targets - targets.mean(0)) ** 2).sum(0).filled(0)
-        errors = np.where(np.ma.getmaskarray(targets), 0, self._predictions() - targets.filled(0)) ** 2
+        output, predictions = self._predictions()
+        errors = np.where(np.ma.getmaskarray(targets), 0, predictions - targets.filled(0)) ** 2
         if not (varying := variance > 0).any():
             return None
         before, after = (1 - errors.sum(1)[:, varying] / variance[varying]).mean(1).tolist()
         guesses = before <= 0 and len(targets) >= _MIN_LABELS_FOR_CHANCE
-        return Scores(before, after, "r2", near_chance=f"an R² of {before:.3g}" if guesses else None)
+        chance = f"an R² of {before:.3g}" if guesses else None
+        return Scores(before, after, "r2", near_chance=chance, output=output)
 
 
 def yes_or_no(name: str, reference: np.ndarray, candidate: np.ndarray) -> Predictions:

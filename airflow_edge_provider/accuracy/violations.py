@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from airflow_edge_provider.accuracy.gate import ROUNDING, AccuracyOptions, fall, worsened
-from airflow_edge_provider.accuracy.lost_classes import against_source, lost
+from airflow_edge_provider.accuracy.lost_classes import CLASSIFIER_SAMPLES, against_source, lost
 from airflow_edge_provider.accuracy.scoring import Scores
 from airflow_edge_provider.accuracy.tasks.base import Evaluation, Evaluator
 from airflow_edge_provider.records import Code, Message, message, words
@@ -13,17 +13,18 @@ def missed_agreement(
     evaluator: Evaluator, evaluation: Evaluation, gate: AccuracyOptions, *, guessed: bool
 ) -> list[Message]:
     """Of the whole, and of each class. The figure of a ``guessed`` task fails a model only for ruin."""
-    if evaluation.agreement is None:
-        return []
-    shares = lost(evaluation.by_class, against_source(gate.min_agreement))
-    if guessed and not shares and evaluation.agreement >= gate.min_agreement / 2:
+    rule, agreement = against_source(gate.min_agreement), evaluation.agreement
+    if agreement is None:  # a classifier's is judged output by output
+        rule = rule._replace(examples=CLASSIFIER_SAMPLES)
+    shares = lost(evaluation.by_class, rule)
+    if guessed and (agreement is None or (not shares and agreement >= gate.min_agreement / 2)):
         return []
     limit, missed = f"min_agreement {words.limit(gate.min_agreement)}", []
-    if evaluation.agreement < gate.min_agreement - ROUNDING:
-        shown = words.beside(evaluation.agreement, gate.min_agreement, 3)
+    if agreement is not None and agreement < gate.min_agreement - ROUNDING:
+        shown = words.beside(agreement, gate.min_agreement, 3)
         missed.append(message(Code.AGREEMENT, f"{evaluation.what} is {shown}, below {limit}"))
     if gone := {evaluator.class_name(number): share for number, share in shares.items()}:
-        listed = [f"{name!r} ({agreement:.2f})" for name, agreement in gone.items()]
+        listed = [f"{name!r} ({share:.2f})" for name, share in gone.items()]
         text = f"agreement is below half of {limit} for {', '.join(listed[:5])}{', ...' * (len(gone) > 5)}"
         missed.append(message(Code.AGREEMENT, text, ", ".join(map(repr, sorted(gone)[:5]))))
     return missed

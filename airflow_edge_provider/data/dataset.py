@@ -199,15 +199,22 @@ class Dataset:
 
     def sample(self, count: int, labels: np.ndarray | None = None) -> Dataset:
         """At most this many, even across the classes of ``labels``, which by default are its own."""
-        if len(self) <= count:
-            return self
+        return self if len(self) <= count else self.subset(self.spread(count, labels))
+
+    def spread(self, count: int, labels: np.ndarray | None = None) -> list[int]:
+        """The positions of ``sample``."""
         if queries := queries_of(self.samples):
-            return self.subset(whole_queries(queries, count))
+            return whole_queries(queries, count)
         labels = self.labels if labels is None else labels
         classes = [None] * len(self)
         if labels is not None and labels.size == len(self) and labels.dtype.kind != "f":
             classes = labels.ravel().tolist()
-        return self.subset(even_sample(range(len(self)), classes, count))
+        return even_sample(range(len(self)), classes, count)
+
+    def has_samples_of(self, other: Dataset) -> bool:
+        """Whether two readings of one source, perhaps for different models, chose the same samples."""
+        ours, theirs = ([sample.name for sample in side.samples or ()] for side in (self, other))
+        return ours == theirs and np.array_equal(self._indices, other._indices)
 
     def changed(self, **fields: Any) -> Dataset:
         """The same inputs, described otherwise."""

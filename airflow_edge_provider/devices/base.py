@@ -50,6 +50,11 @@ class DeviceKind:
     retries_itself: bool = False  # whether a job that it reports as failed is final
     many_cells: bool = False  # whether all its cells of a night share one job
 
+    @property
+    def failures_are_final(self) -> bool:
+        """Whether a job that ran and failed must not be run again."""
+        return self.billed or self.retries_itself
+
 
 class Device(ABC):
     """Constructors do no I/O. Every method may be repeated safely, by any process with the job's id."""

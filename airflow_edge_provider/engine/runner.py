@@ -301,7 +301,7 @@ class Runner:
 
     def may_retry(self, error: EdgebenchError) -> bool:
         kind = self._device.device.kind
-        final = (kind.billed or kind.retries_itself) and self._result and not isinstance(error, StoreError)
+        final = kind.failures_are_final and self._result and not isinstance(error, StoreError)
         return error.retry and not final
 
     def record_failure(self, error: EdgebenchError) -> Failure:

@@ -49,6 +49,7 @@ class Difference:
     before: Accuracy
     after: Accuracy
     meeting: Meeting | None = None
+    problem: str | None = None  # why only their scores are compared
 
     @property
     def scored(self) -> bool:
@@ -81,9 +82,9 @@ def _difference(before: ScoredRun, after: ScoredRun) -> Difference:
         if not (before.outputs and after.outputs):
             raise InputError("the two models have no score of one kind")
         meeting = meet(before.outputs(), after.outputs())
-    except InputError:
+    except InputError as error:
         if has_scores:
-            return Difference(before.accuracy, after.accuracy)
+            return Difference(before.accuracy, after.accuracy, problem=error.cause if after.outputs else None)
         raise
     if has_scores:
         return Difference(before.accuracy, after.accuracy, meeting)
@@ -97,10 +98,19 @@ def _difference(before: ScoredRun, after: ScoredRun) -> Difference:
 def _findings(difference: Difference, limits: AccuracyOptions, max_drop: float) -> list[Finding]:
     before, after, meeting = difference.before, difference.after, difference.meeting
     found = of_losses(before, after, meeting, max_drop)
+    if difference.problem:
+        detail = f"only its score was compared, so one lost class would not show: {difference.problem}"
+        found.append(finding("note", detail))
     if not meeting:
         return found
     if not difference.scored:
         found += _of_answers(meeting, limits, max_drop)
+    elif (
+        failures := meeting.check.unscored_failures
+    ) and not limits.metric:  # a user's metric sees every output
+        detail = f"against the baseline, {failures[0]}"
+        remedy = "the labels do not score that output, so give a metric that does, or promote the model"
+        found.append(finding("unverified", f"{detail}; {remedy}"))
     if lost := [repr(name) for name in meeting.lost_outputs]:
         detail = f"no output of it can be compared with the baseline's {words.some(lost)}"
         found.append(finding("answers_changed", detail, words.some(lost), error=not difference.scored))
@@ -243,10 +253,21 @@ class AccuracyComparison:
 
 def of_nan(invocation: Invocation, baseline: Invocation | None) -> list[Finding]:
     """NaN is an error on any data, unless the baseline gives as much: promoting a model accepts its NaN."""
-    now, was = invocation.nan_outputs, baseline.nan_outputs if baseline else {}
-    if len(now) <= len(was) and sum(now.values()) <= sum(was.values()) + _MORE_NAN:
+    now = invocation.nan_outputs
+    if not now or (baseline and _has_as_much_nan(baseline, invocation)):
         return []
     shares = words.some([f"{100 * share:.3g}% of {name!r}" for name, share in now.items()])
     on_random = invocation.conditions is not None and invocation.conditions.data is None
     hint = "; if only random inputs cause that, give it inputs" if on_random else ""
     return [finding("nan_outputs", f"it gives NaN in {shares}{hint}")]
+
+
+def _has_as_much_nan(baseline: Invocation, model: Invocation) -> bool:
+    """Output by output. Renamed outputs pair up in order."""
+    theirs, ours = (side.conditions.output_axes if side.conditions else {} for side in (baseline, model))
+    old, new = [name for name in theirs if name not in ours], [name for name in ours if name not in theirs]
+    partners, was = dict(zip(new, old, strict=False)), baseline.nan_outputs
+    return all(
+        (partner := partners.get(name, name)) in was and share <= was[partner] + _MORE_NAN
+        for name, share in model.nan_outputs.items()
+    )

@@ -109,7 +109,8 @@ class CellWork:
         less_work = None
         if baseline and baseline.usable and not self._checks.same_as_baseline:
             try:
-                add_check("baseline_check", self._checks.baseline_step())
+                chosen = InvokeNotes.model_validate(parts["check"].notes).chosen
+                add_check("baseline_check", self._checks.baseline_step(chosen=chosen))
             except InputError as error:
                 unchecked = error.cause
             try:

@@ -217,9 +217,8 @@ class _Run:
 
     def _with_promoted(self, cell: Cell, promoted: Cell) -> Cell:
         """With what its baseline, promoted unmeasured, lost against the one before."""
-        found = [
-            each for each in promoted.findings if each.kind in AGAINST_BASELINE or promoted.status != "ok"
-        ]
+        kinds = {*AGAINST_BASELINE, "nan_outputs"}
+        found = [each for each in promoted.findings if each.kind in kinds or promoted.status != "ok"]
         if promoted.status == "ok":
             found += evidence.judge(promoted.speed_evidence, promoted.accuracy_evidence)
         command = f"edgebench promote {promoted.artifact_id}{store_flag(self._work.store)}"

@@ -38,7 +38,7 @@ from airflow_edge_provider.records.findings import adding, finding
 from airflow_edge_provider.runtimes.base import runtime_of
 from airflow_edge_provider.steps.builds import is_unchecked_quantized, source_of
 from airflow_edge_provider.steps.measure.check import AccuracyCheckStep, accuracy_check_step
-from airflow_edge_provider.steps.measure.invoke import fed_the_same, with_baseline
+from airflow_edge_provider.steps.measure.invoke import InvokeNotes, fed_the_same, with_baseline
 from airflow_edge_provider.steps.measure.profile import as_baseline
 
 if TYPE_CHECKING:
@@ -68,6 +68,7 @@ class Checks:
         self.step = accuracy_check_step(work, model, options, self._held_out)
         self._reads_text = bool(runtime_of(model, self.step.runtime).own_check)
         self._data: Dataset | None = None
+        self._chosen: list[int] | None = None  # where the device ran only some samples
 
     @cached_property
     def _pinned(self) -> Artifact:
@@ -112,6 +113,7 @@ class Checks:
     def read_model(self, part: Part) -> ScoredRun:
         invocation, outputs = self._read(self.step, part)
         self._data = outputs.data if outputs else None
+        self._chosen = InvokeNotes.model_validate(part[0]).chosen
         data = None
         if invocation.accuracy and invocation.accuracy.on_real_data:
             data = outputs.data.fingerprint() if outputs else invocation.files["inputs"].sha256
@@ -265,7 +267,7 @@ class Checks:
         step = self.baseline_step(runtime=None)
         data = tonight.changed(classes=self._own_interface.classes)
         if any(one.is_file or one.tokens for one in tonight.samples or ()):  # it saw them in its own way
-            data = step.dataset(work, self._pinned).subset(range(len(tonight)))
+            data = step.dataset(work, self._pinned).subset(self._chosen or range(len(tonight)))
         arrays = open_outputs(work.path(record.files["outputs"]))
         axes: Mapping[str, int | None] = {spec.name: 0 for spec in self._pinned.output_specs}
         axes = record.conditions.output_axes if record.conditions else axes

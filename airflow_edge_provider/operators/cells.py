@@ -90,6 +90,5 @@ class CellsOperator(RemoteOperator):
         assert isinstance(record, Cells)
         if len(self.cells) == 1 and record.cells and record.cells[0].failure_id:
             context["ti"].xcom_push(key=CELLS_KEY, value=record.to_dict())
-            raise self.fail(
-                context, self.open_store().get(record.cells[0].failure_id, Failure), retry=record.may_retry
-            )
+            retry = record.may_retry and not Address.parse(self.device).kind.failures_are_final
+            raise self.fail(context, self.open_store().get(record.cells[0].failure_id, Failure), retry=retry)

@@ -42,7 +42,8 @@ def any_cell(artifact: Artifact) -> CellKey:
 class Baselines:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._root = f"{store.key}/baselines"
+        # Each promotion is kept twice, since losing one would bring an older baseline back in silence.
+        self._roots = f"{store.key}/baselines", f"{store.key}/baselines-backup"
 
     def append(
         self, cell: CellKey, pin: Pin, reason: str, *, unconfirmed: bool = False, by_night: bool = False
@@ -56,8 +57,7 @@ class Baselines:
             by_night=by_night,
         )
         self._store.prepare()
-        # From the backup, gc knows a baseline whose promotion file is lost.
-        for root in (self._root, f"{self._root}-backup"):
+        for root in self._roots:
             path = f"{root}/{cell_folder(cell)}/{promotion.id}.json"
             self._store.backend.write(path, promotion.model_dump_json().encode())
         return promotion
@@ -65,8 +65,12 @@ class Baselines:
     def _read(self, folder: str) -> list[Promotion]:
         """Skipping a damaged promotion would bring an older baseline back in silence."""
         backend, promotions = self._store.backend, []
-        for name in backend.names(f"{self._root}/{folder}"):
-            key = f"{self._root}/{folder}/{name}"
+        keys = {
+            name: f"{root}/{folder}/{name}"
+            for root in reversed(self._roots)
+            for name in backend.names(f"{root}/{folder}")
+        }
+        for name, key in sorted(keys.items()):
             content = backend.read(key) if ID_PATTERN.fullmatch(name.removesuffix(".json")) else None
             if content is not None:
                 try:
@@ -74,13 +78,14 @@ class Baselines:
                 except ValidationError as error:
                     raise StoreError(
                         f"the promotion {backend.uri(key)} is damaged",
-                        "restore it from a backup; or delete it, and promote again",
+                        "delete it, and its second copy takes its place; if it has none, promote again",
                     ) from error
         return promotions
 
     def histories(self) -> Iterator[list[Promotion]]:
         """Every cell's promotions, oldest first."""
-        return filter(None, map(self._read, self._store.backend.names(self._root)))
+        folders = {name for root in self._roots for name in self._store.backend.names(root)}
+        return filter(None, map(self._read, sorted(folders)))
 
     def history(self, cell: CellKey) -> list[Promotion]:
         """The cell's own promotions, and each time that one was taken back, oldest first."""

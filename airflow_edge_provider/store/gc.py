@@ -213,7 +213,8 @@ def _baselines(backend: Backend, entries: list[Entry], nodes: dict[str, _Node]) 
             if name not in nodes:
                 raise DamagedError(
                     f"the record {name} is missing, and the baseline of {promotion.cell.label} needs it",
-                    f"restore it; or give that baseline up by deleting {backend.uri(key)}",
+                    f"restore it; or give that baseline up by deleting {backend.uri(key)} "
+                    "and its copy in baselines-backup/",
                 )
             pending += [parent for parent in nodes[name].parents if parent not in pending]
     backed_up = {_backup_key(key): promotion for key, promotion in promotions.items()}

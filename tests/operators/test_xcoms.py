@@ -1,16 +1,23 @@
 """Mapped tasks, and tasks whose state changes while a job runs. The plain cases run in real Airflow."""
 
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from airflow.sdk import DAG
-from airflow.sdk.exceptions import AirflowFailException
+from airflow.sdk.exceptions import AirflowException, AirflowFailException
 
 from airflow_edge_provider import operators
+from airflow_edge_provider.engine.failures import failure_of
+from airflow_edge_provider.engine.workspace import Labels
+from airflow_edge_provider.errors import JobError
+from airflow_edge_provider.night.cell import CellSpec
+from airflow_edge_provider.night.cells import Cells
 from airflow_edge_provider.operators.cells import CellsOperator
 from airflow_edge_provider.operators.gather import Gatherer
 from airflow_edge_provider.operators.xcoms import CurrentXComs
 from tests.operators.test_failed_triggers import TaskState
+from tests.standins.device_farm import DeviceFarm
 
 
 class Instance:
@@ -103,3 +110,22 @@ def test_only_profiles_and_comparisons_become_cells(store):
     tasks = {(name, -1): ("failed", None) for name in ("profile", "compare", "bisect")}
     cells = Gatherer(report, context_of(tasks), store).other_cells([])
     assert [cell.model for cell in cells] == ["profile", "compare"]
+
+
+@pytest.mark.parametrize(
+    ("device", "retried"),
+    [
+        ("pi5", True),
+        ({"phone": "Pixel 9", "project_arn": DeviceFarm.project_arn}, False),
+        ({"ai_hub": "QCS6490"}, False),
+    ],
+)
+def test_a_cell_whose_job_failed_is_not_retried_where_that_costs_money(store, device, retried):
+    failure = failure_of(JobError("it crashed", "see the log"), Labels().stamp("failure", "default"), None)
+    store.put(failure)
+    spec = {"model": "net", "device": "phone", "variant": "fp32"}
+    arguments = {"cells": [spec], "options": [{}], "chains": [["a"]], "night_cells": 1}
+    task = CellsOperator(task_id="cell", device=device, **arguments)
+    with pytest.raises(AirflowException, match="it crashed") as raised:
+        task.finish({"ti": Mock()}, Cells(cells=[CellSpec(**spec).failed(failure)], may_retry=True))
+    assert isinstance(raised.value, AirflowFailException) != retried

@@ -24,7 +24,7 @@ _CONSTANT = 1e-4  # a column's spread, as a share of its size
 
 
 class ClassificationEvaluator(Evaluator):
-    """Only the damage. Top classes are gated output by output, since a model may have several heads."""
+    """Class by class. The overall agreement is gated for each output, since a model may have several."""
 
     def __init__(self, truth: GroundTruth, output: str) -> None:
         super().__init__(truth)

@@ -11,7 +11,7 @@ from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.records import Artifact, Meaning
 from airflow_edge_provider.steps.builds import source_of
 from airflow_edge_provider.steps.measure.invoke import RANDOM_CHECK_SAMPLES, InvokeStep
-from airflow_edge_provider.steps.measure.subjects import input_data
+from airflow_edge_provider.steps.measure.subjects import Subject, input_data
 
 if TYPE_CHECKING:
     from airflow_edge_provider.data.dataset import Dataset
@@ -29,9 +29,15 @@ class AccuracyCheckStep(InvokeStep):
     for_baseline: bool = False
     aliases: dict[str, str] = {}
     meaning: Meaning | None = None  # that a baseline was pinned with
+    chosen: list[int] | None = None  # the samples of the model's check, where a device runs only some
 
     def settled(self, artifact: Artifact) -> Meaning | None:
         return self.meaning or super().settled(artifact)
+
+    def _affordable(self, data: Dataset, subject: Subject) -> list[int] | None:
+        if self.chosen and max(self.chosen) < len(data):
+            return self.chosen
+        return super()._affordable(data, subject)
 
     @property
     def data_use(self) -> Use:

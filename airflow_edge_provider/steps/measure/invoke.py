@@ -67,7 +67,8 @@ class InvokeNotes(Value):
     reference: str | None
     size: int  # of a batch
     data: str  # its hash
-    total: int  # samples in the data; a device may run fewer
+    total: int  # samples in the data
+    chosen: list[int] | None = None  # their positions, where the device runs fewer
     index: Blob | None = None  # of its chunks
     reduction: dict[str, Any] | None = None  # that the device may apply
 
@@ -105,7 +106,8 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
             pair_inputs(artifact, reference)
         data = self.dataset(work, artifact, device)
         subject = Subject.prepare(work, artifact, self, device, data).in_python(python)
-        total, data = len(data), self._affordable(data, subject)
+        total, chosen = len(data), self._affordable(data, subject)
+        data = data.subset(chosen) if chosen else data
         size = self._batch_size(subject, data)
         if reference and data.label_kind:
             from airflow_edge_provider.accuracy.compare import check_labels
@@ -117,6 +119,7 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
             "size": size,
             "data": data.sha256,
             "total": total,
+            "chosen": chosen,
         }
         batches, runtime = data.batches(size), subject.runtime
         is_large = data.size_bytes > _ONE_FILE_BYTES or _has_large_outputs(artifact, data, len(batches))
@@ -147,12 +150,12 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
     def _judges(self, data: Dataset) -> bool:
         return bool(self.reference or data.label_kind)
 
-    def _affordable(self, data: Dataset, subject: Subject) -> Dataset:
-        """Data is often sorted by class, so a check must not take only its start."""
+    def _affordable(self, data: Dataset, subject: Subject) -> list[int] | None:
+        """The samples to run, unless all. Data is often sorted by class, so a check spreads them."""
         most = subject.setup.max_samples
         if not most or len(data) <= most:
-            return data
-        return data.sample(most) if self._judges(data) else data.subset(range(most))
+            return None
+        return data.spread(most) if self._judges(data) else list(range(most))
 
     def _reduction(
         self, work: Workspace, subject: Subject, reference: Artifact | None, data: Dataset, size: int
@@ -298,7 +301,9 @@ class InvokeStep(RunOptions, AccuracyOptions, Step):
     ) -> tuple[Subject, Outcome, Dataset]:
         subject = Subject.from_note(work, noted.subject)
         outcome = result.require(ITEM)
-        data = self._affordable(self.dataset(work, subject.artifact), subject)
+        data = self.dataset(work, subject.artifact)
+        if noted.chosen and len(data) == noted.total:
+            data = data.subset(noted.chosen)
         if data.sha256 != noted.data:
             raise InputError(
                 f"the data in {data.name} changed while the job ran",
