@@ -25,6 +25,7 @@ for _name in [name for name in os.environ if name.startswith("AIRFLOW")]:
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     ORT_DISABLE_TELEMETRY="1",
+    OPENBLAS_NUM_THREADS="1",  # its idle threads take a fifth of each short process's CPU time
     AIRFLOW__WORKERS__MIN_HEARTBEAT_INTERVAL="0",  # so triggers fire at once. A Cluster has the default.
     AIRFLOW_HOME=tempfile.mkdtemp(prefix="airflow-home-"),  # for tests that import Airflow themselves
 )
@@ -34,9 +35,27 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session")
+def warm_work_dir(tmp_path_factory):
+    """``warm_work_dir(folder)``: a work folder that shares the agent and what it found out with other tests.
+
+    Sending the agent, compiling it and probing the runtimes would take longer than most tests' jobs.
+    """
+    shared = tmp_path_factory.mktemp("shared-work")
+
+    def make(folder):
+        folder.mkdir(mode=0o700)
+        for name in ("agent", "probes", "airflow"):
+            (shared / name).mkdir(exist_ok=True)
+            (folder / name).symlink_to(shared / name)
+        return folder
+
+    return make
+
+
 @pytest.fixture(autouse=True)
-def _private_folders(tmp_path, monkeypatch):
-    monkeypatch.setenv("EDGEBENCH_WORK_DIR", str(tmp_path / "local-work"))
+def _private_folders(tmp_path, monkeypatch, warm_work_dir):
+    monkeypatch.setenv("EDGEBENCH_WORK_DIR", str(warm_work_dir(tmp_path / "local-work")))
     monkeypatch.setenv("AIRFLOW__EDGEBENCH__STORE", str(tmp_path / "store"))
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
@@ -55,9 +74,9 @@ def sshd(tmp_path_factory):
 
 
 @pytest.fixture
-def board(sshd, tmp_path):
+def board(sshd, tmp_path, warm_work_dir):
     """An SSH device. ``sshd.device(folder, python=..., trtexec_path=...)`` makes others."""
-    return sshd.device(tmp_path / "board")
+    return sshd.device(warm_work_dir(tmp_path / "board"))
 
 
 @pytest.fixture

@@ -49,3 +49,9 @@ def background():
         return future
 
     return start
+
+
+@pytest.fixture
+def board(sshd, tmp_path):
+    """One that has never been used, unlike that of other tests."""
+    return sshd.device(tmp_path / "board")

@@ -119,7 +119,7 @@ def test_without_a_server_named_no_database_is_made(mlflow, monkeypatch, tmp_pat
     monkeypatch.delenv("MLFLOW_TRACKING_URI")
     with pytest.raises(InputError, match="set MLFLOW_TRACKING_URI"):
         download("models:/net@a", tmp_path, {})
-    assert not list(tmp_path.iterdir())
+    assert [path.name for path in tmp_path.iterdir()] == ["local-work"]
 
 
 def test_a_night_is_a_run_with_its_report_and_a_run_for_each_cell(mlflow, store, run_step, cli):

@@ -11,6 +11,17 @@ from contextlib import closing
 from pathlib import Path
 
 REPO = Path(__file__).parents[2]
+# The airflow command, started as edgebench run starts it. A Cluster's processes start in the usual way.
+_QUICK_AIRFLOW = """
+import gc
+gc.disable()
+from airflow.__main__ import main
+from airflow_edge_provider.hooks.internals import build_newest_task_api
+build_newest_task_api()
+gc.freeze()
+gc.enable()
+main()
+"""
 
 
 class AirflowHome:
@@ -27,9 +38,9 @@ class AirflowHome:
         if template:
             shutil.copy(template, self.database)
 
-    def command(self, *arguments, check=True):
+    def command(self, *arguments, check=True, start=("-m", "airflow")):
         done = subprocess.run(
-            [sys.executable, "-m", "airflow", *map(str, arguments)],
+            [sys.executable, *start, *map(str, arguments)],
             env={**os.environ, **self.env},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -49,7 +60,7 @@ class AirflowHome:
     def test(self, dag_id, *arguments):
         """One run through ``airflow dags test``, which also runs triggers. A red run does not raise."""
         earlier = self.runs(dag_id)
-        done = self.command("dags", "test", dag_id, *arguments, check=False)
+        done = self.command("dags", "test", dag_id, *arguments, check=False, start=("-c", _QUICK_AIRFLOW))
         runs = self.runs(dag_id)
         assert runs != earlier, done.stdout[-6000:]
         return Run(self, dag_id, runs[-1], done.stdout)

@@ -83,7 +83,8 @@ class Sshd:
             "PidFile none\nStrictModes no\nUsePAM no\n"
             "PasswordAuthentication no\nKbdInteractiveAuthentication no\n"
             # An empty home keeps the developer's own login scripts, and their time, out of the tests.
-            f"SetEnv HOME={self.folder} ORT_DISABLE_TELEMETRY=1 AWS_EC2_METADATA_DISABLED=true\n"
+            f"SetEnv HOME={self.folder} ORT_DISABLE_TELEMETRY=1 AWS_EC2_METADATA_DISABLED=true "
+            f"OPENBLAS_NUM_THREADS={os.environ.get('OPENBLAS_NUM_THREADS', '')}\n"
         )
 
     def command(self):

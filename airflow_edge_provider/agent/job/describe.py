@@ -51,7 +51,7 @@ def _probe(runtime: str, settings: Settings) -> Probe:
     except ImportError as error:
         return lacking(error)
     # Importing a runtime would disturb a measurement that is under way, so the answer is kept.
-    fingerprint = repr([__file__, sys.executable, driver(runtime).fingerprint(settings)])
+    fingerprint = repr([str(Path(__file__).resolve()), sys.executable, driver(runtime).fingerprint(settings)])
     work_dir = Path(settings["work_dir"])
     kept = work_dir / "probes" / f"{runtime}-{hashlib.sha256(fingerprint.encode()).hexdigest()[:16]}.json"
     with ExitStack() as stack:

@@ -32,7 +32,7 @@ class Jetson:
 
 
 @pytest.fixture
-def jetson(tmp_path, monkeypatch, store, run_step):
+def jetson(tmp_path, monkeypatch, store, run_step, warm_work_dir):
     monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}{os.pathsep}{os.environ['PATH']}")
-    monkeypatch.setenv("EDGEBENCH_WORK_DIR", str(tmp_path / "device"))
+    monkeypatch.setenv("EDGEBENCH_WORK_DIR", str(warm_work_dir(tmp_path / "device")))
     return Jetson(tmp_path, store, run_step)
