@@ -101,7 +101,7 @@ class Fleet:
         return lock.exists() and f":{lock.stat().st_ino} " in Path("/proc/locks").read_text()
 
     def _has_a_finished_task(self):
-        for path in self.folder.glob("*/airflow.db"):
+        for path in self.folder.glob("*/files/airflow.db"):
             with (
                 suppress(sqlite3.Error),
                 closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as db,

@@ -133,6 +133,7 @@ class _MeasureArgs(TypedDict):
 
 class MeasureArgs(_MeasureArgs, total=False):
     usual_ms: tuple[float, float]  # with a median in this range, the layers are known already
+    brief: bool  # whether a process may also end early, once its median is in that range
 
 
 class Pace(TypedDict, total=False):

@@ -13,6 +13,7 @@ from airflow_edge_provider.records.findings import finding
 from airflow_edge_provider.timing import latency
 
 _LIMITED = {figure.budget: figure for figure in FIGURES.values() if figure.budget}
+_UNTIMED_UNITS = ("bytes", "score", "share", "cosine")
 _LIMIT_TYPES: dict[str, Any] = {
     "score": float,
     "share": Annotated[float, Field(ge=0, le=1)],
@@ -39,6 +40,11 @@ class Budget(_Limits):
     @property
     def limits(self) -> dict[str, float]:
         return self.model_dump(exclude_none=True)
+
+    @property
+    def needs_timing(self) -> bool:
+        """Whether it limits more than the file's size and accuracy."""
+        return any(_LIMITED[name].unit not in _UNTIMED_UNITS for name in self.limits)
 
     def profile_options(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """The options of a profile, raised to what it takes to judge these limits."""

@@ -126,7 +126,9 @@ class CellWork:
         may_skip_layers = step.layers and len(subjects) == 1
         layers = layer_pass.look_up(work, subjects[0], self._spec.device) if may_skip_layers else None
         usual_ms = layers.last.usual_ms if layers and layers.last else None
-        parts["profile"] = step.plan_subjects(subjects, baseline_id, device, alpha, usual_ms)
+        parts["profile"] = step.plan_subjects(
+            subjects, baseline_id, device, alpha, usual_ms=usual_ms, brief=not self._spec.budget.needs_timing
+        )
         notes = _Notes(
             unchecked=unchecked, untimed=untimed, less_work=less_work, keeping=keeping, layers=layers
         )

@@ -24,7 +24,7 @@ from tests.support.patched_python import patched_python
 PHOTOS, FEW = 40, kept_outputs.PROBE_BATCHES
 # It stands before the real package, notes each input, and spoils the outputs while a file says so.
 RUNTIME = """
-import pathlib, sys, zlib
+import pathlib, sys, time, zlib
 folder = pathlib.Path(__file__).parent
 sys.path.remove(str(folder))
 del sys.modules["onnxruntime"]
@@ -232,3 +232,23 @@ def test_layers_are_timed_again_only_when_the_latency_or_a_setting_moved(store, 
     moved = profile()
     assert moved.slowest_layers
     assert moved.layers_profile_id is None
+
+
+def test_an_unchanged_model_is_timed_briefly_unless_it_moved_or_a_limit_needs_more(rig, monkeypatch):
+    runtime = rig.folder / "onnxruntime.py"
+    runtime.write_text(
+        runtime.read_text().replace("    outputs = real", "    time.sleep(0.003)\n    outputs = real")
+    )
+
+    def runs(**options):
+        rig.night(runs=None, layers=True, **options)
+        return rig.store.get(rig.cell.profile_id, Profile).runs
+
+    monkeypatch.setattr(drift, "MIN_MOVE_MS", 1000)  # beyond any noise
+    assert runs() > 150
+    assert 34 <= runs() <= 100
+    assert runs(budget={"size_mb": 1, "accuracy": 0.5}) <= 100
+    assert runs(budget={"latency_ms": 1000}) > 150
+    assert runs(min_runs=120) == 120
+    monkeypatch.setattr(layer_pass.LayerPass, "usual_ms", (1000, 2000))
+    assert runs() > 150

@@ -102,7 +102,8 @@ class Rounds:
     def _alone(self, subject: Subject) -> Process:
         task, module = self._task.for_subject(subject), self._task.driver(subject["runtime"])
         if not hasattr(module, "time_process"):
-            return task.call("measure.timing:alone", subject, self._runs, self._least_runs(subject))
+            usual_ms = self._args["usual_ms"] if self._args.get("brief") else None
+            return task.call("measure.timing:alone", subject, self._runs, self._least_runs(subject), usual_ms)
         if self._runs:
             return module.time_process(task, subject, {"runs": self._runs})
         process = module.time_process(task, subject, {"seconds": EXTERNAL_PROCESS_S})

@@ -17,7 +17,7 @@ from bisect import bisect_right
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
 from ..protocol import PhaseTimes, Process, Subject, SustainedRun, Window
 from ..task import driver, run_error
@@ -27,6 +27,7 @@ WARM_UP_RUNS = 3
 WARM_UP_S = 0.1
 # A process times for about this many runs, within these bounds in seconds.
 TARGET_RUNS = 340
+BRIEF_RUNS = 34  # where they confirm the usual latency; three processes still give p90
 MIN_S, MAX_S = 0.3, 2.0
 MIN_RUNS, MAX_RUNS = 10, 20_000
 _WINDOW_SAMPLES = 2000  # more would show in the memory that is being watched
@@ -97,11 +98,21 @@ def result() -> Process:
     return _process
 
 
-def alone(subject: Subject, runs: int | None, least: int) -> Process:
-    """Exactly ``runs``; or else as many as suit the model, and at least ``least``."""
+def alone(subject: Subject, runs: int | None, least: int, usual_ms: Sequence[float] | None) -> Process:
+    """Exactly ``runs``; or else as many as suit the model, and at least ``least``.
+
+    Fewer are enough where their median lies in the range ``usual_ms``.
+    """
     run_s = load(subject)
-    seconds = min(max(TARGET_RUNS * run_s, MIN_S), MAX_S)
-    block(runs or max(least, min(round(seconds / run_s), MAX_RUNS)))
+
+    def count(wanted: int) -> int:
+        seconds = min(max(wanted * run_s, MIN_S), MAX_S)
+        return runs or max(least, min(round(seconds / run_s), MAX_RUNS))
+
+    block(first := count(BRIEF_RUNS if usual_ms else TARGET_RUNS))
+    is_usual = usual_ms and usual_ms[0] <= statistics.median(_process["blocks"][0]) <= usual_ms[1]
+    if not is_usual and (rest := count(TARGET_RUNS) - first):
+        block(rest)
     return result()
 
 

@@ -142,12 +142,14 @@ class ProfileStep(_MeasureStep):
         baseline_id: str | None,
         device: DeviceView,
         alpha: float = latency.ALPHA,
+        *,
         usual_ms: tuple[float, float] | None = None,
+        brief: bool = False,
     ) -> Plan:
         """The model's subject is the last. A baseline has none of its own where it is the same file.
 
         ``alpha`` is the chance of a false ``slower`` that the comparison may have. With a median within
-        ``usual_ms``, the layers are not timed.
+        ``usual_ms``, the layers are not timed; and with ``brief``, fewer runs are.
         """
         args, runtime = self._args(subjects), subjects[-1].runtime
         if self.rate_hz and not interpreters.runs_in_python(subjects[-1].device, runtime.name):
@@ -157,7 +159,7 @@ class ProfileStep(_MeasureStep):
             )
         args["alpha"] = alpha
         if usual_ms:
-            args["usual_ms"] = usual_ms
+            args["usual_ms"], args["brief"] = usual_ms, brief
         if self.duration_s:
             args["duration_s"], args["rate_hz"] = self.duration_s, self.rate_hz
         notes = _Notes(subjects=[subject.note() for subject in subjects], baseline=baseline_id)
