@@ -1,10 +1,12 @@
 """The tail's verdict and the phases', on simulated paired runs."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 
 from airflow_edge_provider.agent.measure import pairing, tail
+from airflow_edge_provider.agent.measure.rounds import Rounds
 from airflow_edge_provider.records import Contrast
 from airflow_edge_provider.timing import findings, latency
 
@@ -43,6 +45,17 @@ def test_a_slow_model_gets_the_runs_that_its_tail_needs_where_the_budget_has_the
     rounds = [pair(rng, runs=15) for _ in range(4)]
     assert tail.lacks_runs(rounds, 0.2) and not tail.lacks_runs(rounds, 0.5)
     assert not tail.lacks_runs(rounds * 4, 0.2)
+
+
+@pytest.mark.parametrize(("ratio", "ends"), [(0.5, False), (1, False), (1.3, True)])
+def test_only_a_slower_median_ends_a_comparison_whose_tail_lacks_runs(ratio, ends):
+    rng = random.Random(0)
+    rounds = [pair(rng, ratio=ratio, runs=30, interrupted=0) for _ in range(6)]
+    assert pairing.is_clear(rounds, 0.02, latency.ALPHA, pairing.error_share(6, last=False))
+    args = {"processes": None, "runs": None, "min_runs": 0, "budget_s": None, "threshold": 0.02}
+    task = SimpleNamespace(driver=lambda _: None)
+    comparison = Rounds(task, [{"runtime": "onnxruntime"}] * 2, args | {"alpha": latency.ALPHA})
+    assert comparison._enough(list(map(list, zip(*rounds, strict=True))), elapsed_s=5) == ends
 
 
 @pytest.mark.parametrize(

@@ -16,13 +16,14 @@ from typing import Any, Sequence
 from ..protocol import MeasureArgs, ProblemSpec, Process, Subject
 from ..task import Task, Worker, WorkError
 from . import pairing, state, tail
-from .timing import MAX_RUNS, MIN_RUNS
+from .timing import BUSY_WARM_UP_S, MAX_RUNS, MIN_RUNS, WARM_UP_S
 
 PROCESSES = 3
 INTERLEAVED_S = 0.75  # for each subject of a round
-# Where their number is open, rounds last as long as their processes took to start: on a quiet device,
-# processes differ more than their runs do. Where runs scatter more than this, rounds grow in proportion.
-QUIET_SCATTER = 0.05
+# Where their number is open, rounds last little longer than their processes took to start: on a quiet
+# device, processes differ more than their runs do.
+ROUND_PER_START = 1.5
+QUIET_SCATTER = 0.05  # where runs scatter more than this, rounds grow in proportion
 SHORTEST_ROUND_S, LONGEST_ROUND_S = 0.3, 2.0
 BUDGET_S, BUDGET_PROCESSES, MAX_BUDGET_S = 45.0, 6, 300.0
 BLOCK_S = 0.003  # noise comes by the block, so many short ones say more than a few long ones
@@ -78,6 +79,8 @@ class Rounds:
         alpha = args["alpha"] / (1 + len(phases))
         if not all(pairing.is_clear(part, args["threshold"], alpha, share) for part in (rounds, *phases)):
             return False
+        if pairing.estimate(rounds).centre > math.log1p(args["threshold"]):
+            return True  # it is slower, whatever its tail
         too_few = not self._runs and tail.lacks_runs(rounds, elapsed_s / (args["budget_s"] or BUDGET_S))
         return not (too_few or tail.is_suspect(rounds, args["alpha"]))
 
@@ -146,6 +149,9 @@ class Rounds:
     ) -> dict[int, float]:
         """The seconds that one run of each subject takes. Empty if they do not fit."""
         run_s: dict[int, float] = {}
+        # An accelerator's clock falls while new processes start.
+        is_cold = not any(self.processes) or any(subject.get("accelerated") for subject in self._subjects)
+        warm_up_s = WARM_UP_S if is_cold else BUSY_WARM_UP_S
 
         def start(index: int) -> Worker:
             return stack.enter_context(self._task.for_subject(self._subjects[index]).worker())
@@ -162,7 +168,7 @@ class Rounds:
                 return {}
             self._running = index
             workers[index] = workers.get(index) or start(index)
-            run_s[index] = self._awake(workers, index, "load", self._subjects[index])
+            run_s[index] = self._awake(workers, index, "load", self._subjects[index], warm_up_s)
         return run_s
 
     def _run_blocks(
@@ -177,7 +183,7 @@ class Rounds:
         least = max(self._least_runs(self._subjects[index]) for index in order)
         round_s = INTERLEAVED_S * len(order)
         if not (self._fixed or unlike):
-            wanted_s = loading_s * max(1, self._scatter / QUIET_SCATTER)
+            wanted_s = ROUND_PER_START * loading_s * max(1, self._scatter / QUIET_SCATTER)
             round_s = min(max(wanted_s, SHORTEST_ROUND_S), LONGEST_ROUND_S)
         most, until = self._runs or max(MAX_RUNS, least), time.monotonic() + round_s
         for done in range(0, most, smallest):

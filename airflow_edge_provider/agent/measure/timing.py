@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import gc
 import math
+import os
 import resource
 import statistics
 import sys
@@ -25,6 +26,7 @@ from .state import proc_kilobytes
 
 WARM_UP_RUNS = 3
 WARM_UP_S = 0.1
+BUSY_WARM_UP_S = 0.02  # for a CPU that the processes before this one have brought to its full clock
 # A process times for about this many runs, within these bounds in seconds.
 TARGET_RUNS = 340
 BRIEF_RUNS = 34  # where they confirm the usual latency; three processes still give p90
@@ -40,14 +42,17 @@ _run_s: float
 
 def prepare(subject: Subject) -> None:
     """Nothing here is timed, so two processes may do it at once."""
+    if not subject.get("custom_ops"):  # only they could use the threads that numpy starts, and lets spin
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     _prepared.append(driver(subject["runtime"]).prepare(subject))
 
 
-def load(subject: Subject) -> float:
+def load(subject: Subject, warm_up_s: float = WARM_UP_S) -> float:
     """Load the model and warm it up, by count and by time. Returns about how many seconds one run takes."""
     global _run, _process, _run_s
-    module = driver(subject["runtime"])
-    prepared = _prepared.pop() if _prepared else module.prepare(subject)
+    if not _prepared:
+        prepare(subject)
+    module, prepared = driver(subject["runtime"]), _prepared.pop()
     bare_mb, earlier_peak_mb = _status_mb("VmRSS"), _peak_memory_mb()
     with suppress(OSError):  # resets the peak, which reading the inputs may have set
         Path("/proc/self/clear_refs").write_text("5")
@@ -64,7 +69,7 @@ def load(subject: Subject) -> float:
     _process = {"blocks": [], "load_ms": load_ms, "first_ms": first_ms, "peak_memory_mb": earlier_peak_mb}
     if phased:
         _process["phases"] = {}
-    until = time.perf_counter() + WARM_UP_S
+    until = time.perf_counter() + warm_up_s
     samples = _time(_run, subject.get("warm_up_runs", WARM_UP_RUNS))
     while time.perf_counter() < until:
         samples += _time(_run, 1)
