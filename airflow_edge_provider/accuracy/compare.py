@@ -197,9 +197,11 @@ class _Comparison:
             name: tally.judge(self._gate, self._samples, limits[name])
             for name, tally in self._tallies.items()
         }
-        if evaluator:
-            reasons += missed_agreement(evaluator, evaluation, self._gate, guessed=self._reading.unsure)
-        reasons += [reason for result in results.values() for reason in result.reasons]
+        of_outputs = [reason for result in results.values() for reason in result.reasons]
+        unsure = self._reading.unsure
+        of_task = missed_agreement(evaluator, evaluation, self._gate, guessed=unsure) if evaluator else []
+        # The figure of the whole comes before those of classes. A classifier's is that of an output.
+        reasons += of_outputs + of_task if evaluation.agreement is None else of_task + of_outputs
         reasons += missed_score(evaluation.scores, self._gate)
         warnings = self._label_warnings(evaluation.scores)
         if comparable and self._verified:

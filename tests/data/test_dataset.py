@@ -241,7 +241,7 @@ def test_data_past_the_limit_is_refused_before_it_is_unpacked(tmp_path, monkeypa
     np.savez_compressed(tmp_path / "zeros.npz", x=np.zeros((10**5, 3)))
     with pytest.raises(InputError, match="unpacked"):
         loaded(tmp_path / "zeros.npz", [spec()], tmp_path)
-    assert list(tmp_path.glob("*/*")) == []
+    assert [path for path in tmp_path.glob("*/*") if path.parent.name != "local-work"] == []
 
 
 def test_memory_does_not_grow_with_the_number_of_samples(tmp_path):

@@ -44,7 +44,6 @@ def test_an_earlier_task_timeout_wins(task_timeout):
 
 
 def test_waiting_for_the_workers_lock_does_not_count():
-    local_work_dir().mkdir()
     with (local_work_dir() / "lock").open("ab") as other:
         fcntl.flock(other, fcntl.LOCK_EX)
         threading.Timer(1.5, fcntl.flock, [other, fcntl.LOCK_UN]).start()

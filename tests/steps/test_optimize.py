@@ -45,7 +45,8 @@ def test_basic_folds_fuses_and_prunes_into_standard_onnx(run_step, wasteful):
     assert again.cached and again.sha256 == artifact.sha256
 
 
-def test_extended_holds_nothing_tied_to_a_cpu_and_needs_no_device(run_step, wasteful, board):
+def test_extended_holds_nothing_tied_to_a_cpu_and_needs_no_device(run_step, wasteful, sshd, tmp_path):
+    board = sshd.device(tmp_path / "board")
     artifact = run_step(OptimizeStep.of(model=wasteful, level="extended"), board)
     assert not board.work_dir.exists()
     assert operators(artifact) == ["FusedConv"]
