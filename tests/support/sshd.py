@@ -76,6 +76,8 @@ class Sshd:
         self.log = self.folder / "sshd.log"
         self.host_key = make_key(self.folder / "host_key")
         (self.folder / "authorized_keys").write_text(make_key(self.key_file) + "\n")
+        threads = os.environ.get("OPENBLAS_NUM_THREADS")  # tests set it, and benchmarks do not
+        blas = f" OPENBLAS_NUM_THREADS={threads}" if threads else ""
         # The first value of a keyword wins, so the test's own lines go first. For MaxStartups the last does.
         (self.folder / "config").write_text(
             f"MaxStartups 200\n{config}\nListenAddress 127.0.0.1:{self.port}\n"
@@ -83,8 +85,7 @@ class Sshd:
             "PidFile none\nStrictModes no\nUsePAM no\n"
             "PasswordAuthentication no\nKbdInteractiveAuthentication no\n"
             # An empty home keeps the developer's own login scripts, and their time, out of the tests.
-            f"SetEnv HOME={self.folder} ORT_DISABLE_TELEMETRY=1 AWS_EC2_METADATA_DISABLED=true "
-            f"OPENBLAS_NUM_THREADS={os.environ.get('OPENBLAS_NUM_THREADS', '')}\n"
+            f"SetEnv HOME={self.folder} ORT_DISABLE_TELEMETRY=1 AWS_EC2_METADATA_DISABLED=true{blas}\n"
         )
 
     def command(self):
