@@ -21,6 +21,7 @@ from airflow_edge_provider.devices.address import open_device
 from airflow_edge_provider.engine.runner import Journal, Waiting, open_runner
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.errors import DamagedError, JobError, RejectedError
+from airflow_edge_provider.jobs import JobStatus
 from airflow_edge_provider.night import evidence
 from airflow_edge_provider.records import Artifact, Code
 from airflow_edge_provider.steps import held_out
@@ -143,19 +144,35 @@ def test_so_does_a_photo_whose_values_would_end_a_chunk(run_step, store, cnn, ph
         assert len(stored_chunks(store) - before) == 1
 
 
+def busy_after_a_delivery(device):
+    """A tiny model can ask for its next chunk before the worker has looked. A real one is still running."""
+    send = device.send
+
+    async def still_running(job_id, log_offset, wait_s):
+        return JobStatus(state="running", log_offset=log_offset)
+
+    async def deliver(*arguments):
+        await send(*arguments)
+        device.poll = still_running
+
+    device.send = deliver
+    return device
+
+
 def test_a_deferred_job_gets_its_chunks_in_turns_within_a_small_cache(
     run_step, store, sshd, cnn, photos, tmp_path
 ):
     step, journal = InvokeStep.of(model=cnn, inputs=photos, preprocess=RECIPE), Journal()
     board, turns, most = sshd.device(tmp_path / "small", cache_gb=1e-6), 0, 0
     while True:  # each turn is another worker, which has only the store and the journal
-        with open_runner(step, store, open_device(board.url), journal=journal) as runner:
+        device = busy_after_a_delivery(open_device(board.url))
+        with open_runner(step, store, device, journal=journal) as runner:
             record = runner.run(defer=True)
         if not isinstance(record, Waiting):
             break
         turns += 1
         most = max(most, len(list(board.work_dir.glob("files/*/samples.bin"))))
-    assert turns > 1 and most == 1
+    assert turns >= len(stored_chunks(store)) > 3 and most <= 1
     assert record.files["outputs"] == run_step(step).files["outputs"]
 
 
