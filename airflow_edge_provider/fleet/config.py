@@ -399,7 +399,7 @@ class _Loader:
         if (target := options.get("target")) and not has_template(target.value):
             if step.name != "tflite":
                 options["target"] = target._replace(value=build_target(str(target.value)) or "cpu")
-            elif precision == "int8" and tflite_options.build_target(target.value) == "npu":
+            elif tflite_options.build_target(target.value) == "npu":
                 options["target"] = target._replace(value="npu")
             else:
                 del options["target"]  # so that all other targets share one build

@@ -320,9 +320,9 @@ def test_a_search_that_ran_out_of_time_goes_on_from_there(
 
 @pytest.mark.parametrize(
     ("target", "variant", "built_for"),
-    [("external", "int8", "npu"), ("nnapi", "int8", "npu"), ("gpu", "int8", None), ("npu", "fp16", None)],
+    [("external", "int8", "npu"), ("nnapi", "int8", "npu"), ("gpu", "int8", None), ("npu", "fp16", "npu")],
 )
-def test_a_fleet_builds_int8_in_integers_for_an_accelerator(target, variant, built_for, tmp_path):
+def test_a_fleet_builds_for_the_npu_that_a_cell_runs_on(target, variant, built_for, tmp_path):
     (fleet := tmp_path / "fleet.yaml").write_text(
         "models: {net: {source: m.onnx, calibration: photos}}\n"
         f"devices: {{b: {{device: b, runtime: litert, target: {target}, variants: [{variant}]}}}}"
