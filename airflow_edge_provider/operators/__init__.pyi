@@ -1427,7 +1427,7 @@ class SweepOperator(DeviceOperator):
         self,
         *,
         model: Any,
-        vary: Mapping[str, Any] | str | XComArg | None = None,
+        vary: Mapping[str, Any] | str | XComArg,
         processes: int | None = 5,
         inputs: Any = None,
         runs: int | None = None,

@@ -46,8 +46,7 @@ class SweepStep(TimingOptions, Step):
     """Measure a model under several settings, interleaved in one job, and say which are best."""
 
     model: ModelRef = Field(description="A task's output, a path or URL, a record id, or latest.")
-    vary: Annotated[dict[str, list[Any]], TEMPLATE, Flag("grid")] = Field(
-        {},
+    vary: Annotated[dict[str, list[Any]], TEMPLATE, Flag("grid", form="flag")] = Field(
         description='The values to try, by option: {"threads": [1, 2, 4]}, or as a flag threads=1,2,4. '
         "Every combination is a point.",
     )
