@@ -10,7 +10,16 @@ from airflow_edge_provider.accuracy.heads.head import LAYOUTS
 from airflow_edge_provider.data.options import NO_LABELS
 from airflow_edge_provider.engine.workspace import Workspace
 from airflow_edge_provider.night.device_history import recent_points
-from airflow_edge_provider.records import Accuracy, Artifact, CellKey, Interface, Invocation, Loss, Value
+from airflow_edge_provider.records import (
+    Accuracy,
+    Artifact,
+    CellKey,
+    Interface,
+    Invocation,
+    Loss,
+    Value,
+    words,
+)
 from airflow_edge_provider.steps.measure.invoke import InvokeStep
 from airflow_edge_provider.store.baselines import Baselines, Promotion
 from airflow_edge_provider.store.history import Point, points_of
@@ -139,6 +148,21 @@ def _with_users_word(own: Interface, pinned: Invocation, tonight: Interface) -> 
     if understood or own.decode or (own.model_task and not tonight.decode):
         return own
     return own.model_copy(update={"model_task": tonight.model_task, "decode": tonight.decode})
+
+
+def interface_changes(own: Interface, tonight: Interface) -> list[str]:
+    """The options that differ from the baseline's. Of two mappings, also the values that differ."""
+    changes = []
+    for name, was in own:
+        now = getattr(tonight, name)
+        if was == now:
+            continue
+        values = []
+        if isinstance(was, dict) and isinstance(now, dict):
+            unset = dict.fromkeys(was | now, "default")
+            values = words.differences(unset | was, unset | now)
+        changes.append(f"{name} ({'; '.join(values)})" if values else name)
+    return changes
 
 
 def is_of_unknown_head(accuracy: Accuracy) -> bool:

@@ -17,6 +17,7 @@ from airflow_edge_provider.night.accuracy import AccuracyComparison, AccuracyRes
 from airflow_edge_provider.night.baseline import (
     Baseline,
     input_aliases,
+    interface_changes,
     interface_of,
     is_of_unknown_head,
     own_interface,
@@ -170,7 +171,7 @@ class Checks:
                 )
             except (InputError, JobError) as error:
                 failure = f"the baseline's check failed ({error.cause})"
-        result = self._compare(model, baseline, failure, problem, remedy)
+        result = self._naming_changed_options(self._compare(model, baseline, failure, problem, remedy))
         if baseline and result.baseline and result.evidence == evidence.COMPARED:
             self._work.keep(baseline.invocation.model_copy(update={"accuracy": result.baseline}))
         before = baseline.invocation if baseline else self._earlier[0] if self._earlier else None
@@ -188,6 +189,16 @@ class Checks:
         }
         found = [*of_nan(model.invocation, before), *result.findings, *self._remarks(model)]
         return adding(cell.model_copy(update=update), found)
+
+    def _naming_changed_options(self, result: AccuracyResult) -> AccuracyResult:
+        """A loss may come from how the model is used, and not from its file."""
+        found = list(result.findings)
+        losses = [at for at, each in enumerate(found) if each.kind in ("less_accurate", "answers_changed")]
+        if losses and (changes := interface_changes(self._own_interface, self._interface)):
+            first = found[losses[0]]
+            detail = f"{first.detail}; it differs from the baseline in {', '.join(changes)}"
+            found[losses[0]] = first.model_copy(update={"detail": detail})
+        return replace(result, findings=found)
 
     def _keep_comparison(self, invocation: Invocation, before: Invocation, result: AccuracyResult) -> None:
         """In the model's invocation, for the pages."""

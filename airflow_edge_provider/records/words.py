@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 
 from airflow_edge_provider.records import (
@@ -156,6 +156,15 @@ def setting(key: str, value: object) -> str:
     if isinstance(value, list):
         return ", ".join(map(str, value)) or "none"
     return json.dumps(value, ensure_ascii=False) if isinstance(value, dict) else str(value)
+
+
+def differences(was: Mapping[str, object], now: Mapping[str, object]) -> list[str]:
+    """Of the values that both sides know."""
+    return [
+        f"{key} {setting(key, was[key])} -> {setting(key, now[key])}"
+        for key in was
+        if was[key] is not None and now.get(key) is not None and was[key] != now[key]
+    ]
 
 
 def point(sweep: Sweep, index: int) -> str:

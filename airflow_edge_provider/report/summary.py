@@ -35,7 +35,7 @@ def cell_change(cell: Cell) -> str | None:
     if cell.verdict is None:
         return None
     if cell.sha256 == cell.baseline_sha256 and cell.ratio in (None, 1):
-        return "unchanged model"
+        return "same file"
     return f"{cell.verdict} {words.change(cell.ratio, cell.ratio_ci95)}"
 
 

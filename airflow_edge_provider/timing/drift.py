@@ -80,17 +80,9 @@ def _facts(profile: Profile) -> dict[str, object]:
     return facts | {key: profile.device_state.get(key) for key in _EXACT_STATE}
 
 
-def _differences(was: dict[str, object], now: dict[str, object]) -> list[str]:
-    return [
-        f"{key} {words.setting(key, was[key])} -> {words.setting(key, now[key])}"
-        for key in was
-        if was[key] is not None and now.get(key) is not None and was[key] != now[key]
-    ]
-
-
 def changed_versions(before: Profile, after: Profile) -> list[str]:
     """Runtimes that differ."""
-    return _differences(_versions(before), _versions(after))
+    return words.differences(_versions(before), _versions(after))
 
 
 def changed_facts(before: Profile, after: Profile) -> list[str]:
@@ -98,7 +90,7 @@ def changed_facts(before: Profile, after: Profile) -> list[str]:
     was, now = _facts(before), _facts(after)
     if before.settings.get("target") == after.settings.get("target"):
         was["provider"], now["provider"] = before.settings.get("provider"), after.settings.get("provider")
-    return _differences(was, now)
+    return words.differences(was, now)
 
 
 def changed_settings(before: Profile, after: Profile) -> dict[str, str]:
@@ -130,7 +122,7 @@ def between_sides(baseline: Profile, candidate: Profile) -> list[str]:
     # Across runtimes, a key that one side lacks is not a setting of that side.
     keys = was.keys() | now.keys() if baseline.format == candidate.format else was.keys() & now.keys()
     was, now = ({key: side.get(key, "default") for key in sorted(keys - {"runtime"})} for side in (was, now))
-    return _differences(software(baseline) | was, software(candidate) | now)
+    return words.differences(software(baseline) | was, software(candidate) | now)
 
 
 def only_inputs_differ(before: Profile, after: Profile) -> bool:

@@ -207,6 +207,8 @@ def test_only_the_preprocessing_changes_and_promoting_accepts_it(store, tmp_path
         (swapped,) = night(store, model, **options).cells
         assert (swapped.score, swapped.baseline_score, swapped.outcome) == (0.5, 1, "less_accurate")
         assert swapped.speed_evidence == evidence.SAME_FILE
+        loss = next(found for found in swapped.findings if found.kind == "less_accurate")
+        assert "it differs from the baseline in preprocess (color rgb -> bgr; scale " in loss.detail
     run_step(PromoteStep.of(model=swapped.promote_id), store)
     (accepted,) = night(store, model, **options).cells
     assert (kinds(accepted, "error"), accepted.accuracy_evidence) == ([], evidence.SAME_FILE)
