@@ -143,6 +143,7 @@ def test_a_person_logs_in_and_follows_a_slower_cell_to_its_layers(site):
 def test_a_reload_keeps_the_night_its_filter_and_the_way_back(site):
     with visit(site, "/plugin/edgebench", width=1024) as (page, frame):
         heading, tiles = frame.locator("h1"), frame.locator(".tile:visible")
+        loaded = "document.querySelector('iframe').contentDocument.readyState == 'complete'"
         expect(page).to_have_url(re.compile(site.nights["vision"].id))
         for start in (None, f"{site.url}/dags/vision/plugin/edgebench-dag"):
             if start:
@@ -156,11 +157,10 @@ def test_a_reload_keeps_the_night_its_filter_and_the_way_back(site):
 
             tiles.click()
             expect(heading).to_contain_text("resnet50 fp32 on pi5")
-            page.wait_for_function(
-                "document.querySelector('iframe').contentDocument.readyState == 'complete'"
-            )
+            page.wait_for_function(loaded)
             page.reload()
             expect(heading).to_contain_text("resnet50 fp32 on pi5")
+            page.wait_for_function(loaded)
             on_screen_px = "text => parseFloat(getComputedStyle(text).fontSize) * text.getScreenCTM().a"
             assert min(text.evaluate(on_screen_px) for text in frame.locator(".chart .axis text").all()) >= 10
             page.evaluate("history.back()")

@@ -57,6 +57,12 @@ BROKEN_WORDS = """body => {
   return broken;
 }"""
 
+NEW_PAGE_LOADED = """() => {
+  const frame = frames[0];
+  if (!frame || frame.isOldPage || frame.document.readyState !== "complete") return false;
+  return location.href.endsWith(frame.location.pathname + frame.location.search);
+}"""
+
 
 class Browser:
     def __init__(self, site, page, frame):
@@ -77,11 +83,10 @@ class Browser:
         self.arrive(lambda: self.page.evaluate("history.back()"))
 
     def arrive(self, action):
-        with self.page.frames[1].expect_navigation():
-            action()
-        self.page.wait_for_function(
-            "location.href.endsWith(frames[0].location.pathname + frames[0].location.search)"
-        )
+        """Wait for a new document. Playwright also reports a navigation when a page rewrites its address."""
+        self.page.evaluate("frames[0].isOldPage = true")
+        action()
+        self.page.wait_for_function(NEW_PAGE_LOADED)
 
     def text(self, selector):
         return " ".join(" ".join(self.find(selector).all_inner_texts()).split())
