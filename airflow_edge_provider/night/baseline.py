@@ -155,7 +155,8 @@ def interface_changes(own: Interface, tonight: Interface) -> list[str]:
     changes = []
     for name, was in own:
         now = getattr(tonight, name)
-        if was == now:
+        is_told_elsewhere = name == "classes" and was and now and set(was) - set(now)  # as a lost class
+        if was == now or is_told_elsewhere:
             continue
         values = []
         if isinstance(was, dict) and isinstance(now, dict):
