@@ -172,7 +172,7 @@ def test_a_deferred_job_gets_its_chunks_in_turns_within_a_small_cache(
             break
         turns += 1
         most = max(most, len(list(board.work_dir.glob("files/*/samples.bin"))))
-    assert turns >= len(stored_chunks(store)) > 3 and most <= 1
+    assert turns >= len(stored_chunks(store)) > 3 and most == 1
     assert record.files["outputs"] == run_step(step).files["outputs"]
 
 
